@@ -1,0 +1,1 @@
+"""The YAML config: its models, its loading and its error messages."""

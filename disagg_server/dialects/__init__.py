@@ -1,0 +1,1 @@
+"""How each engine spells a hand-off. Nothing here does I/O."""

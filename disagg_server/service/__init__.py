@@ -1,0 +1,1 @@
+"""The life of a request: decide, context, verify, generation."""

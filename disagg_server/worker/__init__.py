@@ -1,0 +1,1 @@
+"""Engines, and the fronts that serve them."""
