@@ -1,0 +1,106 @@
+"""Loading a config: TensorRT-LLM's YAML, our `proxy:` block and the environment."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, get_args
+
+from pydantic import SecretStr
+
+from disagg_server.config.advice import advise
+from disagg_server.config.document import read_document
+from disagg_server.config.errors import ConfigError, validate
+from disagg_server.config.fields import canonical_name
+from disagg_server.config.models import Config, ScheduleStyle, Settings
+from disagg_server.config.sections import AUTH_KEY, SECTIONS, build_section, inherit, read_keys
+from disagg_server.config.variables import expand
+
+__all__ = ["AUTH_KEY_VARIABLE", "ConfigError", "Loaded", "load_config", "parse_config"]
+
+AUTH_KEY_VARIABLE = "DISAGG_INTERNAL_REQUEST_AUTH_KEY"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: Config
+    warnings: list[str]
+
+
+def load_config(path: Path, environ: Mapping[str, str] = os.environ) -> Loaded:
+    """Load a YAML file. Its errors and warnings start with its path."""
+    try:
+        loaded = parse_config(read_document(path), environ)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return Loaded(loaded.config, [f"{path}: {warning}" for warning in loaded.warnings])
+
+
+def parse_config(data: dict[str, Any], environ: Mapping[str, str] = MappingProxyType({})) -> Loaded:
+    """Load what a YAML file would hold. `data` is left as it was."""
+    settings, warnings = _read_settings(data, environ)
+    sections = _read_sections(data, settings, environ)
+    context, generation = (build_section(name, keys) for name, keys in sections.items())
+    derived: dict[str, object] = {
+        "context": context,
+        "generation": generation,
+        AUTH_KEY: _auth_key(settings, sections, environ),
+        "gen_only": environ.get("TRTLLM_DISAGG_BENCHMARK_GEN_ONLY") == "1",
+    }
+    if environ.get("TRTLLM_DISAGG_NO_RETRY") == "1":
+        derived["max_retries"] = 0
+    config = validate(Config, dict(settings) | derived)
+    return Loaded(config, [*warnings, *advise(data, config)])
+
+
+def _read_settings(data: dict[str, Any], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    # An empty mapping switches its feature off.
+    own = {key: data[key] for key in Settings.model_fields if data.get(key) not in (None, {})}
+    own = expand(own, environ)
+    warnings = []
+    style = canonical_name(own.get("schedule_style", "context_first"))
+    if isinstance(style, str) and style not in get_args(ScheduleStyle):
+        # TensorRT-LLM loads such a file, so we must too.
+        del own["schedule_style"]
+        warnings.append(
+            "schedule_style: is neither context_first nor generation_first, "
+            "and acts as context_first."
+        )
+    return validate(Settings, own), warnings
+
+
+def _read_sections(
+    data: dict[str, Any], settings: Settings, environ: Mapping[str, str]
+) -> dict[str, dict[str, Any]]:
+    rest = {k: v for k, v in data.items() if k not in Settings.model_fields and k not in SECTIONS}
+    shared = read_keys(rest, environ)
+    if "bounded_replay_on_generation" in settings.model_fields_set:
+        shared["bounded_replay_on_generation"] = settings.bounded_replay_on_generation
+
+    sections = {}
+    for name in SECTIONS:
+        block = {} if data.get(name) is None else data[name]
+        keys = sections[name] = inherit(name, read_keys(block, environ, name), shared)
+        if settings.return_perf_metrics or settings.perf_metrics_output_dir:
+            keys["return_perf_metrics"] = True
+        if settings.disagg_cluster and keys.get("urls"):
+            keys.pop("num_instances", None)  # TensorRT-LLM does not compare them in a cluster
+    return sections
+
+
+def _auth_key(
+    settings: Settings, sections: dict[str, dict[str, Any]], environ: Mapping[str, str]
+) -> SecretStr | None:
+    key, source = settings.internal_request_auth_key, "the top level"
+    for name, keys in sections.items():
+        if key is None:
+            key, source = keys.get(AUTH_KEY), name
+        elif keys.get(AUTH_KEY, key) != key:
+            raise ConfigError(
+                f"{name}.{AUTH_KEY}: differs from the one in {source}. "
+                "Set it once, at the top level."
+            )
+    if key is None and environ.get(AUTH_KEY_VARIABLE):
+        return SecretStr(environ[AUTH_KEY_VARIABLE])
+    return key
