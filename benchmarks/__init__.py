@@ -1,0 +1,1 @@
+"""Benchmarks, run through `scripts/bench`. They import nothing from the product."""

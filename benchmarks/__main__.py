@@ -1,0 +1,10 @@
+"""`scripts/bench NAME`: one subcommand for each benchmark."""
+
+import click
+
+from benchmarks.overhead.command import overhead
+
+bench = click.Group(commands=[overhead], help="Run a benchmark on this machine.")
+
+if __name__ == "__main__":
+    bench(prog_name="scripts/bench")

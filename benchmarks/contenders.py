@@ -1,0 +1,182 @@
+"""The proxies that can be measured: how each is installed, configured and started."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import httpx
+
+from benchmarks.envs import InstallError, ensure_env
+from benchmarks.process import free_ports
+from benchmarks.scripted.workers import Workers
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    port: Callable[[], int | None]  # None until it is known.
+
+
+class Contender(ABC):
+    name: str
+    version: str | None = None
+    dialect = "vllm"
+    ours = False
+    held_to_targets = False
+    single_hop = False
+
+    @abstractmethod
+    def install(self) -> None:
+        """Called once, before anything is timed. Afterwards `version` is known."""
+
+    @abstractmethod
+    def launch(self, workers: Workers, folder: Path) -> Launch:
+        """Write any files that it needs into `folder`, which is also where it runs."""
+
+    async def register(self, workers: Workers, proxy: httpx.AsyncClient) -> None:  # noqa: B027
+        """Called once it listens, for a proxy that learns of its workers over HTTP."""
+
+
+class Ours(Contender):
+    ours = True
+
+    def __init__(self, transport: str, dialect: str) -> None:
+        self.name = f"{transport}-{dialect}"
+        self.transport = transport
+        self.dialect = dialect
+        self.held_to_targets = transport == "fast"
+
+    def install(self) -> None:
+        self.version = metadata.version("disagg-server")
+
+    def launch(self, workers: Workers, folder: Path) -> Launch:
+        config, address = folder / "config.yaml", folder / "address"
+        settings = {
+            "hostname": "127.0.0.1",
+            "port": 0,
+            "context_servers": {"urls": [workers.context_url]},
+            "generation_servers": {"urls": [workers.generation_url]},
+            "proxy": {"transport": self.transport, "dialect": self.dialect},
+        }
+        config.write_text(json.dumps(settings))
+
+        def port() -> int | None:
+            digits = address.read_text().strip().rpartition(":")[2] if address.exists() else ""
+            return int(digits) if digits.isdigit() else None
+
+        command = [sys.executable, "-m", "disagg_server", "disaggregated", "-c", str(config)]
+        return Launch([*command, "--report_addr", str(address), "-l", "warning"], port)
+
+
+class _RustRouter(Contender):
+    """The two share an ancestor, and with it their basic flags."""
+
+    def install(self) -> None:
+        env = ensure_env(self.name, [f"{self.name}=={self.version}"])
+        self._program = str(env / "bin" / self.name)
+
+    def _launch(self, *arguments: str) -> Launch:
+        port, metrics_port = free_ports(2)
+        command = [
+            *(self._program, *arguments),
+            *("--host", "127.0.0.1", "--port", str(port)),
+            *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port)),
+            *("--policy", "round_robin", "--worker-startup-check-interval", "1"),
+        ]
+        return Launch(command, lambda: port)
+
+
+class VllmRouter(_RustRouter):
+    name = "vllm-router"
+    version = "0.1.17"
+
+    def launch(self, workers: Workers, folder: Path) -> Launch:
+        return self._launch(
+            *("--log-level", "warning", "--vllm-pd-disaggregation"),
+            *("--prefill", workers.context_url, "--decode", workers.generation_url),
+        )
+
+
+class Smg(_RustRouter):
+    name = "smg"
+    version = "1.13.0"
+
+    def launch(self, workers: Workers, folder: Path) -> Launch:
+        return self._launch(
+            *("launch", "--log-level", "warn", "--pd-disaggregation", "--backend", "vllm"),
+            *("--disable-tokenizer-autoload", "--max-concurrent-requests", "0"),
+        )
+
+    async def register(self, workers: Workers, proxy: httpx.AsyncClient) -> None:
+        engine = {"runtime_type": "vllm", "kv_connector": "NixlConnector"}
+        for role, url in ("prefill", workers.context_url), ("decode", workers.generation_url):
+            reply = await proxy.post("/workers", json={"url": url, "worker_type": role, **engine})
+            reply.raise_for_status()
+
+
+_NGINX_CONFIG = """
+daemon off;
+master_process off;
+pid nginx.pid;
+events { worker_connections 12000; }
+http {
+    access_log off;
+    client_body_temp_path temp; proxy_temp_path temp;
+    fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;
+    client_body_buffer_size 1m;
+    keepalive_requests 1000000;
+    upstream worker { server %s; keepalive 512; keepalive_requests 1000000; }
+    server {
+        listen 127.0.0.1:%d backlog=4096;
+        location / {
+            proxy_pass http://worker;
+            proxy_http_version 1.1;
+            proxy_set_header Connection "";
+            proxy_buffering off;
+        }
+    }
+}
+"""
+
+
+class Nginx(Contender):
+    """The floor: one hop to the generation worker, with no look at the body."""
+
+    name = "nginx"
+    single_hop = True
+
+    def install(self) -> None:
+        program = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
+        if program is None:
+            raise InstallError("nginx is not on PATH: install it with your package manager")
+        self._program = os.path.abspath(program)
+        banner = subprocess.run([program, "-v"], capture_output=True, text=True).stderr
+        self.version = banner.rpartition("/")[2].strip()
+
+    def launch(self, workers: Workers, folder: Path) -> Launch:
+        (port,) = free_ports(1)
+        config = folder / "nginx.conf"
+        config.write_text(_NGINX_CONFIG % (workers.generation_url.removeprefix("http://"), port))
+        command = [self._program, "-p", str(folder), "-c", str(config), "-e", "stderr"]
+        return Launch(command, lambda: port)
+
+
+CONTENDERS: dict[str, Contender] = {
+    contender.name: contender
+    for contender in (
+        Ours("fast", "vllm"),
+        Ours("fast", "trtllm"),
+        Ours("httpx", "vllm"),
+        Ours("httpx", "trtllm"),
+        VllmRouter(),
+        Smg(),
+        Nginx(),
+    )
+}

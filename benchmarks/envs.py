@@ -1,0 +1,41 @@
+"""Virtual environments for other people's software, made once under `.envs/`."""
+
+import fcntl
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+ENVS = Path(__file__).resolve().parent.parent / ".envs"
+
+
+class InstallError(Exception):
+    """An environment could not be made."""
+
+
+def ensure_env(name: str, *installs: Sequence[str], root: Path = ENVS) -> Path:
+    """Return the folder of environment `name`, after one `pip install` for each of `installs`.
+
+    It is made again if the recipe has changed, or if the last attempt did not finish.
+    """
+    env = root / name
+    stamp = env / "recipe.json"
+    # The path is part of the recipe, because an environment does not survive a move.
+    recipe = json.dumps({"path": str(env), "python": sys.version, "installs": installs})
+    root.mkdir(parents=True, exist_ok=True)
+    with (root / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not stamp.exists() or stamp.read_text() != recipe:
+            print(f"Installing {name} into {env}", file=sys.stderr)
+            _run(name, [sys.executable, "-m", "venv", "--clear", str(env)])
+            for arguments in installs:
+                _run(name, [str(env / "bin/python"), "-m", "pip", "install", *arguments])
+            stamp.write_text(recipe)
+    return env
+
+
+def _run(name: str, command: list[str]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode != 0:
+        raise InstallError(f"could not install {name}:\n{(done.stderr or done.stdout)[-2000:]}")

@@ -1,0 +1,19 @@
+"""The ways in which a proxy can end up without a figure."""
+
+
+class Failed(Exception):
+    """It crashed, gave a wrong answer, or did not make its hand-offs."""
+
+    verdict = "failed"
+
+
+class Refused(Failed):
+    """It turned the request down with a 4xx status."""
+
+    verdict = "refused"
+
+
+class TooSlow(Failed):
+    """It could not carry the load within the time allowed."""
+
+    verdict = "too slow"

@@ -1,0 +1,1 @@
+"""What a proxy costs in CPU, latency and memory, beside its peers."""

@@ -1,0 +1,193 @@
+"""The rows of the table: how each figure is taken, and its target."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks import workloads
+from benchmarks.deployment import Deployment
+from benchmarks.failures import TooSlow
+from benchmarks.workloads import Workload
+
+BASELINE = "vllm-router"
+CHALLENGER = "fast-vllm"  # The one that makes the same exchange as the baseline, on our defaults.
+NUM_HELD_STREAMS = 5000
+
+_SMALL = workloads.chat(1024)
+_WARM_UP_SECONDS = 0.15
+_OPENING_SECONDS = 10
+_SATURATED = 0.9  # The share of a core above which it counts as the bottleneck.
+
+
+@dataclass(frozen=True)
+class Trial:
+    deployment: Deployment
+    scale: float  # Multiplies the length of every timed window.
+    peaks: Mapping[str, float]  # Requests a second, by contender, in this round.
+
+
+@dataclass(frozen=True)
+class Sample:
+    value: float
+    caveat: str | None = None
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    title: str
+    unit: str
+    take: Callable[[Trial], Awaitable[Sample]]
+    max_ratio: float | None = None
+    max_value: float | None = None
+    fresh_process: bool = False
+    ours_only: bool = False
+
+
+async def _cpu_at_rest(deployment: Deployment) -> float:
+    # A proxy still has book-keeping to do after the last byte of a reply.
+    await asyncio.sleep(0.01)
+    return deployment.process.cpu_seconds()
+
+
+async def _request_cpu(workload: Workload, at_once: int, trial: Trial) -> Sample:
+    with trial.deployment.load(workload) as load:
+        await load.closed_loop(at_once, _WARM_UP_SECONDS)
+        before = await _cpu_at_rest(trial.deployment)
+        num_requests = len(await load.closed_loop(at_once, 0.6 * trial.scale))
+        spent = await _cpu_at_rest(trial.deployment) - before
+    return Sample(spent / num_requests * 1e6)
+
+
+async def _chunk_cpu(trial: Trial) -> Sample:
+    """From when all streams are open to their end, so that work put off until then counts."""
+    num_streams, num_chunks, interval = 256, max(round(75 * trial.scale), 2), 0.02
+    deployment = trial.deployment
+    with deployment.load(workloads.chat(1024, num_tokens=1 + num_chunks, stream=True)) as load:
+        await load.closed_loop(8, 0)
+        deployment.workers.hold_streams(after_tokens=1)
+        await load.open_streams(num_streams, num_events=2)
+        before = await _cpu_at_rest(deployment)
+        started = time.perf_counter()
+        deployment.workers.release_streams(interval)
+        await load.finish_streams()
+        elapsed = time.perf_counter() - started
+        spent = await _cpu_at_rest(deployment) - before
+    caveat = None
+    if spent > _SATURATED * num_chunks * interval or elapsed > num_chunks * interval + 0.5:
+        caveat = "it fell behind and read several chunks at once, so the true cost is higher"
+    return Sample(spent / (num_streams * num_chunks) * 1e6, caveat)
+
+
+async def _median_latency(trial: Trial) -> Sample:
+    with trial.deployment.load(_SMALL) as load:
+        await load.closed_loop(1, _WARM_UP_SECONDS)
+        latencies = await load.closed_loop(1, 0.3 * trial.scale)
+    return Sample(statistics.median(latencies) * 1e6)
+
+
+async def _peak(trial: Trial) -> Sample:
+    with trial.deployment.load(_SMALL) as load:
+        await load.closed_loop(64, _WARM_UP_SECONDS)
+        started, own_cpu = time.perf_counter(), time.process_time()
+        num_requests = len(await load.closed_loop(64, 0.5 * trial.scale))
+        elapsed, own_cpu = time.perf_counter() - started, time.process_time() - own_cpu
+    caveat = "the load's core was full, so the true peak is higher"
+    return Sample(num_requests / elapsed, caveat if own_cpu > _SATURATED * elapsed else None)
+
+
+def offered_rate(peaks: Mapping[str, float]) -> float:
+    """80% of the slower peak of the two that the target compares, or else of whoever ran."""
+    compared = [peaks[name] for name in (BASELINE, CHALLENGER) if name in peaks]
+    return 0.8 * min(compared or peaks.values())
+
+
+async def _p99_latency(trial: Trial) -> Sample:
+    lanes = 256
+    peak = trial.peaks.get(trial.deployment.contender.name)
+    if peak is None:
+        raise TooSlow("it has no peak to hold against the offered load")
+    rate = offered_rate(trial.peaks)
+    if peak < rate:
+        raise TooSlow(f"its peak of {peak:,.0f} requests/s is below the {rate:,.0f} offered")
+    with trial.deployment.load(_SMALL) as load:
+        await load.closed_loop(lanes, 0)
+        latencies = await load.open_loop(rate, 1.5 * trial.scale, lanes)
+    return Sample(statistics.quantiles(latencies, n=100, method="inclusive")[98] * 1e3)
+
+
+async def _stream_memory(trial: Trial) -> Sample:
+    """Streams are held 16 tokens in, so that what a proxy keeps of the answer counts."""
+    deployment = trial.deployment
+    with deployment.load(workloads.chat(1024, num_tokens=18, stream=True)) as load:
+        await load.closed_loop(8, _WARM_UP_SECONDS)
+        before = deployment.process.resident_bytes()
+        deployment.workers.hold_streams(after_tokens=16)
+        try:
+            async with asyncio.timeout(_OPENING_SECONDS * max(trial.scale, 1)):
+                await load.open_streams(NUM_HELD_STREAMS, num_events=17)
+        except TimeoutError:
+            opened = f"{load.num_open_streams:,} of {NUM_HELD_STREAMS:,}"
+            raise TooSlow(f"it opened {opened} streams in the time allowed") from None
+        grown = deployment.process.resident_bytes() - before
+        deployment.workers.release_streams()
+        await load.finish_streams()
+    return Sample(grown / NUM_HELD_STREAMS / 1024)
+
+
+async def _startup(trial: Trial) -> Sample:
+    return Sample(trial.deployment.startup_seconds)
+
+
+MEASURES = {
+    measure.name: measure
+    for measure in (
+        Measure(
+            "cpu-1kb",
+            "CPU, 1 KB request, 64 at once",
+            "µs",
+            partial(_request_cpu, _SMALL, 64),
+            max_ratio=1.0,
+        ),
+        Measure(
+            "cpu-128kb",
+            "CPU, 128 KB request, 16 at once",
+            "µs",
+            partial(_request_cpu, workloads.chat(128 * 1024), 16),
+            max_ratio=0.7,
+        ),
+        Measure(
+            "cpu-ids",
+            "CPU, prompt of 32k token ids, 16 at once",
+            "µs",
+            partial(_request_cpu, workloads.token_ids(32 * 1024), 16),
+            max_ratio=0.25,
+        ),
+        Measure(
+            "cpu-chunk", "CPU a chunk, 256 streams, 20 ms apart", "µs", _chunk_cpu, max_ratio=1.1
+        ),
+        Measure("latency", "Median latency, one at a time", "µs", _median_latency, max_ratio=1.2),
+        Measure("peak", "Peak, 1 KB request, 64 at once", "requests/s", _peak),
+        Measure("p99", "p99 latency at 80% of the slower peak", "ms", _p99_latency, max_ratio=1.5),
+        Measure(
+            "memory",
+            f"Memory an open stream, {NUM_HELD_STREAMS:,} streams",
+            "KB",
+            _stream_memory,
+            max_ratio=0.5,
+            fresh_process=True,  # A used heap would hide growth in its free space.
+        ),
+        Measure(
+            "startup",
+            "Start-up to listening",
+            "s",
+            _startup,
+            max_value=1.5,
+            fresh_process=True,
+            ours_only=True,
+        ),
+    )
+}

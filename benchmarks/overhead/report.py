@@ -1,0 +1,118 @@
+"""Results as a JSON document, and that document as a Markdown table."""
+
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+from benchmarks.overhead.measures import BASELINE, Measure
+from benchmarks.overhead.results import Results, Series
+from benchmarks.overhead.rounds import MAX_FRESH_ROUNDS, Plan
+
+Json = dict[str, Any]
+
+
+def document(plan: Plan, results: Results) -> Json:
+    # The targets are for our defaults. The plain transport and the peers are there to compare.
+    held_to_targets = {each.name for each in plan.contenders if each.held_to_targets}
+    return {
+        "machine": _machine(),
+        "rounds": plan.rounds,
+        "scale": plan.scale,
+        "baseline": BASELINE,
+        "contenders": {each.name: {"version": each.version} for each in plan.contenders},
+        "measures": {
+            measure.name: {
+                "title": measure.title,
+                "unit": measure.unit,
+                "max_ratio": measure.max_ratio,
+                "max_value": measure.max_value,
+                "results": {
+                    name: _result(
+                        measure,
+                        series,
+                        results[measure.name].get(BASELINE) if name != BASELINE else None,
+                        name in held_to_targets,
+                    )
+                    for name, series in results[measure.name].items()
+                },
+            }
+            for measure in plan.measures
+        },
+    }
+
+
+def _result(measure: Measure, series: Series, baseline: Series | None, judged: bool) -> Json:
+    if series.failure:
+        return {"status": series.failure.verdict, "reason": str(series.failure)}
+    ratio = series.ratio_to(baseline)
+    figure, limit = (
+        (ratio, measure.max_ratio) if measure.max_ratio else (series.median, measure.max_value)
+    )
+    return {
+        "status": "ok",
+        "median": series.median,
+        "ratio": ratio,
+        "meets_target": figure <= limit if judged and figure is not None and limit else None,
+        "caveat": series.caveat,
+        "samples": series.values,
+    }
+
+
+def _machine() -> Json:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "kernel": platform.release(),
+        "python": platform.python_version(),
+    }
+
+
+def markdown(report: Json) -> str:
+    names = list(report["contenders"])
+    rows = [["Measure", "Target", *names], ["---", *["---:"] * (len(names) + 1)]]
+    notes: list[str] = []
+    for measure in report["measures"].values():
+        cells = [_cell(name, measure["results"].get(name), notes) for name in names]
+        rows.append([f"{measure['title']} ({measure['unit']})", _target(measure), *cells])
+    machine, rounds = report["machine"], report["rounds"]
+    fewer = f" ({MAX_FRESH_ROUNDS} for memory and start-up)" if rounds > MAX_FRESH_ROUNDS else ""
+    lines = [
+        *(f"| {' | '.join(row)} |" for row in rows),
+        "",
+        f"Medians of {rounds} round{'s' * (rounds > 1)}{fewer}. In brackets, the median of "
+        f"same-round ratios to {report['baseline']}. "
+        f"{machine['cpu']}, Linux {machine['kernel']}, Python {machine['python']}.",
+    ]
+    if notes:
+        lines += ["", *(f"{number}. {note}" for number, note in enumerate(notes, 1))]
+    return "\n".join(lines)
+
+
+def _target(measure: Json) -> str:
+    if measure["max_ratio"]:
+        return f"≤ {measure['max_ratio']}x"
+    return f"≤ {measure['max_value']} {measure['unit']}" if measure["max_value"] else ""
+
+
+def _cell(name: str, result: Json | None, notes: list[str]) -> str:
+    if result is None:
+        return ""
+    if result["status"] == "ok":
+        text, note = _number(result["median"]), result["caveat"]
+        if result["ratio"] is not None:
+            text += f" ({result['ratio']:.2f}x)"
+        if result["meets_target"] is not None:
+            text += " met" if result["meets_target"] else " **missed**"
+    else:
+        text, note = result["status"], result["reason"]
+    if note is None:
+        return text
+    note = f"{name}: {note}"
+    if note not in notes:
+        notes.append(note)
+    return f"{text} [{notes.index(note) + 1}]"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"

@@ -1,0 +1,63 @@
+"""Whole runs, with the shortest windows. Nothing here depends on how fast they go."""
+
+import os
+import sys
+
+import pytest
+
+from benchmarks.contenders import Contender, Launch
+from benchmarks.overhead.measures import MEASURES
+from benchmarks.overhead.rounds import Plan, run_rounds
+from benchmarks.process import free_ports
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+RELAY = """
+import asyncio, sys
+
+async def pipe(reader, writer):
+    while data := await reader.read(65536):
+        writer.write(data)
+
+async def relay(reader, writer):
+    up_reader, up_writer = await asyncio.open_connection("127.0.0.1", int(sys.argv[2]))
+    await asyncio.gather(pipe(reader, up_writer), pipe(up_reader, writer), return_exceptions=True)
+
+async def main():
+    await (await asyncio.start_server(relay, "127.0.0.1", int(sys.argv[1]))).serve_forever()
+
+asyncio.run(main())
+"""
+
+
+class Relay(Contender):
+    """Gives right answers, straight from the generation worker."""
+
+    def __init__(self, name, source=RELAY, single_hop=False):
+        self.name, self.source, self.single_hop = name, source, single_hop
+
+    def install(self):
+        pass
+
+    def launch(self, workers, folder):
+        (port,) = free_ports(1)
+        upstream = workers.generation_url.rpartition(":")[2]
+        return Launch([sys.executable, "-c", self.source, str(port), upstream], lambda: port)
+
+
+async def run(contenders, measures, rounds):
+    core = max(os.sched_getaffinity(0))
+    plan = Plan(contenders, [MEASURES[name] for name in measures], rounds, 0.1, core)
+    return await run_rounds(plan, progress=print)
+
+
+async def test_cheats_and_crashes_get_no_figure_and_do_not_stop_the_others():
+    contenders = [
+        Relay("cheat"),
+        Relay("crash", source="raise SystemExit('no such flag')"),
+        Relay("floor", single_hop=True),
+    ]
+    row = (await run(contenders, ["latency"], rounds=2))["latency"]
+    assert "skipped" in str(row["cheat"].failure)
+    assert "no such flag" in str(row["crash"].failure)
+    assert [len(row[each.name].values) for each in contenders] == [0, 0, 2]
