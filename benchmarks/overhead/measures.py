@@ -18,7 +18,7 @@ NUM_HELD_STREAMS = 5000
 
 _SMALL = workloads.chat(1024)
 _WARM_UP_SECONDS = 0.15
-_OPENING_SECONDS = 10
+_OPENING_SECONDS = 15
 _SATURATED = 0.9  # The share of a core above which it counts as the bottleneck.
 
 

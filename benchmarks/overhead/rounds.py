@@ -13,7 +13,7 @@ from benchmarks.overhead.measures import Measure, Sample, Trial
 from benchmarks.overhead.results import Results, Series
 
 MAX_FRESH_ROUNDS = 3  # Measures that need a new process are slow, and vary little.
-_TRIAL_SECONDS = 20
+_TRIAL_SECONDS = 30
 
 
 @dataclass(frozen=True)
