@@ -104,6 +104,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
     line = lines[number] if number < len(lines) else ""
     if re.match(r" *\t", line):
         return f"line {number + 1}: is indented with a tab. YAML needs spaces."
+    if line.startswith("```"):
+        return f"line {number + 1}: is a Markdown fence. Remove the lines that start with ```."
     if re.search(r"(?<![\"'/])\[[0-9a-fA-F:]+\]:\d", line):
         return f'line {number + 1}: an IPv6 address needs quotes in YAML, as in "[::1]:8001".'
     # PyYAML repeats an unknown tag or alias, which is what a secret that starts with ! or * is.

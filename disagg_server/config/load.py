@@ -11,13 +11,13 @@ from pydantic import SecretStr
 
 from disagg_server.config.advice import advise
 from disagg_server.config.document import read_document
-from disagg_server.config.errors import ConfigError, validate
+from disagg_server.config.errors import ConfigError, Model, validate
 from disagg_server.config.fields import canonical_name
 from disagg_server.config.models import Config, ScheduleStyle, Settings
 from disagg_server.config.sections import AUTH_KEY, SECTIONS, build_section, inherit, read_keys
 from disagg_server.config.variables import expand
 
-__all__ = ["AUTH_KEY_VARIABLE", "ConfigError", "Loaded", "load_config", "parse_config"]
+__all__ = ["AUTH_KEY_VARIABLE", "ConfigError", "Loaded", "load_config", "override", "parse_config"]
 
 AUTH_KEY_VARIABLE = "DISAGG_INTERNAL_REQUEST_AUTH_KEY"
 
@@ -52,6 +52,12 @@ def parse_config(data: dict[str, Any], environ: Mapping[str, str] = MappingProxy
         derived["max_retries"] = 0
     config = validate(Config, dict(settings) | derived)
     return Loaded(config, [*warnings, *advise(data, config)])
+
+
+def override(model: Model, **flags: object) -> Model:
+    """A checked copy of `model`, with those flags laid over it that were given."""
+    written = {key: getattr(model, key) for key in model.model_fields_set}
+    return validate(type(model), written | {k: v for k, v in flags.items() if v is not None})
 
 
 def _read_settings(data: dict[str, Any], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:

@@ -1,0 +1,25 @@
+"""`disagg-server check`: validate a config, and say what it means."""
+
+import json
+from pathlib import Path
+
+import click
+
+from disagg_server.cli.options import config_option
+
+
+@click.command()
+@config_option(required=True, help="The YAML config.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def check(config_file: Path, as_json: bool) -> None:
+    """Validate a config and print what it means."""
+    from disagg_server.config.describe import as_data, as_text
+    from disagg_server.config.load import load_config
+
+    loaded = load_config(config_file)
+    for warning in loaded.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    if as_json:
+        click.echo(json.dumps(as_data(loaded.config), indent=2))
+    else:
+        click.echo(f"{config_file} is valid.\n\n{as_text(loaded.config)}")

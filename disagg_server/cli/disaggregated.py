@@ -1,0 +1,75 @@
+"""`disagg-server disaggregated`: the proxy, with the flags of `trtllm-serve disaggregated`."""
+
+import logging
+from pathlib import Path
+
+import click
+
+from disagg_server.cli.options import config_option, log_level_option, report_addr_option
+from disagg_server.telemetry.logs import configure_logging
+
+logger = logging.getLogger(__name__)
+
+_SECONDS = click.FloatRange(min=0, min_open=True)
+
+
+@click.command()
+@config_option(required=True, help="The YAML config.")
+@click.option(
+    "-t",
+    "--server_start_timeout",
+    type=_SECONDS,
+    metavar="SECONDS",
+    help="How long to wait for the workers. Overrides proxy.server_start_timeout.",
+)
+@click.option(
+    "-r",
+    "--request_timeout",
+    type=_SECONDS,
+    metavar="SECONDS",
+    help="How long a request may take. Overrides proxy.request_timeout.",
+)
+@click.option(
+    "-s",
+    "--schedule_style",
+    type=click.Choice(["context_first", "generation_first"], case_sensitive=False),
+    help="Overrides schedule_style.",
+)
+@log_level_option("info")
+@report_addr_option("once it listens")
+@click.option(
+    "-m", "--metadata_server_config_file", metavar="FILE", help="Accepted, but has no effect."
+)
+@click.option("--metrics-log-interval", type=int, default=0, help="Accepted, but has no effect.")
+def disaggregated(
+    config_file: Path,
+    server_start_timeout: float | None,
+    request_timeout: float | None,
+    schedule_style: str | None,
+    log_level: str,
+    report_addr: Path | None,
+    metadata_server_config_file: str | None,
+    metrics_log_interval: int,
+) -> None:
+    """Run the proxy in front of running workers."""
+    from disagg_server.config.advice import no_effect
+    from disagg_server.config.load import load_config, override
+
+    configure_logging(log_level)
+    loaded = load_config(config_file)
+    for warning in loaded.warnings:
+        logger.warning(warning)
+    if metadata_server_config_file:
+        logger.warning(no_effect("--metadata_server_config_file"))
+    if metrics_log_interval:
+        logger.warning(no_effect("--metrics-log-interval"))
+    proxy = override(
+        loaded.config.proxy,
+        server_start_timeout=server_start_timeout,
+        request_timeout=request_timeout,
+    )
+    config = override(loaded.config, proxy=proxy, schedule_style=schedule_style)
+
+    from disagg_server.proxy.server import run
+
+    run(config, report_addr)

@@ -1,0 +1,44 @@
+"""Options that several commands share, under TensorRT-LLM's spellings."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+from disagg_server.telemetry.logs import LEVELS
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def config_option(*, required: bool, help: str) -> Callable[[Command], Command]:
+    return click.option(
+        "-c",
+        "--config",
+        "--config_file",
+        "config_file",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        required=required,
+        help=help,
+    )
+
+
+def log_level_option(default: str) -> Callable[[Command], Command]:
+    return click.option(
+        "-l",
+        "--log_level",
+        type=click.Choice(list(LEVELS), case_sensitive=False),
+        metavar="LEVEL",
+        default=default,
+        show_default=True,
+        help=f"One of {', '.join(LEVELS)}.",
+    )
+
+
+def report_addr_option(when: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--report_addr",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help=f"Write the proxy's host:port to this file {when}.",
+    )

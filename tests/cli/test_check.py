@@ -1,0 +1,81 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from disagg_server.cli.main import main
+
+
+def check(path, *flags, env=None):
+    return CliRunner().invoke(main, ["check", "-c", str(path), *flags], env=env)
+
+
+def write(tmp_path, data):
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(data))
+    return tmp_path / "config.yaml"
+
+
+def test_json_gives_each_sections_router_and_urls(tmp_path):
+    section = {"urls": ["a:1", "[::1]:2"], "router": {"type": "KV_Cache_Aware", "load_cap": "inf"}}
+    result = check(write(tmp_path, {"context_servers": section}), "--json")
+    data = json.loads(result.stdout, parse_constant=pytest.fail)
+    assert result.exit_code == 0
+    assert data["context"]["router"] == "kv_cache_aware"
+    assert data["context"]["urls"] == ["http://a:1", "http://[::1]:2"]
+    assert (data["generation"]["router"], data["generation"]["urls"]) == ("round_robin", [])
+    assert "routes as load_balancing" in result.stderr
+
+
+def test_text_says_what_the_file_means(tmp_path):
+    data = {"port": 81, "max_retries": 3, "model": "m", "context_servers": {"urls": ["a:1", "b:1"]}}
+    assert check(write(tmp_path, data)).stdout.splitlines()[2:] == [
+        "proxy: http://localhost:81",
+        "  max_retries: 3",
+        "context: 2 workers, routed by round_robin",
+        "  http://a:1",
+        "  http://b:1",
+        "  worker arguments: model",
+        "generation: 1 worker, routed by round_robin",
+        "  no urls: `up` picks ports, but `disaggregated` needs urls",
+        "  worker arguments: model",
+    ]
+
+
+@pytest.mark.parametrize("flags", [(), ("--json",)])
+def test_secrets_are_not_printed(tmp_path, flags):
+    data = {
+        "internal_request_auth_key": "${KEY}",
+        "env_overrides": {"HF_TOKEN": "hunter2"},
+        "disagg_cluster": {"cluster_uri": "etcd://me:hunter2@a:1", "password": "hunter2"},
+    }
+    result = check(write(tmp_path, data), *flags, env={"KEY": "hunter2"})
+    assert "internal_request_auth_key" in result.stdout
+    assert "hunter2" not in result.output
+
+
+def test_a_bad_file_gives_one_message_and_no_result(tmp_path):
+    path = write(tmp_path, {"port": "eighty"})
+    result = check(path, "--json")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert result.stderr.startswith(f"Error: {path}: port: must be a whole number")
+    assert result.stderr.count("\n") == 1
+
+
+def test_tensorrt_llms_own_configs_pass():
+    if not (corpus := os.environ.get("DISAGG_CORPUS")):
+        pytest.skip("DISAGG_CORPUS does not name a folder with trtllm_configs/*.yaml")
+    paths = sorted(Path(corpus).glob("trtllm_configs/*.yaml"))
+    assert paths
+    for path in paths:
+        result = check(path, "--json")
+        assert result.exit_code == 0, result.stderr
+        for warning in result.stderr.splitlines():
+            assert "in this version" in warning, "a false near miss"
+        written, meant = yaml.safe_load(path.read_text()), json.loads(result.stdout)
+        for role in ("context", "generation"):
+            section = written[f"{role}_servers"]
+            assert meant[role]["urls"] == [f"http://{url}" for url in section.get("urls", [])]
+            assert meant[role]["router"] == section.get("router", {}).get("type", "round_robin")
