@@ -1,0 +1,78 @@
+"""`disagg-server up`: a config's workers and the proxy, on this machine."""
+
+import contextlib
+from pathlib import Path
+
+import click
+
+from disagg_server.cli.options import config_option, log_level_option, report_addr_option
+from disagg_server.core.errors import StartupError
+
+
+@click.command()
+@config_option(required=False, help="The YAML config. By default, one worker in each role.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="The proxy's port; 0 picks a free one. Overrides port.",
+)
+@click.option(
+    "--engine",
+    type=click.Choice(["cpu", "sim"], case_sensitive=False),
+    help="cpu runs a real model; sim needs none. Overrides engine.",
+)
+@click.option("--demo", is_flag=True, help="Stream one answer, and show which worker did what.")
+@click.option("--once", is_flag=True, help="As --demo, but stop after that answer.")
+@log_level_option("warning")
+@report_addr_option("once the cluster is ready")
+def up(
+    config_file: Path | None,
+    port: int | None,
+    engine: str | None,
+    demo: bool,
+    once: bool,
+    log_level: str,
+    report_addr: Path | None,
+) -> None:
+    """Start workers and the proxy on this machine."""
+    from disagg_server.config.load import load_config, override
+    from disagg_server.launcher.cluster import Cluster
+    from disagg_server.launcher.console import say
+    from disagg_server.launcher.demo import curl_line, show_one_answer
+    from disagg_server.launcher.plan import DEFAULT_CONFIG, is_free, plan_workers
+    from disagg_server.launcher.signals import Stopped, stop_on_signals
+
+    loaded = load_config(config_file or DEFAULT_CONFIG)
+    for warning in loaded.warnings:
+        say(f"Warning: {warning}")
+    config = override(loaded.config, port=port)
+    port_was_chosen = config_file is not None or port is not None
+    if (demo or once) and not port_was_chosen and not is_free(config.hostname, config.port):
+        say(f"Port {config.port} is in use, so the demo picks another.")
+        config = override(config, port=0)
+
+    cluster = Cluster(config, plan_workers(config, engine), log_level)
+    # Before our signal handlers: native download code would keep them from running.
+    cluster.prepare()
+    with contextlib.suppress(Stopped), stop_on_signals(), cluster:
+        cluster.start()
+        if report_addr:
+            _report(report_addr, cluster.url.removeprefix("http://"))
+        click.echo(f"Ready at {cluster.url}")
+        if demo or once:
+            show_one_answer(cluster)
+        click.echo("\nWithout --once it stays up for:" if once else "\nAsk it yourself:")
+        click.echo(f"  {curl_line(cluster)}")
+        if not once:
+            click.echo("\nPress Ctrl-C to stop.")
+            cluster.watch()
+
+
+def _report(path: Path, address: str) -> None:
+    partial = path.with_name(f"{path.name}.tmp")
+    try:
+        partial.write_text(f"{address}\n")
+        partial.replace(path)  # in one step, so that a reader never sees half of it
+    except OSError as error:
+        raise StartupError(f"cannot write the address to {path}: {error.strerror}") from error

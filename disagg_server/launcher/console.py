@@ -1,0 +1,11 @@
+"""Progress and the children's logs. They go to stderr, and results to stdout."""
+
+import contextlib
+import sys
+
+
+def say(line: str) -> None:
+    # A terminal that has gone away must not keep the cluster from being stopped.
+    with contextlib.suppress(OSError):
+        sys.stderr.write(f"{line}\n")
+        sys.stderr.flush()

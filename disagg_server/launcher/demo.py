@@ -1,0 +1,110 @@
+"""One answer through a running cluster, and what the workers' own counters say about it."""
+
+import json
+import shlex
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+import httpx
+
+from disagg_server.core.errors import StartupError
+from disagg_server.launcher.cluster import Cluster
+
+QUESTION = "Why is the sky blue? Answer in two sentences."
+MAX_TOKENS = 80
+_DEEDS = {
+    "prompt_tokens_received": "received the KV cache of {} prompt tokens",
+    "prompt_tokens_cached": "found {} prompt tokens in its cache",
+    "prompt_tokens_computed": "computed {} prompt tokens",
+    "tokens_generated": "generated {} tokens",
+}
+
+
+def curl_line(cluster: Cluster) -> str:
+    url, body = f"{cluster.url}/v1/chat/completions", json.dumps(_request(cluster))
+    return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", body])
+
+
+def show_one_answer(cluster: Cluster) -> None:
+    before = _counters(cluster)
+    request = _request(cluster) | {"stream": True, "temperature": 0}
+    click.echo(f"\n> {QUESTION}\n")
+    started, first = time.monotonic(), None
+    for text in _stream(cluster, request):
+        first = first or time.monotonic()
+        click.echo(text, nl=False)
+    ended = time.monotonic()
+    click.echo("\n")
+
+    for worker, old, new in zip(cluster.workers, before, _counters(cluster), strict=True):
+        click.echo(f"{worker.plan.name}: {_deeds(old, new)}")
+    click.echo(
+        f"First token after {(first or ended) - started:.2f} s, last after {ended - started:.2f} s."
+    )
+    if any(counters["engine"] == "sim" for counters in before):
+        click.echo("The sim engine runs no model: its text and its speed are simulated.")
+
+
+def _deeds(before: dict[str, Any], after: dict[str, Any]) -> str:
+    counts = {name: after[name] - before[name] for name in _DEEDS}
+    if not any(counts.values()):
+        return "was not needed"
+    # That a generation worker computed none is the point, so this zero is shown.
+    shown = {name: n for name, n in counts.items() if n or name == "prompt_tokens_computed"}
+    return ", ".join(
+        _DEEDS[name].format(n).replace("tokens", "token" if n == 1 else "tokens")
+        for name, n in shown.items()
+    )
+
+
+def _request(cluster: Cluster) -> dict[str, Any]:
+    return {
+        "model": _get(cluster, f"{cluster.url}/v1/models")["data"][0]["id"],
+        "messages": [{"role": "user", "content": QUESTION}],
+        "max_tokens": MAX_TOKENS,
+    }
+
+
+def _counters(cluster: Cluster) -> list[dict[str, Any]]:
+    return [_get(cluster, f"{worker.url}/stats") for worker in cluster.workers]
+
+
+def _get(cluster: Cluster, url: str) -> Any:
+    try:
+        reply = cluster.http.get(url)
+    except httpx.TransportError as error:
+        raise StartupError(f"{url} did not answer: {error!r}") from error
+    if not reply.is_success:
+        raise StartupError(f"{url} answered {reply.status_code}: {reply.text}")
+    return reply.json()
+
+
+def _stream(cluster: Cluster, request: dict[str, Any]) -> Iterator[str]:
+    url = f"{cluster.url}/v1/chat/completions"
+    try:
+        with cluster.http.stream("POST", url, json=request) as reply:
+            if not reply.is_success:
+                reply.read()
+                raise StartupError(f"the demo's request got {reply.status_code}: {reply.text}")
+            # Not `iter_lines`, which also breaks at separators that JSON text may hold.
+            pending = b""
+            for received in reply.iter_bytes():
+                *lines, pending = (pending + received).split(b"\n")
+                for line in lines:
+                    if line.strip() == b"data: [DONE]":
+                        return
+                    if line.startswith(b"data:"):
+                        yield from _texts(json.loads(line.removeprefix(b"data:")))
+    except httpx.TransportError as error:
+        raise StartupError(f"the demo's request failed: {error!r}") from error
+    raise StartupError("the demo's answer was cut short.")
+
+
+def _texts(event: dict[str, Any]) -> Iterator[str]:
+    if "error" in event:
+        raise StartupError(f"the demo's answer failed: {event['error']['message']}")
+    for choice in event["choices"]:
+        if text := choice["delta"].get("content"):
+            yield text

@@ -1,0 +1,113 @@
+"""Which workers a config asks for, and whether this machine can run them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from disagg_server.config.models import Config, Section
+from disagg_server.core.errors import StartupError
+from disagg_server.listener import listen
+
+DEFAULT_CONFIG = Path(__file__).with_name("default.yaml")
+ENGINES = ("cpu", "sim")
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    name: str
+    roles: tuple[str, ...]
+    url: str | None  # None: it listens on a free port of the loopback interface
+    engine: str
+    model: str | None
+    served_model_name: str | None
+    args: dict[str, Any]
+
+    @property
+    def address(self) -> tuple[str, int]:
+        parts = urlsplit(self.url or "")
+        return parts.hostname or "127.0.0.1", parts.port or 0
+
+
+def plan_workers(config: Config, engine: str | None = None) -> list[WorkerPlan]:
+    """One plan for each process. `engine` overrides the config's."""
+    context = [] if config.gen_only else list(_plan_section("context", config, engine))
+    generation = list(_plan_section("generation", config, engine))
+    if not generation or not (context or config.gen_only):
+        role = "context" if generation else "generation"
+        raise StartupError(
+            f"{role}_servers.num_instances: is 0, so no request could be served. Make it 1 or more."
+        )
+
+    plans = list(context)
+    positions = {plan.url: index for index, plan in enumerate(context) if plan.url}
+    for plan in generation:
+        if plan.url in positions:
+            index = positions[plan.url]
+            plans[index] = _mixed(f"mixed-{index}", plans[index], plan)
+        else:
+            plans.append(plan)
+    return plans
+
+
+def _plan_section(role: str, config: Config, engine: str | None) -> Iterator[WorkerPlan]:
+    section: Section = getattr(config, role)
+    args = dict(section.worker_args)
+    if config.allow_request_chat_template:
+        args.setdefault("allow_request_chat_template", True)  # or the workers would refuse them
+    configured, model, served_name = (
+        None if (value := args.pop(key, None)) is None else str(value)
+        for key in ("engine", "model", "served_model_name")
+    )
+    engine = engine or (configured or "cpu").lower()
+    if engine not in ENGINES:
+        raise StartupError(f"{role}_servers.engine: must be {' or '.join(ENGINES)}.")
+    urls: Sequence[str | None] = section.urls or [None] * section.num_instances
+    for index, url in enumerate(urls):
+        yield WorkerPlan(f"{role}-{index}", (role,), url, engine, model, served_name, args)
+
+
+def _mixed(name: str, context: WorkerPlan, generation: WorkerPlan) -> WorkerPlan:
+    first, second = (
+        replace(plan, name=name, roles=("context", "generation")) for plan in (context, generation)
+    )
+    if first != second:
+        raise StartupError(
+            f"{context.url} is in both sections, so it is one worker, but the sections' worker "
+            "arguments differ. Make them equal, or give each role its own port."
+        )
+    return first
+
+
+def check_addresses(config: Config, plans: Sequence[WorkerPlan]) -> None:
+    """Fail now, and not after a model's download, if some process will not be able to listen."""
+    for plan in plans:
+        if plan.url and plan.url.startswith("https:"):
+            raise StartupError(f"{plan.url}: the workers that `up` starts have no TLS. Use http.")
+        # Port 0 is free on every address that this machine has.
+        if plan.url and not is_free(plan.address[0], 0):
+            raise StartupError(
+                f"{plan.url} is not on this machine, so `up` cannot start it. Remove urls, or "
+                "start the workers yourself and run `disagg-server disaggregated`."
+            )
+    addresses = {plan.name: plan.address for plan in plans if plan.url}
+    addresses["the proxy"] = config.hostname, config.port
+    # All are held together, which also finds two processes that want the same port.
+    with contextlib.ExitStack() as held:
+        for name, address in addresses.items():
+            try:
+                for sock in listen(*address):
+                    held.enter_context(sock)
+            except StartupError as error:
+                raise StartupError(f"{name} {error}") from error
+
+
+def is_free(host: str, port: int) -> bool:
+    try:
+        for sock in listen(host, port):
+            sock.close()
+    except StartupError:
+        return False
+    return True

@@ -1,0 +1,69 @@
+import socket
+
+import pytest
+
+from disagg_server.config.load import parse_config
+from disagg_server.core.errors import StartupError
+from disagg_server.launcher.plan import check_addresses, plan_workers
+
+
+def plan(data, engine=None, environ=None):
+    return plan_workers(parse_config(data, environ or {}).config, engine)
+
+
+def test_each_instance_is_a_worker_with_its_sections_arguments():
+    data = {"model": "m", "context_servers": {"num_instances": 2, "engine": "SIM", "sim": {"a": 1}}}
+    plans = plan(data)
+    assert [(p.name, p.engine, p.model, p.args, p.address) for p in plans] == [
+        ("context-0", "sim", "m", {"sim": {"a": 1}}, ("127.0.0.1", 0)),
+        ("context-1", "sim", "m", {"sim": {"a": 1}}, ("127.0.0.1", 0)),
+        ("generation-0", "cpu", "m", {}, ("127.0.0.1", 0)),
+    ]
+
+
+def test_the_engine_flag_wins():
+    assert {p.engine for p in plan({"engine": "cpu"}, engine="sim")} == {"sim"}
+
+
+def test_workers_allow_the_chat_templates_that_the_proxy_allows():
+    allowed = {"allow_request_chat_template": True}
+    assert [p.args for p in plan(allowed)] == [allowed, allowed]
+
+
+def test_an_address_in_both_sections_is_one_worker():
+    data = {"context_servers": {"urls": ["a:1"]}, "generation_servers": {"urls": ["a:2", "a:1"]}}
+    assert [(p.roles, p.address) for p in plan(data)] == [
+        (("context", "generation"), ("a", 1)),
+        (("generation",), ("a", 2)),
+    ]
+
+
+def test_a_generation_only_benchmark_needs_no_context_worker():
+    plans = plan({}, environ={"TRTLLM_DISAGG_BENCHMARK_GEN_ONLY": "1"})
+    assert [p.name for p in plans] == ["generation-0"]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"engine": "vllm"}, "engine: must be cpu or sim"),
+        ({"context_servers": {"num_instances": 0}}, "context_servers.num_instances: is 0"),
+        ({"generation_servers": {"num_instances": 0}}, "generation_servers.num_instances: is 0"),
+        ({"urls": ["a:1"], "context_servers": {"model": "m"}}, "http://a:1 is in both sections"),
+        # This range is reserved for examples, and the check only tries to bind it.
+        ({"urls": ["192.0.2.1:8001"]}, "192.0.2.1:8001 is not on this machine"),
+        ({"urls": ["https://127.0.0.1:8001"]}, "no TLS"),
+    ],
+)
+def test_what_cannot_run_here_is_refused(data, message):
+    config = parse_config(data).config
+    with pytest.raises(StartupError, match=message):
+        check_addresses(config, plan_workers(config))
+
+
+def test_a_workers_port_in_use_is_refused():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        url = f"127.0.0.1:{taken.getsockname()[1]}"
+        config = parse_config({"port": 0, "generation_servers": {"urls": [url]}}).config
+        with pytest.raises(StartupError, match=f"generation-0 cannot listen on {url}"):
+            check_addresses(config, plan_workers(config))

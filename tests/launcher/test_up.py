@@ -1,0 +1,127 @@
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+
+import httpx
+import pytest
+
+from tests.launcher.conftest import wait_until
+
+SIM = {"port": 0, "engine": "sim", "sim": {"decode_tokens_per_second": 5000}}
+
+
+def get(url):
+    return httpx.get(url, trust_env=False)
+
+
+def test_once_shows_the_workers_own_counters(up):
+    launcher = up(None, "--engine", "sim", "--port", "0", "--once")
+    assert launcher.finish() == 0, launcher.stderr
+    out = launcher.stdout
+    assert re.search(r"^> .+\n\n.*\w", out, re.M), "no answer"
+    computed = re.search(r"^context-0: computed ([1-9]\d*) prompt tokens", out, re.M)[1]
+    received = f"received the KV cache of {computed} prompt tokens, computed 0 prompt tokens"
+    assert f"generation-0: {received}" in out
+    assert "simulated" in out
+
+
+def test_it_serves_until_interrupted(up):
+    launcher = up(SIM | {"port": 1, "served_model_name": "it's mine"}, "--port", "0")
+    url = launcher.ready()
+    assert get(f"{url}/health").status_code == 200
+    assert len(launcher.children()) == 3
+
+    curl = re.search(r"curl .*", launcher.stdout)[0]
+    reply = json.loads(subprocess.check_output(f"{curl} -sS --noproxy '*'", shell=True))
+    assert reply["model"] == "it's mine"
+    assert reply["choices"][0]["message"]["content"]
+
+    # The cluster has a key of its own, so a hand-off that the proxy did not sign is refused.
+    (context, _), (generation, _) = launcher.find("context-0"), launcher.find("generation-0")
+    request = {"model": "it's mine", "prompt": "a b c", "max_tokens": 4}
+    with httpx.Client(trust_env=False) as client:
+        body = request | {"disaggregated_params": {"request_type": "context_only"}}
+        choice = client.post(f"{context}/v1/completions", json=body).json()["choices"][0]
+        handoff = choice["disaggregated_params"] | {"request_type": "generation_only"}
+        body = request | {"disaggregated_params": handoff}
+        unsigned = client.post(f"{generation}/v1/completions", json=body)
+    assert unsigned.status_code == 400
+    assert re.search("sign|auth", unsigned.text)
+
+    launcher.process.send_signal(signal.SIGINT)
+    assert launcher.finish() == 0
+
+
+def test_a_mixed_worker_is_one_process(up):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        url = f"127.0.0.1:{free.getsockname()[1]}"
+    launcher = up(SIM | {"urls": [url]}, "--demo")
+    launcher.ready()
+    assert len(launcher.children()) == 2
+    assert get(f"http://{url}/stats").json()["handoffs_claimed"] == 1
+    launcher.process.send_signal(signal.SIGHUP)
+    assert launcher.finish() == 0
+
+
+def test_a_worker_that_will_not_stop_is_killed(up):
+    launcher = up(SIM)
+    launcher.ready()
+    os.kill(launcher.find("context-0")[1], signal.SIGSTOP)
+    launcher.process.terminate()
+    assert launcher.finish() == 0
+
+
+def test_killing_the_launcher_stops_the_cluster(up):
+    launcher = up(SIM)
+    launcher.ready()
+    launcher.process.kill()
+    wait_until(lambda: not launcher.children(), "the orphans to stop", timeout=15)
+    assert launcher.finish() == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_stopping_it_while_it_starts(up, number):
+    launcher = up(SIM)
+    wait_until(lambda: len(launcher.children()) == 2, "the workers to be spawned")
+    launcher.process.send_signal(number)
+    assert launcher.process.wait(timeout=15) == (0 if number == signal.SIGTERM else -number)
+    wait_until(lambda: not launcher.children(), "the workers to stop", timeout=15)
+
+
+def test_it_outlives_a_worker_but_not_the_proxy(up):
+    launcher = up(SIM)
+    url = launcher.ready()
+    os.kill(launcher.find("generation-0")[1], signal.SIGKILL)
+    wait_until(lambda: "generation-0 was killed by signal 9" in launcher.stderr, "the warning")
+    assert "No generation worker is left" in launcher.stderr
+    assert get(f"{url}/version").status_code == 200
+    assert len(launcher.children()) == 2
+
+    os.kill(launcher.find("proxy")[1], signal.SIGKILL)
+    assert launcher.finish() == 1
+    assert "Error: the proxy was killed by signal 9" in launcher.stderr
+
+
+def test_a_worker_that_fails_to_start_stops_the_rest(up):
+    broken = {"sim": {"decode_tokens_per_second": "fast"}}
+    launcher = up({"port": 0, "engine": "sim", "generation_servers": broken})
+    assert launcher.finish() == 1
+    assert re.search(r"^\[generation-0\] .*decode_tokens_per_second", launcher.stderr, re.M)
+    assert "Error: generation-0 exited with status 1 before" in launcher.stderr
+
+
+def test_workers_that_take_too_long_are_named(up):
+    launcher = up(SIM | {"proxy": {"server_start_timeout": 0.01}})
+    assert launcher.finish() == 1
+    assert "Error: not ready after 0.01 s: context-0, generation-0" in launcher.stderr
+
+
+def test_a_port_in_use_starts_nothing(up):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        launcher = up(SIM, "--port", str(port))
+        assert launcher.finish() == 1
+    assert launcher.stderr.startswith(f"Error: the proxy cannot listen on localhost:{port}: ")
