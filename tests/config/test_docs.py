@@ -1,0 +1,45 @@
+"""The manual and the sample configs agree with the models."""
+
+import re
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import yaml
+from pydantic import BaseModel
+
+from disagg_server.config.load import load_config, parse_config
+from disagg_server.config.models import RouterArgs, RouterType, Settings
+from disagg_server.config.sections import SectionKeys
+from disagg_server.launcher.plan import DEFAULT_CONFIG
+
+ROOT = Path(__file__).parents[2]
+MANUAL = ROOT / "docs/configuration.md"
+
+
+def keys_of(model):
+    for name, field in model.model_fields.items():
+        yield name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from keys_of(kind)
+
+
+def test_the_manual_names_every_key():
+    named = set(re.findall(r"[`.](\w+)(?=[`.:])", MANUAL.read_text()))
+    keys = {key for model in (Settings, SectionKeys, RouterArgs) for key in keys_of(model)}
+    assert (keys | set(get_args(RouterType))) - named == set()
+
+
+def test_the_manuals_examples_load_cleanly():
+    examples = re.findall(r"```yaml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        assert parse_config(yaml.safe_load(example), {"HANDOFF_KEY": "k"}).warnings == []
+
+
+@pytest.mark.parametrize(
+    "path", [DEFAULT_CONFIG, *sorted(ROOT.glob("configs/*.yaml"))], ids=lambda path: path.name
+)
+def test_our_configs_load_cleanly(path):
+    assert load_config(path, {}).warnings == []
