@@ -1,0 +1,54 @@
+"""`disagg-server serve`: one worker."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from disagg_server.telemetry.logs import LEVELS, configure_logging
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model", required=False)
+@click.option(
+    "--engine",
+    type=click.Choice(["cpu", "sim"], case_sensitive=False),
+    default="cpu",
+    help="cpu runs a real model; sim simulates one, and needs no download.",
+)
+@click.option("--host", default="localhost", help="Address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 picks a free port.")
+@click.option(
+    "--report_addr",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="File that receives host:port once the worker is ready.",
+)
+@click.option("--served_model_name", help="The model's name in replies. By default, MODEL.")
+@click.option(
+    "--server_role",
+    type=click.Choice(["context", "generation"], case_sensitive=False),
+    help="A label for logs and /server_info. Any worker serves any type of request.",
+)
+@click.option(
+    "--config",
+    "--extra_llm_api_options",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="YAML file of worker arguments, in TensorRT-LLM's spelling.",
+)
+@click.option(
+    "--log_level",
+    type=click.Choice(list(LEVELS), case_sensitive=False),
+    default="info",
+    help="How much to log.",
+)
+def serve(log_level: str, **options: Any) -> None:
+    """Run one worker.
+
+    MODEL is the Hub name or the folder of a Llama-architecture model, by default
+    HuggingFaceTB/SmolLM2-135M-Instruct. For the sim engine it is only a name.
+    """
+    from disagg_server.worker.run import Options, run_worker
+
+    configure_logging(log_level)
+    run_worker(Options(**options))

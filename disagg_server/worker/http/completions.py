@@ -1,0 +1,155 @@
+"""The two completion routes, in plain ASGI so that a client that leaves is noticed at once."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from disagg_server.core.signing import SIGNATURE_HEADER
+from disagg_server.worker.engine import Engine, RequestError, Tokenizer
+from disagg_server.worker.http.jobs import Job, Translator
+from disagg_server.worker.http.replies import DONE, ChatReply, CompletionReply, Reply, event
+from disagg_server.worker.http.schema import ChatBody, CompletionBody
+from disagg_server.worker.settings import Settings
+from disagg_server.worker.text import TextDelta, generate_text
+
+logger = logging.getLogger(__name__)
+
+Deltas = AsyncGenerator[tuple[int, TextDelta], None]  # each with the index of its choice
+
+INLINE_BODY_BYTES = 8192  # a larger one is tokenized in a thread
+STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+class Completions:
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, settings: Settings, model: str, *, chat: bool
+    ) -> None:
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._translator = Translator(engine.info, tokenizer, settings)
+        self._model = model
+        self._body: type[ChatBody | CompletionBody] = ChatBody if chat else CompletionBody
+        self._reply = ChatReply if chat else CompletionReply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = HttpRequest(scope, receive)
+        try:
+            data = await request.body()
+        except ClientDisconnect:
+            return
+        signature = request.headers.get(SIGNATURE_HEADER)
+        try:
+            if len(data) <= INLINE_BODY_BYTES:
+                job = self._read(data, signature)
+            else:
+                job = await asyncio.to_thread(self._read, data, signature)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            await JSONResponse({"error": str(error)}, 400)(scope, receive, send)
+            return
+        except RequestError as error:
+            await _failure(error)(scope, receive, send)
+            return
+        # In this order, the engine sees even a request whose client has already left, and so a
+        # generation request always gets to claim its hand-off.
+        answering = asyncio.create_task(self._answer(job, scope, receive, send))
+        leaving = asyncio.ensure_future(receive())  # the body is read: only a disconnect is left
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            answering.cancel()
+        if answering.done():
+            answering.result()
+
+    def _read(self, data: bytes, signature: str | None) -> Job:
+        return self._translator.job(msgspec.json.decode(data, type=self._body), signature)
+
+    async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+        reply = self._reply(job, self._model, self._tokenizer)
+        choices = [self._choice(job, index) for index in range(len(job.requests))]
+        async with aclosing(choices[0] if len(choices) == 1 else _merge(choices)) as deltas:
+            try:
+                # No 200 before the first token, so that a failed KV transfer gets a status.
+                first = await anext(deltas)
+                if job.body.stream:
+                    await _stream(reply, first, deltas, send)
+                    return
+                reply.collect(*first)
+                async for index, delta in deltas:
+                    reply.collect(index, delta)
+                response = Response(reply.whole(), media_type="application/json")
+            except Exception as error:
+                response = _failure(error)
+        await response(scope, receive, send)
+
+    async def _choice(self, job: Job, index: int) -> Deltas:
+        deltas = generate_text(self._engine, self._tokenizer, job.requests[index], job.text)
+        async with aclosing(deltas):
+            async for delta in deltas:
+                yield index, delta
+
+
+async def _stream(reply: Reply, first: tuple[int, TextDelta], rest: Deltas, send: Send) -> None:
+    async def write(events: bytes) -> None:
+        if events:
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+
+    await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+    try:
+        await write(reply.stream(*first))
+        async for index, delta in rest:
+            await write(reply.stream(index, delta))
+        ending = reply.end_of_stream()
+    except Exception as error:
+        failure = {"message": _message(error), "type": "server_error", "code": None, "param": None}
+        ending = event({"error": failure}) + DONE
+    await send({"type": "http.response.body", "body": ending})
+
+
+async def _merge(choices: Sequence[Deltas]) -> Deltas:
+    """The deltas of all choices as they come. One failure, or closing this, aborts them all."""
+    queue: asyncio.Queue[tuple[int, TextDelta] | Exception | None] = asyncio.Queue(len(choices))
+
+    async def pump(deltas: Deltas) -> None:
+        try:
+            async with aclosing(deltas):
+                async for delta in deltas:
+                    await queue.put(delta)
+        except Exception as error:
+            await queue.put(error)
+        else:
+            await queue.put(None)
+
+    pumps = [asyncio.create_task(pump(choice)) for choice in choices]
+    try:
+        for _ in pumps:
+            while (item := await queue.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+    finally:
+        for task in pumps:
+            task.cancel()
+        await asyncio.wait(pumps)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, RequestError):
+        return str(error)
+    logger.error("A request failed", exc_info=error)
+    return f"the worker failed with {type(error).__name__}; its log has the details"
+
+
+def _failure(error: Exception) -> Response:
+    status, type, param, code = 500, "InternalServerError", None, None
+    if isinstance(error, RequestError):
+        status, type, param, code = 400, "BadRequestError", error.param, error.code
+    body = {"object": "error", "message": _message(error), "type": type, "param": param}
+    return JSONResponse(body | {"code": code or status}, status)

@@ -1,0 +1,249 @@
+"""From a request's body to the engine requests that answer it, or to a refusal."""
+
+import base64
+import hmac
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import msgspec
+
+from disagg_server.core.signing import SIGNATURE_HEADER, sign_handoff
+from disagg_server.worker.engine import (
+    EngineInfo,
+    Handoff,
+    Request,
+    RequestError,
+    Sampling,
+    Tokenizer,
+)
+from disagg_server.worker.http.schema import (
+    UNSUPPORTED,
+    ChatBody,
+    CompletionBody,
+    DisaggregatedParams,
+    Message,
+)
+from disagg_server.worker.model import unpack_tokens
+from disagg_server.worker.settings import Settings
+from disagg_server.worker.text import TextOptions
+
+MAX_CHOICES = 1024
+DEFAULT_COMPLETION_TOKENS = 16
+WORKER_ID_BITS = 40  # TensorRT-LLM leaves request ids of this size to the workers
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    body: CompletionBody | ChatBody
+    requests: Sequence[Request]  # one for each choice: all samples of a prompt, then the next
+    samples: int  # for each prompt
+    echoes: Sequence[str]  # for each prompt: the text that its choices start with
+    text: TextOptions
+
+
+class Translator:
+    def __init__(self, info: EngineInfo, tokenizer: Tokenizer, settings: Settings) -> None:
+        self._info = info
+        self._tokenizer = tokenizer
+        self._settings = settings
+
+    def job(self, body: CompletionBody | ChatBody, signature: str | None) -> Job:
+        # Nothing here may depend on the type of request: a context worker must refuse whatever
+        # the generation worker would, or its KV cache would wait in vain.
+        _refuse_unsupported(body)
+        given = [self._chat_prompt(body)] if isinstance(body, ChatBody) else _prompts(body)
+        samples = body.n or 1
+        if len(given) * samples > MAX_CHOICES:
+            raise RequestError(f"n times the prompts must be at most {MAX_CHOICES}", param="n")
+        prompts = [self._tokens(prompt, body) for prompt in given]
+        self._check_ids(body.stop_token_ids or (), "stop_token_ids")
+        sampling = _sampling(body)
+
+        params = body.disaggregated_params
+        type = params.request_type if params else "context_and_generation"
+        handoff = Handoff()
+        if params and type != "context_and_generation":
+            if len(prompts) * samples > 1:
+                what = "n" if samples > 1 else "prompt"
+                raise RequestError(f"a {type} request takes one prompt, and n=1", param=what)
+            if type == "context_only" and body.stream:
+                raise RequestError("a context_only request cannot stream", param="stream")
+            self._check_signature(params, signature)
+            handoff = self._handoff(params)
+
+        requests = [
+            Request(prompt, _for_sample(sampling, index), type, handoff, body.cache_salt)
+            for prompt in prompts
+            for index in range(samples)
+        ]
+        stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
+        text = TextOptions(
+            stop=tuple(filter(None, stop)),
+            include_stop=bool(body.include_stop_str_in_output),
+            skip_special_tokens=body.skip_special_tokens is not False,
+        )
+        echoes = [self._echo(prompt) if body.echo else "" for prompt in given]
+        return Job(body, requests, samples, echoes, text)
+
+    def _chat_prompt(self, body: ChatBody) -> list[int]:
+        messages = [_plain_message(message) for message in body.messages]
+        if body.chat_template is not None and not self._settings.allow_request_chat_template:
+            raise RequestError(
+                "chat_template is refused unless the worker sets allow_request_chat_template",
+                param="chat_template",
+            )
+        if body.prompt_token_ids is not None:
+            return body.prompt_token_ids
+        if body.prompt_token_ids_b64 is not None:
+            if len(body.prompt_token_ids_b64) % 4:
+                name = "prompt_token_ids_b64"
+                raise RequestError(f"{name} must hold little-endian int32 values", param=name)
+            return unpack_tokens(body.prompt_token_ids_b64)
+        if not messages:
+            raise RequestError("messages must not be empty", param="messages")
+        text = self._tokenizer.render_chat(
+            messages,
+            add_generation_prompt=body.add_generation_prompt is not False,
+            template=body.chat_template,
+            variables=body.chat_template_kwargs or {},
+        )
+        return self._tokenizer.encode(text, add_special_tokens=bool(body.add_special_tokens))
+
+    def _tokens(self, prompt: str | list[int], body: CompletionBody | ChatBody) -> list[int]:
+        param = "messages" if isinstance(body, ChatBody) else "prompt"
+        if isinstance(prompt, str):
+            special = body.add_special_tokens is not False
+            prompt = self._tokenizer.encode(prompt, add_special_tokens=special)
+        if not prompt:
+            raise RequestError("the prompt is empty", param=param)
+        if len(prompt) >= self._info.max_seq_len:
+            raise RequestError(
+                f"the prompt has {len(prompt)} tokens, which leaves no room for an answer "
+                f"within max_seq_len ({self._info.max_seq_len})",
+                param=param,
+                code="context_length_exceeded",
+            )
+        self._check_ids(prompt, param)
+        return prompt
+
+    def _check_ids(self, ids: Sequence[int], param: str) -> None:
+        if ids and (min(ids) < 0 or max(ids) >= self._info.vocab_size):
+            limit = self._info.vocab_size - 1
+            raise RequestError(f"{param} has a token id outside 0 to {limit}", param=param)
+
+    def _echo(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        # A generation leg gets ids where the client sent text, so drop the BOS that they gained.
+        added = self._tokenizer.encode("", add_special_tokens=True)
+        start = len(added) if prompt[: len(added)] == added else 0
+        return self._tokenizer.decode(prompt[start:], skip_special_tokens=False)
+
+    def _check_signature(self, params: DisaggregatedParams, signature: str | None) -> None:
+        key = self._settings.internal_request_auth_key
+        expected = sign_handoff(key, msgspec.structs.asdict(params)) if key else None
+        if expected and not hmac.compare_digest(expected.encode(), (signature or "").encode()):
+            raise RequestError(
+                f"the {SIGNATURE_HEADER} header is missing or wrong: "
+                "give the proxy and the workers the same internal_request_auth_key"
+            )
+
+    def _handoff(self, params: DisaggregatedParams) -> Handoff:
+        generation_first = params.schedule_style == 1
+        request_id = params.disagg_request_id
+        if request_id is None:
+            request_id = params.ctx_request_id
+        if params.request_type == "context_only" and not generation_first:
+            return Handoff(secrets.randbits(WORKER_ID_BITS) if request_id is None else request_id)
+        if request_id is None:
+            name = "disagg_request_id" if generation_first else "ctx_request_id"
+            raise RequestError(f"this {params.request_type} request needs {name}", param=name)
+        first_tokens = params.first_gen_tokens or []
+        if len(first_tokens) != 1 and not generation_first:
+            raise RequestError("first_gen_tokens must hold one token", param="first_gen_tokens")
+        self._check_ids(first_tokens, "first_gen_tokens")
+        state = params.encoded_opaque_state
+        try:
+            opaque_state = None if state is None else base64.b64decode(state, validate=True)
+        except ValueError:
+            name = "encoded_opaque_state"
+            raise RequestError(f"{name} is not base64", param=name) from None
+        first_token = first_tokens[0] if first_tokens else None
+        endpoint = params.ctx_info_endpoint
+        return Handoff(request_id, first_token, opaque_state, generation_first, endpoint)
+
+
+def _unsupported(what: str, param: str) -> RequestError:
+    return RequestError(f"this worker does not support {what}", param=param)
+
+
+def _refuse_unsupported(body: CompletionBody | ChatBody) -> None:
+    for name, harmless in UNSUPPORTED.items():
+        value = getattr(body, name)
+        if value is not None and value not in harmless:
+            raise _unsupported(name, name)
+    if body.best_of not in (None, body.n or 1):
+        raise _unsupported("best_of other than n", "best_of")
+    if isinstance(body, ChatBody):
+        if body.echo:
+            raise _unsupported("echo in a chat", "echo")
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
+    elif body.echo and body.logprobs is not None:
+        raise _unsupported("echo together with logprobs", "echo")
+    if body.stream_options and not body.stream:
+        raise RequestError("stream_options needs stream to be true", param="stream_options")
+
+
+def _plain_message(message: Message) -> dict[str, Any]:
+    if message.tool_calls or message.role == "tool":
+        raise _unsupported("tool_calls or tool results", "messages")
+    content = message.content or ""
+    if isinstance(content, list):
+        for part in content:
+            if part.type != "text":
+                raise _unsupported(f"content of type {part.type}", "messages")
+        content = "\n".join(part.text for part in content)
+    named = {"name": message.name} if message.name else {}
+    return {"role": message.role, "content": content, **named}
+
+
+def _prompts(body: CompletionBody) -> Sequence[str | list[int]]:
+    if isinstance(body.prompt, str):
+        return [body.prompt]
+    kinds = set(map(type, body.prompt))
+    if kinds <= {int}:
+        return [cast(list[int], body.prompt)]
+    if int in kinds:
+        raise RequestError("prompt mixes token ids with whole prompts", param="prompt")
+    return cast(list[str | list[int]], body.prompt)
+
+
+def _sampling(body: CompletionBody | ChatBody) -> Sampling:
+    max_tokens = body.max_completion_tokens or body.max_tokens
+    if isinstance(body, ChatBody):
+        logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    else:
+        logprobs = body.logprobs
+        max_tokens = max_tokens or DEFAULT_COMPLETION_TOKENS
+    return Sampling(
+        max_tokens=max_tokens,
+        min_tokens=body.min_tokens or 0,
+        temperature=1.0 if body.temperature is None else body.temperature,
+        top_p=1.0 if body.top_p is None else body.top_p,
+        top_k=max(0, body.top_k or 0),
+        min_p=body.min_p or 0.0,
+        seed=body.seed,
+        presence_penalty=body.presence_penalty or 0.0,
+        frequency_penalty=body.frequency_penalty or 0.0,
+        repetition_penalty=body.repetition_penalty or 1.0,
+        ignore_eos=bool(body.ignore_eos),
+        stop_token_ids=frozenset(body.stop_token_ids or ()),
+        logprobs=logprobs,
+    )
+
+
+def _for_sample(sampling: Sampling, index: int) -> Sampling:
+    return sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index)

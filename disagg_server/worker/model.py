@@ -1,0 +1,72 @@
+"""What the embedded engine needs from a model, real or simulated.
+
+Outside a model, KV cache is plain bytes, a fixed number for each token and one token after
+another. So it can be cut, cached and sent without knowing what it means.
+"""
+
+import sys
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from disagg_server.worker.engine import Sampling, Token
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    engine: str
+    simulated: bool
+    fingerprint: str  # equal for two models only if one can continue from the other's KV cache
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    kv_bytes_per_token: int
+    prefill_chunk: int  # prompt tokens to compute before other requests get a turn
+    max_seq_len: int
+    default_batch_size: int
+    default_cache_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """All that the choice of the next token depends on, beside the model's own scores."""
+
+    sampling: Sampling
+    tokens: Sequence[int]  # the prompt and the output so far
+    prompt_length: int
+    banned: frozenset[int]
+
+
+class ModelSequence(Protocol):
+    """The KV cache of one sequence. After a cancelled call it must not be extended again."""
+
+    async def prefill(self, tokens: Sequence[int]) -> None:
+        """Compute tokens of the prompt that are not its last."""
+
+    async def sample(self, tokens: Sequence[int], draw: Draw) -> Token:
+        """Compute the rest of the prompt, or the latest output token, and choose the next."""
+
+    def export(self, start: int, end: int) -> bytes: ...
+
+
+class Model(Protocol):
+    @property
+    def info(self) -> ModelInfo: ...
+
+    def open(self, kv: Sequence[bytes]) -> ModelSequence:
+        """A sequence that starts with these pieces of KV cache, each of whole tokens."""
+
+
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    """Token ids as little-endian int32."""
+    packed = array("i", tokens)
+    if sys.byteorder == "big":
+        packed.byteswap()
+    return packed.tobytes()
+
+
+def unpack_tokens(data: bytes) -> list[int]:
+    packed = array("i", data)
+    if sys.byteorder == "big":
+        packed.byteswap()
+    return packed.tolist()

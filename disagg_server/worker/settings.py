@@ -1,0 +1,106 @@
+"""A worker's arguments, from a YAML file in TensorRT-LLM's spelling and from the environment."""
+
+import difflib
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import yaml
+from msgspec import Meta, Struct
+
+from disagg_server.core.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+AUTH_KEY_VARIABLE = "DISAGG_INTERNAL_REQUEST_AUTH_KEY"
+GEN_ONLY_VARIABLE = "TRTLLM_DISAGG_BENCHMARK_GEN_ONLY"
+
+Count = Annotated[int, Meta(gt=0)]
+Speed = Annotated[float, Meta(gt=0)]
+
+
+class KvCacheConfig(Struct, frozen=True):
+    enable_block_reuse: bool = True
+    tokens_per_block: Count = 32
+    max_tokens: Count | None = None
+
+
+class CacheTransceiverConfig(Struct, frozen=True):
+    kv_transfer_timeout_ms: Count = 60_000
+
+
+class KvTransfer(Struct, frozen=True):
+    advertise_host: str | None = None
+    port: Annotated[int, Meta(ge=0, le=65535)] = 0
+
+
+class SimSpeeds(Struct, frozen=True):
+    prefill_tokens_per_second: Speed = 20_000.0
+    decode_tokens_per_second: Speed = 100.0
+
+
+class Settings(Struct, frozen=True):
+    """None leaves the choice to the engine."""
+
+    max_batch_size: Count | None = None
+    max_seq_len: Annotated[int, Meta(gt=1)] | None = None
+    kv_cache_config: KvCacheConfig = KvCacheConfig()
+    cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
+    internal_request_auth_key: Annotated[str, Meta(min_length=1)] | None = None
+    allow_request_chat_template: bool = False
+    kv_transfer: KvTransfer = KvTransfer()
+    sim: SimSpeeds = SimSpeeds()
+    benchmark_gen_only: bool = False  # from the environment only
+
+
+def load_settings(path: Path | None, engine: str, environ: Mapping[str, str]) -> Settings:
+    values = _read(path) if path else {}
+    not_ours = {"benchmark_gen_only"} if engine == "sim" else {"benchmark_gen_only", "sim"}
+    ignored = sorted(not_ours & values.keys())
+    values = {key: value for key, value in values.items() if key not in not_ours}
+    ignored += _unknown_keys(values, Settings())
+    if key := environ.get(AUTH_KEY_VARIABLE):
+        values.setdefault("internal_request_auth_key", key)
+    values["benchmark_gen_only"] = environ.get(GEN_ONLY_VARIABLE) == "1"
+    try:
+        settings = msgspec.convert(values, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at `$.")
+        raise StartupError(f"{path}: {where.rstrip('`')}: {problem}") from error
+    if ignored:
+        logger.warning("%s: the %s engine ignores %s", path, engine, ", ".join(ignored))
+    return settings
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        document = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:
+        # Not `str(error)`: it quotes the line, which may hold the key.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise StartupError(f"{path}{line}: not valid YAML: {error.problem}") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise StartupError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from error
+    if not isinstance(document, dict | None):
+        raise StartupError(f"{path}: expected `key: value` lines, such as `max_batch_size: 8`")
+    return {
+        key: _without_nulls(value) if isinstance(value, dict) else value
+        for key, value in _without_nulls(document or {}).items()
+    }
+
+
+def _without_nulls(values: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key): value for key, value in values.items() if value is not None}
+
+
+def _unknown_keys(values: Mapping[str, Any], known: Struct, prefix: str = "") -> Iterator[str]:
+    for key, value in values.items():
+        if key not in known.__struct_fields__:
+            near = difflib.get_close_matches(key, known.__struct_fields__, n=1, cutoff=0.85)
+            yield f"{prefix}{key} (did you mean {near[0]}?)" if near else prefix + key
+        elif isinstance(section := getattr(known, key), Struct) and isinstance(value, dict):
+            yield from _unknown_keys(value, section, f"{prefix}{key}.")
