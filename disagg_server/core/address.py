@@ -1,0 +1,23 @@
+"""Where a worker listens."""
+
+from typing import Self
+from urllib.parse import urlsplit
+
+import msgspec
+
+
+class Address(msgspec.Struct, frozen=True, cache_hash=True):
+    url: str
+    host: str  # an IPv6 address has no brackets here
+    port: int
+    tls: bool
+    authority: bytes  # for the Host header
+
+    @classmethod
+    def parse(cls, url: str) -> Self:
+        """`url` is as the config gives it: with a scheme and a port."""
+        parts = urlsplit(url)
+        if parts.hostname is None or parts.port is None:
+            raise ValueError(f"{url!r} has no host or no port")
+        tls = parts.scheme == "https"
+        return cls(url, parts.hostname, parts.port, tls, parts.netloc.encode("idna"))

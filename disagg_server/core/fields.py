@@ -1,0 +1,43 @@
+"""JSON objects split into their top-level keys, with the values left as they came.
+
+Prompts, messages and token ids are never parsed or re-encoded. That is what makes the proxy
+cheap, and it keeps key order, 64-bit integers and unknown fields intact.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+# A value is a `Raw` as it arrived, or a plain value that the proxy put there.
+Fields = dict[str, Any]
+
+# What msgspec raises for text that is not the JSON we asked for.
+BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+NULL = Raw(b"null")
+
+encode = msgspec.json.Encoder().encode
+split_object = msgspec.json.Decoder(dict[str, Raw]).decode
+split_objects = msgspec.json.Decoder(list[dict[str, Raw]]).decode
+split_array = msgspec.json.Decoder(list[Raw]).decode
+_decode = msgspec.json.Decoder().decode
+
+
+def is_set(fields: Mapping[str, Any], name: str) -> bool:
+    found = fields.get(name)
+    return found is not None and found != NULL
+
+
+def value(fields: Mapping[str, Any], name: str) -> Any:
+    """Parse one field, which should be a small one. A missing field is None."""
+    found = fields.get(name)
+    return _decode(found) if type(found) is Raw else found
+
+
+def without(fields: Mapping[str, Any], *names: str) -> Fields:
+    kept = dict(fields)
+    for name in names:
+        kept.pop(name, None)
+    return kept

@@ -1,0 +1,183 @@
+"""A client's request: split into fields, with the few that steer the proxy checked and parsed."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Raw
+
+from disagg_server.core.errors import ApiError
+from disagg_server.core.fields import BAD_JSON, NULL, Fields, is_set, split_array, split_object
+
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+
+# These tell a worker which memory to read and which host to call, so only the proxy sets them.
+# Every dialect's names are here, because a request may be aimed at any engine.
+HANDOFF_FIELDS = frozenset(
+    {
+        "disaggregated_params",
+        "prompt_token_ids_b64",
+        "kv_transfer_params",
+        "ec_transfer_params",
+        "bootstrap_host",
+        "bootstrap_port",
+        "bootstrap_room",
+        "disagg_prefill_dp_rank",
+    }
+)
+# vLLM merges this object into the arguments from which its connector reads the hand-off.
+_EXTRAS = "vllm_xargs"
+
+
+class Request(msgspec.Struct, frozen=True, gc=False):
+    """Never changed once made: every leg and every attempt starts from the same fields."""
+
+    path: str
+    fields: Mapping[str, Any]
+    size: int
+    stream: bool
+    include_usage: bool
+    max_tokens: int | None
+    n: int
+    best_of: int
+    beam_search: bool
+    echo: bool
+    seed: int | None
+    prompts: list[Raw] | None  # the items of a list of prompts; None for a single prompt
+
+    @property
+    def chat(self) -> bool:
+        return self.path == CHAT
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+def _check(kind: Any, expected: str) -> tuple[Callable[[Raw], Any], str]:
+    # As lax as the workers are: "16" and 16.0 are both 16 to them.
+    return msgspec.json.Decoder(kind | None, strict=False).decode, expected
+
+
+_FLAG = _check(bool, "true or false")
+_NUMBER = _check(float, "a number")
+_COUNT = _check(Annotated[int, Meta(ge=0)], "a whole number, 0 or more")
+_POSITIVE = _check(Annotated[int, Meta(ge=1)], "a whole number, 1 or more")
+_CHECKS = {
+    "model": _check(str, "a string"),
+    "stream": _FLAG,
+    "stream_options": _check(_StreamOptions, 'an object such as {"include_usage": true}'),
+    "max_tokens": _COUNT,
+    "max_completion_tokens": _COUNT,
+    "min_tokens": _COUNT,
+    "n": _POSITIVE,
+    "best_of": _POSITIVE,
+    "use_beam_search": _FLAG,
+    "echo": _FLAG,
+    "seed": _check(int, "a whole number"),
+    "temperature": _NUMBER,
+    "top_p": _NUMBER,
+}
+
+# Only the first bytes of a long value are looked at; the worker validates the rest.
+_is_prompt = re.compile(rb'"|\[\s*\d').match
+_is_prompt_list = re.compile(rb'\[\s*["\[]').match
+_is_object_list = re.compile(rb"\[\s*\{").match
+
+
+def client_fields(body: bytes) -> Fields:
+    """Split a client's JSON body, leaving out anything that would pass for a hand-off."""
+    try:
+        fields = _without_handoff(split_object(body))
+    except msgspec.ValidationError:
+        raise ApiError(400, "The request body must be a JSON object.") from None
+    except RecursionError:
+        raise ApiError(400, "The request body is nested too deeply.") from None
+    except BAD_JSON as error:
+        raise ApiError(400, f"The request body is not valid JSON: {error}") from None
+    if is_set(fields, _EXTRAS):
+        try:
+            fields[_EXTRAS] = _without_handoff(split_object(fields[_EXTRAS]))
+        except BAD_JSON:
+            raise _invalid(_EXTRAS, "an object") from None
+    return fields
+
+
+def parse_request(path: str, body: bytes) -> Request:
+    fields = client_fields(body)
+    known: dict[str, Any] = {}
+    for name, raw in fields.items():
+        if check := _CHECKS.get(name):
+            try:
+                known[name] = check[0](raw)
+            except BAD_JSON:
+                raise _invalid(name, check[1]) from None
+
+    prompts = None
+    max_tokens = known.get("max_tokens")
+    if path == CHAT:
+        if not _is_object_list(fields.get("messages", NULL)):
+            raise _invalid("messages", "a list of one or more message objects")
+        if known.get("max_completion_tokens") is not None:
+            max_tokens = known["max_completion_tokens"]
+    elif not _is_prompt(fields.get("prompt", NULL)):
+        prompts = _prompt_list(fields)
+
+    options = known.get("stream_options")
+    n = known.get("n") or 1
+    return Request(
+        path=path,
+        fields=fields,
+        size=len(body),
+        stream=bool(known.get("stream")),
+        # TensorRT-LLM takes a bare `stream_options: {}` as asking for usage.
+        include_usage=options is not None and options.include_usage is not False,
+        max_tokens=max_tokens,
+        n=n,
+        best_of=known.get("best_of") or n,
+        beam_search=bool(known.get("use_beam_search")),
+        echo=bool(known.get("echo")),
+        seed=known.get("seed"),
+        prompts=prompts,
+    )
+
+
+def check_chat_template(fields: Mapping[str, Any]) -> None:
+    """Refuse a client's own template, which is a program that the worker would run."""
+    name = "chat_template"
+    if is_set(fields, "chat_template_kwargs"):
+        with suppress(*BAD_JSON):
+            check_chat_template({name: split_object(fields["chat_template_kwargs"]).get(name)})
+    if is_set(fields, name):
+        raise ApiError(
+            400,
+            f"`{name}` is not allowed in a request unless the proxy's config sets "
+            "`allow_request_chat_template: true`.",
+            param=name,
+        )
+
+
+def _prompt_list(fields: Fields) -> list[Raw] | None:
+    prompt = fields.get("prompt", NULL)
+    if prompt == NULL and is_set(fields, "prompt_embeds"):
+        return None
+    if _is_prompt_list(prompt):
+        prompts = split_array(prompt)
+        if all(_is_prompt(item) for item in prompts):
+            return prompts
+    raise _invalid(
+        "prompt", "a string, a list of token ids, or a list of either, and no empty list"
+    )
+
+
+def _without_handoff(fields: Fields) -> Fields:
+    if HANDOFF_FIELDS.isdisjoint(map(str.lower, fields)):
+        return fields
+    return {name: raw for name, raw in fields.items() if name.lower() not in HANDOFF_FIELDS}
+
+
+def _invalid(name: str, expected: str) -> ApiError:
+    return ApiError(400, f"`{name}` must be {expected}.", param=name)
