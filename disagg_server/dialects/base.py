@@ -1,0 +1,129 @@
+"""The dialect seam: what the service may ask of an engine's hand-off protocol.
+
+A dialect is of one of three kinds, by the order of its legs: `InTurn`, `AtOnce` or
+`GenerationOnly`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import msgspec
+
+from disagg_server.core.address import Address
+from disagg_server.core.errors import ApiError, Headers
+from disagg_server.core.fields import Fields, encode, without
+from disagg_server.core.request import Request
+
+
+class Leg(msgspec.Struct, frozen=True, gc=False):
+    """One request to one worker."""
+
+    path: str
+    fields: Mapping[str, Any]
+    headers: Headers = ()
+    handoff_field: str | None = None  # the object in `fields` that `body` may leave keys out of
+
+    def body(self, omit: frozenset[str] = frozenset()) -> bytes:
+        name = self.handoff_field
+        if omit and name:
+            return encode({**self.fields, name: without(self.fields[name], *omit)})
+        return encode(self.fields)
+
+
+class Prefill(msgspec.Struct, frozen=True, gc=False):
+    """A context reply that has passed its checks."""
+
+    reply: Fields
+    handoff: Fields | None  # good for one use; None if the worker holds no KV
+    answer: Fields | None = None  # set if there is nothing left to generate
+
+
+class Dialect(ABC):
+    name: ClassVar[str]
+    needs_server_info: ClassVar[bool] = False
+
+    @abstractmethod
+    def why_unsplit(self, request: Request) -> str | None:
+        """Why this request must go whole to a generation worker, or None if it can be split.
+
+        The reason is a label from a fixed set. Raises `ApiError` if neither way would work.
+        """
+
+    def rejected_fields(self, leg: Leg, status: int, body: bytes) -> frozenset[str]:
+        """The hand-off fields that a refusal names as unknown, if the leg can do without them."""
+        return frozenset()
+
+
+class InTurn(Dialect):
+    """The context worker replies with a hand-off, which the generation request then carries."""
+
+    @abstractmethod
+    def context_request(self, request: Request) -> Leg: ...
+
+    @abstractmethod
+    def verify(self, request: Request, reply: Fields) -> Prefill:
+        """Raises `ApiError` (see `bad_context_reply`), naming the check that failed."""
+
+    @abstractmethod
+    def generation_request(self, request: Request, prefill: Prefill) -> Leg: ...
+
+    @abstractmethod
+    def release_request(self, request: Request, prefill: Prefill) -> Leg:
+        """The cheapest request to a generation worker that frees the KV of an unused hand-off."""
+
+    def left_unclaimed(self, status: int, body: bytes) -> bool:
+        """Whether a generation worker's refusal proves that its engine never saw the hand-off."""
+        return False
+
+
+class AtOnce(Dialect):
+    """Both workers get the request together, under an id by which they find each other."""
+
+    needs_server_info = True
+
+    @abstractmethod
+    def requests(
+        self, request: Request, context: Address, server_info: Mapping[str, Any]
+    ) -> tuple[Leg, Leg]:
+        """The context leg and the generation leg, under a fresh id."""
+
+    def context_always_answers(self, request: Request) -> bool:
+        """Whether the generation leg of this request serves only to collect the KV."""
+        return False
+
+    def ended_at_context(self, reply: Fields) -> bool:
+        """Whether this context reply is the answer, with no KV to follow it."""
+        return False
+
+    def as_answer(self, request: Request, reply: Fields) -> Fields:
+        """An unstreamed context reply, as a single server would have put it."""
+        return reply
+
+
+class GenerationOnly(Dialect):
+    """No context leg: for benchmarks of the generation workers alone."""
+
+    @abstractmethod
+    def generation_request(self, request: Request) -> Leg: ...
+
+
+def bad_context_reply(problem: str) -> ApiError:
+    return ApiError(502, f"The context worker's reply {problem}.", code="bad_context_reply")
+
+
+def only_choice(request: Request, reply: Fields) -> Fields:
+    """The choice that holds the hand-off. Only a beam search may return more than one."""
+    choices: list[Fields] = reply.get("choices", [])
+    if not choices or (len(choices) > 1 and not request.beam_search):
+        raise bad_context_reply(f"must have exactly one choice, but has {len(choices)}")
+    return choices[0]
+
+
+def unstreamed(request: Request) -> Fields:
+    fields = dict(request.fields)
+    fields["stream"] = False
+    # Without streaming it is a 400. If that is the client's own mistake, the first leg says so.
+    if request.stream:
+        fields.pop("stream_options", None)
+    return fields

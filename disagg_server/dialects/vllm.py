@@ -1,0 +1,86 @@
+"""vLLM's hand-off over NixlConnector: `kv_transfer_params`.
+
+The generation worker trusts the parameters completely. Given another prompt's, or ones that were
+used already, it answers 200 with text from someone else's KV. The service sees to it that each is
+used once, with the prompt that made it, and within its lease.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from disagg_server.core.fields import BAD_JSON, Fields, is_set, split_object, value
+from disagg_server.core.request import Request
+from disagg_server.dialects.base import (
+    InTurn,
+    Leg,
+    Prefill,
+    bad_context_reply,
+    only_choice,
+    unstreamed,
+)
+
+PARAMS = "kv_transfer_params"
+
+_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+_WHERE = ("remote_engine_id", "remote_host", "remote_port")
+# Longer than any model's context, and still a 32-bit integer.
+_IMPOSSIBLE_LENGTH = 2**31 - 1
+
+
+class Vllm(InTurn):
+    name = "vllm"
+
+    def why_unsplit(self, request: Request) -> str | None:
+        if request.beam_search:
+            return "beam_search"  # it runs as many engine requests, and none gets the parameters
+        if request.best_of != request.n:
+            return "best_of"
+        if is_set(request.fields, "prompt_embeds"):
+            return "prompt_embeds"  # each one is a prompt of its own
+        if is_set(request.fields, "prompt_logprobs") or (
+            request.echo and _wants_logprobs(request.fields)
+        ):
+            return "prompt_logprobs"  # these need the whole prompt computed where the answer is
+        return None
+
+    def context_request(self, request: Request) -> Leg:
+        return Leg(request.path, _limited(request, 1) | {PARAMS: _PREFILL})
+
+    def verify(self, request: Request, reply: Fields) -> Prefill:
+        """The worker holds KV even if its one token ended the answer, so generation always runs."""
+        only_choice(request, reply)
+        try:
+            params = split_object(reply[PARAMS])
+        except (KeyError, *BAD_JSON):
+            raise bad_context_reply(
+                f"has no `{PARAMS}`; was it started with NixlConnector in --kv-transfer-config?"
+            ) from None
+        if value(params, "do_remote_prefill") is not True:
+            raise bad_context_reply(f"does not set `do_remote_prefill` in its `{PARAMS}`")
+        # With no blocks to pull, the generation worker's engine exits on an assertion.
+        if value(params, "transfer_mode") != "push" and not value(params, "remote_block_ids"):
+            raise bad_context_reply(f"has no `remote_block_ids` in its `{PARAMS}`")
+        for name in _WHERE:
+            if not is_set(params, name):
+                raise bad_context_reply(f"has no `{name}` in its `{PARAMS}`")
+        return Prefill(reply, params)
+
+    def generation_request(self, request: Request, prefill: Prefill) -> Leg:
+        return Leg(request.path, {**request.fields, PARAMS: prefill.handoff})
+
+    def release_request(self, request: Request, prefill: Prefill) -> Leg:
+        """A generation worker that rejects a request tells the context worker to free its KV."""
+        return Leg(request.path, _limited(request, _IMPOSSIBLE_LENGTH) | {PARAMS: prefill.handoff})
+
+
+def _limited(request: Request, max_tokens: int) -> Fields:
+    fields = unstreamed(request)
+    fields["max_tokens"] = max_tokens
+    fields.pop("max_completion_tokens", None)  # it would win over `max_tokens`
+    fields.pop("min_tokens", None)  # above `max_tokens` it is a 400
+    return fields
+
+
+def _wants_logprobs(fields: Mapping[str, Any]) -> bool:
+    logprobs = value(fields, "logprobs")
+    return logprobs is not None and logprobs is not False

@@ -1,0 +1,54 @@
+"""What the proxy asks of a worker before it sends any traffic."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from disagg_server.dialects.choose import recognise
+
+# SGLang's /health generates a token, which can take this long on a cold server.
+_TIMEOUT_SECONDS = 20
+
+
+class NotReady(Exception):
+    """Says why, in a few words."""
+
+
+@dataclass(frozen=True)
+class Description:
+    dialect: str | None
+    server_info: dict[str, Any]
+
+
+async def describe(http: httpx.AsyncClient, url: str) -> Description:
+    """Raises `NotReady` unless the worker is healthy."""
+    status = (await _get(http, url + "/health")).status_code
+    if status != 200:
+        raise NotReady(f"/health answered {status}")
+    models = await _json(http, url + "/v1/models")
+    info = await server_info(http, url)
+    return Description(recognise(models, info), info)
+
+
+async def server_info(http: httpx.AsyncClient, url: str) -> dict[str, Any]:
+    return await _json(http, url + "/server_info")
+
+
+async def _get(http: httpx.AsyncClient, url: str) -> httpx.Response:
+    try:
+        return await http.get(
+            url, timeout=httpx.Timeout(_TIMEOUT_SECONDS, connect=http.timeout.connect)
+        )
+    except httpx.HTTPError as error:
+        raise NotReady(str(error) or type(error).__name__) from error
+
+
+async def _json(http: httpx.AsyncClient, url: str) -> dict[str, Any]:
+    """Empty where the worker has no such route, as older ones do not."""
+    response = await _get(http, url)
+    try:
+        found = response.json() if response.status_code == 200 else None
+    except ValueError:
+        return {}
+    return found if isinstance(found, dict) else {}

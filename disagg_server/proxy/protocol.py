@@ -1,0 +1,118 @@
+"""uvicorn's HTTP protocol, extended so that a worker's chunk goes straight to the client's socket.
+
+Through ASGI every chunk would wake a task. This leans on uvicorn's internals instead, which is why
+its version is bound. Under any other server, `asgi_client.py` does the same job.
+"""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, cast
+
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
+
+from disagg_server.core.errors import Headers
+from disagg_server.proxy.client import JSON_HEADERS, STREAM_HEADERS, Client
+
+SCOPE_KEY = "disagg_server.client"
+
+
+def _lines(headers: Any) -> bytes:
+    return b"".join([b"%b: %b\r\n" % header for header in headers])
+
+
+_JSON_LINES = _lines(JSON_HEADERS)
+_STREAM_LINES = _lines(STREAM_HEADERS)
+
+
+class DirectClient(Client):
+    __slots__ = ("_chunked", "_cycle", "_transport", "on_leave")
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        super().__init__()
+        self.on_leave: Callable[[], object] | None = None
+        self._cycle = cycle
+        self._transport = cycle.transport
+        self._chunked = cycle.scope["http_version"] != "1.0"
+
+    def watch(self, on_leave: Callable[[], object]) -> None:
+        self.on_leave = on_leave
+        flow = self._cycle.flow
+        self.paused = flow.write_paused
+        # uvicorn stops reading after a large body, and would then miss the client's close.
+        flow.resume_reading()
+
+    async def close(self) -> None:
+        self.on_leave = None
+
+    def respond(self, status: int, body: bytes, headers: Headers = ()) -> None:
+        lines = b"%b%bcontent-length: %d\r\n" % (_JSON_LINES, _lines(headers), len(body))
+        self._end(self._head(status, lines) + body)
+
+    def write(self, events: bytes) -> None:
+        self.active_at = monotonic()
+        if not self._transport.is_closing():
+            self._transport.write(self._frame(events))
+
+    def finish(self, events: bytes) -> None:
+        self._end(self._frame(events) + (b"0\r\n\r\n" if self._chunked else b""))
+
+    def lost(self) -> None:
+        if not self._cycle.response_complete:
+            self.gone = self._cycle.disconnected = True
+            if self.on_leave is not None:
+                self.on_leave()
+
+    def _frame(self, events: bytes) -> bytes:
+        if self._chunked:
+            events = b"%x\r\n%b\r\n" % (len(events), events)
+        if self.streaming:
+            return events
+        self.streaming = True
+        framing = b"transfer-encoding: chunked\r\n" if self._chunked else b""
+        return self._head(200, _STREAM_LINES + framing) + events
+
+    def _head(self, status: int, lines: bytes) -> bytes:
+        cycle = self._cycle
+        cycle.response_started = True
+        last = b"\r\n" if cycle.keep_alive else b"connection: close\r\n\r\n"
+        return b"".join((STATUS_LINE[status], _lines(cycle.default_headers), lines, last))
+
+    def _end(self, data: bytes) -> None:
+        cycle = self._cycle
+        cycle.response_complete = True
+        if not self._transport.is_closing():
+            self._transport.write(data)
+            if not cycle.keep_alive:
+                self._transport.close()
+        cycle.on_response()
+
+
+class DirectProtocol(HttpToolsProtocol):
+    _client: DirectClient | None = None
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._client = cast(dict[str, Any], cycle.scope)[SCOPE_KEY] = DirectClient(cycle)
+        super()._start_asgi_task(cycle, app)
+
+    def on_response_complete(self) -> None:
+        self._client = None
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._client is not None:
+            self._client.lost()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        if self._client is not None:
+            self._client.pause()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._client is not None:
+            self._client.resume()

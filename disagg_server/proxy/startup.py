@@ -1,0 +1,62 @@
+"""The wait for every worker, at start-up."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+import httpx
+
+from disagg_server.core.errors import StartupError
+from disagg_server.proxy.probes import Description, NotReady, describe
+
+log = logging.getLogger(__name__)
+
+_FIRST_POLL_SECONDS = 0.05
+_POLL_SECONDS = 1.0
+_FIRST_REPORT_SECONDS = 0.5
+_REPORT_SECONDS = 10.0
+
+
+async def wait_for_workers(
+    http: httpx.AsyncClient, urls: Iterable[str], limit: float
+) -> dict[str, Description]:
+    """Poll until all are healthy. After `limit` seconds, raise an error that names the rest."""
+    missing = dict.fromkeys(urls, "no answer yet")
+
+    async def poll(url: str) -> Description:
+        pause = _FIRST_POLL_SECONDS
+        while True:
+            try:
+                found = await describe(http, url)
+            except NotReady as cause:
+                missing[url] = str(cause)
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, _POLL_SECONDS)
+            else:
+                del missing[url]
+                return found
+
+    def names() -> str:
+        return ", ".join(f"{url} ({cause})" for url, cause in missing.items())
+
+    loop = asyncio.get_running_loop()
+    deadline, pause = loop.time() + limit, _FIRST_REPORT_SECONDS
+    polls = {url: asyncio.create_task(poll(url)) for url in list(missing)}
+    try:
+        while True:
+            _, pending = await asyncio.wait(
+                polls.values(), timeout=min(pause, deadline - loop.time())
+            )
+            if not pending:
+                return {url: task.result() for url, task in polls.items()}
+            if loop.time() >= deadline:
+                raise StartupError(
+                    f"workers still missing after {limit:g} s: {names()}. Start them, correct "
+                    "their urls, or wait longer with -t."
+                )
+            log.info("Waiting for %d of %d workers: %s", len(missing), len(polls), names())
+            pause = _REPORT_SECONDS
+    finally:
+        for task in polls.values():
+            task.cancel()
+        await asyncio.gather(*polls.values(), return_exceptions=True)

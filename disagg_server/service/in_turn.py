@@ -1,0 +1,122 @@
+"""Legs in turn: context, verify, generation. A hand-off is sent once, or else released."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from time import monotonic
+
+from disagg_server.core.errors import ApiError
+from disagg_server.core.fields import Fields, value
+from disagg_server.dialects.base import InTurn, Prefill
+from disagg_server.service.call import Call, LegFailed
+from disagg_server.service.job import Job
+from disagg_server.service.legs import Legs, deliver, generated
+
+log = logging.getLogger(__name__)
+
+# The rest of a lease is for the context reply's way to us, and the hand-off's way on from here.
+_USABLE_LEASE = 0.8
+# How long to listen for a context reply that crossed our hang-up on the wire.
+_LINGER_SECONDS = 2.0
+_SECRET_LENGTH = 8
+
+
+class InTurnFlow:
+    def __init__(self, legs: Legs, dialect: InTurn) -> None:
+        self._legs = legs
+        self._dialect = dialect
+
+    async def attempt(self, job: Job) -> None:
+        legs, dialect, request = self._legs, self._dialect, job.request
+
+        # An earlier attempt may have left a hand-off that reached nobody.
+        prefill = job.prefill
+        if prefill is None or monotonic() >= job.expires_at:
+            job.prefill = None
+            prefill = self._verify(job, await self._context(job))
+            if prefill.answer is not None:
+                job.answer(prefill.answer)
+                return
+
+        with legs.generation.lease(request, job.failed, job.context_address) as worker:
+            leg = dialect.generation_request(request, prefill)
+            within = job.expires_at - monotonic()
+            call = legs.call_generation(job, worker, leg, prefill.reply, within)
+            try:
+                answer = await generated(job, call)
+            except LegFailed as failure:
+                _hide_handoff(failure.error, prefill)
+                raise
+            finally:
+                if self._spent(call):
+                    job.prefill = None
+        deliver(job, answer, prefill.reply)
+
+    def clean_up(self, job: Job) -> None:
+        if job.prefill is not None:
+            self._legs.background.start(self._release(job, job.prefill))
+
+    async def _context(self, job: Job) -> Fields:
+        with self._legs.context.lease(job.request, job.failed) as worker:
+            job.context_address = worker.address
+            call = self._legs.call(worker, self._dialect.context_request(job.request))
+            try:
+                return await call.reply()
+            except asyncio.CancelledError:
+                call.hang_up()
+                self._legs.background.start(self._linger(job, call))
+                raise
+
+    def _verify(self, job: Job, reply: Fields) -> Prefill:
+        try:
+            prefill = self._dialect.verify(job.request, reply)
+        except ApiError as error:
+            assert job.context_address is not None
+            log.warning("%s (%s)", error.message, job.context_address.url)
+            raise
+        if prefill.handoff is not None:
+            job.prefill = prefill
+            job.expires_at = monotonic() + _USABLE_LEASE * self._legs.settings.kv_lease_duration
+        return prefill
+
+    def _spent(self, call: Call) -> bool:
+        exchange = call.exchange
+        return exchange.sent and not self._dialect.left_unclaimed(exchange.status, call.refusal)
+
+    async def _linger(self, job: Job, call: Call) -> None:
+        """The client left during the context leg. If that made a hand-off anyway, release it."""
+        try:
+            with suppress(TimeoutError, LegFailed, ApiError):
+                async with asyncio.timeout(_LINGER_SECONDS):
+                    self._verify(job, await call.reply())
+                self.clean_up(job)
+        finally:
+            call.close()
+
+    async def _release(self, job: Job, prefill: Prefill) -> None:
+        legs = self._legs
+        leg = self._dialect.release_request(job.request, prefill)
+        while (within := job.expires_at - monotonic()) > 0:
+            with legs.generation.lease(job.request, job.failed, job.context_address) as worker:
+                call = legs.call(worker, leg, None, within)
+                try:
+                    with suppress(TimeoutError, LegFailed):
+                        async with asyncio.timeout(legs.settings.kv_lease_duration):
+                            await call.body()
+                finally:
+                    call.close()
+            if self._spent(call):
+                return
+            job.failed.add(worker.address)
+            if not legs.generation.has_other_than(job.failed):
+                break
+        log.warning("No generation worker took an unused hand-off; its KV is held until it expires")
+
+
+def _hide_handoff(error: ApiError, prefill: Prefill) -> None:
+    """A refusal may quote the request, and with it where the KV is and how to reach it."""
+    handoff = prefill.handoff or {}
+    for name in handoff.keys() - {"request_type"}:
+        secret = value(handoff, name)
+        if isinstance(secret, str) and len(secret) >= _SECRET_LENGTH:
+            error.message = error.message.replace(secret, "[hidden]")

@@ -1,0 +1,70 @@
+"""What every order of legs shares: the two pools, and the way to call a worker in them."""
+
+from dataclasses import dataclass
+
+from disagg_server.config.proxy import ProxySettings
+from disagg_server.core.errors import ApiError
+from disagg_server.core.fields import Fields
+from disagg_server.dialects.base import Dialect, Leg
+from disagg_server.routing.pool import Pool
+from disagg_server.routing.worker import Worker
+from disagg_server.service.background import Background
+from disagg_server.service.call import Call
+from disagg_server.service.corrections import correct_reply
+from disagg_server.service.job import Job
+from disagg_server.service.relay import Relay
+from disagg_server.upstream.exchange import Receiver, Transport
+
+
+@dataclass(frozen=True, slots=True)
+class Legs:
+    context: Pool
+    generation: Pool
+    dialect: Dialect
+    transport: Transport
+    settings: ProxySettings
+    background: Background
+
+    def call(
+        self, worker: Worker, leg: Leg, receiver: Receiver | None = None, within: float = 1e9
+    ) -> Call:
+        """`within` shortens the time allowed for connecting."""
+        limit = min(self.settings.connect_timeout, within)
+        return Call(self.transport, self.dialect, worker, leg, limit, receiver)
+
+    def call_generation(
+        self, job: Job, worker: Worker, leg: Leg, context: Fields | None, within: float = 1e9
+    ) -> Call:
+        """A stream flows to the job's sink from here on. Follow this with `generated`."""
+        if not job.request.stream:
+            return self.call(worker, leg, None, within)
+        job.relay = Relay(job.request, job.sink, context)
+        return self.call(worker, leg, job.relay.feed, within)
+
+
+async def generated(job: Job, call: Call) -> Fields | Relay:
+    """Wait for a generation leg: its reply, or its stream with all but the end relayed."""
+    try:
+        if job.relay is None:
+            return await call.reply()
+        job.sink.follow(call)
+        try:
+            await call.body()
+            job.relay.check_complete()
+        except ApiError as error:
+            raise call.failure(error) from None
+        finally:
+            job.sink.unfollow(call)
+        return job.relay
+    finally:
+        call.close()
+
+
+def deliver(job: Job, answer: Fields | Relay, context: Fields | None) -> None:
+    if isinstance(answer, Relay):
+        answer.context = context
+        answer.end()
+    else:
+        if context is not None:
+            correct_reply(job.request, answer, context)
+        job.answer(answer)

@@ -1,0 +1,121 @@
+"""A completion from start to end: decide how to serve it, then attempt that until it works."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable
+from typing import Protocol
+
+from disagg_server.core.request import Request
+from disagg_server.dialects.base import AtOnce, GenerationOnly, InTurn, Leg
+from disagg_server.service.at_once import AtOnceFlow
+from disagg_server.service.call import LegFailed
+from disagg_server.service.downstream import Downstream
+from disagg_server.service.fan_out import fan_out
+from disagg_server.service.in_turn import InTurnFlow
+from disagg_server.service.job import Job
+from disagg_server.service.legs import Legs
+from disagg_server.service.merge import Merge
+from disagg_server.service.retries import Retries
+from disagg_server.service.single_leg import SingleLegFlow
+from disagg_server.service.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+# Every part of a fan-out sends its own copy of the body. This bounds the copies in flight.
+_FAN_OUT_BYTES = 256 << 20
+
+
+class Flow(Protocol):
+    """An order of legs."""
+
+    def attempt(self, job: Job) -> Awaitable[None]:
+        """Give the job's sink its answer, or raise `LegFailed`."""
+
+    def clean_up(self, job: Job) -> None:
+        """Called once, after the job's last attempt, however that ended."""
+
+
+class Service:
+    def __init__(self, legs: Legs, max_retries: int) -> None:
+        self.unsplit: Counter[str] = Counter()  # requests sent whole, by reason
+        self._legs = legs
+        self._max_retries = max_retries
+        self._whole = SingleLegFlow(legs, lambda request: Leg(request.path, request.fields))
+        self._split = _flow_for(legs)
+
+    async def complete(self, request: Request, client: Downstream) -> None:
+        """Answer the client, or raise `ApiError`. Cancel this when the client leaves."""
+        settings = self._legs.settings
+        heartbeat = settings.heartbeat_interval if request.stream else None
+        with Watchdog(client, settings.request_timeout, heartbeat):
+            if reason := self._legs.dialect.why_unsplit(request):
+                self._count_unsplit(reason)
+                await self._run(self._whole, Job(request, client))
+            elif request.n == 1 and request.prompts is None:
+                await self._run(self._split, Job(request, client))
+            else:
+                await self._run_parts(request, client)
+
+    async def _run(self, flow: Flow, job: Job) -> None:
+        """The one retry loop."""
+        retries = None
+        try:
+            while True:
+                try:
+                    return await flow.attempt(job)
+                except LegFailed as failure:
+                    retries = retries or Retries(self._max_retries)
+                    worker = failure.worker
+                    again = retries.allow(job, failure, getattr(self._legs, worker.role))
+                    _log_failure(failure, again)
+                    if not again:
+                        raise failure.error from None
+        finally:
+            flow.clean_up(job)
+
+    async def _run_parts(self, request: Request, client: Downstream) -> None:
+        parts = fan_out(request, self._legs.settings.max_handoffs)
+        merge = Merge(request, client, len(parts))
+        room = asyncio.Semaphore(max(_FAN_OUT_BYTES // max(part.size for part in parts), 1))
+
+        async def run(index: int, part: Request) -> None:
+            async with room:
+                await self._run(self._split, Job(part, merge.sink(index)))
+
+        tasks = [asyncio.create_task(run(index, part)) for index, part in enumerate(parts)]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            # One failure, or the client's leaving, ends the rest.
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        merge.finish()
+
+    def _count_unsplit(self, reason: str) -> None:
+        self.unsplit[reason] += 1
+        level = logging.INFO if self.unsplit[reason] == 1 else logging.DEBUG
+        log.log(level, "Requests with %s go whole to a generation worker, with no prefill", reason)
+
+
+def _flow_for(legs: Legs) -> Flow:
+    dialect = legs.dialect
+    if isinstance(dialect, InTurn):
+        return InTurnFlow(legs, dialect)
+    if isinstance(dialect, AtOnce):
+        return AtOnceFlow(legs, dialect)
+    assert isinstance(dialect, GenerationOnly)
+    return SingleLegFlow(legs, dialect.generation_request)
+
+
+def _log_failure(failure: LegFailed, again: bool) -> None:
+    routine = failure.stale or (failure.refused and failure.error.status < 500)
+    log.log(
+        logging.DEBUG if routine else logging.WARNING,
+        "The %s worker %s failed a request: %s%s",
+        failure.worker.role,
+        failure.worker.address.url,
+        failure,
+        "; trying again" if again else "",
+    )

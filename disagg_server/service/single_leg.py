@@ -1,0 +1,23 @@
+"""One leg: a generation worker does all the work."""
+
+from collections.abc import Callable
+
+from disagg_server.core.request import Request
+from disagg_server.dialects.base import Leg
+from disagg_server.service.job import Job
+from disagg_server.service.legs import Legs, deliver, generated
+
+
+class SingleLegFlow:
+    def __init__(self, legs: Legs, make_leg: Callable[[Request], Leg]) -> None:
+        self._legs = legs
+        self._make_leg = make_leg
+
+    async def attempt(self, job: Job) -> None:
+        with self._legs.generation.lease(job.request, job.failed) as worker:
+            call = self._legs.call_generation(job, worker, self._make_leg(job.request), None)
+            answer = await generated(job, call)
+        deliver(job, answer, None)
+
+    def clean_up(self, job: Job) -> None:
+        """No KV is held anywhere."""
