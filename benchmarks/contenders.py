@@ -31,6 +31,7 @@ class Contender(ABC):
     ours = False
     held_to_targets = False
     single_hop = False
+    slow = False
 
     @abstractmethod
     def install(self) -> None:
@@ -52,6 +53,7 @@ class Ours(Contender):
         self.transport = transport
         self.dialect = dialect
         self.held_to_targets = transport == "fast"
+        self.slow = transport == "httpx"
 
     def install(self) -> None:
         self.version = metadata.version("disagg-server")

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks import workloads
+from benchmarks.contenders import CONTENDERS
 from benchmarks.deployment import Deployment
 from benchmarks.failures import TooSlow
 from benchmarks.workloads import Workload
 
 BASELINE = "vllm-router"
-CHALLENGER = "fast-vllm"  # The one that makes the same exchange as the baseline, on our defaults.
 NUM_HELD_STREAMS = 5000
 
 _SMALL = workloads.chat(1024)
-_WARM_UP_SECONDS = 0.15
-_OPENING_SECONDS = 15
+_WARM_UP_SECONDS = 0.1
+_OPENING_SECONDS = 5  # For each fifth of the held streams.
 _SATURATED = 0.9  # The share of a core above which it counts as the bottleneck.
 
 
@@ -57,7 +57,7 @@ async def _request_cpu(workload: Workload, at_once: int, trial: Trial) -> Sample
     with trial.deployment.load(workload) as load:
         await load.closed_loop(at_once, _WARM_UP_SECONDS)
         before = await _cpu_at_rest(trial.deployment)
-        num_requests = len(await load.closed_loop(at_once, 0.6 * trial.scale))
+        num_requests = len(await load.closed_loop(at_once, 0.5 * trial.scale))
         spent = await _cpu_at_rest(trial.deployment) - before
     return Sample(spent / num_requests * 1e6)
 
@@ -100,8 +100,10 @@ async def _peak(trial: Trial) -> Sample:
 
 
 def offered_rate(peaks: Mapping[str, float]) -> float:
-    """80% of the slower peak of the two that the target compares, or else of whoever ran."""
-    compared = [peaks[name] for name in (BASELINE, CHALLENGER) if name in peaks]
+    """80% of the slowest peak among those that the target compares, or else of whoever ran."""
+    compared = [
+        peak for name, peak in peaks.items() if name == BASELINE or CONTENDERS[name].held_to_targets
+    ]
     return 0.8 * min(compared or peaks.values())
 
 
@@ -127,8 +129,9 @@ async def _stream_memory(trial: Trial) -> Sample:
         before = deployment.process.resident_bytes()
         deployment.workers.hold_streams(after_tokens=16)
         try:
-            async with asyncio.timeout(_OPENING_SECONDS * max(trial.scale, 1)):
-                await load.open_streams(NUM_HELD_STREAMS, num_events=17)
+            for _ in range(5):
+                async with asyncio.timeout(_OPENING_SECONDS * max(trial.scale, 1)):
+                    await load.open_streams(NUM_HELD_STREAMS // 5, num_events=17)
         except TimeoutError:
             opened = f"{load.num_open_streams:,} of {NUM_HELD_STREAMS:,}"
             raise TooSlow(f"it opened {opened} streams in the time allowed") from None

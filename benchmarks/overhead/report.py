@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.overhead.measures import BASELINE, Measure
 from benchmarks.overhead.results import Results, Series
-from benchmarks.overhead.rounds import MAX_FRESH_ROUNDS, Plan
+from benchmarks.overhead.rounds import Plan
 
 Json = dict[str, Any]
 
@@ -18,6 +18,7 @@ def document(plan: Plan, results: Results) -> Json:
     return {
         "machine": _machine(),
         "rounds": plan.rounds,
+        "slow_rounds": plan.slow_rounds,
         "scale": plan.scale,
         "baseline": BASELINE,
         "contenders": {each.name: {"version": each.version} for each in plan.contenders},
@@ -76,7 +77,7 @@ def markdown(report: Json) -> str:
         cells = [_cell(name, measure["results"].get(name), notes) for name in names]
         rows.append([f"{measure['title']} ({measure['unit']})", _target(measure), *cells])
     machine, rounds = report["machine"], report["rounds"]
-    fewer = f" ({MAX_FRESH_ROUNDS} for memory and start-up)" if rounds > MAX_FRESH_ROUNDS else ""
+    fewer = f" ({report['slow_rounds']} for memory, start-up and httpx)" if rounds > 1 else ""
     lines = [
         *(f"| {' | '.join(row)} |" for row in rows),
         "",

@@ -32,7 +32,7 @@ class Series:
         """The median of same-round ratios, which a machine's drift between rounds cannot move."""
         if baseline is None or not self.values or min(baseline.values, default=0) <= 0:
             return None
-        pairs = zip(self.values, baseline.values, strict=True)
+        pairs = zip(self.values, baseline.values, strict=False)  # Slow ones stop early.
         return statistics.median(own / other for own, other in pairs)
 
 

@@ -12,7 +12,6 @@ from benchmarks.failures import Failed, TooSlow
 from benchmarks.overhead.measures import Measure, Sample, Trial
 from benchmarks.overhead.results import Results, Series
 
-MAX_FRESH_ROUNDS = 3  # Measures that need a new process are slow, and vary little.
 _TRIAL_SECONDS = 30
 
 
@@ -23,6 +22,11 @@ class Plan:
     rounds: int
     scale: float
     proxy_core: int
+
+    @property
+    def slow_rounds(self) -> int:
+        """For slow contenders, and for the measures that need a new process each time."""
+        return (self.rounds + 1) // 2
 
 
 async def run_rounds(plan: Plan, progress: Callable[[str], None]) -> Results:
@@ -39,8 +43,9 @@ async def run_rounds(plan: Plan, progress: Callable[[str], None]) -> Results:
         for entrant in entrants:
             stack.push_async_callback(entrant.stop)
         for number in range(plan.rounds):
+            present = [each for each in entrants if number < plan.slow_rounds or not each.slow]
             for measure in plan.measures:
-                if measure.fresh_process and number >= MAX_FRESH_ROUNDS:
+                if measure.fresh_process and number >= plan.slow_rounds:
                     continue
                 progress(f"round {number + 1} of {plan.rounds}: {measure.name}")
                 peaks = {
@@ -48,7 +53,7 @@ async def run_rounds(plan: Plan, progress: Callable[[str], None]) -> Results:
                     for name, series in results.get("peak", {}).items()
                     if series.values
                 }
-                for entrant in entrants:
+                for entrant in present:
                     series = results[measure.name].get(entrant.name)
                     if series is None or series.failure:
                         continue
@@ -66,6 +71,7 @@ class _Entrant:
 
     def __init__(self, contender: Contender, plan: Plan) -> None:
         self.name = contender.name
+        self.slow = contender.slow
         self._contender = contender
         self._plan = plan
         self._stack = AsyncExitStack()
@@ -78,10 +84,14 @@ class _Entrant:
                 return await self._trial(measure, await self._start(stack), peaks)
         try:
             self._warm = self._warm or await self._start(self._stack)
-            return await self._trial(measure, self._warm, peaks)
+            sample = await self._trial(measure, self._warm, peaks)
         except Failed:
             await self.stop()  # It may be left with a backlog, on the core that the others need.
             raise
+        # Some clients slow down as their pool grows, so one trial's pool would tax the next.
+        self._warm.workers.drop_connections()
+        await asyncio.sleep(0.02)
+        return sample
 
     async def stop(self) -> None:
         self._warm = None

@@ -35,7 +35,7 @@ class Workers:
     def __init__(self, dialect: str) -> None:
         self.ledger = Ledger()
         self._dialect = DIALECTS[dialect](self.ledger)
-        self._transports: set[asyncio.Transport] = set()
+        self._connections: set[_Connection] = set()
         self._hold_after: int | None = None
         self._held: list[_Stream] = []
         model = {"id": script.MODEL, "object": "model", "owned_by": self._dialect.owned_by}
@@ -68,19 +68,27 @@ class Workers:
             else:
                 stream.send()
 
+    def drop_connections(self) -> None:
+        """Empty the proxy's pool, as real workers do to idle connections. Probes are spared."""
+        for connection in list(self._connections):
+            if connection.carried_requests:
+                connection.abort()
+
     @asynccontextmanager
     async def _listening(self, handler: Handler) -> AsyncIterator[str]:
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(*RESET_ON_CLOSE)
         server = await asyncio.get_running_loop().create_server(
-            lambda: _Connection(handler, self._pages, self._transports), sock=listener, backlog=4096
+            lambda: _Connection(handler, self._pages, self._connections),
+            sock=listener,
+            backlog=4096,
         )
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
             server.close()
-            for transport in list(self._transports):
-                transport.abort()
+            for connection in list(self._connections):
+                connection.abort()
 
     def _prefill(self, request: Request, transport: asyncio.Transport) -> None:
         transport.write(_response(HTTPStatus.OK, self._dialect.prefill(request)))
@@ -122,21 +130,25 @@ class _Stream:
 
 class _Connection(asyncio.Protocol):
     def __init__(
-        self, handler: Handler, pages: dict[bytes, bytes], transports: set[asyncio.Transport]
+        self, handler: Handler, pages: dict[bytes, bytes], connections: set["_Connection"]
     ) -> None:
+        self.carried_requests = False
         self._handler = handler
         self._pages = pages
-        self._transports = transports
+        self._connections = connections
         self._parser = httptools.HttpRequestParser(self)
         self._path = b""
         self._parts: list[bytes] = []
 
+    def abort(self) -> None:
+        self._transport.abort()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._transports.add(self._transport)
+        self._connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._transports.discard(self._transport)
+        self._connections.discard(self)
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -144,7 +156,7 @@ class _Connection(asyncio.Protocol):
         except httptools.HttpParserCallbackError:
             raise
         except httptools.HttpParserError:
-            self._transport.abort()  # Some routers first try whether a worker speaks gRPC.
+            self.abort()  # Some routers first try whether a worker speaks gRPC.
 
     def on_url(self, url: bytes) -> None:
         self._path += url
@@ -159,6 +171,7 @@ class _Connection(asyncio.Protocol):
             page = self._pages.get(path)
             self._transport.write(page or _response(HTTPStatus.NOT_FOUND, {"detail": "Not Found"}))
             return
+        self.carried_requests = True
         try:
             self._handler(Request.parse(body), self._transport)
         except Unscripted as error:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks.contenders import Contender, Launch
+from benchmarks.contenders import CONTENDERS, Contender, Launch
 from benchmarks.overhead.measures import MEASURES
 from benchmarks.overhead.rounds import Plan, run_rounds
 from benchmarks.process import free_ports
@@ -33,8 +33,8 @@ asyncio.run(main())
 class Relay(Contender):
     """Gives right answers, straight from the generation worker."""
 
-    def __init__(self, name, source=RELAY, single_hop=False):
-        self.name, self.source, self.single_hop = name, source, single_hop
+    def __init__(self, name, source=RELAY, single_hop=False, slow=False):
+        self.name, self.source, self.single_hop, self.slow = name, source, single_hop, slow
 
     def install(self):
         pass
@@ -56,8 +56,17 @@ async def test_cheats_and_crashes_get_no_figure_and_do_not_stop_the_others():
         Relay("cheat"),
         Relay("crash", source="raise SystemExit('no such flag')"),
         Relay("floor", single_hop=True),
+        Relay("slow floor", single_hop=True, slow=True),
     ]
     row = (await run(contenders, ["latency"], rounds=2))["latency"]
     assert "skipped" in str(row["cheat"].failure)
     assert "no such flag" in str(row["crash"].failure)
-    assert [len(row[each.name].values) for each in contenders] == [0, 0, 2]
+    assert [len(row[each.name].values) for each in contenders] == [0, 0, 2, 1]
+
+
+@pytest.mark.parametrize("name", ["fast-vllm", "fast-trtllm"])
+async def test_our_proxy_passes_the_benchmarks_checks(name):
+    results = await run([CONTENDERS[name]], ["cpu-ids", "cpu-chunk", "latency"], rounds=1)
+    for row in results.values():
+        assert row[name].failure is None
+        assert row[name].median > 0
