@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from disagg_server.worker.engine import Engine, FinishReason, Handoff, Request, Token, Tokenizer
 
@@ -36,29 +35,35 @@ class Detokenizer:
     ) -> None:
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
-        self._pending: list[int] = []
-        self._set_context(prompt[-MAX_CONTEXT_TOKENS:])
+        # A prompt of token ids can end inside a character, which the output then completes.
+        tail = list(prompt[-2 * MAX_CONTEXT_TOKENS :])
+        for end in range(len(tail), -1, -1):
+            self._set_context(tail[:end])
+            if not self._context_text.endswith(INCOMPLETE):
+                break
+        self._pending = tail[end:]
+        self._prompt_text = self._decode(self._context + self._pending) if self._pending else None
 
     def add(self, token: int) -> str:
         self._pending.append(token)
-        text = self._decode([*self._context, *self._pending])
+        text = self._decode(self._context + self._pending)
         return "" if text.endswith(INCOMPLETE) else self._take(text)
 
     def flush(self) -> str:
-        return self._take(self._decode([*self._context, *self._pending]))
+        return self._take(self._decode(self._context + self._pending))
 
     def _take(self, text: str) -> str:
         known = self._context_text
-        if not text.startswith(known):  # the prompt ended inside a character
-            known = commonprefix([known, text])  # noqa: RUF071 (not paths)
-        if len(text) > len(known):
-            self._set_context([*self._context, *self._pending][-MAX_CONTEXT_TOKENS:])
-        self._pending.clear()
+        if self._prompt_text and text.startswith(self._prompt_text):
+            known = self._prompt_text  # nothing was completed: the prompt really ends that way
+        if text != self._context_text:
+            self._set_context(self._context + self._pending)
+        self._pending, self._prompt_text = [], None
         return text[len(known) :]
 
-    def _set_context(self, tokens: Sequence[int]) -> None:
+    def _set_context(self, tokens: list[int]) -> None:
         """Keep the fewest last tokens that give some text and start on a whole character."""
-        for count in range(1, len(tokens) + 1):
+        for count in range(1, MAX_CONTEXT_TOKENS + 1):
             self._context = tokens[-count:]
             self._context_text = self._decode(self._context)
             if self._context_text and not self._context_text.startswith(INCOMPLETE):

@@ -1,5 +1,6 @@
 """A worker's routes, and the server that runs them."""
 
+import asyncio
 import signal
 import socket
 import time
@@ -77,6 +78,16 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)
         self._on_ready()
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(SHUTDOWN_SECONDS, self._hang_up)
+        await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        # Requests then end as if their clients had left. uvicorn's own time limit would cancel
+        # them, and log a traceback for each.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
 
 async def serve_http(
     app: Starlette, sockets: list[socket.socket], on_ready: Callable[[], None]
@@ -92,7 +103,6 @@ async def serve_http(
         proxy_headers=False,
         backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     server = _Server(config, on_ready)
     # uvicorn raises the signal again once it has stopped. With this handler, that is a clean exit.

@@ -1,0 +1,99 @@
+"""`fetch_model`, against a stand-in for the Hub."""
+
+import hashlib
+import http.server
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from disagg_server.core.errors import StartupError
+from disagg_server.worker.download import fetch_model
+from tests.worker.tiny_models import write_model
+
+FETCH = """
+import sys
+from disagg_server.core.errors import StartupError
+from disagg_server.worker.download import fetch_model
+assert "numpy" not in sys.modules
+for name in sys.argv[1:]:
+    try:
+        print(*sorted(path.name for path in fetch_model(name).iterdir()))
+    except StartupError as error:
+        print(error)
+"""
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.server.paths.append(self.path)
+        name, _, rest = self.path.removeprefix("/owner/").partition("/resolve/")
+        repo = self.server.folder / name
+        path = repo / rest.partition("/")[2]
+        data = path.read_bytes() if rest and path.is_file() else b""
+        self.send_response(200 if data else 404)
+        if not data:
+            self.send_header("x-error-code", "EntryNotFound" if repo.is_dir() else "RepoNotFound")
+        self.send_header("x-repo-commit", "a" * 40)
+        self.send_header("etag", f'"{hashlib.sha1(data).hexdigest()}"')
+        self.send_header("content-length", str(len(data)))
+        self.end_headers()
+        return data
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.paths = tmp_path / "hub", []
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def fetch(hub, *names, **env):
+    env |= {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": str(hub.folder.with_name("home")),
+        "PATH": os.environ["PATH"],
+    }
+    command = [sys.executable, "-c", FETCH, *names]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+def test_only_the_needed_files_are_fetched_and_only_once(hub):
+    folder = write_model(hub.folder / "sharded", "f16-sharded-linear-rope")
+    needed = " ".join(sorted(path.name for path in folder.iterdir()))
+    (folder / "pytorch_model.bin").write_text("large")
+    assert fetch(hub, "owner/sharded") == [needed]
+    hub.paths.clear()
+    assert fetch(hub, "owner/sharded") == [needed]
+    assert hub.paths == []
+
+
+def test_each_failure_names_its_cause(hub):
+    write_model(hub.folder / "other", "f32-untied", model_type="gpt2")
+    (write_model(hub.folder / "pickled", "f32-untied") / "model.safetensors").unlink()
+    other, pickled, absent, malformed = fetch(
+        hub, "owner/other", "owner/pickled", "owner/absent", "a/b/c"
+    )
+    assert "model_type='gpt2'" in other
+    assert not [path for path in hub.paths if "/other/" in path and "safetensors" in path]
+    assert "has no model.safetensors" in pickled
+    assert "no such model" in absent
+    assert "neither a folder nor a name" in malformed
+    assert "not cached" in fetch(hub, "owner/absent", HF_HUB_OFFLINE="1")[0]
+
+
+def test_a_path_that_is_no_folder(tmp_path):
+    with pytest.raises(StartupError, match="is not a folder"):
+        fetch_model(str(tmp_path / "absent"))
