@@ -61,7 +61,6 @@ def _cached(name: str) -> Path | None:
 
 def _download(name: str) -> Path:
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     logger.info("Downloading %s", name)
     folder = Path(hf_hub_download(name, "config.json")).parent
@@ -70,9 +69,9 @@ def _download(name: str) -> Path:
     def fetch(filename: str) -> bool:
         try:
             hf_hub_download(name, filename, revision=folder.name)
-        except LocalEntryNotFoundError:
-            raise  # the network failed, which says nothing about the file
-        except EntryNotFoundError:
+        except Exception as error:
+            if not _is_404(error):
+                raise
             return False
         return True
 
@@ -83,6 +82,12 @@ def _download(name: str) -> Path:
         for shard in weight_files(folder):
             fetch(shard)
     return folder
+
+
+def _is_404(error: BaseException) -> bool:
+    # A mirror's 404 lacks the Hub's error code, and arrives as the cause of a vaguer error.
+    responses = (getattr(link, "response", None) for link in (error, error.__cause__))
+    return any(response is not None and response.status_code == 404 for response in responses)
 
 
 @contextmanager
@@ -98,7 +103,7 @@ def _hub_errors(name: str) -> Iterator[None]:
             cause = "it is neither a folder nor a name such as owner/model"
         elif isinstance(error, errors.GatedRepoError):
             cause = "it is gated. Accept its terms on the Hub, and set HF_TOKEN"
-        elif isinstance(error, errors.RepositoryNotFoundError):
+        elif isinstance(error, errors.RepositoryNotFoundError) or _is_404(error):
             cause = "the Hub has no such model. Check the name, or set HF_TOKEN if it is private"
         elif isinstance(error, errors.LocalEntryNotFoundError):
             cause = (

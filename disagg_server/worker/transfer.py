@@ -110,7 +110,9 @@ class Transceiver:
         """The first token, and the prompt's KV cache in blocks, of which the last may be short."""
         claim = self._claim(Ticket.of(handoff), prompt, tokens_per_block, handoff.generation_first)
         # The claim outlives an aborted request, because nothing else would end the lease early.
-        first_token, blocks = await asyncio.shield(self._keep(asyncio.create_task(claim)))
+        task = self._keep(asyncio.create_task(claim))
+        await asyncio.wait([task])
+        first_token, blocks = task.result()
         if handoff.first_token not in (None, first_token.id):
             raise _failed("first_gen_tokens is not what the context worker produced")
         return first_token, blocks
@@ -167,8 +169,14 @@ class Transceiver:
 
     def _keep(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._forget)
         return task
+
+    def _forget(self, task: asyncio.Task[object]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if error and not isinstance(error, RequestError):  # that is for the client, if it is there
+            logger.error("A KV transfer failed", exc_info=error)
 
 
 def _failed(cause: str) -> RequestError:

@@ -34,7 +34,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         path = repo / rest.partition("/")[2]
         data = path.read_bytes() if rest and path.is_file() else b""
         self.send_response(200 if data else 404)
-        if not data:
+        if not data and not self.server.is_mirror:
             self.send_header("x-error-code", "EntryNotFound" if repo.is_dir() else "RepoNotFound")
         self.send_header("x-repo-commit", "a" * 40)
         self.send_header("etag", f'"{hashlib.sha1(data).hexdigest()}"')
@@ -53,6 +53,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.paths = tmp_path / "hub", []
+        server.is_mirror = False
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -70,7 +71,9 @@ def fetch(hub, *names, **env):
     return result.stdout.splitlines()
 
 
-def test_only_the_needed_files_are_fetched_and_only_once(hub):
+@pytest.mark.parametrize("is_mirror", [False, True], ids=["hub", "mirror-with-bare-404s"])
+def test_only_the_needed_files_are_fetched_and_only_once(hub, is_mirror):
+    hub.is_mirror = is_mirror
     folder = write_model(hub.folder / "sharded", "f16-sharded-linear-rope")
     needed = " ".join(sorted(path.name for path in folder.iterdir()))
     (folder / "pytorch_model.bin").write_text("large")

@@ -189,6 +189,18 @@ def test_generation_first_claims_even_after_its_client_left(context, generation)
     context.wait_for(handoffs_held=0)
 
 
+def test_a_pull_that_fails_after_its_client_left_is_not_an_error(slow, generation):
+    context_leg, generation_leg = concurrent_legs(slow, {"prompt": "v" * 30_000})
+    with abandoned(slow, context_leg):
+        with abandoned(generation, generation_leg):
+            generation.wait_for(requests_active=1)
+        generation.wait_for(requests_active=0)
+        slow.wait_for(requests_active=1)
+    slow.wait_for(requests_active=0)
+    generation.ask(prefilled(slow, HI))
+    assert "Traceback" not in generation.log()
+
+
 def test_the_transfer_port_hangs_up_on_other_protocols(context):
     info = context.http.get("/server_info").json()
     endpoint = urlsplit(info["disaggregated_params"]["ctx_info_endpoint"][0])
