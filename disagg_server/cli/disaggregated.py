@@ -35,6 +35,11 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
     type=click.Choice(["context_first", "generation_first"], case_sensitive=False),
     help="Overrides schedule_style.",
 )
+@click.option(
+    "--dialect",
+    type=click.Choice(["auto", "trtllm", "vllm", "sglang"], case_sensitive=False),
+    help="The workers' engine. Overrides proxy.dialect.",
+)
 @log_level_option("info")
 @report_addr_option("once it listens")
 @click.option(
@@ -46,6 +51,7 @@ def disaggregated(
     server_start_timeout: float | None,
     request_timeout: float | None,
     schedule_style: str | None,
+    dialect: str | None,
     log_level: str,
     report_addr: Path | None,
     metadata_server_config_file: str | None,
@@ -67,6 +73,7 @@ def disaggregated(
         loaded.config.proxy,
         server_start_timeout=server_start_timeout,
         request_timeout=request_timeout,
+        dialect=dialect,
     )
     config = override(loaded.config, proxy=proxy, schedule_style=schedule_style)
 

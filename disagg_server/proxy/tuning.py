@@ -12,7 +12,7 @@ _MACOS_OPEN_FILES = 10240
 
 
 def tune_process() -> None:
-    _raise_open_file_limit()
+    raise_open_file_limit()
     if sys.platform == "linux":
         # Otherwise glibc maps, faults in and unmaps the memory of every large body.
         with suppress(AttributeError):
@@ -24,7 +24,7 @@ def tune_process() -> None:
     gc.set_threshold(50_000, 20, 100)
 
 
-def _raise_open_file_limit() -> None:
+def raise_open_file_limit() -> None:
     """A stream takes two sockets, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (_OPEN_FILES if hard == resource.RLIM_INFINITY else hard, _MACOS_OPEN_FILES):

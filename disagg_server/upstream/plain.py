@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from collections import defaultdict
 
 import httpx
 
@@ -12,11 +13,10 @@ from disagg_server.upstream.exchange import IDLE_SECONDS, Exchange, Receiver, Tr
 
 class HttpxTransport:
     def __init__(self, tls: ssl.SSLContext) -> None:
-        # No cap: a request that waited for a connection would hold its KV all that time.
-        limits = httpx.Limits(
-            max_connections=None, max_keepalive_connections=None, keepalive_expiry=IDLE_SECONDS
-        )
-        self._pool = httpx.AsyncHTTPTransport(verify=tls, limits=limits)
+        self._tls = tls
+        # A pool for each connection. httpx scans a whole pool for every request that it has
+        # waiting, which at hundreds of connections takes seconds.
+        self._idle: defaultdict[Address, list[httpx.AsyncHTTPTransport]] = defaultdict(list)
         self._running: set[asyncio.Task[None]] = set()
 
     def post(
@@ -37,31 +37,41 @@ class HttpxTransport:
             extensions={"timeout": {"connect": connect_timeout}},
         )
         exchange = Exchange(receiver)
-        task = _Transfer(self._pool, request, exchange).task
-        self._running.add(task)
-        task.add_done_callback(self._running.discard)
+        transfer = _Transfer(exchange)
+        transfer.task = asyncio.create_task(self._carry(address, transfer, request))
+        self._running.add(transfer.task)
+        transfer.task.add_done_callback(self._running.discard)
+        exchange.attach(transfer)
         return exchange
 
     async def close(self) -> None:
         for task in self._running:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
-        await self._pool.aclose()
+        for idle in self._idle.values():
+            while idle:
+                await idle.pop().aclose()
+
+    async def _carry(self, address: Address, transfer: "_Transfer", request: httpx.Request) -> None:
+        idle = self._idle[address]
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=IDLE_SECONDS)
+        pool = idle.pop() if idle else httpx.AsyncHTTPTransport(verify=self._tls, limits=limits)
+        try:
+            await transfer.run(pool, request)
+        finally:
+            idle.append(pool)
 
 
 class _Transfer:
-    """The task that carries one exchange, and that exchange's wire."""
+    """The wire of one exchange."""
 
-    def __init__(
-        self, pool: httpx.AsyncHTTPTransport, request: httpx.Request, exchange: Exchange
-    ) -> None:
+    task: asyncio.Task[None]
+
+    def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
         self._reused = True
         self._reading = asyncio.Event()
         self._reading.set()
-        request.extensions["trace"] = self._trace
-        self.task = asyncio.create_task(self._run(pool, request))
-        exchange.attach(self)
 
     def pause_reading(self) -> None:
         self._reading.clear()
@@ -76,8 +86,9 @@ class _Transfer:
     def abort(self) -> None:
         self.task.cancel()
 
-    async def _run(self, pool: httpx.AsyncHTTPTransport, request: httpx.Request) -> None:
+    async def run(self, pool: httpx.AsyncHTTPTransport, request: httpx.Request) -> None:
         exchange = self._exchange
+        request.extensions["trace"] = self._trace
         try:
             response = await pool.handle_async_request(request)
             try:

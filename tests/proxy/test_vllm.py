@@ -1,0 +1,117 @@
+"""vLLM's hand-off, whose misuse answers 200 with another request's text."""
+
+import asyncio
+
+import pytest
+
+from tests.proxy.harness import MESSAGES, PROMPT, STREAM, until
+from tests.scripted.model import expected_text
+from tests.scripted.server import replies
+from tests.scripted.vllm import error
+
+PARAMS = "kv_transfer_params"
+PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {},
+        {"max_tokens": 5},
+        {"max_completion_tokens": 6},
+        {"max_tokens": 5, "max_completion_tokens": 6},
+        {"max_tokens": 50, "min_tokens": 20},
+        {"max_tokens": 1},
+        STREAM,
+    ],
+)
+async def test_prefill_makes_one_token_and_decode_gets_what_the_client_sent(start, limits):
+    fleet = await start("vllm")
+    bare = {"model": "m", "messages": MESSAGES["messages"]}
+    assert (await fleet.post(bare | limits)).ok().text == expected_text(bare | limits)
+    assert fleet.p.bodies == [bare | {"stream": False, "max_tokens": 1, PARAMS: PREFILL}]
+    assert fleet.d.bodies[0].pop(PARAMS)["remote_blocks_expiry_time"] is None
+    assert fleet.d.bodies == [bare | limits]
+
+
+async def test_stream_options_without_a_stream_fails_before_any_kv_is_held(start):
+    fleet = await start("vllm")
+    result = await fleet.post(PROMPT | {"stream_options": {"include_usage": True}})
+    assert "Stream options" in result.refused(400)
+    assert fleet.d.calls == []
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"remote_block_ids": None},
+        {"remote_block_ids": []},
+        {"remote_host": None},
+        {"remote_port": None},
+        {"remote_engine_id": None},
+        {"do_remote_prefill": False},
+        None,
+        "text",
+    ],
+)
+async def test_incomplete_parameters_never_reach_decode(start, damage):
+    async def damaged(call):
+        reply = fleet.p.prefill(call.body)
+        params = reply[PARAMS] | damage if isinstance(damage, dict) else damage
+        await call.reply(reply | {PARAMS: params})
+
+    fleet = await start("vllm")
+    fleet.may_strand = True
+    fleet.p.script.append(damaged)
+    named = next(iter(damage)) if isinstance(damage, dict) else PARAMS
+    assert f"`{named}`" in (await fleet.post(PROMPT)).refused(502)
+    assert fleet.d.calls == []
+
+
+async def test_a_refusal_from_decode_spends_the_parameters(start):
+    fleet = await start("vllm", generation=2)
+    assert "max_model_len" in (await fleet.post(PROMPT | {"max_tokens": 5000})).refused(400)
+    await fleet.settled()
+    assert len(fleet.kv.released) == sum(len(worker.calls) for worker in fleet.generation) == 1
+
+
+@pytest.mark.parametrize("status", [429, 500])
+async def test_a_retry_starts_again_at_prefill(start, body, status):
+    fleet = await start("vllm", generation=2)
+    fleet.may_strand = True
+    fleet.d.script.append(replies(error("no", status), status))
+    assert (await fleet.post(body)).ok().text == expected_text(body)
+    used = [worker.bodies[0][PARAMS]["remote_request_id"] for worker in fleet.generation]
+    assert len(set(used)) == len(fleet.p.calls) == 2
+
+
+async def test_a_handoff_near_the_end_of_its_lease_is_made_again(start):
+    async def deaf(reader, writer):
+        await reader.read()  # the TLS handshake gets no answer, so connecting times out
+        writer.close()
+
+    fleet = await start("vllm", generation=2, proxy={"kv_lease_duration": 0.3})
+    fleet.may_strand = True
+    async with await asyncio.start_server(deaf, "127.0.0.1", 0) as server:
+        worker = fleet.proxy.server.cluster.generation.workers[0]
+        url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        worker.address, real = type(worker.address).parse(url), worker.address
+        assert (await fleet.post(PROMPT)).ok().text == expected_text(PROMPT)
+        worker.address = real
+    assert len(fleet.p.calls) == 2
+    [expired] = fleet.kv.held
+    assert expired.encode() not in fleet.generation[1].calls[0].raw
+
+
+async def test_a_release_goes_to_a_worker_that_can_be_reached(start):
+    async def answers_too_late(call):
+        await call.left.wait()
+        await fleet.p.serve(call)
+
+    fleet = await start("vllm", generation=2)
+    await fleet.d.stop()
+    fleet.p.script.append(answers_too_late)
+    async with fleet.proxy.leaving(MESSAGES | {"max_completion_tokens": 3}):
+        await until(lambda: fleet.p.open)
+    await until(lambda: fleet.kv.released)
+    assert fleet.kv.claimed == []

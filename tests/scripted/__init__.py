@@ -1,0 +1,1 @@
+"""Scripted workers, written from each engine's protocol. They share no code with the product."""

@@ -1,0 +1,96 @@
+"""A toy model, and OpenAI's shapes for its answers. A token of a prompt is one of its bytes."""
+
+import itertools
+import zlib
+
+_ids = itertools.count(1)
+
+
+def prompt_ids(body):
+    if "messages" in body:
+        return list("".join(f"<{m['role']}>{m['content']}" for m in body["messages"]).encode())
+    prompt = body["prompt"]
+    return list(prompt.encode()) if isinstance(prompt, str) else prompt
+
+
+def limit(body):
+    return body.get("max_completion_tokens") or body.get("max_tokens") or 4
+
+
+def words(ids, count, seed=None):
+    """Any change of prompt or seed changes every word."""
+    return [f" w{zlib.crc32(repr((ids, seed, i)).encode()) % 9973}" for i in range(count)]
+
+
+def expected_text(body):
+    return "".join(words(prompt_ids(body), limit(body), body.get("seed")))
+
+
+def usage(prompt, completion, cached=0):
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+class Answer:
+    def __init__(self, body, tokens, *, prompt_tokens=None, cached=0, finish="length"):
+        self.body, self.tokens, self.finish = body, tokens, finish
+        self.chat = "messages" in body
+        self.id = f"{'chatcmpl' if self.chat else 'cmpl'}-{next(_ids)}"
+        self.usage = usage(prompt_tokens or len(prompt_ids(body)), len(tokens), cached)
+
+    def whole(self):
+        text = "".join(self.tokens)
+        content = (
+            {"message": {"role": "assistant", "content": text}} if self.chat else {"text": text}
+        )
+        choice = {
+            "index": 0,
+            **content,
+            **self._logprobs(self.tokens),
+            "finish_reason": self.finish,
+        }
+        return self._envelope("chat.completion", [choice]) | {"usage": self.usage}
+
+    def chunks(self):
+        chunks = [self.role()] if self.chat else []
+        for i, token in enumerate(self.tokens, 1):
+            chunks.append(self.token(token, self.finish if i == len(self.tokens) else None))
+        if (self.body.get("stream_options") or {}).get("include_usage"):
+            chunks.append(self._envelope("chat.completion.chunk", []) | {"usage": self.usage})
+        return chunks
+
+    def role(self):
+        choice = {"index": 0, "delta": {"role": "assistant"}, "finish_reason": None}
+        return self._envelope("chat.completion.chunk", [choice])
+
+    def token(self, token, finish=None):
+        content = {"delta": {"content": token}} if self.chat else {"text": token}
+        choice = {"index": 0, **content, **self._logprobs([token]), "finish_reason": finish}
+        return self._envelope("chat.completion.chunk", [choice])
+
+    async def send(self, call, gap=0):
+        if self.body.get("stream"):
+            await call.stream(self.chunks(), gap)
+        else:
+            await call.reply(self.whole())
+
+    def _logprobs(self, tokens):
+        if not self.body.get("logprobs"):
+            return {"logprobs": None}
+        if self.chat:
+            entries = [{"token": token, "logprob": -0.5, "top_logprobs": []} for token in tokens]
+            return {"logprobs": {"content": entries}}
+        return {"logprobs": {"tokens": tokens, "token_logprobs": [-0.5] * len(tokens)}}
+
+    def _envelope(self, chat_object, choices):
+        return {
+            "id": self.id,
+            "object": chat_object if self.chat else "text_completion",
+            "created": 1,
+            "model": "m",
+            "choices": choices,
+        }

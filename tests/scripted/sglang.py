@@ -1,0 +1,55 @@
+"""An SGLang worker. Like the real one, it stalls until its partner is in the same room."""
+
+from tests.scripted.model import Answer, limit, prompt_ids, words
+from tests.scripted.server import Server, either
+
+
+def error(message, code=400):
+    return {"object": "error", "message": message, "type": "BadRequestError", "code": code}
+
+
+class Worker(Server):
+    def __init__(self, kv, mode):
+        super().__init__()
+        self.kv = kv
+        self.mode = mode
+        self.cached = 0
+        self.bootstrap_port = self.port + 1  # never connected to
+        info = {"disaggregation_mode": mode, "disaggregation_bootstrap_port": self.bootstrap_port}
+        self.pages["/server_info"] = (200, info)
+        self.pages["/v1/models"] = (200, {"data": [{"id": "m", "owned_by": "sglang"}]})
+
+    async def serve(self, call):
+        if not call.body.get("bootstrap_room"):
+            await call.reply(error("Disaggregated request received without a room"), 400)
+        elif call.body.get("n", 1) > 1:
+            await call.reply(error("n > 1 is not supported when disaggregated"), 400)
+        elif answer := await (self.transfer if self.mode == "prefill" else self.collect)(call):
+            await answer.send(call)
+
+    async def transfer(self, call):
+        """Send the KV once the decode worker asks for it. None if the proxy left first."""
+        body, room = call.body, _room(call.body)
+        if room[:2] != ("127.0.0.1", self.bootstrap_port) or self.kv.sent(room).is_set():
+            self.kv.misuses.append(body)
+        if not await either(self.kv.asked_for(room), call.left):
+            return None
+        ids = self.kv.held[room] = prompt_ids(body)
+        self.kv.sent(room).set()
+        return Answer(body, words(ids, 1, body.get("seed")), cached=self.cached)
+
+    async def collect(self, call):
+        body, room = call.body, _room(call.body)
+        if self.kv.asked_for(room).is_set():
+            self.kv.misuses.append(body)
+        self.kv.asked_for(room).set()
+        if not await either(self.kv.sent(room), call.left):
+            self.kv.asked_for(room).clear()
+            return None
+        ids = self.kv.held.pop(room)
+        self.kv.claimed.append(room)
+        return Answer(body, words(ids, limit(body), body.get("seed")), cached=len(ids))
+
+
+def _room(body):
+    return body["bootstrap_host"], body["bootstrap_port"], body["bootstrap_room"]

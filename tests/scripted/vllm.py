@@ -1,0 +1,72 @@
+"""A vLLM server with NixlConnector. Like the real one, it trusts whatever hand-off it is given."""
+
+import uuid
+
+from tests.scripted.model import Answer, limit, prompt_ids, words
+from tests.scripted.server import Server
+
+MAX_MODEL_LEN = 2048
+
+
+def error(message, code=400):
+    return {"error": {"message": message, "type": "BadRequestError", "param": None, "code": code}}
+
+
+class Worker(Server):
+    def __init__(self, kv):
+        super().__init__()
+        self.kv = kv
+        self.cached = 0
+        self.pages["/v1/models"] = (200, {"data": [{"id": "m", "owned_by": "vllm"}]})
+
+    async def serve(self, call):
+        body = call.body
+        params = body.get("kv_transfer_params") or {}
+        if body.get("stream_options") and not body.get("stream"):
+            await call.reply(error("Stream options can only be defined when `stream=True`."), 400)
+        elif problem := _engine_problem(body):
+            if self.kv.held.pop(params.get("remote_request_id"), None):
+                self.kv.released.append(params["remote_request_id"])
+            await call.reply(error(problem), 400)
+        elif params.get("do_remote_decode"):
+            await call.reply(self.prefill(body))
+        elif params.get("do_remote_prefill"):
+            await (await self.collect(call)).send(call)
+        else:
+            await Answer(body, words(prompt_ids(body), limit(body), body.get("seed"))).send(call)
+
+    def prefill(self, body, finish="length"):
+        ids, request_id = prompt_ids(body), f"cmpl-{uuid.uuid4().hex}"
+        if limit(body) != 1 or body.get("stream") or body.get("n", 1) != 1:
+            self.kv.misuses.append(body)
+        self.kv.held[request_id] = ids
+        answer = Answer(body, words(ids, 1, body.get("seed")), cached=self.cached, finish=finish)
+        params = {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_block_ids": [[1]],
+            "remote_engine_id": f"engine-{self.port}",
+            "remote_request_id": request_id,
+            "remote_host": "127.0.0.1",
+            "remote_port": 15600,
+            "remote_blocks_expiry_time": None,
+            "transfer_mode": "pull",
+        }
+        return answer.whole() | {"kv_transfer_params": params}
+
+    async def collect(self, call):
+        body, params = call.body, call.body["kv_transfer_params"]
+        ids = self.kv.held.pop(params.get("remote_request_id"), None)
+        if ids is None or ids != prompt_ids(body) or not params.get("remote_block_ids"):
+            self.kv.misuses.append(body)
+        else:
+            self.kv.claimed.append(params["remote_request_id"])
+        return Answer(body, words(ids, limit(body), body.get("seed")), cached=len(ids or ()))
+
+
+def _engine_problem(body):
+    if limit(body) > MAX_MODEL_LEN:
+        return f"max_tokens cannot be greater than max_model_len={MAX_MODEL_LEN}."
+    if body.get("min_tokens", 0) > limit(body):
+        return "min_tokens must be less than or equal to max_tokens."
+    return None
