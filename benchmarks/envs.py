@@ -4,7 +4,7 @@ import fcntl
 import json
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 ENVS = Path(__file__).resolve().parent.parent / ".envs"
@@ -14,9 +14,15 @@ class InstallError(Exception):
     """An environment could not be made."""
 
 
-def ensure_env(name: str, *installs: Sequence[str], root: Path = ENVS) -> Path:
+def ensure_env(
+    name: str,
+    *installs: Sequence[str],
+    finish: Callable[[Path], None] | None = None,
+    root: Path = ENVS,
+) -> Path:
     """Return the folder of environment `name`, after one `pip install` for each of `installs`.
 
+    `finish` then does what a list of arguments cannot say.
     It is made again if the recipe has changed, or if the last attempt did not finish.
     """
     env = root / name
@@ -30,12 +36,20 @@ def ensure_env(name: str, *installs: Sequence[str], root: Path = ENVS) -> Path:
             print(f"Installing {name} into {env}", file=sys.stderr)
             _run(name, [sys.executable, "-m", "venv", "--clear", str(env)])
             for arguments in installs:
-                _run(name, [str(env / "bin/python"), "-m", "pip", "install", *arguments])
+                run_python(env, "-m", "pip", "install", *arguments)
+            if finish is not None:
+                finish(env)
             stamp.write_text(recipe)
     return env
 
 
-def _run(name: str, command: list[str]) -> None:
+def run_python(env: Path, *arguments: str) -> str:
+    """Run a step of an environment's set-up, and return what it printed."""
+    return _run(env.name, [str(env / "bin/python"), *arguments])
+
+
+def _run(name: str, command: list[str]) -> str:
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode != 0:
         raise InstallError(f"could not install {name}:\n{(done.stderr or done.stdout)[-2000:]}")
+    return done.stdout

@@ -1,4 +1,4 @@
-"""A child process pinned to one core, and what Linux knows about it and its descendants."""
+"""A child process, pinned to a core if asked, and what Linux knows of it and its descendants."""
 
 import ctypes
 import os
@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
@@ -31,16 +31,24 @@ def free_ports(count: int) -> list[int]:
 class Process:
     """Runs in a session of its own, which is how its descendants are found and ended."""
 
-    def __init__(self, command: Sequence[str], core: int, log: Path) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        core: int | None,
+        log: Path,
+        extra_env: Mapping[str, str] | None = None,
+    ) -> None:
         prctl = ctypes.CDLL(None).prctl
 
         def prepare() -> None:
             # Before exec, so that a runtime sizes its thread pool for one core.
-            os.sched_setaffinity(0, {core})
+            if core is not None:
+                os.sched_setaffinity(0, {core})
             prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
         # With HTTP_PROXY set, a client library would send our load somewhere else.
         env = {key: value for key, value in os.environ.items() if key[-6:].lower() != "_proxy"}
+        env.update(extra_env or {})
         self._log = log
         with log.open("wb") as output:
             self._child = subprocess.Popen(
@@ -73,6 +81,10 @@ class Process:
         """User and system time of every thread and process, finished ones included."""
         return sum(self._each(_cpu_seconds))
 
+    def thread_seconds(self) -> dict[int, float]:
+        """The CPU time of each live thread, by its id."""
+        return {tid: cpu for found in self._each(_thread_seconds) for tid, cpu in found.items()}
+
     def resident_bytes(self) -> int:
         return sum(self._each(_resident_bytes))
 
@@ -103,6 +115,13 @@ def _cpu_seconds(pid: int) -> float:
     stat = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     reaped_children = (int(stat[13]) + int(stat[14])) / os.sysconf("SC_CLK_TCK")
     return own + reaped_children
+
+
+def _thread_seconds(pid: int) -> dict[int, float]:
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    return {
+        int(task.name): int((task / "schedstat").read_text().split()[0]) / 1e9 for task in tasks
+    }
 
 
 def _resident_bytes(pid: int) -> int:

@@ -2,24 +2,24 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FilePath, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, FilePath
 
-DialectName = Literal["auto", "trtllm", "vllm", "sglang"]
+from disagg_server.config.fields import AnyCase, Block, Number, Size
+
+Seconds = Annotated[Number, Field(gt=0)]
 
 
-class ProxySettings(BaseModel):
-    """Times are in seconds."""
+class ProxySettings(Block):
+    model_config = ConfigDict(allow_inf_nan=False)
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    dialect: DialectName = "auto"
-    transport: Literal["fast", "httpx"] = "fast"
-    server_start_timeout: PositiveFloat = 180
-    request_timeout: PositiveFloat = 180
-    connect_timeout: PositiveFloat = 5
-    heartbeat_interval: PositiveFloat = 15
-    kv_lease_duration: PositiveFloat = 30
-    max_handoffs: PositiveInt = 1024
+    dialect: Annotated[Literal["auto", "trtllm", "vllm", "sglang"], AnyCase] = "auto"
+    transport: Annotated[Literal["fast", "httpx"], AnyCase] = "fast"
+    server_start_timeout: Seconds = 180
+    request_timeout: Seconds = 180
+    connect_timeout: Seconds = 5
+    heartbeat_interval: Seconds = 15
+    kv_lease_duration: Seconds = 30
+    max_handoffs: Size = 1024
     relay_paths: tuple[Annotated[str, Field(pattern=r"^(/[\w.-]+)+$")], ...] = (
         "/tokenize",
         "/detokenize",

@@ -1,0 +1,1 @@
+"""Checks against software that we did not write, too heavy for CI."""

@@ -1,0 +1,10 @@
+"""`scripts/interop NAME`: one subcommand for each outside program."""
+
+import click
+
+from interop.vllm_check import vllm
+
+interop = click.Group(commands=[vllm], help="Check the proxy against outside software.")
+
+if __name__ == "__main__":
+    interop(prog_name="scripts/interop")

@@ -1,0 +1,168 @@
+"""Kinds of request to which the proxy and a single server must give the same answer."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+Json = dict[str, Any]
+
+_FRANCE = "The capital of France is"
+_HELLO = [{"role": "user", "content": "Name three colours."}]
+_TURNS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "What is the capital of Japan?"},
+    {"role": "assistant", "content": "Tokyo."},
+    {"role": "user", "content": "And of Italy?"},
+]
+_PIXEL = (
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk"
+    "YPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
+)
+_CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Rome"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+_TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": _CITY}}]
+_SAMPLED = {"temperature": 1.0, "seed": 7}
+# Makes a model that cannot reason write what a reasoning parser looks for.
+_THOUGHT = "Here is my thought process: (red|blue)\\. Here is my response: (yes|no)\\."
+
+KINDS: dict[str, Json] = {
+    "completion": {"prompt": _FRANCE},
+    "token prompt": {"prompt": [504, 3575, 282, 4649, 314]},
+    "one-token prompt": {"prompt": [504]},
+    "long prompt": {"prompt": "One, two, three, four, five. " * 12},
+    "non-ASCII": {"prompt": "東京は日本の首都です。大阪は"},
+    "default length": {"prompt": _FRANCE, "max_tokens": None},
+    "chat": {"messages": _HELLO},
+    "chat of several turns": {"messages": _TURNS},
+    "content parts": {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]},
+    "one token": {"prompt": _FRANCE, "max_tokens": 1},
+    "one token of a chat": {"messages": _HELLO, "max_tokens": None, "max_completion_tokens": 1},
+    "max_completion_tokens": {"messages": _HELLO, "max_tokens": 2, "max_completion_tokens": 5},
+    "min_tokens": {"messages": _TURNS, "min_tokens": 7},
+    "ignore_eos": {"messages": _TURNS, "ignore_eos": True},
+    "stop string": {"prompt": _FRANCE, "stop": [" is"]},
+    "stop at the first token": {"prompt": _FRANCE, "stop": " Paris"},
+    "stop across the hand-off": {"prompt": _FRANCE, "stop": [" Paris."]},
+    "stop token": {"prompt": _FRANCE, "stop_token_ids": [30]},
+    "echo": {"prompt": _FRANCE, "echo": True},
+    "echo with logprobs": {"prompt": _FRANCE, "echo": True, "logprobs": 1},
+    "logprobs": {"prompt": _FRANCE, "logprobs": 2},
+    "chat logprobs": {"messages": _HELLO, "logprobs": True, "top_logprobs": 2},
+    "prompt logprobs": {"prompt": _FRANCE, "prompt_logprobs": 1},
+    "penalties": {"prompt": "one one one one", "repetition_penalty": 1.5, "presence_penalty": 1},
+    "seeded sample": {"prompt": _FRANCE, **_SAMPLED},
+    "n of 3": {"prompt": _FRANCE, "n": 3, **_SAMPLED},
+    "n of 2 in a chat": {"messages": _HELLO, "n": 2, **_SAMPLED},
+    "list of one prompt": {"prompt": [_FRANCE]},
+    "list of prompts": {"prompt": [_FRANCE, "Water boils at", "A week has"]},
+    "list of token prompts": {"prompt": [[504, 3575, 282], [504]]},
+    "list of prompts, n of 2": {"prompt": [_FRANCE, "A week has"], "n": 2, **_SAMPLED},
+    "list of prompts with echo": {"prompt": [_FRANCE, "A week has"], "echo": True},
+    "best_of": {"prompt": _FRANCE, "best_of": 2, **_SAMPLED},
+    "beam search": {"prompt": _FRANCE, "use_beam_search": True, "n": 2, "max_tokens": 3},
+    "tools on offer": {"messages": _HELLO, "tools": _TOOLS},
+    "named tool": {
+        "messages": [{"role": "user", "content": "How is the weather in Rome?"}],
+        "tools": _TOOLS,
+        "tool_choice": {"type": "function", "function": {"name": "weather"}},
+        "max_tokens": 20,
+    },
+    "reasoning": {"messages": _HELLO, "structured_outputs": {"regex": _THOUGHT}, "max_tokens": 40},
+    "JSON mode": {"messages": _HELLO, "response_format": {"type": "json_object"}},
+    "JSON schema": {
+        "messages": _HELLO,
+        "response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": _CITY}},
+        "max_tokens": 20,
+    },
+    "image": {
+        "messages": [
+            {"role": "user", "content": [{"type": "image_url", "image_url": {"url": _PIXEL}}]}
+        ]
+    },
+    "no usage": {"prompt": _FRANCE, "stream_options": None},
+    "usage in every chunk": {
+        "prompt": _FRANCE,
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+    },
+    "min_tokens above max_tokens": {"prompt": _FRANCE, "min_tokens": 20},
+    "prompt too long": {"prompt": [504] * 9000},
+    "bad temperature": {"prompt": _FRANCE, "temperature": -1},
+}
+
+
+def forms(kind: str, model: str) -> Iterator[Json]:
+    """The kind's request, unstreamed and then streamed."""
+    body = {"model": model, "temperature": 0, "max_tokens": 8} | KINDS[kind]
+    whole = {name: item for name, item in body.items() if name != "stream_options"}
+    streamed = {"stream": True, "stream_options": {"include_usage": True}} | body
+    for form in (whole, streamed):
+        yield {name: item for name, item in form.items() if item is not None}
+
+
+@dataclass
+class Choice:
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: str = ""
+    finish_reason: str | None = None
+    logprob_tokens: list[str] = field(default_factory=list)
+    prompt_logprobs: int = 0
+
+
+@dataclass
+class Outcome:
+    """What a client can observe, less ids, times and where the chunks were cut."""
+
+    status: int
+    error: str | None = None
+    choices: dict[int, Choice] = field(default_factory=dict)
+    usage: tuple[int, int, int, int] | None = None  # prompt, completion, total, cached
+    ids: int = 0
+    dones: int = 0
+
+
+def ask(http: httpx.Client, url: str, body: Json) -> Outcome:
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    # With a salt of its own, no request finds another's KV: every transfer and count is its own.
+    response = http.post(url + path, json=body | {"cache_salt": uuid.uuid4().hex})
+    outcome = Outcome(response.status_code)
+    if response.headers["content-type"].startswith("text/event-stream"):
+        data = [line[5:].strip() for line in response.text.split("\n") if line.startswith("data:")]
+        outcome.dones = data.count("[DONE]")
+        parts = [json.loads(item) for item in data if item != "[DONE]"]
+    else:
+        parts = [response.json()]
+    outcome.ids = len({part["id"] for part in parts if "id" in part})
+    for part in parts:
+        _absorb(outcome, part)
+    return outcome
+
+
+def _absorb(outcome: Outcome, part: Json) -> None:
+    if error := part.get("error") or part.get("message"):
+        outcome.error = error["message"] if isinstance(error, dict) else error
+    if usage := part.get("usage"):
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        counts = usage["prompt_tokens"], usage["completion_tokens"], usage["total_tokens"]
+        outcome.usage = (*counts, cached)
+    for found in part.get("choices", ()):
+        choice = outcome.choices.setdefault(found["index"], Choice())
+        message = found.get("message") or found.get("delta") or {}
+        choice.text += found.get("text") or message.get("content") or ""
+        choice.reasoning += message.get("reasoning") or message.get("reasoning_content") or ""
+        for call in message.get("tool_calls") or ():
+            function = call.get("function") or {}
+            choice.tool_calls += (function.get("name") or "") + (function.get("arguments") or "")
+        choice.finish_reason = found.get("finish_reason") or choice.finish_reason
+        logprobs = found.get("logprobs") or {}
+        choice.logprob_tokens += logprobs.get("tokens") or []
+        choice.logprob_tokens += [entry["token"] for entry in logprobs.get("content") or ()]
+        choice.prompt_logprobs += len(found.get("prompt_logprobs") or ())

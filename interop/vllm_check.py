@@ -1,0 +1,148 @@
+"""`scripts/interop vllm`: the same answers from real vLLM, split and unsplit."""
+
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import click
+import httpx
+
+from disagg_server.core.reply import split_reply
+from disagg_server.core.request import COMPLETIONS, parse_request
+from disagg_server.dialects.vllm import Vllm
+from interop import matrix
+from interop.vllm_servers import MODEL, VERSION, Servers, running
+
+# Well inside the 30 s lease, so that only a release can explain an empty cache.
+_FREE_SECONDS = 10
+_JSON = {"content-type": "application/json"}
+
+
+@click.command()
+@click.option(
+    "--kind",
+    "kinds",
+    multiple=True,
+    type=click.Choice(list(matrix.KINDS)),
+    metavar="NAME",
+    help="Only these kinds of request.",
+)
+def vllm(kinds: tuple[str, ...]) -> None:
+    """Compare the proxy over a vLLM prefill and decode server with one plain vLLM server."""
+    logs = Path(tempfile.mkdtemp(prefix="interop-vllm-"))
+    click.echo(f"vLLM {VERSION}, {MODEL}; logs in {logs}")
+    with httpx.Client(timeout=300, trust_env=False) as http, running(http, logs) as servers:
+        check = Check(http, servers)
+        check.detection()
+        click.echo("\n| Kind | Unstreamed | Streamed |\n|---|---|---|")
+        for kind in kinds or matrix.KINDS:
+            cells = [check.request(kind, body) for body in matrix.forms(kind, MODEL)]
+            click.echo(f"| {kind} | {' | '.join(cells)} |")
+        check.nothing_held("after the matrix")
+        check.release()
+        check.clients_that_leave()
+        check.counters()
+    for problem in check.problems:
+        click.echo(f"FAILED {problem}")
+    click.echo(f"{check.passed} passed, {len(check.problems)} failed")
+    raise SystemExit(bool(check.problems))
+
+
+class Check:
+    def __init__(self, http: httpx.Client, servers: Servers) -> None:
+        self.passed = 0
+        self.problems: list[str] = []
+        self._http = http
+        self._servers = servers
+
+    def detection(self) -> None:
+        dialect = self._info()["dialect"]
+        self._expect(dialect == "vllm", f"the dialect was taken for {dialect}")
+        body = {"model": MODEL, "prompt": "The capital of France is"}
+        relayed, direct = (
+            self._http.post(server.url + "/tokenize", json=body).json()
+            for server in (self._servers.proxy, self._servers.plain)
+        )
+        self._expect(relayed == direct and direct["count"] > 0, f"/tokenize gave {relayed}")
+
+    def request(self, kind: str, body: matrix.Json) -> str:
+        """Send one request both ways, and say how the proxy served it."""
+        name = kind + (", streamed" if body.get("stream") else "")
+        wanted = matrix.ask(self._http, self._servers.plain.url, body)
+        unsplit, (pulled, computed) = self._info()["unsplit_requests"], self._decode_tokens()
+        got = matrix.ask(self._http, self._servers.proxy.url, body)
+        if not self._expect(got == wanted, f"{name}:\n  proxy {got}\n  plain {wanted}"):
+            return "DIFFERENT"
+        if got.error is not None:
+            return f"same {got.status}"
+        if self._info()["unsplit_requests"] != unsplit:
+            return "same, sent whole"
+        pulled_now, computed_now = self._decode_tokens()
+        pulled, computed = pulled_now - pulled, computed_now - computed
+        split = pulled > 0 and computed == 0
+        self._expect(split, f"{name}: decode pulled {pulled} tokens and computed {computed}")
+        return f"same, {pulled} tokens pulled" if split else "NOT TRANSFERRED"
+
+    def release(self) -> None:
+        """The request with which the proxy frees a hand-off, when no client can time that gap."""
+        dialect, servers = Vllm(), self._servers
+        request = parse_request(COMPLETIONS, b'{"prompt": "Nobody wants this", "min_tokens": 2}')
+        body = dialect.context_request(request).body()
+        reply = self._http.post(servers.prefill.url + COMPLETIONS, content=body, headers=_JSON)
+        time.sleep(1)
+        self._expect(self._held() > 0, "a prefill held no KV, so a release proves nothing")
+        body = dialect.release_request(
+            request, dialect.verify(request, split_reply(reply.content))
+        ).body()
+        reply = self._http.post(servers.decode.url + COMPLETIONS, content=body, headers=_JSON)
+        self._expect(reply.status_code == 400, f"a release got {reply.status_code}")
+        self.nothing_held("after a release")
+
+    def clients_that_leave(self) -> None:
+        url = self._servers.proxy.url + COMPLETIONS
+        body = {"prompt": "Count to a thousand:", "max_tokens": 1000, "ignore_eos": True}
+        with self._http.stream("POST", url, json=body | {"stream": True}) as response:
+            next(response.iter_bytes())
+        self.nothing_held("after a client left mid-stream")
+        with suppress(httpx.ReadTimeout):
+            self._http.post(url, json=body | {"prompt": [504] * 600}, timeout=0.5)
+        time.sleep(_FREE_SECONDS)  # the step that was running must end before it shows
+        self.nothing_held("after a client left during prefill")
+
+    def nothing_held(self, when: str) -> None:
+        deadline = time.monotonic() + _FREE_SECONDS
+        while self._held() and time.monotonic() < deadline:
+            time.sleep(0.2)
+        held = self._held()
+        self._expect(held == 0, f"{held:.1%} of the KV cache is held {when}")
+        click.echo(f"KV held {when}: {held:.1%}")
+
+    def counters(self) -> None:
+        prefill, decode = self._servers.prefill, self._servers.decode
+        expired = prefill.metric(self._http, "nixl_num_kv_expired_reqs_total")
+        failed = decode.metric(self._http, "nixl_num_failed_transfers_total")
+        self._expect(expired == failed == 0, "a lease expired, or a transfer failed")
+        click.echo(f"Prompt tokens pulled by decode: {self._decode_tokens()[0]}")
+        click.echo(f"Leases expired: {expired:g}; transfers failed: {failed:g}")
+
+    def _held(self) -> float:
+        servers = (self._servers.prefill, self._servers.decode)
+        return sum(server.metric(self._http, "kv_cache_usage_perc") for server in servers)
+
+    def _decode_tokens(self) -> tuple[int, int]:
+        """Prompt tokens that the decode server has pulled, and has computed itself."""
+        pulled, computed = (
+            int(self._servers.decode.metric(self._http, "prompt_tokens_by_source_total", source))
+            for source in ('source="external_kv_transfer"', 'source="local_compute"')
+        )
+        return pulled, computed
+
+    def _info(self) -> matrix.Json:
+        return dict(self._http.get(self._servers.proxy.url + "/cluster_info").json())
+
+    def _expect(self, condition: bool, problem: str) -> bool:
+        self.passed += condition
+        if not condition:
+            self.problems.append(problem)
+        return condition

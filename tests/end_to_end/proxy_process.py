@@ -1,0 +1,41 @@
+"""The proxy as its users run it: a process of its own, started from the command line."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+from tests.worker.process import wait_for
+
+
+@contextmanager
+def proxy(folder, context, generation, *flags, **settings):
+    """Yields its URL once it is ready."""
+    folder = Path(tempfile.mkdtemp(prefix="proxy-", dir=folder))
+    sections = {
+        "context_servers": {"urls": [context]},
+        "generation_servers": {"urls": [generation]},
+    }
+    (folder / "config.yaml").write_text(json.dumps({"port": 0, **sections, **settings}))
+    command = [sys.executable, "-m", "disagg_server", "disaggregated", "-c", "config.yaml"]
+    with (folder / "log").open("wb") as log:
+        process = subprocess.Popen(
+            [*command, "--report_addr", "address", *flags], cwd=folder, stdout=log, stderr=log
+        )
+    read_log = (folder / "log").read_text
+    try:
+        wait_for((folder / "address").exists, 30, read_log)
+        url = "http://" + (folder / "address").read_text().strip()
+        with httpx.Client(trust_env=False) as http:
+            wait_for(lambda: http.get(url + "/health").status_code == 200, 30, read_log)
+        yield url
+        process.terminate()
+        assert process.wait(10) == 0
+        assert "Traceback" not in read_log(), read_log()
+    finally:
+        process.kill()
+        process.wait()
