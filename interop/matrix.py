@@ -63,7 +63,7 @@ KINDS: dict[str, Json] = {
     "n of 2 in a chat": {"messages": _HELLO, "n": 2, **_SAMPLED},
     "list of one prompt": {"prompt": [_FRANCE]},
     "list of prompts": {"prompt": [_FRANCE, "Water boils at", "A week has"]},
-    "list of token prompts": {"prompt": [[504, 3575, 282], [504]]},
+    "list of token prompts": {"prompt": [[504, 3575, 282], [504, 1296]]},
     "list of prompts, n of 2": {"prompt": [_FRANCE, "A week has"], "n": 2, **_SAMPLED},
     "list of prompts with echo": {"prompt": [_FRANCE, "A week has"], "echo": True},
     "best_of": {"prompt": _FRANCE, "best_of": 2, **_SAMPLED},
@@ -95,6 +95,17 @@ KINDS: dict[str, Json] = {
     "min_tokens above max_tokens": {"prompt": _FRANCE, "min_tokens": 20},
     "prompt too long": {"prompt": [504] * 9000},
     "bad temperature": {"prompt": _FRANCE, "temperature": -1},
+}
+
+
+# The part of a choice without which a kind would prove nothing.
+EVIDENCE = {
+    "named tool": "tool_calls",
+    "reasoning": "reasoning",
+    "logprobs": "logprob_tokens",
+    "chat logprobs": "logprob_tokens",
+    "echo with logprobs": "logprob_tokens",
+    "prompt logprobs": "prompt_logprobs",
 }
 
 
@@ -143,6 +154,9 @@ def ask(http: httpx.Client, url: str, body: Json) -> Outcome:
     outcome.ids = len({part["id"] for part in parts if "id" in part})
     for part in parts:
         _absorb(outcome, part)
+    if outcome.usage is not None and body.get("n", 1) > 1:
+        # vLLM counts a sample's hit on its sibling's KV when unstreamed, and not when streamed.
+        outcome.usage = (*outcome.usage[:3], 0)
     return outcome
 
 

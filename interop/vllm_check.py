@@ -71,16 +71,23 @@ class Check:
         name = kind + (", streamed" if body.get("stream") else "")
         wanted = matrix.ask(self._http, self._servers.plain.url, body)
         unsplit, (pulled, computed) = self._info()["unsplit_requests"], self._decode_tokens()
+        moved = self._bytes_pulled()
         got = matrix.ask(self._http, self._servers.proxy.url, body)
         if not self._expect(got == wanted, f"{name}:\n  proxy {got}\n  plain {wanted}"):
             return "DIFFERENT"
         if got.error is not None:
             return f"same {got.status}"
+        if evidence := matrix.EVIDENCE.get(kind):
+            self._expect(bool(getattr(got.choices[0], evidence)), f"{name}: no {evidence} in {got}")
         if self._info()["unsplit_requests"] != unsplit:
             return "same, sent whole"
         pulled_now, computed_now = self._decode_tokens()
         pulled, computed = pulled_now - pulled, computed_now - computed
-        split = pulled > 0 and computed == 0
+        # Decode always redoes a prompt's last token, and books it as its own if there is no other.
+        split = (
+            (pulled, computed) == (0, 1) if kind == "one-token prompt" else pulled > computed == 0
+        )
+        split = split and self._bytes_pulled() > moved
         self._expect(split, f"{name}: decode pulled {pulled} tokens and computed {computed}")
         return f"same, {pulled} tokens pulled" if split else "NOT TRANSFERRED"
 
@@ -137,6 +144,9 @@ class Check:
             for source in ('source="external_kv_transfer"', 'source="local_compute"')
         )
         return pulled, computed
+
+    def _bytes_pulled(self) -> float:
+        return self._servers.decode.metric(self._http, "nixl_bytes_transferred_sum")
 
     def _info(self) -> matrix.Json:
         return dict(self._http.get(self._servers.proxy.url + "/cluster_info").json())
