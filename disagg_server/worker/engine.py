@@ -114,4 +114,7 @@ class Tokenizer(Protocol):
         template: str | None,
         variables: Mapping[str, Any],
     ) -> str:
-        """The prompt for a conversation, from `template` or else the model's own."""
+        """The prompt for a conversation, from `template` or else the model's own.
+
+        Raises TemplateFailed or RequestError.
+        """

@@ -11,6 +11,7 @@ import uvloop
 
 from disagg_server.core.errors import StartupError
 from disagg_server.listener import host_port, listen, report_address
+from disagg_server.tokenizer.hub_tokenizer import HubTokenizer
 from disagg_server.worker.download import DEFAULT_MODEL, fetch_model
 from disagg_server.worker.embedded import EmbeddedEngine
 from disagg_server.worker.engine import Tokenizer
@@ -76,7 +77,6 @@ def _load_cpu(source: str, settings: Settings) -> tuple[Model, Tokenizer]:
     folder = fetch_model(source)
 
     from disagg_server.worker.cpu.runner import CpuModel
-    from disagg_server.worker.cpu.tokenizer import HubTokenizer
 
     model = CpuModel(folder)
     if (settings.max_seq_len or 0) > model.info.max_seq_len:

@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from disagg_server.core.errors import StartupError
+from disagg_server.tokenizer.hub_tokenizer import HubTokenizer
 from disagg_server.worker.cpu.runner import CpuModel
-from disagg_server.worker.cpu.tokenizer import HubTokenizer
 from disagg_server.worker.download import fetch_model
 from tests.worker.legs import context_request, generation_request, logprobs_of, prefilled
 from tests.worker.process import cpu, reference, running

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from disagg_server.worker.cpu.tokenizer import HubTokenizer
+from disagg_server.tokenizer.hub_tokenizer import HubTokenizer
 from disagg_server.worker.download import DEFAULT_MODEL, fetch_model
 from disagg_server.worker.sim import WORDS, SimTokenizer
 from disagg_server.worker.text import Detokenizer, StopStrings

@@ -1,14 +1,14 @@
 """What a checkpoint's JSON files say, and whether we can run it. Needs no numpy."""
 
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
 from disagg_server.core.errors import StartupError
+from disagg_server.tokenizer.files import read_json
 
-T = TypeVar("T")
 Size = Annotated[int, Meta(gt=0)]
 
 WEIGHTS = "model.safetensors"
@@ -63,13 +63,6 @@ class _Eos(Struct):
 
 class _Index(Struct):
     weight_map: dict[str, str]
-
-
-def read_json(path: Path, type: type[T]) -> T:
-    try:
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=type)
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
 
 
 def read_config(folder: Path) -> LlamaConfig:

@@ -10,6 +10,7 @@ from typing import Any, cast
 import msgspec
 
 from disagg_server.core.signing import SIGNATURE_HEADER, sign_handoff
+from disagg_server.tokenizer.hub_tokenizer import TemplateFailed
 from disagg_server.worker.engine import (
     EngineInfo,
     Handoff,
@@ -103,12 +104,15 @@ class Translator:
             return unpack_tokens(body.prompt_token_ids_b64)
         if not messages:
             raise RequestError("messages must not be empty", param="messages")
-        text = self._tokenizer.render_chat(
-            messages,
-            add_generation_prompt=body.add_generation_prompt is not False,
-            template=body.chat_template,
-            variables=body.chat_template_kwargs or {},
-        )
+        try:
+            text = self._tokenizer.render_chat(
+                messages,
+                add_generation_prompt=body.add_generation_prompt is not False,
+                template=body.chat_template,
+                variables=body.chat_template_kwargs or {},
+            )
+        except TemplateFailed as error:
+            raise RequestError(str(error), param="messages") from error
         return self._tokenizer.encode(text, add_special_tokens=bool(body.add_special_tokens))
 
     def _tokens(self, prompt: str | list[int], body: CompletionBody | ChatBody) -> list[int]:

@@ -1,35 +1,39 @@
 """A checkpoint's tokenizer and chat template."""
 
-import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
-
-import tokenizers
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from disagg_server.core.errors import StartupError
-from disagg_server.worker.cpu.config import read_json
-from disagg_server.worker.engine import RequestError
+from disagg_server.tokenizer.files import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, read_json
+
+
+class TemplateFailed(Exception):
+    """The model has no chat template, or it could not render these messages."""
 
 
 class HubTokenizer:
+    """May be called from any thread."""
+
     def __init__(self, folder: Path) -> None:
-        self._tokenizer = _load(folder / "tokenizer.json")
-        path = folder / "tokenizer_config.json"
+        from disagg_server.tokenizer.jinja import sandbox
+
+        self._tokenizer = _load(folder / TOKENIZER)
+        path = folder / TOKENIZER_CONFIG
         config = read_json(path, dict[str, Any]) if path.is_file() else {}
         self._special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
+            name: token.get("content") if isinstance(token, dict) else token
             for name, token in config.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        self._jinja = _environment()
+        self._jinja = sandbox()
         try:
-            source = _template_source(folder, config)
-            self._template = self._jinja.from_string(source) if source else None
-        except (OSError, ValueError, TemplateError) as error:
+            self._templates = {
+                name: self._jinja.from_string(source)
+                for name, source in _template_sources(folder, config).items()
+                if source and name in ("default", "tool_use")
+            }
+        except Exception as error:  # the config may hold anything in a template's place
             raise StartupError(f"cannot use the chat template in {folder}: {error}") from error
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -50,16 +54,21 @@ class HubTokenizer:
     ) -> str:
         given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         defaults = {"tools": None, "documents": None, **self._special_tokens}
+        own = self._templates.get("default")
+        if variables.get("tools") is not None:
+            own = self._templates.get("tool_use", own)
         try:
-            compiled = self._template if template is None else self._jinja.from_string(template)
+            compiled = own if template is None else self._jinja.from_string(template)
             if compiled:
                 return compiled.render({**defaults, **variables, **given})
         except Exception as error:  # a template is a program, and can fail in any way
-            raise RequestError(f"the chat template failed: {error}", param="messages") from error
-        raise RequestError("this model has no chat template; use /v1/completions")
+            raise TemplateFailed(f"the chat template failed: {error}") from error
+        raise TemplateFailed("this model has no chat template; use /v1/completions")
 
 
 def _load(path: Path) -> Any:
+    import tokenizers
+
     try:
         tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
         if hasattr(tokenizer, "compile"):  # from 1.0, only a compiled tokenizer can encode
@@ -72,28 +81,10 @@ def _load(path: Path) -> Any:
     return tokenizer
 
 
-def _template_source(folder: Path, config: Mapping[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text(encoding="utf-8-sig")
-    source: str | list[dict[str, str]] | None = config.get("chat_template")
+def _template_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str | None]:
+    if (path := folder / CHAT_TEMPLATE).is_file():
+        return {"default": path.read_text(encoding="utf-8-sig")}
+    source = config.get("chat_template")
     if isinstance(source, list):
-        return {item.get("name"): item.get("template") for item in source}.get("default")
-    return source
-
-
-def _environment() -> ImmutableSandboxedEnvironment:
-    """The dialect of Jinja that Hub templates are written for."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    def tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = tojson
-    environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-    return environment
+        return {item.get("name"): item.get("template") for item in source}
+    return {"default": source}
