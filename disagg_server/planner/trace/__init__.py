@@ -1,0 +1,1 @@
+"""Request traces: Mooncake JSONL and Azure CSV, however they were saved."""

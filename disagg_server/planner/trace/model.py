@@ -1,0 +1,46 @@
+"""A trace, once it is read."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from disagg_server.core.errors import StartupError
+
+
+class TraceError(StartupError):
+    """The trace cannot be used."""
+
+
+class TraceRequest(NamedTuple):
+    arrival: float  # seconds after the first request
+    prompt_tokens: int
+    output_tokens: int
+    # An id stands for its block and all before it. Empty if the trace does not tell.
+    blocks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trace:
+    requests: tuple[TraceRequest, ...]  # in order of arrival
+    tokens_per_block: int = 512
+
+    @property
+    def duration(self) -> float:
+        return self.requests[-1].arrival
+
+    def part(self, start: int, stop: int) -> "Trace":
+        """Those requests, as a trace of their own."""
+        kept = self.requests[start:stop]
+        if not kept:
+            raise TraceError(f"that slice holds none of the {len(self.requests):,} requests")
+        moved = (each._replace(arrival=each.arrival - kept[0].arrival) for each in kept)
+        return replace(self, requests=tuple(moved))
+
+    def reusable_share(self) -> float:
+        """The share of prompt tokens that one cache of no limit would reuse."""
+        seen: set[int] = set()
+        reused = 0
+        for request in self.requests:
+            known = len(seen.intersection(request.blocks))
+            reused += min(known * self.tokens_per_block, request.prompt_tokens - 1)
+            seen.update(request.blocks)
+        return reused / sum(request.prompt_tokens for request in self.requests)

@@ -1,0 +1,145 @@
+"""From a file's bytes to rows of named values, which still have the file's spelling."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from disagg_server.planner.trace.model import TraceError
+
+TIME, PROMPT, OUTPUT, BLOCKS = "timestamp", "input_length", "output_length", "hash_ids"
+
+_REQUIRED = (TIME, PROMPT, OUTPUT)
+_COLUMNS = {
+    "timestamp": TIME,
+    "inputlength": PROMPT,
+    "contexttokens": PROMPT,
+    "outputlength": OUTPUT,
+    "generatedtokens": OUTPUT,
+    "hashids": BLOCKS,
+}
+_AZURE_NAMES = {TIME: "TIMESTAMP", PROMPT: "ContextTokens", OUTPUT: "GeneratedTokens"}
+_DELIMITERS = ",;\t|"
+_MAX_TITLE_LINES = 50
+_COMMENTS = r"(?:\s|\ufeff|(?:#|//|```).*)*+"
+
+
+class Row(NamedTuple):
+    line: int
+    values: dict[str, object]
+
+
+def read_rows(data: bytes) -> tuple[list[Row], bool]:
+    """The rows, and whether they have Mooncake's names, and so its unit of time."""
+    text = _decode(data)
+    if re.match(_COMMENTS + r"(\[\s*)?\{", text):
+        return list(_json_rows(text)), True
+    return _table_rows(text)
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise TraceError("is a workbook or an archive. Save it as CSV, or unpack it.")
+    # What cannot be decoded is harmless in a title, and in a value it fails with its line.
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+
+
+def _columns(names: Iterable[str]) -> list[str | None]:
+    return [_COLUMNS.get(re.sub(r"[^a-z0-9]", "", name.lower())) for name in names]
+
+
+def _check_distinct(columns: Sequence[str | None], line: int) -> None:
+    for column in filter(None, columns):
+        if columns.count(column) > 1:
+            raise TraceError(f"line {line}: has {column} twice. Remove one.")
+
+
+class _Pairs(list[tuple[str, object]]):
+    """A JSON object that keeps a repeated key, for us to refuse."""
+
+
+def _json_rows(text: str) -> Iterator[Row]:
+    """One object a line; also spread over lines, or as the items of one array."""
+    decoder = json.JSONDecoder(object_pairs_hook=_Pairs)
+    gap = re.compile(rf"(?:{_COMMENTS}[\[\],])*+{_COMMENTS}")
+    line, start, end = 1, 0, 0
+    while (found := gap.match(text, end)) and found.end() < len(text):
+        line += text.count("\n", start, found.end())
+        start = found.end()
+        try:
+            pairs, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            problem = error.msg if isinstance(error, json.JSONDecodeError) else "Too large"
+            raise TraceError(f"line {line}: is not valid JSON. {problem}.") from None
+        if not isinstance(pairs, _Pairs):
+            raise TraceError(f"line {line}: is not a JSON object.")
+        columns = _columns(name for name, _ in pairs)
+        _check_distinct(columns, line)
+        values = {key: value for key, (_, value) in zip(columns, pairs, strict=True) if key}
+        if missing := [column for column in _REQUIRED if column not in values]:
+            raise TraceError(f"line {line}: has no {missing[0]}.")
+        yield Row(line, values)
+
+
+def _table_rows(text: str) -> tuple[list[Row], bool]:
+    header_line, delimiter, header = _find_header(text)
+    columns = _columns(header)
+    _check_distinct(columns, header_line)
+    rows = []
+    for line, cells in _records(text, delimiter, header_line):
+        if not any(cells) or cells[0].startswith(("#", "```")):
+            continue
+        if cells[columns.index(TIME) :][:1] == [header[columns.index(TIME)]]:
+            if _columns(cells) == columns:  # files that were joined
+                continue
+            raise TraceError(f"line {line}: is a header unlike that of line {header_line}.")
+        if any(cells[len(columns) :]) or any(columns[len(cells) :]):
+            raise TraceError(
+                f"line {line}: has {len(cells)} of the header's {len(columns)} columns."
+                if len(cells) < len(columns)
+                else f"line {line}: has more values than the header has columns. "
+                f"Put quotes around a value that holds {delimiter!r}."
+            )
+        rows.append(Row(line, {k: v for k, v in zip(columns, cells, strict=False) if k}))
+    return rows, "input" in header[columns.index(PROMPT)].lower()
+
+
+def _records(text: str, delimiter: str, skip: int) -> Iterator[tuple[int, list[str]]]:
+    lines = io.StringIO(text).readlines()[skip:]
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    line = skip + 1
+    try:
+        for cells in reader:
+            yield line, [cell.strip().strip("\ufeff\u200b") for cell in cells]
+            line = skip + reader.line_num + 1
+    except csv.Error:
+        raise TraceError(f"line {line}: is not CSV. Look for a quote that is left open.") from None
+
+
+def _find_header(text: str) -> tuple[int, str, list[str]]:
+    """Its line, its delimiter and its names. Whatever stands above it is a title."""
+    nearest: tuple[int, list[str]] = (0, list(_AZURE_NAMES.values()))
+    for line, content in enumerate(text.split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES], 1):
+        for delimiter in _DELIMITERS:
+            for _, names in _records(content[:10_000], delimiter, 0):
+                while names and not names[-1]:
+                    names.pop()
+                columns = _columns(names)
+                missing = [name for key, name in _AZURE_NAMES.items() if key not in columns]
+                if not missing:
+                    return line, delimiter, names
+                if len(missing) < len(nearest[1]):
+                    nearest = line, missing
+    if nearest[0]:
+        raise TraceError(f"line {nearest[0]}: the header has no {' and no '.join(nearest[1])}.")
+    raise TraceError(
+        f"is neither Mooncake JSONL, with {TIME}, {PROMPT}, {OUTPUT} and {BLOCKS} on each line, "
+        f"nor Azure CSV, with the columns {', '.join(_AZURE_NAMES.values())}."
+    )
