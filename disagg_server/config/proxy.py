@@ -20,6 +20,9 @@ class ProxySettings(Block):
     heartbeat_interval: Seconds = 15
     kv_lease_duration: Seconds = 30
     max_handoffs: Size = 1024
+    hold_prefills: bool = True
+    overflow_prefills: bool = False
+    max_index_blocks: Size = 1 << 20
     relay_paths: tuple[Annotated[str, Field(pattern=r"^(/[\w.-]+)+$")], ...] = (
         "/tokenize",
         "/detokenize",

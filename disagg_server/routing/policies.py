@@ -1,16 +1,18 @@
-"""Routing policies: each picks one worker for a request, at once and with no I/O."""
+"""Routing policies: each picks one worker for a query, at once and with no I/O."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Protocol
 
-from disagg_server.config.models import Router
-from disagg_server.core.request import Request
+from xxhash import xxh3_64_intdigest
+
+from disagg_server.routing.query import Query
 from disagg_server.routing.worker import Worker
 
 
 class Policy(Protocol):
-    def pick(self, request: Request, candidates: Sequence[Worker]) -> Worker:
+    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
         """`candidates` is never empty."""
 
 
@@ -18,25 +20,78 @@ class RoundRobin:
     def __init__(self) -> None:
         self._turn = -1
 
-    def pick(self, request: Request, candidates: Sequence[Worker]) -> Worker:
+    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
         self._turn += 1
         return candidates[self._turn % len(candidates)]
 
 
+class Cheapest:
+    """Picks the candidate with the lowest cost. Ties take turns."""
+
+    def __init__(self) -> None:
+        self._turn = -1
+
+    def __call__(self, candidates: Sequence[Worker], costs: Sequence[float]) -> Worker:
+        least = min(costs)
+        ties = [worker for worker, cost in zip(candidates, costs, strict=True) if cost == least]
+        self._turn += 1
+        return ties[self._turn % len(ties)]
+
+
 class LoadBalancing:
-    """The least loaded worker, by requests or by prompt length. Ties take turns."""
+    """The least loaded worker, by requests or by prompt length."""
 
     def __init__(self, use_tokens: bool = False) -> None:
         self._load = attrgetter("bytes_in_flight" if use_tokens else "in_flight")
-        self._ties = RoundRobin()
+        self._cheapest = Cheapest()
 
-    def pick(self, request: Request, candidates: Sequence[Worker]) -> Worker:
-        load = self._load
-        least = min(map(load, candidates))
-        return self._ties.pick(request, [found for found in candidates if load(found) == least])
+    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+        return self._cheapest(candidates, list(map(self._load, candidates)))
 
 
-def make_policy(router: Router) -> Policy:
-    if router.type == "round_robin":
-        return RoundRobin()
-    return LoadBalancing(use_tokens=bool(router.args.get("use_tokens")))
+class CacheAwareGeneration:
+    """Fewest requests, since they set the speed of decoding, but a hit is worth a few of them."""
+
+    def __init__(self) -> None:
+        self._cheapest = Cheapest()
+
+    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+        loads = [worker.in_flight for worker in candidates]
+        per_token = (4 + min(loads) / 4) / max(query.tokens, 1)
+        hit = query.hits().get
+        costs = [worker.in_flight - per_token * hit(worker, 0) for worker in candidates]
+        return self._cheapest(candidates, costs)
+
+
+class Conversation:
+    """A conversation stays on its worker. It is known by its id, or else by its prefix."""
+
+    def __init__(
+        self, match_threshold: float = 0.75, hash_skip_count: int = 0, max_sessions: int = 100_000
+    ) -> None:
+        self._threshold = match_threshold
+        self._skip = hash_skip_count
+        self._max_sessions = max_sessions
+        self._sessions: OrderedDict[int, Worker] = OrderedDict()  # least recently used first
+        self._balance = LoadBalancing(use_tokens=True)
+
+    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+        if query.conversation is None:
+            return self._balance.pick(query, self._holding(query, candidates) or candidates)
+        # Hashed, because a client decides how long an id is.
+        session = xxh3_64_intdigest(query.conversation.encode(errors="replace"))
+        worker = self._sessions.pop(session, None)
+        if worker is None or worker not in candidates:
+            worker = self._balance.pick(query, candidates)
+        self._sessions[session] = worker
+        if len(self._sessions) > self._max_sessions:
+            self._sessions.popitem(last=False)
+        return worker
+
+    def _holding(self, query: Query, candidates: Sequence[Worker]) -> list[Worker]:
+        hit = query.hits().get
+        best = max(hit(worker, 0) for worker in candidates)
+        # What every prompt starts with says nothing about which conversation this is.
+        if best <= self._skip or best - self._skip < self._threshold * (query.tokens - self._skip):
+            return []
+        return [worker for worker in candidates if hit(worker) == best]

@@ -1,32 +1,53 @@
 """The workers of one role, and the load that the proxy has put on each."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
 
 from disagg_server.core.address import Address
 from disagg_server.core.errors import ApiError
-from disagg_server.core.request import Request
+from disagg_server.routing.cache_view import CacheView, Claim
+from disagg_server.routing.index import PrefixIndex
 from disagg_server.routing.policies import Policy
+from disagg_server.routing.query import Query
 from disagg_server.routing.worker import Role, Worker
 
 
 class Lease:
     """A request's load on a worker, from its selection until its leg ends."""
 
-    __slots__ = ("_held", "_size", "worker")
+    __slots__ = (
+        "_pool",
+        "cached_tokens",
+        "claim",
+        "finished",
+        "hit",
+        "prompt_tokens",
+        "query",
+        "worker",
+    )
 
-    def __init__(self, worker: Worker, size: int) -> None:
+    def __init__(self, pool: "Pool", worker: Worker, query: Query) -> None:
         self.worker = worker
-        self._size = size
-        self._held = True
-        worker.in_flight += 1
-        worker.bytes_in_flight += size
+        self.query = query
+        self.hit = query.hit(worker)  # predicted, in tokens
+        self.finished = False
+        self.prompt_tokens: int | None = None
+        self.cached_tokens: int | None = None
+        self.claim: tuple[CacheView, Claim] | None = None
+        self._pool: Pool | None = pool
+
+    def finish(self, prompt_tokens: int | None = None, cached_tokens: int | None = None) -> None:
+        """The worker has computed the prompt, and these are the figures that it gave. Releases."""
+        if self._pool is not None:
+            self.finished = True
+            self.prompt_tokens, self.cached_tokens = prompt_tokens, cached_tokens
+            self.release()
 
     def release(self) -> None:
         """Safe to repeat."""
-        if self._held:
-            self._held = False
-            self.worker.in_flight -= 1
-            self.worker.bytes_in_flight -= self._size
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.discharge(self)
 
     def __enter__(self) -> Worker:
         return self.worker
@@ -35,31 +56,105 @@ class Lease:
         self.release()
 
 
+@dataclass(frozen=True, slots=True)
+class PoolOptions:
+    index: PrefixIndex | None = None
+    track_routed: bool = True  # index what is sent, beside what workers announce
+    max_in_flight: float = float("inf")  # a worker with this many is used only if all have
+
+
 class Pool:
-    def __init__(self, role: Role, urls: Iterable[str], policy: Policy) -> None:
+    def __init__(
+        self,
+        role: Role,
+        workers: Sequence[Worker],
+        policy: Policy,
+        options: PoolOptions | None = None,
+    ) -> None:
         self.role = role
-        self.workers = [Worker(Address.parse(url), role) for url in urls]
-        self._addresses = {worker.address for worker in self.workers}
+        self.workers = workers
+        self.options = options or PoolOptions()
+        self.index = self.options.index
+        self._addresses = {worker.address for worker in workers}
         self._policy = policy
 
-    def lease(
-        self, request: Request, failed: Set[Address], other_leg: Address | None = None
-    ) -> Lease:
-        """Pick a worker and charge it, with no `await` between.
+    @property
+    def holds(self) -> bool:
+        """Whether `request` may put a query in a queue."""
+        return False
 
-        While there is a choice, pass over workers that `failed` this request, and then over the
-        one that runs its other leg.
+    @property
+    def queued(self) -> int:
+        return 0
+
+    def lease(self, query: Query) -> Lease:
+        """Pick a worker and charge it, in one step."""
+        self.match(query)
+        return self.charge(self._policy.pick(query, self.candidates(query)), query)
+
+    def request(self, query: Query, grant: Callable[[Lease], object]) -> Callable[[], None] | None:
+        """As `lease`, but a pool with a queue may call `grant` later.
+
+        It then returns a function that takes the query out of the queue.
         """
-        candidates = self.workers
-        if not candidates:
-            raise ApiError(503, f"There is no {self.role} worker.")
-        if failed:
-            candidates = [
-                found for found in candidates if found.address not in failed
-            ] or candidates
-        if other_leg in self._addresses:
-            candidates = [found for found in candidates if found.address != other_leg] or candidates
-        return Lease(self._policy.pick(request, candidates), request.size)
+        grant(self.lease(query))
+        return None
 
     def has_other_than(self, failed: Set[Address]) -> bool:
         return not self._addresses <= failed
+
+    def forget(self, worker: Worker) -> None:
+        """Its connection failed, so it may come back with an empty cache."""
+        if self.index is not None:
+            self.index.clear(worker)
+
+    def match(self, query: Query) -> None:
+        if self.index is not None and query.prompt is not None:
+            query.matches = self.index.match(query.prompt)
+
+    def candidates(self, query: Query) -> Sequence[Worker]:
+        """While there is a choice, leave out the failed, the other leg's worker, and the full."""
+        workers = self.workers
+        if not workers:
+            raise ApiError(503, f"There is no {self.role} worker.")
+        if failed := query.failed:
+            workers = [found for found in workers if found.address not in failed] or workers
+        if query.other_leg in self._addresses:
+            workers = [found for found in workers if found.address != query.other_leg] or workers
+        if (limit := self.options.max_in_flight) < float("inf"):
+            workers = [found for found in workers if found.in_flight < limit] or workers
+        return workers
+
+    def charge(self, worker: Worker, query: Query) -> Lease:
+        """`query.matches` must be current."""
+        lease = Lease(self, worker, query)
+        worker.in_flight += 1
+        worker.bytes_in_flight += query.size
+        if self.index is not None and query.prompt is not None:
+            view = self.index.view(worker)
+            view.expect(query.prompt)
+            # At once, so that a prompt's siblings follow it instead of computing it again.
+            if self.role == "context" and self.options.track_routed:
+                lease.claim = view, view.claim(query.prompt, query.matches.get(worker, 0))
+        query.matches = {}  # a stream would keep it alive, and it can name every worker
+        return lease
+
+    def discharge(self, lease: Lease) -> None:
+        worker, prompt = lease.worker, lease.query.prompt
+        worker.in_flight -= 1
+        worker.bytes_in_flight -= lease.query.size
+        if self.index is None or prompt is None or not self.options.track_routed:
+            return
+        if lease.claim is not None:
+            view, claim = lease.claim
+            if not lease.finished:
+                view.withdraw(claim)
+                return
+        elif lease.finished:
+            # Only now, or a request could skip its prefill for KV that has not arrived yet.
+            view = self.index.view(worker)
+            claim = view.claim(prompt, self.index.match(prompt).get(worker, 0))
+        else:
+            return
+        if lease.prompt_tokens and lease.cached_tokens is not None:
+            view.learn(prompt, claim, lease.cached_tokens / lease.prompt_tokens)

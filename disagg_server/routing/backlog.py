@@ -1,0 +1,124 @@
+"""How much prefill each context worker has before it, and whether it has room for more.
+
+Holding a prompt back pays only if it would have queued at the worker, and a worker may compute
+several side by side, as one with data-parallel ranks does. So nothing is held until replies show
+prompts waiting for each other. `lanes` is then how many do not.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from disagg_server.routing.pool import Lease
+from disagg_server.routing.speed import PrefillSpeed
+from disagg_server.routing.worker import Worker
+
+# The next prompt is sent this long before a worker runs dry, and short ones can share a batch.
+_MIN_HORIZON, _MAX_HORIZON, _OVERHEADS_IN_HORIZON = 0.05, 0.5, 5
+_NOISE_SECONDS = 0.05
+# Requests between tries of one lane more. It doubles with each that fails.
+_FIRST_PROBE, _LAST_PROBE = 8, 512
+
+
+class _Sent(NamedTuple):
+    at: float
+    work: float
+    requests_ahead: int
+    work_ahead: float  # if the worker does one prompt at a time
+
+
+class _Line:
+    """One worker's prompts, in the order sent."""
+
+    __slots__ = ("head_work", "sent", "since", "work")
+
+    def __init__(self) -> None:
+        self.sent: dict[Lease, _Sent] = {}
+        self.work = 0.0
+        self.head_work = 0.0
+        self.since = 0.0  # when it last finished a prompt, or stopped being idle
+
+    def left(self, now: float) -> float:
+        if not self.sent:
+            return 0.0
+        late = now - self.since - self.head_work
+        # The later a reply is, the less we expect it soon. So a frozen worker repels prompts.
+        return self.work - self.head_work + (late / 2 if late > 0 else -late)
+
+
+class Backlog:
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self.speed = PrefillSpeed()
+        self.lanes: int | None = None
+        self.horizon = _MIN_HORIZON
+        self._lines = {worker: _Line() for worker in workers}
+        self._probe_every = self._until_probe = _FIRST_PROBE
+
+    def waits(self, workers: Sequence[Worker], now: float) -> list[float]:
+        """For each, the seconds until it could start a prompt. Up to `horizon`, it has room."""
+        lines, lanes = self._lines, self.lanes
+        waits = [lines[worker].left(now) if worker.in_flight else 0.0 for worker in workers]
+        if lanes is None or lanes == 1:
+            return waits
+        return [
+            min(wait / lanes, self.horizon) if worker.in_flight < lanes else wait / lanes
+            for worker, wait in zip(workers, waits, strict=True)
+        ]
+
+    def next_room(self, now: float) -> float | None:
+        """When a worker will next have room, if that needs no reply."""
+        slack = self.horizon * (self.lanes or 1)
+        times = [
+            line.since + line.work - slack
+            for line in self._lines.values()
+            if line.sent and line.work - line.head_work < slack
+        ]
+        return min((when for when in times if when > now), default=None)
+
+    def probe_due(self) -> bool:
+        """Whether to send a prompt to a worker with no room, in case it has a lane more."""
+        if self._until_probe > 0:
+            return False
+        self._until_probe = self._probe_every
+        self._probe_every = min(2 * self._probe_every, _LAST_PROBE)
+        return True
+
+    def add(self, lease: Lease, now: float) -> None:
+        line, work = self._lines[lease.worker], self.speed.work(lease.query.tokens, lease.hit)
+        sent = _Sent(now, work, len(line.sent), line.left(now))
+        if not line.sent:
+            line.since, line.head_work, line.work = now, work, 0.0
+        line.sent[lease] = sent
+        line.work += work
+        self._until_probe -= 1
+
+    def remove(self, lease: Lease, now: float) -> None:
+        line = self._lines[lease.worker]
+        was_head = next(iter(line.sent)) is lease
+        sent = line.sent.pop(lease)
+        line.work -= sent.work
+        if was_head and line.sent:
+            line.since, line.head_work = now, next(iter(line.sent.values())).work
+        if lease.finished:
+            self._learn(lease, sent, now - sent.at)
+
+    def _learn(self, lease: Lease, sent: _Sent, seconds: float) -> None:
+        speed, tokens, cached = self.speed, lease.query.tokens, lease.hit
+        if lease.prompt_tokens and lease.cached_tokens is not None:
+            tokens, cached = lease.prompt_tokens, min(lease.cached_tokens, lease.prompt_tokens)
+
+        alone = speed.overhead + speed.work(tokens, cached)
+        if not sent.requests_ahead or (self.lanes == 1 and sent.work_ahead <= self.horizon):
+            # Behind another prompt, only a long one says more about speed than about that wait.
+            if not sent.requests_ahead or alone > 10 * self.horizon:
+                speed.observe(tokens, cached, max(seconds - sent.work_ahead, 0))
+                horizon = _OVERHEADS_IN_HORIZON * speed.overhead
+                self.horizon = min(max(horizon, _MIN_HORIZON), _MAX_HORIZON)
+        elif speed.samples and sent.work_ahead > (noise := _NOISE_SECONDS + alone / 2):
+            ahead, lanes = sent.requests_ahead, self.lanes
+            if seconds - alone > noise:
+                if lanes is None or ahead < lanes:
+                    self.lanes = ahead if lanes is None else (ahead + lanes) // 2
+                    self._probe_every = self._until_probe = _FIRST_PROBE
+            elif lanes is not None and ahead >= lanes and seconds - alone < noise / 2:
+                self.lanes = lanes + 1
+                self._probe_every, self._until_probe = _FIRST_PROBE, 0

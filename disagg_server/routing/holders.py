@@ -1,0 +1,52 @@
+"""Which workers hold each block, as a bit for each worker, so that one walk matches them all."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+# A dict of a million keys takes tens of milliseconds to grow. Many small ones never pause.
+_SHARD_MASK = 255
+
+
+class Holders:
+    def __init__(self) -> None:
+        self._shards: list[dict[int, int]] = [{} for _ in range(_SHARD_MASK + 1)]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._shards))
+
+    def add(self, keys: Iterable[int], bit: int) -> list[int]:
+        """Returns the keys that the worker did not hold already."""
+        shards, added = self._shards, []
+        for key in keys:
+            shard = shards[key & _SHARD_MASK]
+            held = shard.get(key)
+            if held is None:
+                shard[key] = bit  # the one object, where `0 | bit` would be a copy for every key
+            elif held & bit:
+                continue
+            else:
+                shard[key] = held | bit
+            added.append(key)
+        return added
+
+    def remove(self, keys: Iterable[int], bit: int) -> None:
+        shards = self._shards
+        for key in keys:
+            shard = shards[key & _SHARD_MASK]
+            held = shard.pop(key, bit)
+            if held != bit:
+                shard[key] = held & ~bit
+
+    def depths(self, keys: Sequence[int], bits: int) -> Iterator[tuple[int, int]]:
+        """Groups of those workers, each with how many leading keys it holds, if any."""
+        shards, last = self._shards, None
+        for depth, key in enumerate(keys):
+            held = shards[key & _SHARD_MASK].get(key, 0)
+            if held is not last:
+                last = held
+                if depth and (stopped := bits & ~held):
+                    yield stopped, depth
+                bits &= held
+                if not bits:
+                    return
+        if keys:
+            yield bits, len(keys)

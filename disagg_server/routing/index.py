@@ -1,0 +1,81 @@
+"""The prefix index of one pool: how much of a prompt each worker is believed to hold."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from disagg_server.core.kv_events import KvEvent, Removed, Stored
+from disagg_server.routing.cache_view import CacheView
+from disagg_server.routing.holders import Holders
+from disagg_server.routing.prompt import Prompt
+from disagg_server.routing.worker import Worker
+
+# A view's own dicts take milliseconds to grow beyond this.
+_MAX_WORKER_BLOCKS = 1 << 17
+_PURGE_STEP = 2048
+
+
+class PrefixIndex:
+    def __init__(self, workers: Sequence[Worker], block_tokens: int, max_blocks: int) -> None:
+        self._block_tokens = block_tokens
+        self._worker_blocks = min(max_blocks // max(len(workers), 1), _MAX_WORKER_BLOCKS)
+        self._holders = Holders()
+        self._views: dict[Worker, CacheView] = {}
+        self._workers: dict[int, Worker] = {}  # by the length of each one's bit
+        self._live_bits = 0
+        # Clearing a worker gives it a new bit at once. The old bit is purged a step at a time.
+        self._retired: deque[tuple[int, Iterator[int]]] = deque()
+        self._retired_bits = 0
+        for worker in workers:
+            self._new_view(worker)
+
+    def __len__(self) -> int:
+        """Blocks, each counted once for every worker that holds it."""
+        return sum(map(len, self._views.values()))
+
+    def view(self, worker: Worker) -> CacheView:
+        self._purge()
+        return self._views[worker]
+
+    def match(self, prompt: Prompt) -> dict[Worker, int]:
+        """How many leading blocks each worker holds. Those that hold none are left out."""
+        found, workers = {}, self._workers
+        for bits, depth in self._holders.depths(prompt.keys, self._live_bits):
+            digits = bin(bits)
+            at = digits.find("1")
+            while at >= 0:
+                found[workers[len(digits) - at]] = depth
+                at = digits.find("1", at + 1)
+        return found
+
+    def apply(self, worker: Worker, event: KvEvent) -> None:
+        if isinstance(event, Stored):
+            self.view(worker).store(event)
+        elif isinstance(event, Removed):
+            self.view(worker).remove(event)
+        else:
+            self.clear(worker)
+
+    def clear(self, worker: Worker) -> None:
+        view = self.view(worker)
+        if len(view):
+            self._live_bits &= ~view.bit
+            self._retired_bits |= view.bit
+            self._retired.append((view.bit, view.retire()))
+            self._new_view(worker)
+
+    def _new_view(self, worker: Worker) -> None:
+        taken = self._live_bits | self._retired_bits
+        bit = ~taken & (taken + 1)
+        self._live_bits |= bit
+        self._workers[bit.bit_length()] = worker
+        self._views[worker] = CacheView(self._holders, bit, self._worker_blocks, self._block_tokens)
+
+    def _purge(self) -> None:
+        if self._retired:
+            bit, keys = self._retired[0]
+            step = list(islice(keys, _PURGE_STEP))
+            self._holders.remove(step, bit)
+            if len(step) < _PURGE_STEP:
+                self._retired.popleft()
+                self._retired_bits &= ~bit

@@ -1,0 +1,176 @@
+"""The context pool of `kv_cache_aware`: which prompt goes next, and where.
+
+Where: to the worker that would finish it first, with the time that a cache hit saves counted
+several times over, because that time is saved for everyone queued behind as well.
+When: only once that worker has room. Until then prompts wait here, where a short one can pass a
+long one and the choice of worker can still change.
+"""
+
+from bisect import insort
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+from disagg_server.routing.backlog import Backlog
+from disagg_server.routing.clock import Clock, Timer
+from disagg_server.routing.policies import Cheapest
+from disagg_server.routing.pool import Lease, Pool, PoolOptions
+from disagg_server.routing.query import Query
+from disagg_server.routing.worker import Worker
+
+_HIT_WEIGHT = 4
+# A prompt ranks as if it had arrived this many times its own work later, up to a limit. Only
+# prompts that arrive within that handicap can pass it, so none starves.
+_HANDICAP, _MAX_HANDICAP_SECONDS = 5, 20.0
+# Whatever its hit, a worker is passed over at this many requests beyond twice the idlest's.
+_HOT_SPOT = 16
+# Bounds on the work of one pass over the queue.
+_MAX_COMPARISONS, _MIN_LOOKAHEAD, _MAX_LOOKAHEAD = 2048, 2, 32
+_TIMER_SLACK = 0.002
+
+
+class EarliestPrefill:
+    def __init__(self, backlog: Backlog, clock: Clock) -> None:
+        self._backlog = backlog
+        self._clock = clock
+        self._cheapest = Cheapest()
+        # During a pass over the queue: what earlier prompts are waiting for.
+        self.promised_work: dict[Worker, float] = {}
+        self.promised_requests: Counter[Worker] = Counter()
+
+    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+        promised = self.promised_requests.get
+        loads = [worker.in_flight + promised(worker, 0) for worker in candidates]
+        limit = _HOT_SPOT + 2 * min(loads)
+        if max(loads) >= limit:
+            candidates = [w for w, load in zip(candidates, loads, strict=True) if load < limit]
+
+        work, tokens, hits = self._backlog.speed.work, query.tokens, query.hits()
+        cold = work(tokens, 0)
+        bonus = {hit: _HIT_WEIGHT * (cold - work(tokens, hit)) for hit in {0, *hits.values()}}
+        waits, queued = self._backlog.waits(candidates, self._clock.time()), self.promised_work.get
+        costs = [
+            wait + queued(worker, 0.0) - bonus[hits.get(worker, 0)]
+            for worker, wait in zip(candidates, waits, strict=True)
+        ]
+        return self._cheapest(candidates, costs)
+
+
+@dataclass(eq=False, slots=True)
+class _Waiter:
+    rank: float
+    work: float
+    query: Query
+    grant: Callable[[Lease], object]
+    matched_at: int  # the pool's count of charges when `query.matches` was made
+
+
+class PrefillPool(Pool):
+    def __init__(
+        self, workers: Sequence[Worker], options: PoolOptions, clock: Clock, *, hold: bool = True
+    ) -> None:
+        self.backlog = Backlog(workers)
+        self._rule = EarliestPrefill(self.backlog, clock)
+        super().__init__("context", workers, self._rule, options)
+        self._clock = clock
+        self._hold = hold
+        self._queue: list[_Waiter] = []
+        self._charges = 0
+        self._timer: Timer | None = None
+        self._dispatching = False
+        lookahead = _MAX_COMPARISONS // max(len(workers), 1)
+        self._lookahead = min(max(lookahead, _MIN_LOOKAHEAD), _MAX_LOOKAHEAD)
+
+    @property
+    def holds(self) -> bool:
+        return self._hold and self.backlog.lanes is not None
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    def request(self, query: Query, grant: Callable[[Lease], object]) -> Callable[[], None] | None:
+        if not self.holds:
+            return super().request(query, grant)
+        rank, work = self._rank(query)
+        waiter = _Waiter(rank, work, query, grant, self._charges)
+        insort(self._queue, waiter, key=attrgetter("rank"))
+        self._dispatch()
+        return (lambda: self._withdraw(waiter)) if waiter in self._queue else None
+
+    def expected_seconds(self, query: Query) -> float:
+        """Until this prompt's prefill would end, if it came now."""
+        rank, work = self._rank(query)
+        ahead = sum(waiter.work for waiter in self._queue if waiter.rank <= rank)
+        wait = min(self.backlog.waits(self.workers, self._clock.time()), default=0.0)
+        return wait + ahead / (len(self.workers) * (self.backlog.lanes or 1)) + work
+
+    def charge(self, worker: Worker, query: Query) -> Lease:
+        lease = super().charge(worker, query)
+        self._charges += 1
+        self.backlog.add(lease, self._clock.time())
+        return lease
+
+    def discharge(self, lease: Lease) -> None:
+        super().discharge(lease)
+        self.backlog.remove(lease, self._clock.time())
+        if self._queue:
+            self._dispatch()
+
+    def _rank(self, query: Query) -> tuple[float, float]:
+        self.match(query)
+        work = self.backlog.speed.work(query.tokens, max(query.hits().values(), default=0))
+        return self._clock.time() + min(_HANDICAP * work, _MAX_HANDICAP_SECONDS), work
+
+    def _withdraw(self, waiter: _Waiter) -> None:
+        if waiter in self._queue:
+            self._queue.remove(waiter)
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        if self._dispatching:  # a grant may end a lease
+            return
+        self._dispatching = True
+        try:
+            while self._queue and (found := self._next()):
+                waiter, worker = found
+                self._queue.remove(waiter)
+                waiter.grant(self.charge(worker, waiter.query))
+        finally:
+            self._dispatching = False
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if self._queue:
+            # With no worker about to have room, look again anyway: a late reply changes the costs.
+            now = self._clock.time()
+            when = self.backlog.next_room(now) or now + 4 * self.backlog.horizon
+            self._timer = self._clock.call_at(when + _TIMER_SLACK, self._dispatch)
+
+    def _next(self) -> tuple[_Waiter, Worker] | None:
+        """The first prompt in the queue whose best worker has room."""
+        backlog, rule = self.backlog, self._rule
+        waits = backlog.waits(self.workers, self._clock.time())
+        roomy = {w for w, wait in zip(self.workers, waits, strict=True) if wait <= backlog.horizon}
+        if not roomy:
+            return (self._queue[0], self._place(self._queue[0])) if backlog.probe_due() else None
+        try:
+            for waiter in self._queue[: self._lookahead]:
+                worker = rule.pick(waiter.query, self.candidates(waiter.query))
+                if worker in roomy and waiter.matched_at != self._charges:
+                    worker = self._place(waiter)
+                if worker in roomy:
+                    return waiter, worker
+                rule.promised_work[worker] = rule.promised_work.get(worker, 0.0) + waiter.work
+                rule.promised_requests[worker] += 1
+        finally:
+            rule.promised_work.clear()
+            rule.promised_requests.clear()
+        return None
+
+    def _place(self, waiter: _Waiter) -> Worker:
+        """Pick on the index as it is now: a sibling may have been sent while this one waited."""
+        self.match(waiter.query)
+        waiter.matched_at = self._charges
+        return self._rule.pick(waiter.query, self.candidates(waiter.query))

@@ -1,0 +1,71 @@
+"""A prompt as routing sees it: a key for each block, which stands for all that is before it too."""
+
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import msgspec
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+# Only this much of a prompt is indexed, which bounds what one prompt can cost the event loop.
+MAX_BLOCKS = 4096
+
+# Text is cut finely at first, so that even a short chat has blocks, and then coarsely, for speed.
+_FINE_BYTES, _FINE_BLOCKS, _COARSE_BYTES = 64, 64, 256
+_FINE_END = _FINE_BYTES * _FINE_BLOCKS
+MAX_BYTES = _FINE_END + (MAX_BLOCKS - _FINE_BLOCKS) * _COARSE_BYTES
+
+
+def root_key(model: str | None = None, salt: str | None = None, adapter: bytes = b"") -> int:
+    """What a prompt's keys start from. `model` is None for the workers' base model."""
+    return xxh3_64_intdigest(repr((model, salt, adapter)).encode()) >> 1
+
+
+def block_hashes(tokens: Iterable[int], block_tokens: int) -> list[int]:
+    """One for each whole block. Python's hash of a tuple of integers is the same in any process."""
+    return list(map(hash, zip(*[iter(tokens)] * block_tokens, strict=False)))
+
+
+def chain(parent: int, hashes: Iterable[int]) -> list[int]:
+    return [parent := hash((parent, block)) for block in hashes]
+
+
+class Prompt(msgspec.Struct, frozen=True, gc=False):
+    keys: Sequence[int]
+    tokens: int  # an estimate, for text
+    block_tokens: int = 0  # 0 for text
+    root: int = 0
+    hashes: Sequence[int] = ()  # of each block of tokens alone
+    text_bytes: int = 0
+
+    @classmethod
+    def of_blocks(
+        cls, hashes: Sequence[int], block_tokens: int, tokens: int, root: int | None = None
+    ) -> Self:
+        """From `block_hashes`, or from any ids that are equal where blocks are, as in a trace."""
+        root = root_key() if root is None else root
+        hashes = hashes[:MAX_BLOCKS]
+        return cls(chain(root, hashes), tokens, block_tokens, root, hashes)
+
+    @classmethod
+    def of_text(cls, head: bytes | memoryview, size: int, tokens: int, root: int) -> Self:
+        """`head` is the start of a text of `size` bytes."""
+        head = memoryview(head)[:MAX_BYTES]
+        fine_end = min(len(head), _FINE_END)
+        ends = [
+            *range(_FINE_BYTES, fine_end + 1, _FINE_BYTES),
+            *range(_FINE_END + _COARSE_BYTES, len(head) + 1, _COARSE_BYTES),
+        ]
+        state, start, keys = xxh3_64(seed=root), 0, []
+        for end in ends:
+            state.update(head[start:end])
+            keys.append(state.intdigest() >> 1)
+            start = end
+        return cls(keys, tokens, root=root, text_bytes=size)
+
+    def tokens_in(self, blocks: int) -> int:
+        """How many tokens the first `blocks` hold. A worker always computes the last token."""
+        if self.block_tokens:
+            return min(blocks * self.block_tokens, self.tokens - 1)
+        coarse = max(blocks - _FINE_BLOCKS, 0)
+        size = (blocks - coarse) * _FINE_BYTES + coarse * _COARSE_BYTES
+        return min(size * self.tokens // max(self.text_bytes, 1), self.tokens - 1)

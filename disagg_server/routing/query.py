@@ -1,0 +1,35 @@
+"""What routing is told about one leg of a request."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+
+from disagg_server.core.address import Address
+from disagg_server.routing.prompt import Prompt
+from disagg_server.routing.worker import Worker
+
+
+@dataclass(slots=True)
+class Query:
+    size: int  # bytes of the request
+    prompt: Prompt | None = None  # only where some policy needs it
+    conversation: str | None = None
+    failed: Set[Address] = frozenset()  # workers that have failed this request
+    other_leg: Address | None = None
+    # Filled in by a pool that has an index: the leading blocks that each worker holds.
+    matches: Mapping[Worker, int] = field(default_factory=dict)
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt.tokens if self.prompt else self.size // 4
+
+    def hit(self, worker: Worker) -> int:
+        """The prompt tokens that this worker is believed to hold."""
+        blocks = self.matches.get(worker)
+        return self.prompt.tokens_in(blocks) if blocks and self.prompt else 0
+
+    def hits(self) -> dict[Worker, int]:
+        """`hit` for every worker that has one."""
+        if self.prompt is None:
+            return {}
+        tokens = {blocks: self.prompt.tokens_in(blocks) for blocks in set(self.matches.values())}
+        return {worker: tokens[blocks] for worker, blocks in self.matches.items()}

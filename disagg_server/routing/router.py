@@ -1,0 +1,100 @@
+"""Both pools as a config describes them, and the decision whether a prompt needs a context leg."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import gcd
+from typing import NamedTuple
+
+from disagg_server.config.models import Config, Section
+from disagg_server.core.address import Address
+from disagg_server.routing import policies
+from disagg_server.routing.clock import Clock
+from disagg_server.routing.index import PrefixIndex
+from disagg_server.routing.pool import Lease, Pool, PoolOptions
+from disagg_server.routing.prefill_pool import PrefillPool
+from disagg_server.routing.query import Query
+from disagg_server.routing.worker import Role, Worker
+
+INDEXED = ("kv_cache_aware", "conversation")
+
+_BLOCK_TOKENS = 32
+_MAX_BATCH_SIZE = 64
+_CONVERSATION_ARGS = ("match_threshold", "hash_skip_count", "max_sessions")
+# A prefill on a generation worker stalls its streams, so it must save this, and its own time.
+_MIN_OVERFLOW_GAIN_SECONDS = 0.5
+
+
+class Reservation(NamedTuple):
+    lease: Lease
+    skip_prefill: str | None  # why the generation worker should compute the prompt itself
+
+
+class Router:
+    def __init__(self, config: Config, context: Pool, generation: Pool, clock: Clock) -> None:
+        self.context = context
+        self.generation = generation
+        self.skipped: Counter[str] = Counter()  # prefills, by reason
+        conditional = config.conditional_disagg_config
+        self._max_local = conditional.max_local_prefill_length if conditional else None
+        self._overflow = config.proxy.overflow_prefills
+        self.reserves = self._max_local is not None or self._overflow
+        self._clock = clock
+        self._prefilling_until: dict[Worker, float] = {}
+
+    def reserve(self, query: Query) -> Reservation:
+        """Where `reserves` is set: pick the generation worker first, then decide on prefill."""
+        lease = self.generation.lease(query)
+        reason = None
+        if self._max_local is not None and 0 < lease.hit >= query.tokens - self._max_local:
+            reason = "cached"
+        elif self._overflow and self._overflows(lease):
+            reason = "overflow"
+        if reason:
+            self.skipped[reason] += 1
+        return Reservation(lease, reason)
+
+    def _overflows(self, lease: Lease) -> bool:
+        context, query = self.context, lease.query
+        if not isinstance(context, PrefillPool) or context.backlog.lanes is None:
+            return False
+        now = self._clock.time()
+        start = max(self._prefilling_until.get(lease.worker, 0.0), now)
+        local = start - now + context.backlog.speed.work(query.tokens, lease.hit)
+        remote = context.expected_seconds(Query(query.size, query.prompt))
+        if remote - local < max(local, _MIN_OVERFLOW_GAIN_SECONDS):
+            return False
+        self._prefilling_until[lease.worker] = now + local
+        return True
+
+
+def block_tokens(config: Config) -> int:
+    """One size serves both pools, so that a prompt is hashed once. Workers' sizes may differ."""
+    sections = (config.context, config.generation)
+    sizes = [
+        s.router.args.get("tokens_per_block", _BLOCK_TOKENS)
+        for s in sections
+        if s.router.type == "kv_cache_aware"
+    ]
+    return gcd(*sizes) or _BLOCK_TOKENS
+
+
+def make_pool(
+    config: Config, role: Role, urls: Sequence[str], clock: Clock, block_size: int | None = None
+) -> Pool:
+    section: Section = getattr(config, role)
+    kind, args = section.router.type, section.router.args
+    workers = [Worker(Address.parse(url), role) for url in urls]
+    if kind == "round_robin":
+        return Pool(role, workers, policies.RoundRobin())
+    if kind == "load_balancing":
+        return Pool(role, workers, policies.LoadBalancing(bool(args.get("use_tokens"))))
+
+    index = PrefixIndex(workers, block_size or block_tokens(config), config.proxy.max_index_blocks)
+    if kind == "conversation":
+        given = {name: args[name] for name in _CONVERSATION_ARGS if name in args}
+        return Pool(role, workers, policies.Conversation(**given), PoolOptions(index))
+    cap = args.get("load_cap", float("inf")) * args.get("max_batch_size", _MAX_BATCH_SIZE)
+    options = PoolOptions(index, args.get("track_routed_blocks", True), cap)
+    if role == "context":
+        return PrefillPool(workers, options, clock, hold=config.proxy.hold_prefills)
+    return Pool(role, workers, policies.CacheAwareGeneration(), options)
