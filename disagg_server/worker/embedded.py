@@ -7,6 +7,7 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import asdict, dataclass
 
 from disagg_server.worker.engine import (
+    CacheEvent,
     Delta,
     EngineInfo,
     FinishReason,
@@ -15,6 +16,7 @@ from disagg_server.worker.engine import (
     RequestError,
     Token,
 )
+from disagg_server.worker.event_buffer import EventBuffer
 from disagg_server.worker.leases import Leases, Prefilled
 from disagg_server.worker.model import Draw, Model
 from disagg_server.worker.prefix_cache import PrefixCache
@@ -113,8 +115,10 @@ class EmbeddedEngine:
         )
         cache_tokens = cache.max_tokens or model.info.default_cache_tokens
         timeout = settings.cache_transceiver_config.kv_transfer_timeout_ms / 1000
+        reuse = cache.enable_block_reuse
+        self._events = EventBuffer(cache.event_buffer_max_size if reuse else 0)
         self._cache = PrefixCache(
-            cache.tokens_per_block, cache_tokens if cache.enable_block_reuse else 0
+            cache.tokens_per_block, cache_tokens if reuse else 0, self._events.add
         )
         self._leases = Leases(max(cache_tokens, self.info.max_seq_len), timeout)
         self._transceiver = Transceiver(model.info, self._leases, timeout)
@@ -144,6 +148,9 @@ class EmbeddedEngine:
 
     def release(self, handoff: Handoff) -> None:
         self._leases.release(Ticket.of(handoff).lease)
+
+    def take_events(self) -> Sequence[CacheEvent]:
+        return self._events.take()
 
     def stats(self) -> Mapping[str, int | str]:
         return {

@@ -86,6 +86,33 @@ class EngineInfo:
     context_endpoint: str
 
 
+@dataclass(frozen=True, slots=True)
+class CacheCreated:
+    num_blocks: int
+
+
+@dataclass(frozen=True, slots=True)
+class BlocksStored:
+    parent_hash: int | None  # None: the blocks start a prompt
+    hashes: Sequence[int]  # unsigned, of 64 bits
+    tokens: Sequence[int]  # `tokens_per_block` for each hash
+    cache_salt: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class BlocksRemoved:
+    hashes: Sequence[int]
+
+
+CacheChange = CacheCreated | BlocksStored | BlocksRemoved
+
+
+@dataclass(frozen=True, slots=True)
+class CacheEvent:
+    id: int  # from 0; one that is skipped was dropped unread
+    change: CacheChange
+
+
 class Engine(Protocol):
     @property
     def info(self) -> EngineInfo: ...
@@ -95,6 +122,9 @@ class Engine(Protocol):
 
     def release(self, handoff: Handoff) -> None:
         """Free the KV cache of a hand-off that this engine made and nobody will claim."""
+
+    def take_events(self) -> Sequence[CacheEvent]:
+        """The changes to the prefix cache since the last call, oldest first."""
 
     def stats(self) -> Mapping[str, int | str]: ...
 

@@ -25,6 +25,7 @@ class KvCacheConfig(Struct, frozen=True):
     enable_block_reuse: bool = True
     tokens_per_block: Count = 32
     max_tokens: Count | None = None
+    event_buffer_max_size: Annotated[int, Meta(ge=0)] = 1024
 
 
 class CacheTransceiverConfig(Struct, frozen=True):

@@ -16,6 +16,7 @@ from disagg_server import __version__
 from disagg_server.listener import BACKLOG
 from disagg_server.worker.engine import Engine, Tokenizer
 from disagg_server.worker.http.completions import Completions
+from disagg_server.worker.http.kv_events import kv_cache_events
 from disagg_server.worker.settings import Settings
 
 KEEP_ALIVE_SECONDS = 75
@@ -46,6 +47,9 @@ def create_app(
     async def health(request: Request) -> Response:
         return Response()
 
+    async def events(request: Request) -> Response:
+        return kv_cache_events(engine)
+
     def get(path: str, content: Callable[[], object]) -> Route:
         async def endpoint(request: Request) -> Response:
             return JSONResponse(content())
@@ -60,6 +64,7 @@ def create_app(
         routes=[
             post("/v1/completions", chat=False),
             post("/v1/chat/completions", chat=True),
+            Route("/kv_cache_events", events, methods=["POST"]),
             Route("/health", health),
             get("/version", lambda: {"version": __version__}),
             get("/v1/models", lambda: {"object": "list", "data": [card]}),

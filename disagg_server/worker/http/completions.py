@@ -78,6 +78,9 @@ class Completions:
             try:
                 # No 200 before the first token, so that a failed KV transfer gets a status.
                 first = await anext(deltas)
+                if (handoff := first[1].handoff) is not None and _has_left(receive):
+                    self._engine.release(handoff)  # nobody will ever be told of this lease
+                    return
                 if job.body.stream:
                     await _stream(reply, first, deltas, send)
                     return
@@ -94,6 +97,17 @@ class Completions:
         async with aclosing(deltas):
             async for delta in deltas:
                 yield index, delta
+
+
+def _has_left(receive: Receive) -> bool:
+    """Without a turn of the event loop, in which the client could leave unseen."""
+    waiting = receive().__await__()
+    try:
+        next(waiting)
+    except StopIteration as done:
+        return bool(done.value["type"] == "http.disconnect")
+    waiting.close()
+    return False
 
 
 async def _stream(reply: Reply, first: tuple[int, TextDelta], rest: Deltas, send: Send) -> None:
