@@ -1,0 +1,20 @@
+"""What the two readers' HTTP requests have in common."""
+
+from contextlib import AbstractAsyncContextManager
+
+import httpx
+
+# What msgspec raises for bytes that are not what we asked it to decode.
+MALFORMED = (ValueError, RecursionError)
+# httpx lets some TLS errors through as they are.
+UNANSWERED = (httpx.HTTPError, OSError)
+
+
+def ask(
+    http: httpx.AsyncClient, method: str, url: str, seconds: float
+) -> AbstractAsyncContextManager[httpx.Response]:
+    # Every request through httpx costs the square of its pool's idle connections, so we leave
+    # none there. Only a TLS handshake is dearer.
+    headers = {} if url.startswith("https:") else {"Connection": "close"}
+    timeout = httpx.Timeout(seconds, connect=http.timeout.connect)
+    return http.stream(method, url, headers=headers, timeout=timeout)

@@ -1,0 +1,30 @@
+"""How often a reader asks, and how long it waits."""
+
+import asyncio
+import random
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """In seconds."""
+
+    busy: float = 0.05  # between polls while events flow
+    idle: float = 0.1  # between polls once they stop; also the first wait after a failure
+    quiet: float = 5.0  # between checks of a worker that has long been silent, or is down
+    rare: float = 30.0  # between checks of a worker that does not publish
+    read: float = 30.0  # for a worker's HTTP reply to begin or go on
+    connect: float = 5.0  # for a ZMQ publisher to appear
+    replay: float = 10.0  # for a whole replay
+    replay_silence: float = 2.0  # for its next message
+
+    def after_silence(self, seconds: float) -> float:
+        return min(max(self.idle, seconds / 20), self.quiet)
+
+    def after_failures(self, count: int, longest: float) -> float:
+        return min(self.idle * 2.0 ** min(count - 1, 32), longest)
+
+
+async def pause(seconds: float) -> None:
+    # Readers that started together should not all wake together.
+    await asyncio.sleep(seconds * random.uniform(0.9, 1.1))
