@@ -9,7 +9,7 @@ from disagg_server import __version__
 from disagg_server.core.errors import StartupError
 
 # Each is the click command of that name in the module of that name.
-COMMANDS = ("up", "disaggregated", "serve", "check")
+COMMANDS = ("up", "disaggregated", "serve", "check", "simulate")
 
 
 class _LazyGroup(click.Group):

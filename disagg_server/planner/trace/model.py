@@ -1,6 +1,9 @@
 """A trace, once it is read."""
 
+import random
+import statistics
 from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from disagg_server.core.errors import StartupError
@@ -34,6 +37,22 @@ class Trace:
             raise TraceError(f"that slice holds none of the {len(self.requests):,} requests")
         moved = (each._replace(arrival=each.arrival - kept[0].arrival) for each in kept)
         return replace(self, requests=tuple(moved))
+
+    def spread(self) -> "Trace":
+        """With requests that share a timestamp scattered over one tick of the log's clock.
+
+        Mooncake's clock ticks every 3 s, which would replay as bursts that never happened.
+        """
+        groups = [list(group) for _, group in groupby(self.requests, lambda each: each.arrival)]
+        gaps = [later[0].arrival - group[0].arrival for group, later in pairwise(groups)]
+        tick = statistics.median_low(gaps or [0.0])
+        draw = random.Random(0).random
+        requests = []
+        for (first, *others), gap in zip(groups, [*gaps, tick], strict=True):
+            times = sorted(first.arrival + min(gap, tick) * draw() for _ in others)
+            requests.append(first)
+            requests += (each._replace(arrival=at) for each, at in zip(others, times, strict=True))
+        return replace(self, requests=tuple(requests))
 
     def reusable_share(self) -> float:
         """The share of prompt tokens that one cache of no limit would reuse."""

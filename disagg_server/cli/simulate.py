@@ -1,0 +1,190 @@
+"""`disagg-server simulate`: replay a trace through the routing code, on simulated time."""
+
+import json
+import math
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from disagg_server.cli.options import config_option
+
+if TYPE_CHECKING:
+    from disagg_server.planner.study import Finding, Study
+    from disagg_server.planner.trace.model import Trace
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+class _Number(click.FloatRange):
+    """A range that NaN cannot slip through."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
+_FINITE = _Number(1e-6, 1e6)
+_POSITIVE = _Number(1e-6)
+
+
+@click.command()
+@config_option(required=True, help="The YAML config: worker counts, routers and speeds.")
+@click.option(
+    "--trace",
+    "trace_file",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    required=True,
+    help="Mooncake JSONL or Azure CSV.",
+)
+@click.option(
+    "--policies",
+    metavar="NAMES",
+    default="all",
+    help="Context routers and baselines to compare, with commas between. By default, all.",
+)
+@click.option(
+    "--slice",
+    "part",
+    metavar="FROM:TO",
+    default=":",
+    help="Only these requests, by number or share: :4000, or 50%: for the second half.",
+)
+@click.option(
+    "--speed", type=_FINITE, default=1.0, help="Compare all at this replay speed. By default, 1."
+)
+@click.option(
+    "--target", type=_FINITE, default=2.0, help="Seconds to the first token. By default, 2."
+)
+@click.option("--no_capacity", is_flag=True, help="Replay only at --speed, which is quicker.")
+@click.option("--kv_events", is_flag=True, help="Workers publish KV events to the router.")
+@click.option("--bursts", is_flag=True, help="Requests that share a timestamp come at once.")
+@click.option("--prefill_tokens_per_second", type=_POSITIVE, help="Uncached tokens, on one worker.")
+@click.option(
+    "--prefill_doubles_at", type=_POSITIVE, help="The context length at which a token costs double."
+)
+@click.option("--decode_tokens_per_second", type=_POSITIVE, help="For a sequence alone.")
+@click.option(
+    "--decode_doubles_at", type=_POSITIVE, help="How many more sequences double a step's time."
+)
+@click.option("--cache_tokens", type=click.IntRange(0), metavar="N", help="Each worker's cache.")
+@click.option(
+    "--time_unit",
+    type=click.Choice(["us", "ms", "s", "days"]),
+    help="Of timestamps that are plain numbers. Mooncake's are in ms.",
+)
+@click.option(
+    "--trace_block_size",
+    type=click.IntRange(1),
+    metavar="N",
+    default=512,
+    help="The tokens under each of the hash_ids. By default, 512.",
+)
+@click.option(
+    "--plot",
+    "plot_file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="simulate.png",
+    help="A .png, .svg or .pdf. By default, simulate.png.",
+)
+@click.option("--no_plot", is_flag=True, help="Write no plot.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option(
+    "--jobs", type=click.IntRange(1), metavar="N", help="Processes. By default, one for each core."
+)
+def simulate(
+    config_file: Path,
+    trace_file: Path,
+    policies: str,
+    part: str,
+    speed: float,
+    target: float,
+    no_capacity: bool,
+    kv_events: bool,
+    bursts: bool,
+    time_unit: str | None,
+    trace_block_size: int,
+    plot_file: Path,
+    no_plot: bool,
+    as_json: bool,
+    jobs: int | None,
+    **speeds: float | None,
+) -> None:
+    """Compare routing policies on a trace, with no workers."""
+    from disagg_server.config.load import load_config
+    from disagg_server.planner import report
+    from disagg_server.planner.cluster import Scenario
+    from disagg_server.planner.parallel import usable_cores
+    from disagg_server.planner.study import Study
+    from disagg_server.planner.trace.read import read_trace
+
+    names = _policy_names(policies)
+    if not no_plot:
+        _check_plot_file(plot_file)
+    loaded = load_config(config_file)
+    for warning in loaded.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    scenario = Scenario.of(loaded.config, kv_events=kv_events, **speeds)
+    trace = read_trace(trace_file, time_unit=time_unit, tokens_per_block=trace_block_size)
+    trace = _sliced(trace if bursts else trace.spread(), part)
+
+    study = Study(scenario, trace, names, speed, None if no_capacity else target)
+    with click.progressbar(length=study.steps, label="Simulating", file=sys.stderr) as bar:
+        findings = study.run(jobs or usable_cores(), lambda: bar.update(1))
+    if as_json:
+        click.echo(json.dumps(report.as_data(study, findings), indent=2))
+    else:
+        click.echo(report.as_text(study, findings))
+    if not no_plot:
+        _plot(study, findings, plot_file)
+
+
+def _policy_names(text: str) -> list[str]:
+    from disagg_server.config.fields import canonical_name
+    from disagg_server.planner.cluster import POLICIES
+
+    names = list(dict.fromkeys(str(canonical_name(name)) for name in text.split(",")))
+    if names == ["all"]:
+        return list(POLICIES)
+    if unknown := [name for name in names if name not in POLICIES]:
+        message = f"{unknown[0]!r} is not one of {', '.join(POLICIES)}."
+        raise click.BadParameter(message, param_hint="--policies")
+    return names
+
+
+def _sliced(trace: "Trace", text: str) -> "Trace":
+    end = r"\s*(\d{1,12}|\d{1,3}(?:\.\d+)?%|)\s*"
+    if not (found := re.fullmatch(f"{end}:{end}", text)):
+        message = "must be FROM:TO, as in :4000, 1000:2000 or 50%:"
+        raise click.BadParameter(message, param_hint="--slice")
+    count = len(trace.requests)
+    start, stop = (
+        int(count * float(each[:-1]) / 100) if each.endswith("%") else int(each)
+        for each in (found[1] or "0", found[2] or str(count))
+    )
+    return trace.part(start, stop)
+
+
+def _check_plot_file(path: Path) -> None:
+    """Now, and not after a minute's work."""
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        message = f"must end in one of {', '.join(_PLOT_SUFFIXES)}."
+        raise click.BadParameter(message, param_hint="--plot")
+    if not path.parent.is_dir():
+        raise click.BadParameter(f"there is no folder {path.parent}.", param_hint="--plot")
+
+
+def _plot(study: "Study", findings: list["Finding"], path: Path) -> None:
+    try:
+        from disagg_server.planner.plot import save_plot
+    except ModuleNotFoundError:
+        click.echo("For a plot too: pip install 'disagg-server[plot]'", err=True)
+        return
+    save_plot(study, findings, path)
+    click.echo(f"The plot is in {path}", err=True)

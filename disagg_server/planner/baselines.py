@@ -1,0 +1,65 @@
+"""Published rules to compare ours with. Each sees the workers' true caches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from disagg_server.planner.trace.model import TraceRequest
+from disagg_server.planner.workers import SimWorker
+from disagg_server.routing.policies import Cheapest
+from disagg_server.routing.query import Query
+from disagg_server.routing.worker import Worker
+
+
+@dataclass(slots=True)
+class TraceQuery(Query):
+    request: TraceRequest = field(kw_only=True)
+
+
+class Baseline:
+    def __init__(self, workers: Mapping[Worker, SimWorker], args: Mapping[str, Any]) -> None:
+        """`args` are the router's, with TensorRT-LLM's defaults for those left out."""
+        self._workers = workers
+        self._tokens_per_block: int = args.get("tokens_per_block", 32)
+        self._max_batch_size: int = args.get("max_batch_size", 64)
+        self._load_weight: float = args.get("load_weight", 0.25)
+        self._cheapest = Cheapest()
+
+    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+        assert isinstance(query, TraceQuery)
+        request, workers = query.request, self._workers
+        costs = [
+            self._cost(worker, request.prompt_tokens, workers[worker].cache.hit(request))
+            for worker in candidates
+        ]
+        return self._choose(candidates, costs)
+
+    def _cost(self, worker: Worker, tokens: int, hit: int) -> float:
+        raise NotImplementedError
+
+    def _choose(self, candidates: Sequence[Worker], costs: list[float]) -> Worker:
+        return self._cheapest(candidates, costs)
+
+
+class TrtllmOld(Baseline):
+    """The share of the prompt that is cached, less the share of the batch that is taken."""
+
+    def _cost(self, worker: Worker, tokens: int, hit: int) -> float:
+        return worker.in_flight / self._max_batch_size - hit / tokens
+
+    def _choose(self, candidates: Sequence[Worker], costs: list[float]) -> Worker:
+        return candidates[costs.index(min(costs))]
+
+
+class TrtllmNew(Baseline):
+    """Cached blocks, less a weight for each request. A trace has no messages for its chat pin."""
+
+    def _cost(self, worker: Worker, tokens: int, hit: int) -> float:
+        return self._load_weight * worker.in_flight - hit // self._tokens_per_block
+
+
+class LeastTokenWork(Baseline):
+    """The uncached tokens queued at a worker, plus this prompt's."""
+
+    def _cost(self, worker: Worker, tokens: int, hit: int) -> float:
+        return self._workers[worker].queued_tokens + tokens - hit

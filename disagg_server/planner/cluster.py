@@ -1,0 +1,83 @@
+"""The product's router in front of simulated workers."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from types import MappingProxyType
+from typing import Any, Self, get_args
+
+from disagg_server.config.errors import ConfigError
+from disagg_server.config.models import Config, RouterType
+from disagg_server.core.address import Address
+from disagg_server.planner.baselines import LeastTokenWork, TrtllmNew, TrtllmOld
+from disagg_server.planner.cache import BlockCache
+from disagg_server.planner.clock import SimClock
+from disagg_server.planner.speeds import WorkerModel, worker_model
+from disagg_server.planner.workers import SimWorker
+from disagg_server.routing.pool import Pool
+from disagg_server.routing.router import Router, make_pool
+from disagg_server.routing.worker import Role, Worker
+
+BASELINES = MappingProxyType(
+    {"trtllm_old": TrtllmOld, "trtllm_new": TrtllmNew, "least_token_work": LeastTokenWork}
+)
+POLICIES: tuple[str, ...] = (*get_args(RouterType), *BASELINES)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """All that a replay needs, but for the trace and its speed."""
+
+    config: Config
+    context: WorkerModel
+    generation: WorkerModel
+    policy: str  # of the context pool, in place of the config's
+    kv_events: bool = False
+
+    @classmethod
+    def of(cls, config: Config, *, kv_events: bool = False, **speeds: Any) -> Self:
+        """`speeds` are fields of `WorkerModel`, for both roles. None leaves the config's."""
+        for role in get_args(Role):
+            if not getattr(config, role).num_instances:
+                raise ConfigError(
+                    f"{role}_servers.num_instances: is 0, so there is nothing to simulate. "
+                    "Make it 1 or more."
+                )
+        context, generation = (worker_model(config, role, **speeds) for role in get_args(Role))
+        return cls(config, context, generation, config.context.router.type, kv_events)
+
+    def with_policy(self, policy: str) -> Self:
+        return replace(self, policy=policy)
+
+
+class Cluster:
+    def __init__(self, scenario: Scenario, tokens_per_block: int) -> None:
+        self.clock = SimClock()
+        self.workers: dict[Worker, SimWorker] = {}
+        context, generation = (
+            self._context_pool(scenario),
+            self._pool(scenario.config, "generation"),
+        )
+        for pool, model in ((context, scenario.context), (generation, scenario.generation)):
+            index = pool.index if scenario.kv_events else None
+            for worker in pool.workers:
+                publish = None if index is None else partial(index.apply, worker)
+                cache = BlockCache(model.cache_tokens, tokens_per_block, publish)
+                self.workers[worker] = SimWorker(model, cache, self.clock)
+        self.router = Router(scenario.config, context, generation, self.clock)
+
+    def _context_pool(self, scenario: Scenario) -> Pool:
+        config, section = scenario.config, scenario.config.context
+        if baseline := BASELINES.get(scenario.policy):
+            workers = [Worker(Address.parse(url), "context") for url in _urls(config, "context")]
+            return Pool("context", workers, baseline(self.workers, section.router.args))
+        router = section.router.model_validate(dict(section.router) | {"type": scenario.policy})
+        section = section.model_copy(update={"router": router})
+        return self._pool(config.model_copy(update={"context": section}), "context")
+
+    def _pool(self, config: Config, role: Role) -> Pool:
+        # To the index, a block of the trace is one token.
+        return make_pool(config, role, _urls(config, role), self.clock, block_size=1)
+
+
+def _urls(config: Config, role: Role) -> list[str]:
+    return [f"http://{role}-{n}.invalid:1" for n in range(getattr(config, role).num_instances)]
