@@ -73,7 +73,7 @@ KINDS: dict[str, Json] = {
         "messages": [{"role": "user", "content": "How is the weather in Rome?"}],
         "tools": _TOOLS,
         "tool_choice": {"type": "function", "function": {"name": "weather"}},
-        "max_tokens": 20,
+        "max_tokens": 60,
     },
     "reasoning": {"messages": _HELLO, "structured_outputs": {"regex": _THOUGHT}, "max_tokens": 40},
     "JSON mode": {"messages": _HELLO, "response_format": {"type": "json_object"}},

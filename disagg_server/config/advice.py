@@ -11,7 +11,6 @@ from disagg_server.config.spelling import near_miss
 
 # What TensorRT-LLM acts on and this version does not, with what happens in its place.
 NO_EFFECT = {
-    "conditional_disagg_config": "every request goes to a context worker first",
     "disagg_cluster": "workers come only from urls",
     "--metadata_server_config_file": "workers come only from urls",
     "otlp_config": "no traces are sent",
@@ -26,7 +25,11 @@ NO_EFFECT = {
     "ctx_strip_message_history": "context workers get every message",
     "output_length_prediction": "no length is predicted",
 }
-ROUTES_AS = {"kv_cache_aware": "load_balancing", "conversation": "load_balancing"}
+ROUTER_ARGS_WITH_NO_EFFECT = {
+    "load_weight": "the weight of load against a cache hit needs no tuning",
+    "custom_tokenizer": "only a tokenizer.json is loaded",
+    "use_harmony": "chats are rendered with the tokenizer's own template",
+}
 
 _TOP_LEVEL = (*Settings.model_fields, *SECTIONS)
 _WORKER_ARGS = (
@@ -69,8 +72,9 @@ def advise(data: dict[str, Any], config: Config) -> Iterator[str]:
     yield from _stray_keys(data, (*_TOP_LEVEL, *_IN_SECTION))
     for name, section in zip(SECTIONS, (config.context, config.generation), strict=True):
         yield from _stray_keys(data.get(name) or {}, _IN_SECTION, name)
-        if stand_in := ROUTES_AS.get(section.router.type):
-            yield f"{name}.router: {section.router.type} routes as {stand_in} in this version."
+        for key, instead in ROUTER_ARGS_WITH_NO_EFFECT.items():
+            if section.router.args.get(key):
+                yield f"{name}.router.{key}: is accepted, but has no effect: {instead}."
     for key, field in Settings.model_fields.items():
         if key in NO_EFFECT and getattr(config, key) != field.default:
             yield no_effect(key)

@@ -51,6 +51,7 @@ def parse_config(data: dict[str, Any], environ: Mapping[str, str] = MappingProxy
     if environ.get("TRTLLM_DISAGG_NO_RETRY") == "1":
         derived["max_retries"] = 0
     config = validate(Config, dict(settings) | derived)
+    _check_routers(config)
     return Loaded(config, [*warnings, *advise(data, config)])
 
 
@@ -58,6 +59,19 @@ def override(model: Model, **flags: object) -> Model:
     """A checked copy of `model`, with those flags laid over it that were given."""
     written = {key: getattr(model, key) for key in model.model_fields_set}
     return validate(type(model), written | {k: v for k, v in flags.items() if v is not None})
+
+
+def _check_routers(config: Config) -> None:
+    if config.conditional_disagg_config and config.generation.router.type != "kv_cache_aware":
+        raise ConfigError(
+            "conditional_disagg_config: needs to know what generation workers have cached. "
+            "Set generation_servers.router.type to kv_cache_aware, or remove it."
+        )
+    if config.proxy.overflow_prefills and config.context.router.type != "kv_cache_aware":
+        raise ConfigError(
+            "proxy.overflow_prefills: needs to know how far behind the context workers are. "
+            "Set context_servers.router.type to kv_cache_aware, or remove it."
+        )
 
 
 def _read_settings(data: dict[str, Any], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:

@@ -35,6 +35,14 @@ class ApiError(Exception):
         return msgspec.json.encode({"error": error})
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold the request's body, in cycles that the collector seldom comes for."""
+    while error is not None:
+        error.__traceback__ = None
+        cause, error.__cause__, error.__context__ = error.__context__, None, None
+        error = cause
+
+
 def _default_type(status: int) -> str:
     if status == 429:
         return "rate_limit_error"

@@ -31,9 +31,14 @@ def is_set(fields: Mapping[str, Any], name: str) -> bool:
 
 
 def value(fields: Mapping[str, Any], name: str) -> Any:
-    """Parse one field, which should be a small one. A missing field is None."""
+    """Parse one field. A missing one is None, and one that Python cannot hold stays `Raw`."""
     found = fields.get(name)
-    return _decode(found) if type(found) is Raw else found
+    if type(found) is not Raw:
+        return found
+    try:
+        return _decode(found)
+    except BAD_JSON:  # such as 1e999
+        return found
 
 
 def without(fields: Mapping[str, Any], *names: str) -> Fields:

@@ -60,6 +60,18 @@ def usage_of(reply: Fields) -> dict[str, Any] | None:
     return usage if isinstance(usage, dict) else None
 
 
+def prompt_counts(reply: Fields) -> tuple[int | None, int | None]:
+    """The prompt's tokens and how many of them were cached, where the worker says."""
+    usage = usage_of(reply) or {}
+    tokens, details = usage.get("prompt_tokens"), usage.get("prompt_tokens_details")
+    cached = details.get("cached_tokens") if isinstance(details, dict) else None
+    return tokens if _is_count(tokens) else None, cached if _is_count(cached) else None
+
+
+def _is_count(found: object) -> bool:
+    return isinstance(found, int) and 0 <= found < 2**32
+
+
 def as_chunks(reply: Fields, *, chat: bool) -> tuple[list[Fields], Fields | None]:
     """A whole reply as the chunks that would have streamed it, and its usage chunk."""
     envelope = without(reply, "choices", "usage")

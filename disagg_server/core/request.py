@@ -1,7 +1,7 @@
 """A client's request: split into fields, with the few that steer the proxy checked and parsed."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -9,7 +9,15 @@ import msgspec
 from msgspec import Meta, Raw
 
 from disagg_server.core.errors import ApiError
-from disagg_server.core.fields import BAD_JSON, NULL, Fields, is_set, split_array, split_object
+from disagg_server.core.fields import (
+    BAD_JSON,
+    NULL,
+    Fields,
+    is_set,
+    split_array,
+    split_object,
+    value,
+)
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -30,6 +38,12 @@ HANDOFF_FIELDS = frozenset(
 )
 # vLLM merges this object into the arguments from which its connector reads the hand-off.
 _EXTRAS = "vllm_xargs"
+_CONVERSATION_HEADERS = (
+    b"x-session-id",
+    b"x-correlation-id",
+    b"x-session-affinity",
+    b"x-multi-turn-session-id",
+)
 
 
 class Request(msgspec.Struct, frozen=True, gc=False):
@@ -40,6 +54,7 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     size: int
     stream: bool
     include_usage: bool
+    continuous_usage: bool
     max_tokens: int | None
     n: int
     best_of: int
@@ -47,6 +62,7 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     echo: bool
     seed: int | None
     prompts: list[Raw] | None  # the items of a list of prompts; None for a single prompt
+    conversation: str | None  # its id, if the client gave one and a router wants it
 
     @property
     def chat(self) -> bool:
@@ -55,6 +71,7 @@ class Request(msgspec.Struct, frozen=True, gc=False):
 
 class _StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 def _check(kind: Any, expected: str) -> tuple[Callable[[Raw], Any], str]:
@@ -86,6 +103,8 @@ _CHECKS = {
 _is_prompt = re.compile(rb'"|\[\s*\d').match
 _is_prompt_list = re.compile(rb'\[\s*["\[]').match
 _is_object_list = re.compile(rb"\[\s*\{").match
+# Of a chat's messages. Inside a JSON string these quotes would be escaped, so only a part matches.
+has_media = re.compile(rb'"(?:image|video|audio)_(?:url|embeds)"|"input_audio"').search
 
 
 def client_fields(body: bytes) -> Fields:
@@ -106,7 +125,10 @@ def client_fields(body: bytes) -> Fields:
     return fields
 
 
-def parse_request(path: str, body: bytes) -> Request:
+def parse_request(
+    path: str, body: bytes, headers: Iterable[tuple[bytes, bytes]] | None = None
+) -> Request:
+    """`headers` are only for the conversation's id. Without them, none is looked for."""
     fields = client_fields(body)
     known: dict[str, Any] = {}
     for name, raw in fields.items():
@@ -135,6 +157,7 @@ def parse_request(path: str, body: bytes) -> Request:
         stream=bool(known.get("stream")),
         # TensorRT-LLM takes a bare `stream_options: {}` as asking for usage.
         include_usage=options is not None and options.include_usage is not False,
+        continuous_usage=options is not None and bool(options.continuous_usage_stats),
         max_tokens=max_tokens,
         n=n,
         best_of=known.get("best_of") or n,
@@ -142,6 +165,7 @@ def parse_request(path: str, body: bytes) -> Request:
         echo=bool(known.get("echo")),
         seed=known.get("seed"),
         prompts=prompts,
+        conversation=None if headers is None else _conversation(fields, dict(headers)),
     )
 
 
@@ -158,6 +182,14 @@ def check_chat_template(fields: Mapping[str, Any]) -> None:
             "`allow_request_chat_template: true`.",
             param=name,
         )
+
+
+def _conversation(fields: Fields, headers: dict[bytes, bytes]) -> str | None:
+    params = value(fields, "conversation_params")
+    if isinstance(params, dict) and (given := params.get("conversation_id")):
+        return str(given)
+    named = (headers.get(name) for name in _CONVERSATION_HEADERS)
+    return next((found.decode("latin-1") for found in named if found), None)
 
 
 def _prompt_list(fields: Fields) -> list[Raw] | None:

@@ -1,6 +1,6 @@
 """Which dialect a fleet speaks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from disagg_server.config.models import Config
@@ -13,11 +13,10 @@ from disagg_server.dialects.vllm import Vllm
 _OWNERS = {"tensorrt_llm": "trtllm", "vllm": "vllm", "sglang": "sglang"}
 
 
-def recognise(models: Mapping[str, Any], server_info: Mapping[str, Any]) -> str | None:
+def recognise(models: Iterable[Mapping[str, Any]], server_info: Mapping[str, Any]) -> str | None:
     """The dialect that a worker's /v1/models and /server_info give away, if any."""
-    listed = models.get("data")
-    for model in listed if isinstance(listed, list) else ():
-        if isinstance(model, dict) and (name := _OWNERS.get(str(model.get("owned_by")))):
+    for model in models:
+        if name := _OWNERS.get(str(model.get("owned_by"))):
             return name
     if "disaggregation_mode" in server_info:
         return "sglang"
@@ -51,6 +50,11 @@ def make_dialect(name: str, config: Config) -> Dialect:
             f"TRTLLM_DISAGG_BENCHMARK_GEN_ONLY needs TensorRT-LLM workers, not {name}. Unset it."
         )
     if name == "sglang":
+        if config.conditional_disagg_config or config.proxy.overflow_prefills:
+            raise StartupError(
+                "an SGLang decode worker cannot prefill for itself. Remove "
+                "conditional_disagg_config and proxy.overflow_prefills."
+            )
         return Sglang()
     if config.schedule_style == "generation_first":
         raise StartupError("vLLM has no `schedule_style: generation_first`. Remove that setting.")

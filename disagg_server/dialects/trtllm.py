@@ -22,7 +22,7 @@ from disagg_server.core.fields import (
     split_object,
     value,
 )
-from disagg_server.core.request import Request
+from disagg_server.core.request import Request, has_media
 from disagg_server.core.signing import SIGNATURE_HEADER, SIGNED_FIELDS, sign_handoff
 from disagg_server.dialects.base import (
     AtOnce,
@@ -46,9 +46,9 @@ _DISPENSABLE = frozenset(
 )
 # Validation gives {"error": "text"}. The engine's own errors, also 400s, have a `message`.
 _failed_validation = re.compile(rb'\s*\{\s*"error"\s*:\s*"').match
-_says_unknown = re.compile(rb"(?i)extra|unknown|unexpected").search
-# Inside a JSON string these quotes would be escaped, so only a content part can match.
-_has_media = re.compile(rb'"(?:image|video|audio)_(?:url|embeds)"|"input_audio"').search
+_says_unknown = re.compile(
+    rb"(?i)extra inputs are not permitted|extra_forbidden|unknown field"
+).search
 
 
 class _Trtllm(Dialect):
@@ -144,7 +144,7 @@ class ContextFirst(_Trtllm, InTurn):
             return
         fields.pop("prompt_token_ids", None)
         fields[name] = reply[name]
-        if self._config.gen_strip_message_history and not _has_media(fields["messages"]):
+        if self._config.gen_strip_message_history and not has_media(fields["messages"]):
             *history, last = split_array(fields["messages"])
             fields["messages"] = [*filter(_declares_tools, history), last]
 
@@ -204,7 +204,8 @@ def _ended(choice: Fields, params: Fields) -> bool:
 
 def _wants_one_token(request: Request) -> bool:
     """The context worker has that token, and some generation workers would add a second."""
-    return request.max_tokens == 1 and not request.beam_search
+    ambiguous = not request.chat and is_set(request.fields, "max_completion_tokens")
+    return request.max_tokens == 1 and not request.beam_search and not ambiguous
 
 
 def _as_answer(request: Request, reply: Fields) -> Fields:
@@ -225,7 +226,7 @@ def _needs_original_prompt(request: Request) -> bool:
     if not request.chat:
         return request.echo  # token ids would echo as nothing
     # A worker refuses a named tool together with token ids.
-    return isinstance(value(request.fields, "tool_choice"), dict)
+    return bytes(request.fields.get("tool_choice", NULL)).startswith(b"{")
 
 
 def _declares_tools(message: Any) -> bool:

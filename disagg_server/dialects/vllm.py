@@ -22,7 +22,7 @@ from disagg_server.dialects.base import (
 PARAMS = "kv_transfer_params"
 
 _PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
-_WHERE = ("remote_engine_id", "remote_host", "remote_port")
+_WHERE = ("remote_engine_id", "remote_host", "remote_port", "remote_request_id")
 # Longer than any model's context, and still a 32-bit integer.
 _IMPOSSIBLE_LENGTH = 2**31 - 1
 
@@ -58,10 +58,11 @@ class Vllm(InTurn):
         if value(params, "do_remote_prefill") is not True:
             raise bad_context_reply(f"does not set `do_remote_prefill` in its `{PARAMS}`")
         # With no blocks to pull, the generation worker's engine exits on an assertion.
-        if value(params, "transfer_mode") != "push" and not value(params, "remote_block_ids"):
+        if value(params, "transfer_mode") != "push" and not _has_blocks(params):
             raise bad_context_reply(f"has no `remote_block_ids` in its `{PARAMS}`")
         for name in _WHERE:
-            if not is_set(params, name):
+            # Older servers find their blocks without a request id, and have no such key.
+            if not is_set(params, name) and (name in params or name != "remote_request_id"):
                 raise bad_context_reply(f"has no `{name}` in its `{PARAMS}`")
         return Prefill(reply, params)
 
@@ -79,6 +80,12 @@ def _limited(request: Request, max_tokens: int) -> Fields:
     fields.pop("max_completion_tokens", None)  # it would win over `max_tokens`
     fields.pop("min_tokens", None)  # above `max_tokens` it is a 400
     return fields
+
+
+def _has_blocks(params: Fields) -> bool:
+    """A list of block ids, or one such list for each group of layers."""
+    blocks = value(params, "remote_block_ids")
+    return isinstance(blocks, list) and any(group != [] for group in blocks)
 
 
 def _wants_logprobs(fields: Mapping[str, Any]) -> bool:

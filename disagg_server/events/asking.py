@@ -1,4 +1,4 @@
-"""What the two readers' HTTP requests have in common."""
+"""Asking a worker over httpx, and the ways in which its answer can fail."""
 
 from contextlib import AbstractAsyncContextManager
 

@@ -7,18 +7,25 @@ from disagg_server.events.listener import Listener
 from disagg_server.events.pace import Pace
 from disagg_server.events.trtllm import TrtllmReader
 from disagg_server.events.vllm import VllmReader
+from disagg_server.upstream.exchange import Transport
 
 __all__ = ["Listener", "follow"]
 
 
 async def follow(
-    dialect: str, url: str, http: httpx.AsyncClient, listener: Listener, *, pace: Pace | None = None
+    dialect: str,
+    url: str,
+    http: httpx.AsyncClient,
+    transport: Transport,
+    listener: Listener,
+    *,
+    pace: Pace | None = None,
 ) -> None:
     """Runs until cancelled, or returns at once for a dialect whose events we cannot read.
 
     Run only one for each worker: TensorRT-LLM gives each event to a single reader.
     """
     if dialect == "trtllm":
-        await TrtllmReader(url, http, Feed(url, listener), pace or Pace()).run()
+        await TrtllmReader(url, transport, Feed(url, listener), pace or Pace()).run()
     elif dialect == "vllm":
         await VllmReader(url, http, Feed(url, listener), pace or Pace()).run()

@@ -13,8 +13,8 @@ class Pace:
     idle: float = 0.1  # between polls once they stop; also the first wait after a failure
     quiet: float = 5.0  # between checks of a worker that has long been silent, or is down
     rare: float = 30.0  # between checks of a worker that does not publish
-    read: float = 30.0  # for a worker's HTTP reply to begin or go on
-    connect: float = 5.0  # for a ZMQ publisher to appear
+    read: float = 30.0  # for a worker's HTTP reply
+    connect: float = 5.0  # for a connection, or for a ZMQ publisher to appear
     replay: float = 10.0  # for a whole replay
     replay_silence: float = 2.0  # for its next message
 

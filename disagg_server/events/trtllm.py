@@ -4,22 +4,29 @@ import asyncio
 import logging
 import math
 import time
+from collections import deque
 
-import httpx
-
-from disagg_server.events.asking import UNANSWERED, ask
+from disagg_server.core.address import Address
 from disagg_server.events.cursor import Cursor, Order
 from disagg_server.events.feed import Feed
 from disagg_server.events.pace import Pace, pause
 from disagg_server.events.trtllm_wire import Event, Malformed, Splitter, decode_block, text_blocks
+from disagg_server.upstream.exchange import Transport, TransportError
 
 logger = logging.getLogger(__name__)
 
+_PATH = "/kv_cache_events"
+
+
+class _Refused(Exception):
+    def __init__(self, status: int) -> None:
+        self.status = status
+
 
 class TrtllmReader:
-    def __init__(self, url: str, http: httpx.AsyncClient, feed: Feed, pace: Pace) -> None:
-        self._url = url + "/kv_cache_events"
-        self._http = http
+    def __init__(self, url: str, transport: Transport, feed: Feed, pace: Pace) -> None:
+        self._address = Address.parse(url)
+        self._transport = transport  # not httpx, through which an empty poll costs over 1 ms
         self._feed = feed
         self._pace = pace
         self._cursors: dict[int, Cursor] = {}  # each attention DP rank numbers its own events
@@ -37,16 +44,16 @@ class TrtllmReader:
         # Reading is destructive, so after any failure a removal may be gone for good.
         try:
             await self._read()
-        except httpx.HTTPStatusError as error:
-            status = error.response.status_code
+        except _Refused as refused:
+            status = refused.status
             self._feed.stopped(f"/kv_cache_events answered {status}", level=logging.INFO)
             return self._failed(pace.rare) if status >= 500 or self._cursors else pace.rare
-        except UNANSWERED as error:
-            logger.debug("%s: %r", self._url, error)
+        except (TransportError, TimeoutError) as error:
+            logger.debug("%s: %r", self._address.url, error)
             self._feed.stopped("the worker does not answer", down=True)
             return self._failed(pace.quiet)
         except Malformed as error:
-            logger.debug("%s: %s", self._url, error)
+            logger.debug("%s: %s", self._address.url, error)
             self._feed.stopped("a reply is malformed")
             return self._failed(pace.rare)
         self._failures = 0
@@ -59,11 +66,27 @@ class TrtllmReader:
         return self._pace.after_failures(self._failures, longest)
 
     async def _read(self) -> None:
+        chunks: deque[bytes] = deque()
+
+        def receive(data: bytes) -> bool:
+            chunks.append(data)
+            return False
+
+        exchange = self._transport.post(
+            self._address, _PATH, (), b"", connect_timeout=self._pace.connect, receiver=receive
+        )
+        try:
+            async with asyncio.timeout(self._pace.read):
+                await exchange.result()
+        finally:
+            exchange.close()
+        if exchange.status != 200:
+            raise _Refused(exchange.status)
+
         splitter = Splitter()
-        async with ask(self._http, "POST", self._url, self._pace.read) as response:
-            response.raise_for_status()
-            async for chunk in response.aiter_bytes():
-                await self._take(splitter.add(chunk))
+        while chunks:
+            await self._take(splitter.add(chunks.popleft()))
+            await asyncio.sleep(0)
         await self._take(splitter.end())
         self._feed.answered()
 

@@ -8,17 +8,21 @@ from typing import Any
 
 import httpx
 
-from disagg_server.config.models import Config, Section
+from disagg_server.config.models import Config
 from disagg_server.core.errors import ApiError, StartupError
 from disagg_server.dialects.base import Dialect
 from disagg_server.dialects.choose import fleet_dialect, make_dialect
+from disagg_server.events.follow import follow
+from disagg_server.proxy.cache_feeds import event_targets, give_tokenizer, tokenizer_name
 from disagg_server.proxy.probes import Description, NotReady, server_info
 from disagg_server.proxy.startup import wait_for_workers
-from disagg_server.routing.policies import make_policy
 from disagg_server.routing.pool import Pool
+from disagg_server.routing.router import INDEXED, Router, block_tokens, make_pool
 from disagg_server.routing.worker import Role, Worker
 from disagg_server.service.background import Background
+from disagg_server.service.clock import LoopClock
 from disagg_server.service.legs import Legs
+from disagg_server.service.prompts import PromptReader
 from disagg_server.service.service import Service
 from disagg_server.upstream.exchange import IDLE_SECONDS, Transport
 from disagg_server.upstream.fast import FastTransport
@@ -29,16 +33,24 @@ log = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 5.0
 _RELEASE_GRACE_SECONDS = 2.0
+# A tokenizer that takes longer, as a download may, joins in when it is ready.
+_TOKENIZER_WAIT_SECONDS = 3.0
 _SGLANG_MODES = {"context": "prefill", "generation": "decode"}
 
 
 class Cluster:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.context = _pool("context", config.context, needed=not config.gen_only)
-        self.generation = _pool("generation", config.generation, needed=True)
+        clock = LoopClock()
+        self.context = _pool(config, "context", clock)
+        self.generation = _pool(config, "generation", clock)
+        self.router = Router(config, self.context, self.generation, clock)
         self.workers = [*self.context.workers, *self.generation.workers]
         self.dialect: Dialect | None = None
+        routers = {config.context.router.type, config.generation.router.type}
+        self.by_conversation = "conversation" in routers
+        self.prompts = None if routers.isdisjoint(INDEXED) else PromptReader(block_tokens(config))
+        self._events = event_targets(config, self.router)
 
         settings = config.proxy
         tls = worker_tls(settings.worker_ca_file, needed=any(w.address.tls for w in self.workers))
@@ -68,6 +80,29 @@ class Cluster:
 
     async def run(self) -> None:
         """Become ready, or raise `StartupError`. Then keep what we know of workers current."""
+        tasks: list[asyncio.Task[None]] = []
+        try:
+            if self.prompts is not None and (name := tokenizer_name(self.config)):
+                tasks.append(asyncio.create_task(give_tokenizer(self.prompts, name)))
+            dialect = await self._meet_workers()
+            if tasks:
+                await asyncio.wait(tasks, timeout=_TOKENIZER_WAIT_SECONDS)
+            for url, target in self._events.items():
+                tasks.append(
+                    asyncio.create_task(
+                        follow(dialect.name, url, self.http, self._transport, target)
+                    )
+                )
+            if dialect.needs_server_info:
+                tasks.append(asyncio.create_task(self._refresh_forever()))
+            self._become_ready(dialect)
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _meet_workers(self) -> Dialect:
         config = self.config
         if config.gen_only:
             log.warning(
@@ -79,10 +114,14 @@ class Cluster:
         for worker in self.workers:
             worker.server_info = found[worker.address.url].server_info
             _check_role(worker)
+        if self.prompts is not None:
+            self.prompts.base_models = {name for one in found.values() for name in one.base_models}
+        return make_dialect(self._dialect_name(found), config)
 
-        dialect = self.dialect = make_dialect(self._dialect_name(found), config)
+    def _become_ready(self, dialect: Dialect) -> None:
+        config, self.dialect = self.config, dialect
         legs = Legs(
-            self.context, self.generation, dialect, self._transport, config.proxy, self._background
+            self.router, self.prompts, dialect, self._transport, config.proxy, self._background
         )
         self._service = Service(legs, config.max_retries)
         log.info(
@@ -90,14 +129,13 @@ class Cluster:
             len(self.context.workers),
             len(self.generation.workers),
         )
-        while dialect.needs_server_info:
-            await asyncio.sleep(_REFRESH_SECONDS)
-            await asyncio.gather(*map(self._refresh, self.context.workers))
 
     async def close(self) -> None:
         await self._background.close(_RELEASE_GRACE_SECONDS)
         await self._transport.close()
         await self.http.aclose()
+        if self.prompts is not None:
+            self.prompts.close()
 
     def info(self) -> dict[str, Any]:
         pools = (self.context, self.generation)
@@ -113,6 +151,13 @@ class Cluster:
                 for pool in pools
             },
             "unsplit_requests": dict(self._service.unsplit) if self._service else {},
+            "skipped_prefills": dict(self.router.skipped),
+            "indexed_blocks": {pool.role: len(pool.index or ()) for pool in pools},
+            "queued_prefills": self.context.queued,
+            "kv_events": {
+                url: {"live": target.live, "gaps": target.gaps}
+                for url, target in self._events.items()
+            },
         }
 
     def _dialect_name(self, found: Mapping[str, Description]) -> str:
@@ -127,6 +172,11 @@ class Cluster:
             log.warning("The dialect is set to %s, but the workers answer like %s", chosen, seen)
         return chosen
 
+    async def _refresh_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_REFRESH_SECONDS)
+            await asyncio.gather(*map(self._refresh, self.context.workers))
+
     async def _refresh(self, worker: Worker) -> None:
         """A context worker that restarts is reached at a new endpoint."""
         with suppress(NotReady):
@@ -134,13 +184,16 @@ class Cluster:
             worker.server_info = found or worker.server_info
 
 
-def _pool(role: Role, section: Section, *, needed: bool) -> Pool:
-    if needed and not section.urls:
+def _pool(config: Config, role: Role, clock: LoopClock) -> Pool:
+    if role == "context" and config.gen_only:
+        return make_pool(config, role, (), clock)
+    urls = getattr(config, role).urls
+    if not urls:
         raise StartupError(
             f"{role}_servers has no urls. List its workers there, or let `disagg-server up` "
             "start them on this machine."
         )
-    return Pool(role, section.urls if needed else (), make_policy(section.router))
+    return make_pool(config, role, urls, clock)
 
 
 def _check_role(worker: Worker) -> None:

@@ -5,7 +5,7 @@ import logging
 
 from starlette.types import Receive, Scope, Send
 
-from disagg_server.core.errors import ApiError
+from disagg_server.core.errors import ApiError, drop_tracebacks
 from disagg_server.core.request import check_chat_template, parse_request
 from disagg_server.proxy.asgi_client import AsgiClient
 from disagg_server.proxy.client import Client
@@ -25,15 +25,17 @@ async def complete(cluster: Cluster, path: str, scope: Scope, receive: Receive, 
     client.watch(task.cancel)
     try:
         service = cluster.service()
-        request = parse_request(path, body)
+        request = parse_request(path, body, scope["headers"] if cluster.by_conversation else None)
         if not cluster.config.allow_request_chat_template:
             check_chat_template(request.fields)
         await service.complete(request, client)
     except ApiError as error:
         client.fail(error)
-    except asyncio.CancelledError:
+        drop_tracebacks(error)
+    except asyncio.CancelledError as cancelled:
         if not client.gone or task.uncancel():
             raise
+        drop_tracebacks(cancelled)
     except Exception:
         log.exception("A request failed inside the proxy")
         client.fail(ApiError(500, "The proxy failed; its log has the cause."))

@@ -19,6 +19,7 @@ class NotReady(Exception):
 class Description:
     dialect: str | None
     server_info: dict[str, Any]
+    base_models: frozenset[str]  # what it calls its model; an adapter has a `parent`
 
 
 async def describe(http: httpx.AsyncClient, url: str) -> Description:
@@ -28,7 +29,10 @@ async def describe(http: httpx.AsyncClient, url: str) -> Description:
         raise NotReady(f"/health answered {status}")
     models = await _json(http, url + "/v1/models")
     info = await server_info(http, url)
-    return Description(recognise(models, info), info)
+    listed = models["data"] if isinstance(models.get("data"), list) else []
+    cards = [card for card in listed if isinstance(card, dict)]
+    base_models = frozenset(str(card.get("id")) for card in cards if not card.get("parent"))
+    return Description(recognise(cards, info), info, base_models)
 
 
 async def server_info(http: httpx.AsyncClient, url: str) -> dict[str, Any]:

@@ -22,8 +22,7 @@ _FIRST_PROBE, _LAST_PROBE = 8, 512
 class _Sent(NamedTuple):
     at: float
     work: float
-    requests_ahead: int
-    work_ahead: float  # if the worker does one prompt at a time
+    ahead: int  # prompts that the worker had already
 
 
 class _Line:
@@ -84,7 +83,7 @@ class Backlog:
 
     def add(self, lease: Lease, now: float) -> None:
         line, work = self._lines[lease.worker], self.speed.work(lease.query.tokens, lease.hit)
-        sent = _Sent(now, work, len(line.sent), line.left(now))
+        sent = _Sent(now, work, len(line.sent))
         if not line.sent:
             line.since, line.head_work, line.work = now, work, 0.0
         line.sent[lease] = sent
@@ -96,29 +95,32 @@ class Backlog:
         was_head = next(iter(line.sent)) is lease
         sent = line.sent.pop(lease)
         line.work -= sent.work
+        behind = (line.since if was_head else now) - sent.at
         if was_head and line.sent:
             line.since, line.head_work = now, next(iter(line.sent.values())).work
         if lease.finished:
-            self._learn(lease, sent, now - sent.at)
+            self._learn(lease, sent.ahead, behind, now - sent.at)
 
-    def _learn(self, lease: Lease, sent: _Sent, seconds: float) -> None:
+    def _learn(self, lease: Lease, ahead: int, behind: float, seconds: float) -> None:
+        """It took `seconds`. For `behind` of them, one of `ahead` earlier prompts was there."""
         speed, tokens, cached = self.speed, lease.query.tokens, lease.hit
         if lease.prompt_tokens and lease.cached_tokens is not None:
             tokens, cached = lease.prompt_tokens, min(lease.cached_tokens, lease.prompt_tokens)
-
         alone = speed.overhead + speed.work(tokens, cached)
-        if not sent.requests_ahead or (self.lanes == 1 and sent.work_ahead <= self.horizon):
-            # Behind another prompt, only a long one says more about speed than about that wait.
-            if not sent.requests_ahead or alone > 10 * self.horizon:
-                speed.observe(tokens, cached, max(seconds - sent.work_ahead, 0))
-                horizon = _OVERHEADS_IN_HORIZON * speed.overhead
-                self.horizon = min(max(horizon, _MIN_HORIZON), _MAX_HORIZON)
-        elif speed.samples and sent.work_ahead > (noise := _NOISE_SECONDS + alone / 2):
-            ahead, lanes = sent.requests_ahead, self.lanes
-            if seconds - alone > noise:
-                if lanes is None or ahead < lanes:
-                    self.lanes = ahead if lanes is None else (ahead + lanes) // 2
-                    self._probe_every = self._until_probe = _FIRST_PROBE
-            elif lanes is not None and ahead >= lanes and seconds - alone < noise / 2:
-                self.lanes = lanes + 1
-                self._probe_every, self._until_probe = _FIRST_PROBE, 0
+        noise = _NOISE_SECONDS + alone / 2
+
+        if not ahead or (self.lanes == 1 and behind < seconds / 10):
+            speed.observe(tokens, cached, seconds - behind)
+            horizon = _OVERHEADS_IN_HORIZON * speed.overhead
+            self.horizon = min(max(horizon, _MIN_HORIZON), _MAX_HORIZON)
+        elif speed.samples and behind > noise:  # long enough that a wait would show
+            self._learn_lanes(ahead, (seconds - alone) / noise)
+
+    def _learn_lanes(self, ahead: int, lateness: float) -> None:
+        lanes = self.lanes
+        if lateness > 1 and (lanes is None or ahead < lanes):
+            self.lanes = ahead if lanes is None else (ahead + lanes) // 2
+            self._probe_every = self._until_probe = _FIRST_PROBE
+        elif lateness < 0.5 and lanes is not None and ahead >= lanes:
+            self.lanes = lanes + 1
+            self._probe_every, self._until_probe = _FIRST_PROBE, 0

@@ -6,7 +6,7 @@ token and one before it. A Kalman filter tracks those three figures.
 
 # Where the figures start, and how far off each may be. The first few replies outweigh all of it.
 _PRIOR = (0.0, 1 / 20_000, 0.0)
-_SPREAD = (0.05, 30 / 20_000, 1e-9)
+_SPREAD = (0.05, 30 / 20_000, 2e-8)
 _FORGETTING = 1.005
 _MIN_SECONDS_PER_TOKEN = 1e-7
 

@@ -5,7 +5,16 @@ from contextlib import suppress
 
 from disagg_server.core import sse
 from disagg_server.core.errors import ApiError
-from disagg_server.core.fields import BAD_JSON, NULL, Fields, encode, is_set, split_object, without
+from disagg_server.core.fields import (
+    BAD_JSON,
+    NULL,
+    Fields,
+    encode,
+    is_set,
+    split_object,
+    value,
+    without,
+)
 from disagg_server.core.reply import as_chunks, drop_handoff, has_output
 from disagg_server.dialects.base import AtOnce
 from disagg_server.routing.pool import Lease
@@ -35,11 +44,13 @@ class AtOnceFlow:
         legs, request = self._legs, job.request
         only_collect = self._dialect.context_always_answers(request)
         context: _Context | None = None
-        lease = legs.context.lease(request, job.failed)
+        # Never held back: these replies also wait on generation, so they do not time a prefill.
+        lease = legs.router.context.lease(job.context_query())
         try:
-            address = lease.worker.address
+            address = job.context_address = lease.worker.address
             context_leg, leg = self._dialect.requests(request, address, lease.worker.server_info)
-            with legs.generation.lease(request, job.failed, address) as worker:
+            generation = legs.generation_lease(job)
+            with generation as worker:
                 if only_collect:
                     call = legs.call(worker, leg)
                 else:
@@ -48,6 +59,7 @@ class AtOnceFlow:
                     job, lease, legs.call(lease.worker, context_leg), call
                 )
                 answer = await self._generation(job, call, only_collect)
+                generation.finish()
             await self._finish(job, answer, context)
         except BaseException:
             if context is not None:
@@ -65,16 +77,20 @@ class AtOnceFlow:
             call.close()
             lease.release()
 
-        task = self._legs.background.start(self._context(job, call, generation))
+        task = self._legs.background.start(self._context(job, lease, call, generation))
         task.add_done_callback(end)
         return task
 
-    async def _context(self, job: Job, call: Call, generation: Call) -> list[Fields] | LegFailed:
+    async def _context(
+        self, job: Job, lease: Lease, call: Call, generation: Call
+    ) -> list[Fields] | LegFailed:
         relay = job.relay
         try:
             try:
                 async with asyncio.timeout(self._legs.settings.request_timeout):
                     parts = _read_parts(call, await call.body())
+                if any(map(_was_aborted, parts)):
+                    raise ApiError(502, "The context worker aborted the request.")
                 ended = self._dialect.ended_at_context(parts[-1])
             except TimeoutError:
                 raise call.failure(ApiError(504, "The context worker did not answer.")) from None
@@ -85,6 +101,7 @@ class AtOnceFlow:
             if relay is None or not relay.produced:
                 generation.exchange.fail(failure)
             return failure
+        self._legs.computed(lease, parts[-1])
         if relay is not None:
             relay.context = parts[-1]
         if ended and not job.delivered:
@@ -144,6 +161,10 @@ def _read_parts(call: Call, body: bytes) -> list[Fields]:
         return [call.read(body)]
     parts = [call.read(data) for _, data in sse.event_data(body) if data and data != sse.DONE_DATA]
     return parts or [{}]
+
+
+def _was_aborted(reply: Fields) -> bool:
+    return any(value(choice, "finish_reason") == "abort" for choice in reply.get("choices", ()))
 
 
 def _is_whole(parts: list[Fields], *, chat: bool) -> bool:

@@ -25,9 +25,9 @@ class Call:
     """Starts when it is made. Its owner must `close` it."""
 
     __slots__ = (
+        "_abandoned",
         "_connect_timeout",
         "_dialect",
-        "_hung_up",
         "_leg",
         "_omit",
         "_paused",
@@ -53,7 +53,7 @@ class Call:
         self._dialect = dialect
         self._leg = leg
         self._paused = False
-        self._hung_up = False
+        self._abandoned = False
         self._connect_timeout = connect_timeout
         self._receiver = receiver
         self._omit = worker.unknown_fields
@@ -83,7 +83,7 @@ class Call:
                 self.worker.unknown_fields = self._omit
                 return body
             rejected = self._dialect.rejected_fields(self._leg, exchange.status, body)
-            if rejected <= self._omit or self._hung_up:
+            if rejected <= self._omit or self._abandoned:
                 raise self._refused(body)
             self._omit |= rejected
             self.exchange = self._send()
@@ -116,10 +116,11 @@ class Call:
         self._paused = False
         self.exchange.resume()
 
-    def hang_up(self) -> None:
-        """Abandon the request, but let `reply` give one that was already on its way."""
-        self._hung_up = True
-        self.exchange.hang_up()
+    def abandon(self) -> None:
+        """Send nothing more. A reply to what was sent can still be read."""
+        self._abandoned = True
+        if not self.exchange.sent:
+            self.exchange.close()
 
     def close(self) -> None:
         self.exchange.close()

@@ -4,10 +4,12 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from disagg_server.core.errors import ApiError
-from disagg_server.core.fields import Fields, without
+from disagg_server.core.fields import Fields, encode, value, without
 from disagg_server.core.request import Request
 
 _UNSEEDED = -1  # to vLLM
+# SGLang takes each of these as a list too, with an item for each prompt.
+_PER_PROMPT_FIELDS = ("cache_salt", "extra_key", "lora_path", "ngram_corpus_id")
 
 
 def samples_per_prompt(request: Request) -> int:
@@ -34,14 +36,24 @@ def fan_out(request: Request, limit: int) -> list[Request]:
         shared = without(shared, "n", "best_of", "seed")
         request = replace(request, n=1, best_of=1)
     return [
-        _part(request, shared, prompt, sample if samples > 1 else None)
-        for prompt in prompts
+        _part(request, shared | own, prompt, sample if samples > 1 else None)
+        for prompt, own in zip(prompts, _per_prompt(request, len(prompts)), strict=True)
         for sample in range(samples)
     ]
 
 
+def _per_prompt(request: Request, count: int) -> list[Fields]:
+    own: list[Fields] = [{} for _ in range(count)]
+    for name in _PER_PROMPT_FIELDS if request.prompts else ():
+        items = value(request.fields, name)
+        if isinstance(items, list) and len(items) == count:
+            for fields, item in zip(own, items, strict=True):
+                fields[name] = Raw(encode(item))
+    return own
+
+
 def _part(request: Request, shared: Fields, prompt: Raw | None, sample: int | None) -> Request:
-    fields, size, seed = dict(shared), request.size, request.seed
+    fields, size, seed = shared, request.size, request.seed
     if prompt is not None:
         fields["prompt"] = prompt
         size += len(prompt) - len(request.fields["prompt"])

@@ -8,6 +8,8 @@ from time import monotonic
 from disagg_server.core.errors import ApiError
 from disagg_server.core.fields import Fields, value
 from disagg_server.dialects.base import InTurn, Prefill
+from disagg_server.routing.pool import Lease
+from disagg_server.routing.query import Query
 from disagg_server.service.call import Call, LegFailed
 from disagg_server.service.job import Job
 from disagg_server.service.legs import Legs, deliver, generated
@@ -16,8 +18,9 @@ log = logging.getLogger(__name__)
 
 # The rest of a lease is for the context reply's way to us, and the hand-off's way on from here.
 _USABLE_LEASE = 0.8
-# How long to listen for a context reply that crossed our hang-up on the wire.
-_LINGER_SECONDS = 2.0
+# A worker that finishes a prefill just as we hang up holds KV that nobody can name. So an abandoned
+# context leg gets a moment to finish, and after the hang-up we listen for a reply that crossed it.
+_GRACE_SECONDS, _LINGER_SECONDS = 0.25, 2.0
 _SECRET_LENGTH = 8
 
 
@@ -38,7 +41,8 @@ class InTurnFlow:
                 job.answer(prefill.answer)
                 return
 
-        with legs.generation.lease(request, job.failed, job.context_address) as worker:
+        lease = legs.generation_lease(job)
+        with lease as worker:
             leg = dialect.generation_request(request, prefill)
             within = job.expires_at - monotonic()
             call = legs.call_generation(job, worker, leg, prefill.reply, within)
@@ -48,24 +52,33 @@ class InTurnFlow:
                 _hide_handoff(failure.error, prefill)
                 raise
             finally:
-                if self._spent(call):
-                    job.prefill = None
+                self._account_for_handoff(job, call)
+            lease.finish()
         deliver(job, answer, prefill.reply)
 
     def clean_up(self, job: Job) -> None:
         if job.prefill is not None:
-            self._legs.background.start(self._release(job, job.prefill))
+            self._legs.background.start(self._release(job, job.prefill, job.expires_at))
+            job.prefill = None
 
     async def _context(self, job: Job) -> Fields:
-        with self._legs.context.lease(job.request, job.failed) as worker:
-            job.context_address = worker.address
-            call = self._legs.call(worker, self._dialect.context_request(job.request))
+        legs = self._legs
+        lease = await legs.context_lease(job)
+        try:
+            job.context_address = lease.worker.address
+            call = legs.call(lease.worker, self._dialect.context_request(job.request))
             try:
-                return await call.reply()
+                reply = await call.reply()
             except asyncio.CancelledError:
-                call.hang_up()
-                self._legs.background.start(self._linger(job, call))
+                call.abandon()
+                legs.background.start(self._linger(job, call, lease))
                 raise
+        except Exception:
+            lease.release()
+            raise
+        legs.computed(lease, reply)
+        lease.release()
+        return reply
 
     def _verify(self, job: Job, reply: Fields) -> Prefill:
         try:
@@ -79,25 +92,41 @@ class InTurnFlow:
             job.expires_at = monotonic() + _USABLE_LEASE * self._legs.settings.kv_lease_duration
         return prefill
 
+    def _account_for_handoff(self, job: Job, call: Call) -> None:
+        if call.exchange.truncated:
+            self.clean_up(job)  # the worker cannot have acted on part of a request
+        elif self._spent(call):
+            job.prefill = None
+
     def _spent(self, call: Call) -> bool:
         exchange = call.exchange
         return exchange.sent and not self._dialect.left_unclaimed(exchange.status, call.refusal)
 
-    async def _linger(self, job: Job, call: Call) -> None:
-        """The client left during the context leg. If that made a hand-off anyway, release it."""
+    async def _linger(self, job: Job, call: Call, lease: Lease) -> None:
+        """The client left during the context leg. If that makes a hand-off anyway, release it."""
+
+        def hang_up() -> None:
+            call.exchange.hang_up()
+            lease.release()
+
+        timer = asyncio.get_running_loop().call_later(_GRACE_SECONDS, hang_up)
         try:
             with suppress(TimeoutError, LegFailed, ApiError):
                 async with asyncio.timeout(_LINGER_SECONDS):
-                    self._verify(job, await call.reply())
+                    reply = await call.reply()
+                self._legs.computed(lease, reply)
+                self._verify(job, reply)
                 self.clean_up(job)
         finally:
+            timer.cancel()
             call.close()
+            lease.release()
 
-    async def _release(self, job: Job, prefill: Prefill) -> None:
-        legs = self._legs
-        leg = self._dialect.release_request(job.request, prefill)
-        while (within := job.expires_at - monotonic()) > 0:
-            with legs.generation.lease(job.request, job.failed, job.context_address) as worker:
+    async def _release(self, job: Job, prefill: Prefill, expires_at: float) -> None:
+        legs, pool = self._legs, self._legs.router.generation
+        leg, failed = self._dialect.release_request(job.request, prefill), set(job.failed)
+        while (within := expires_at - monotonic()) > 0:
+            with pool.lease(Query(0, failed=failed, other_leg=job.context_address)) as worker:
                 call = legs.call(worker, leg, None, within)
                 try:
                     with suppress(TimeoutError, LegFailed):
@@ -107,8 +136,8 @@ class InTurnFlow:
                     call.close()
             if self._spent(call):
                 return
-            job.failed.add(worker.address)
-            if not legs.generation.has_other_than(job.failed):
+            failed.add(worker.address)
+            if not pool.has_other_than(failed):
                 break
         log.warning("No generation worker took an unused hand-off; its KV is held until it expires")
 

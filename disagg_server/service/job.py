@@ -6,17 +6,32 @@ from disagg_server.core.fields import Fields, encode
 from disagg_server.core.reply import as_chunks, drop_handoff
 from disagg_server.core.request import Request
 from disagg_server.dialects.base import Prefill
+from disagg_server.routing.pool import Lease
+from disagg_server.routing.prompt import Prompt
+from disagg_server.routing.query import Query
 from disagg_server.service.downstream import Sink
 from disagg_server.service.relay import Relay
 
 
 class Job:
-    __slots__ = ("context_address", "expires_at", "failed", "prefill", "relay", "request", "sink")
+    __slots__ = (
+        "context_address",
+        "expires_at",
+        "failed",
+        "prefill",
+        "prompt",
+        "relay",
+        "request",
+        "reserved",
+        "sink",
+    )
 
-    def __init__(self, request: Request, sink: Sink) -> None:
+    def __init__(self, request: Request, sink: Sink, prompt: Prompt | None) -> None:
         self.request = request
         self.sink = sink
+        self.prompt = prompt
         self.failed: set[Address] = set()
+        self.reserved: Lease | None = None  # a generation worker picked before the context leg
         self.relay: Relay | None = None  # of the latest attempt, if the client wants a stream
         # Set for just as long as a context worker holds KV that no generation worker was sent.
         self.prefill: Prefill | None = None
@@ -27,12 +42,22 @@ class Job:
     def delivered(self) -> bool:
         return self.relay is not None and self.relay.delivered
 
+    def query(self, other_leg: Address | None = None) -> Query:
+        request = self.request
+        return Query(request.size, self.prompt, request.conversation, self.failed, other_leg)
+
+    def context_query(self) -> Query:
+        return self.query(self.reserved.worker.address if self.reserved else None)
+
     def answer(self, reply: Fields) -> None:
         """Give a whole reply to the client, in the form that it asked for."""
+        request = self.request
         drop_handoff(reply)
-        if not self.request.stream:
+        if not request.stream:
             self.sink.reply(reply)
             return
-        chunks, usage_chunk = as_chunks(reply, chat=self.request.chat)
+        chunks, usage_chunk = as_chunks(reply, chat=request.chat)
+        if request.continuous_usage and usage_chunk is not None:
+            chunks = [chunk | {"usage": usage_chunk["usage"]} for chunk in chunks]
         events = b"".join(sse.event(encode(chunk)) for chunk in chunks)
-        self.sink.end(events, usage_chunk if self.request.include_usage else None)
+        self.sink.end(events, usage_chunk if request.include_usage else None)

@@ -1,29 +1,69 @@
-"""What every order of legs shares: the two pools, and the way to call a worker in them."""
+"""What every order of legs shares: leasing a worker, calling it, and delivering its answer."""
 
+import asyncio
 from dataclasses import dataclass
 
 from disagg_server.config.proxy import ProxySettings
 from disagg_server.core.errors import ApiError
 from disagg_server.core.fields import Fields
+from disagg_server.core.reply import prompt_counts
 from disagg_server.dialects.base import Dialect, Leg
-from disagg_server.routing.pool import Pool
+from disagg_server.routing.pool import Lease
+from disagg_server.routing.router import Router
 from disagg_server.routing.worker import Worker
 from disagg_server.service.background import Background
 from disagg_server.service.call import Call
 from disagg_server.service.corrections import correct_reply
 from disagg_server.service.job import Job
+from disagg_server.service.prompts import PromptReader
 from disagg_server.service.relay import Relay
 from disagg_server.upstream.exchange import Receiver, Transport
 
 
 @dataclass(frozen=True, slots=True)
 class Legs:
-    context: Pool
-    generation: Pool
+    router: Router
+    prompts: PromptReader | None  # None where no policy looks at prompts
     dialect: Dialect
     transport: Transport
     settings: ProxySettings
     background: Background
+
+    async def context_lease(self, job: Job) -> Lease:
+        """Waits, if the pool holds prompts back until a worker has room."""
+        pool, query = self.router.context, job.context_query()
+        if not pool.holds:
+            return pool.lease(query)
+        leases: list[Lease] = []
+        granted = asyncio.Event()
+
+        def grant(lease: Lease) -> None:
+            leases.append(lease)
+            granted.set()
+
+        withdraw = pool.request(query, grant)
+        try:
+            await granted.wait()
+        except asyncio.CancelledError:
+            if leases:
+                leases[0].release()
+            elif withdraw is not None:
+                withdraw()
+            raise
+        return leases[0]
+
+    def generation_lease(self, job: Job) -> Lease:
+        reserved, job.reserved = job.reserved, None
+        return reserved or self.router.generation.lease(job.query(job.context_address))
+
+    def computed(self, lease: Lease, reply: Fields | None) -> None:
+        """The leased worker has computed the prompt, and routing may learn from its `reply`."""
+        prompt = lease.query.prompt
+        if prompt is not None and self.prompts is not None:
+            tokens, cached = prompt_counts(reply or {})
+            if tokens:
+                self.prompts.calibrate(prompt, tokens)
+            lease.finish(tokens, cached)
 
     def call(
         self, worker: Worker, leg: Leg, receiver: Receiver | None = None, within: float = 1e9
@@ -64,7 +104,9 @@ def deliver(job: Job, answer: Fields | Relay, context: Fields | None) -> None:
     if isinstance(answer, Relay):
         answer.context = context
         answer.end()
-    else:
-        if context is not None:
-            correct_reply(job.request, answer, context)
-        job.answer(answer)
+        return
+    if not answer.get("choices"):
+        raise ApiError(502, "The generation worker's reply has no choices.", code="bad_reply")
+    if context is not None:
+        correct_reply(job.request, answer, context)
+    job.answer(answer)

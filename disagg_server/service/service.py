@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Awaitable
 from typing import Protocol
 
+from disagg_server.core.errors import ApiError, drop_tracebacks
 from disagg_server.core.request import Request
 from disagg_server.dialects.base import AtOnce, GenerationOnly, InTurn, Leg
+from disagg_server.routing.prompt import Prompt
 from disagg_server.service.at_once import AtOnceFlow
 from disagg_server.service.call import LegFailed
 from disagg_server.service.downstream import Downstream
-from disagg_server.service.fan_out import fan_out
+from disagg_server.service.fan_out import fan_out, samples_per_prompt
 from disagg_server.service.in_turn import InTurnFlow
 from disagg_server.service.job import Job
 from disagg_server.service.legs import Legs
@@ -51,9 +53,9 @@ class Service:
         with Watchdog(client, settings.request_timeout, heartbeat):
             if reason := self._legs.dialect.why_unsplit(request):
                 self._count_unsplit(reason)
-                await self._run(self._whole, Job(request, client))
+                await self._run(self._whole, Job(request, client, await self._prompt(request)))
             elif request.n == 1 and request.prompts is None:
-                await self._run(self._split, Job(request, client))
+                await self._run(self._split, Job(request, client, await self._prompt(request)))
             else:
                 await self._run_parts(request, client)
 
@@ -63,25 +65,52 @@ class Service:
         try:
             while True:
                 try:
-                    return await flow.attempt(job)
+                    return await self._decide(flow, job).attempt(job)
                 except LegFailed as failure:
                     retries = retries or Retries(self._max_retries)
-                    worker = failure.worker
-                    again = retries.allow(job, failure, getattr(self._legs, worker.role))
+                    pool = getattr(self._legs.router, failure.worker.role)
+                    if not failure.refused and not failure.stale:
+                        pool.forget(failure.worker)
+                    again = retries.allow(job, failure, pool)
                     _log_failure(failure, again)
+                    drop_tracebacks(failure)
                     if not again:
                         raise failure.error from None
+                finally:
+                    if job.reserved is not None:
+                        job.reserved.release()
+                        job.reserved = None
         finally:
             flow.clean_up(job)
+
+    def _decide(self, flow: Flow, job: Job) -> Flow:
+        """Conditional disaggregation: pick the generation worker first, and perhaps only it."""
+        router = self._legs.router
+        if flow is self._whole or not router.reserves or job.prefill is not None:
+            return flow
+        job.reserved, skip_prefill = router.reserve(job.query())
+        return self._whole if skip_prefill else flow
+
+    async def _prompt(self, request: Request) -> Prompt | None:
+        reader = self._legs.prompts
+        return None if reader is None else await reader.read(request)
 
     async def _run_parts(self, request: Request, client: Downstream) -> None:
         parts = fan_out(request, self._legs.settings.max_handoffs)
         merge = Merge(request, client, len(parts))
         room = asyncio.Semaphore(max(_FAN_OUT_BYTES // max(part.size for part in parts), 1))
 
+        # A prompt is read once for all its samples, with a turn for other requests after each.
+        samples, prompts = samples_per_prompt(request), []
+        for part in parts[::samples]:
+            prompts.append(await self._prompt(part))
+            await asyncio.sleep(0)
+
         async def run(index: int, part: Request) -> None:
             async with room:
-                await self._run(self._split, Job(part, merge.sink(index)))
+                await self._run(
+                    self._split, Job(part, merge.sink(index), prompts[index // samples])
+                )
 
         tasks = [asyncio.create_task(run(index, part)) for index, part in enumerate(parts)]
         try:
@@ -90,7 +119,11 @@ class Service:
             # One failure, or the client's leaving, ends the rest.
             for task in tasks:
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.wait(tasks)
+            for task in tasks:
+                # A fault of our own keeps its traceback, for the log.
+                if not task.cancelled() and isinstance(error := task.exception(), ApiError):
+                    drop_tracebacks(error)
         merge.finish()
 
     def _count_unsplit(self, reason: str) -> None:

@@ -6,6 +6,7 @@ from disagg_server.core.request import Request
 from disagg_server.dialects.base import Leg
 from disagg_server.service.job import Job
 from disagg_server.service.legs import Legs, deliver, generated
+from disagg_server.service.relay import Relay
 
 
 class SingleLegFlow:
@@ -14,9 +15,11 @@ class SingleLegFlow:
         self._make_leg = make_leg
 
     async def attempt(self, job: Job) -> None:
-        with self._legs.generation.lease(job.request, job.failed) as worker:
+        lease = self._legs.generation_lease(job)
+        with lease as worker:
             call = self._legs.call_generation(job, worker, self._make_leg(job.request), None)
             answer = await generated(job, call)
+            self._legs.computed(lease, answer.usage_chunk if isinstance(answer, Relay) else answer)
         deliver(job, answer, None)
 
     def clean_up(self, job: Job) -> None:

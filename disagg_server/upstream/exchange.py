@@ -51,6 +51,7 @@ class Exchange:
         "sent",
         "stale",
         "status",
+        "truncated",
     )
 
     def __init__(self, receiver: Receiver | None) -> None:
@@ -58,6 +59,7 @@ class Exchange:
         self.retry_after: bytes | None = None
         self.sent = False  # some byte was written, so the worker may have acted on the request
         self.stale = False  # a kept-alive connection closed without a byte of reply
+        self.truncated = False  # we gave up with some of the request still unwritten
         self._receiver = receiver
         self._chunks: list[bytes] = []
         self._wire: Wire | None = None

@@ -167,6 +167,9 @@ class _Connection(asyncio.Protocol):
 
     def abort(self) -> None:
         self._idle.pop(self, None)
+        exchange = self._exchange
+        if exchange is not None and not self._answered and self.is_open():
+            exchange.truncated = self._transport.get_write_buffer_size() > 0
         self._transport.abort()
 
     # Called by the event loop.

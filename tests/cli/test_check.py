@@ -20,13 +20,14 @@ def write(tmp_path, data):
 
 def test_json_gives_each_sections_router_and_urls(tmp_path):
     section = {"urls": ["a:1", "[::1]:2"], "router": {"type": "KV_Cache_Aware", "load_cap": "inf"}}
+    section["router"]["load_weight"] = 2
     result = check(write(tmp_path, {"context_servers": section}), "--json")
     data = json.loads(result.stdout, parse_constant=pytest.fail)
     assert result.exit_code == 0
     assert data["context"]["router"] == "kv_cache_aware"
     assert data["context"]["urls"] == ["http://a:1", "http://[::1]:2"]
     assert (data["generation"]["router"], data["generation"]["urls"]) == ("round_robin", [])
-    assert "routes as load_balancing" in result.stderr
+    assert "router.load_weight: is accepted, but has no effect" in result.stderr
 
 
 def test_text_says_what_the_file_means(tmp_path):

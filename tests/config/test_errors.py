@@ -149,3 +149,16 @@ def test_any_mapping_is_loaded_or_refused_but_never_crashes(data):
     except ConfigError as error:
         outcome = str(error)
     assert ": " in outcome
+
+
+@pytest.mark.parametrize(
+    ("data", "named"),
+    [
+        ({"conditional_disagg_config": {"max_local_prefill_length": 9}}, "generation_servers"),
+        ({"proxy": {"overflow_prefills": True}}, "context_servers"),
+    ],
+)
+def test_skipping_prefill_needs_a_cache_aware_router(data, named):
+    with pytest.raises(ConfigError, match=f"Set {named}.router.type to kv_cache_aware"):
+        parse_config(data)
+    assert parse_config(data | {named: {"router": "kv_cache_aware"}}).warnings == []

@@ -33,7 +33,11 @@ REAL_WORKER_ARGS = """
         ({"schedule_style": "fastest"}, "schedule_style", "acts as context_first"),
         ({"num_workers": 4}, "num_workers", "no effect"),
         ({"disagg_cluster": {"cluster_uri": "etcd://a:1"}}, "disagg_cluster", "no effect"),
-        ({"context_servers": {"router": "conversation"}}, "context_servers.router", "routes as"),
+        (
+            {"context_servers": {"router": {"use_harmony": True}}},
+            "context_servers.router.use_harmony",
+            "no effect",
+        ),
     ],
 )
 def test_one_warning_names_the_key(data, key, advice):

@@ -1,10 +1,12 @@
 import asyncio
 import logging
+import ssl
 
 import httpx
 import pytest
 
 from disagg_server.events.follow import follow
+from disagg_server.upstream.fast import FastTransport
 from tests.events.mirror import FAST, Mirror
 
 
@@ -12,12 +14,14 @@ from tests.events.mirror import FAST, Mirror
 async def following(caplog):
     """Starts readers. Afterwards each must still be running, and must end when cancelled."""
     caplog.set_level(logging.INFO, "disagg_server")
-    tasks = []
+    tasks, transport = [], FastTransport(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
     async with httpx.AsyncClient(trust_env=False, verify=False) as http:
 
         def start(dialect, url, pace=FAST):
             mirror = Mirror()
-            tasks.append(asyncio.create_task(follow(dialect, url, http, mirror, pace=pace)))
+            tasks.append(
+                asyncio.create_task(follow(dialect, url, http, transport, mirror, pace=pace))
+            )
             return mirror
 
         yield start
@@ -26,3 +30,4 @@ async def following(caplog):
         for task in tasks:
             with pytest.raises(asyncio.CancelledError):
                 await task
+        await transport.close()

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disagg_server.core.kv_events import Stored
 from disagg_server.events.follow import follow
 from disagg_server.events.pace import Pace
 from disagg_server.events.trtllm_wire import Splitter
@@ -215,17 +214,6 @@ async def test_long_runs_are_handed_over_in_parts(worker, mirror):
     assert max(len(item.labels) for item in mirror.events) == 512
 
 
-async def test_events_are_used_before_the_reply_ends(worker, mirror):
-    async def slowly(call):
-        await call.start_stream()
-        await call.send(json.dumps([stored(0, "X"), stored(1, "Y")]).encode()[:-9])
-        await call.left.wait()
-
-    worker.script.append(slowly)
-    await until(lambda: mirror.events)
-    assert mirror.events == [Stored(None, ["X"], [[1, 2]])]
-
-
 @given(size=st.integers(1, 400), indent=st.sampled_from([None, 1]), sort=st.booleans())
 def test_a_reply_may_be_cut_anywhere_and_laid_out_in_any_way(size, indent, sort):
     events = [created(), stored(1, block(1, cache_salt=',{"event_id"')), removed(2, 1)]
@@ -239,5 +227,5 @@ def test_a_reply_may_be_cut_anywhere_and_laid_out_in_any_way(size, indent, sort)
 
 async def test_sglang_is_not_asked(worker):
     async with httpx.AsyncClient(trust_env=False, verify=False) as http:
-        await asyncio.wait_for(follow("sglang", worker.url, http, Mirror()), 5)
+        await asyncio.wait_for(follow("sglang", worker.url, http, None, Mirror()), 5)
     assert worker.calls == []

@@ -238,3 +238,12 @@ async def test_a_client_that_leaves_ends_both_legs(start, engine):
     async with fleet.proxy.leaving(PROMPT):
         await until(lambda: fleet.p.open and fleet.d.open)
     await until(lambda: not fleet.p.open and not fleet.d.open, within=1)
+
+
+async def test_an_aborted_prefill_ends_decode(start, body):
+    async def aborted(call):
+        await Answer(call.body, [""], finish="abort").send(call)
+
+    fleet = await start("sglang")
+    fleet.p.script.append(aborted)
+    assert "aborted" in (await fleet.post(body)).refused(502)

@@ -1,12 +1,24 @@
 """Bad requests, refusals and broken workers, as the client sees them."""
 
+import gc
 import json
 
 import pytest
 
-from tests.proxy.harness import CHAT, COMPLETIONS, MESSAGES, PROMPT, STREAM, Result, every_stack
+from disagg_server.service.job import Job
+from tests.proxy.harness import (
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    PROMPT,
+    STREAM,
+    Result,
+    every_engine,
+    every_stack,
+    until,
+)
 from tests.scripted.model import expected_text
-from tests.scripted.server import closes, hangs, replies, resets
+from tests.scripted.server import closes, hangs, replies, resets, streams
 from tests.scripted.trtllm import engine_error
 
 LONG = "prompt too long"
@@ -51,6 +63,58 @@ async def test_a_clients_chat_template_needs_permission(start):
         assert "allow_request_chat_template" in (await closed.post(MESSAGES | extra)).refused(400)
         (await opened.post(MESSAGES | extra)).ok()
     (await closed.post(MESSAGES | {"chat_template": None})).ok()
+
+
+@every_engine
+async def test_a_number_too_large_for_python_is_left_to_the_workers(start, engine):
+    fleet = await start(engine)
+    extra = '"logprobs": 1e999, "echo": true, "tool_choice": {"a": 1e999}'
+    content = f"{json.dumps(MESSAGES | STREAM)[:-1]}, {extra}}}"
+    Result(await fleet.proxy.http.post(CHAT, content=content)).ok()
+
+
+@pytest.mark.parametrize("reply", [{}, {"choices": []}, {"detail": "oops"}])
+@pytest.mark.parametrize("n", [1, 2])
+async def test_a_reply_with_no_choices_is_no_answer(start, reply, n):
+    async def empty(call):
+        await fleet.d.collect(call)
+        await call.reply(reply)
+
+    fleet = await start()
+    fleet.d.script.append(empty)
+    assert "no choices" in (await fleet.post(PROMPT | {"n": n})).refused(502)
+
+
+@every_engine
+@pytest.mark.parametrize("extra", [{}, STREAM, {"n": 2}], ids=["whole", "stream", "fanned out"])
+@pytest.mark.parametrize("fault", ["refusal", "error event", "reset", "timeout", "leaving"])
+@pytest.mark.parametrize("leg", ["p", "d"])
+async def test_a_failed_request_is_freed_without_the_collector(start, engine, extra, fault, leg):
+    """The proxy seldom collects cycles, so one that held a request's body would pile them up."""
+    fleet = await start(
+        engine, max_retries=0, proxy={"request_timeout": 0.1 if fault == "timeout" else 5}
+    )
+    fleet.may_strand, fleet.check_after = True, False
+    handlers = {"refusal": replies(engine_error("no"), 400), "reset": resets}
+    handlers["error event"] = streams({"error": {"message": "no"}})
+    worker = getattr(fleet, leg)
+    worker.script.extend([handlers.get(fault, hangs)] * 2)
+    gc.disable()
+    try:
+        before = jobs()
+        if fault == "leaving":
+            async with fleet.proxy.leaving(PROMPT | extra):
+                await until(lambda: worker.open)
+        else:
+            assert (await fleet.post(PROMPT | extra)).status >= 400
+        await until(lambda: jobs() <= before, within=3)
+    finally:
+        gc.enable()
+
+
+def jobs():
+    """With the collector off, all that was made since is in its youngest generation."""
+    return {id(found) for found in gc.get_objects(0) if type(found) is Job}
 
 
 async def test_unknown_routes_and_methods(start):

@@ -167,3 +167,10 @@ async def test_sglang_has_no_whole_requests_so_it_refuses(start, extra):
     assert "SGLang cannot split" in result.refused(400)
     assert result.error["param"] in extra
     assert fleet.p.calls == fleet.d.calls == []
+
+
+async def test_a_field_with_an_item_for_each_prompt_is_shared_out(start):
+    fleet = await start("sglang")
+    (await fleet.post(PROMPT | {"prompt": ["a", "b"], "cache_salt": ["x", "y"], "rid": "r"})).ok()
+    assert {sent["prompt"]: sent["cache_salt"] for sent in fleet.d.bodies} == {"a": "x", "b": "y"}
+    assert not any("rid" in sent for sent in fleet.d.bodies)

@@ -44,6 +44,40 @@ async def test_while_generation_is_silent(start, engine, stage):
     assert len(fleet.d.calls) == 1
 
 
+@every_stack
+@pytest.mark.parametrize("engine", ["trtllm", "vllm"])
+async def test_a_prefill_that_is_about_to_end_is_let_end_and_released(start, engine):
+    async def drops_its_reply_once_closed(call):  # as a server on uvicorn does
+        await left.wait()
+        await asyncio.sleep(0.02)
+        reply = fleet.p.prefill(call.body)
+        if not call.left.is_set():
+            await call.reply(reply)
+
+    fleet, left = await start(engine), asyncio.Event()
+    fleet.p.script.append(drops_its_reply_once_closed)
+    async with fleet.proxy.leaving(PROMPT):
+        await until(lambda: fleet.p.open)
+    left.set()
+    await until(lambda: fleet.kv.released + fleet.kv.claimed)
+
+
+@pytest.mark.parametrize("engine", ["trtllm", "vllm"])
+async def test_a_handoff_that_was_only_partly_written_is_released(start, engine):
+    async def stops_reading(call):
+        await fleet.d.serve(call)
+        call.transport.pause_reading()
+        paused.append(call.transport)
+
+    fleet, paused = await start(engine), []
+    fleet.d.script.append(stops_reading)
+    (await fleet.post(PROMPT)).ok()
+    async with fleet.proxy.leaving(PROMPT | {"stop": "x" * 30_000_000}):
+        await until(lambda: fleet.proxy.server.cluster.generation.workers[0].in_flight)
+    await until(lambda: len(fleet.kv.released + fleet.kv.claimed) == 2, within=20)
+    paused[0].resume_reading()
+
+
 @pytest.mark.parametrize("engine", ["trtllm", "vllm"])
 async def test_a_handoff_that_crosses_the_hang_up_is_released(start, engine, body):
     async def answers_too_late(call):

@@ -85,3 +85,9 @@ async def test_sglang_workers_in_each_others_roles(start):
 async def test_vllm_has_no_generation_first(start):
     with pytest.raises(StartupError, match="generation_first"):
         await launch(await start("vllm", run=False, schedule_style="generation_first"))
+
+
+async def test_sglang_cannot_skip_prefill(start):
+    settings = {"conditional_disagg_config": {"max_local_prefill_length": 9}}
+    with pytest.raises(StartupError, match="cannot prefill for itself"):
+        await launch(await start("sglang", run=False, router="kv_cache_aware", **settings))

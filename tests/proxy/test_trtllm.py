@@ -174,7 +174,7 @@ async def test_a_client_cannot_make_us_forget_the_request_id(start):
 async def test_an_engine_error_that_names_the_id_is_not_a_reason_to_resend(start):
     fleet = await start()
     fleet.may_strand = True
-    fleet.d.script.append(replies(engine_error("transfer failed for disagg_request_id=5"), 400))
+    fleet.d.script.append(replies(engine_error("unexpected state for disagg_request_id=5"), 400))
     (await fleet.post(PROMPT)).refused(400)
     await fleet.settled()
     assert len(fleet.d.calls) == 1
@@ -256,3 +256,10 @@ async def test_generation_only_benchmarks_need_no_context_worker(start, caplog):
     assert fleet.d.bodies == [PROMPT | {"ignore_eos": True, PARAMS: params}]
     warnings = [found.message for found in caplog.records if found.levelno == logging.WARNING]
     assert any("TRTLLM_DISAGG_BENCHMARK_GEN_ONLY" in message for message in warnings)
+
+
+async def test_an_answer_from_prefill_has_usage_in_every_chunk_if_asked(start):
+    fleet = await start()
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    result = await fleet.post(PROMPT | {"max_tokens": 1, "stream": True, "stream_options": options})
+    assert [part["usage"]["completion_tokens"] for part in result.ok().parts] == [1, 1, 1]

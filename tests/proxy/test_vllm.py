@@ -46,6 +46,8 @@ async def test_stream_options_without_a_stream_fails_before_any_kv_is_held(start
     [
         {"remote_block_ids": None},
         {"remote_block_ids": []},
+        {"remote_block_ids": [[]]},
+        {"remote_request_id": None},
         {"remote_host": None},
         {"remote_port": None},
         {"remote_engine_id": None},

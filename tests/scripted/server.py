@@ -20,6 +20,7 @@ class Call:
         self.body = json.loads(raw) if raw else None
         self.left = asyncio.Event()  # the proxy closed the connection before the reply's end
         self.ended = False
+        self.transport = writer.transport
         self._writer = writer
 
     async def write(self, data):
@@ -63,7 +64,7 @@ class Call:
         linger = struct.pack("ii", 1, 0)
         sock = self._writer.get_extra_info("socket")
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
-        self._writer.transport.abort()
+        self.transport.abort()
 
 
 class Server:
@@ -72,6 +73,7 @@ class Server:
     def __init__(self):
         self.script = deque()
         self.pages = {"/health": (200, b"")}
+        self.events = None  # a list here is served at /kv_cache_events, and not as a call
         self.calls = []
         self.open = 0
         self.connections = 0  # that have carried a POST
@@ -126,6 +128,10 @@ class Server:
                 call = Call(*request, writer)
                 reading = asyncio.ensure_future(_read(reader))
                 reading.add_done_callback(lambda _, call=call: call.ended or call.left.set())
+                if call.path == "/kv_cache_events" and self.events is not None:
+                    events, self.events = self.events, []
+                    await call.reply(events)
+                    continue
                 if call.method == "GET":
                     status, page = self.pages.get(call.path, (404, {"detail": "Not Found"}))
                     await call.reply(page, status)

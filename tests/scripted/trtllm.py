@@ -13,7 +13,13 @@ from tests.scripted.server import Server, either
 _SHARED = {
     *("model", "max_tokens", "min_tokens", "stream", "stream_options", "n", "best_of", "seed"),
     *("temperature", "top_p", "stop", "logprobs", "echo", "use_beam_search", "ignore_eos"),
-    *("response_format", "disaggregated_params"),
+    *(
+        "response_format",
+        "disaggregated_params",
+        "cache_salt",
+        "lora_request",
+        "conversation_params",
+    ),
 }
 _COMPLETION = _SHARED | {"prompt"}
 _CHAT = _SHARED | {
@@ -52,6 +58,7 @@ class Worker(Server):
         self.known = {*(_OLD if old else _NEW), *extra_fields}
         self.extra_fields = set(extra_fields)
         self.cached = 0
+        self.events = []
         self.endpoint = f"tcp://127.0.0.1:{self.port}"
         self.pages["/v1/models"] = (200, {"object": "list", "data": [_MODEL]})
         if not old:
