@@ -3,8 +3,9 @@
 import click
 
 from benchmarks.overhead.command import overhead
+from benchmarks.routing.command import routing
 
-bench = click.Group(commands=[overhead], help="Run a benchmark on this machine.")
+bench = click.Group(commands=[overhead, routing], help="Run a benchmark on this machine.")
 
 if __name__ == "__main__":
     bench(prog_name="scripts/bench")

@@ -1,0 +1,63 @@
+"""Simulated capacity on public traces. These figures are the same on any machine."""
+
+from collections.abc import Iterator, Sequence
+
+from benchmarks.routing.verdict import Verdict
+from disagg_server.config.load import parse_config
+from disagg_server.planner import report
+from disagg_server.planner.cluster import BASELINES, Scenario
+from disagg_server.planner.parallel import usable_cores
+from disagg_server.planner.replay import percentile
+from disagg_server.planner.study import Finding, Study
+from disagg_server.planner.trace.model import Trace
+
+_OURS = "kv_cache_aware"
+_CACHES = (1_000_000, 4_000_000)
+_OVER_ROUND_ROBIN, _OVER_BASELINES = 3, 1.15
+
+
+def mooncake(trace: Trace) -> Iterator[str | Verdict]:
+    others = ["round_robin", "load_balancing", "conversation", *BASELINES]
+    for cache in _CACHES:
+        table, found = _compare(trace, [_OURS, *others], cache_tokens=cache)
+        yield table
+        table, announced = _compare(trace, [_OURS], cache_tokens=cache, kv_events=True)
+        yield table
+        best = max((found[name] for name in BASELINES), key=lambda each: each.capacity or 0)
+        for ours, how in ((found[_OURS], "no events"), (announced[_OURS], "KV events")):
+            what = f"{cache / 1e6:g}M tokens, {how}"
+            yield _ratio(what, ours, found["round_robin"], _OVER_ROUND_ROBIN)
+            yield _ratio(what, ours, best, _OVER_BASELINES)
+
+
+def azure(trace: Trace) -> Iterator[str | Verdict]:
+    table, found = _compare(trace, [_OURS, "load_balancing", "round_robin", "least_token_work"])
+    yield table
+    yield _ratio("No reuse", found[_OURS], found["load_balancing"], 1)
+
+
+def _compare(
+    trace: Trace, policies: Sequence[str], cache_tokens: int | None = None, kv_events: bool = False
+) -> tuple[str, dict[str, Finding]]:
+    sections = {
+        "context_servers": {"num_instances": 8, "router": _OURS},
+        "generation_servers": {"num_instances": 8, "router": "load_balancing"},
+    }
+    config = parse_config(sections).config
+    scenario = Scenario.of(config, kv_events=kv_events, cache_tokens=cache_tokens)
+    study = Study(scenario, trace, policies, speed=None, curves=False)
+    findings = study.run(usable_cores())
+    return f"\n{report.as_text(study, findings)}\n", {each.policy: each for each in findings}
+
+
+def _ratio(what: str, ours: Finding, other: Finding, least: float) -> Verdict:
+    what, target = f"{what}, capacity over {other.policy}'s", f"at least {least:g}x"
+    if ours.at_capacity is None or other.at_capacity is None:
+        capacities = (report.capacity_text(each.capacity) for each in (ours, other))
+        return Verdict(what, f"cannot compare {' with '.join(capacities)}", target, False)
+    ratio = ours.at_capacity.speed / other.at_capacity.speed
+    p99, their_p99 = (
+        percentile(outcome.first_token, 99) for outcome in (ours.at_capacity, other.at_capacity)
+    )
+    figure = f"{ratio:.3f}x, with a p99 of {p99:.1f} s against {their_p99:.1f} s"
+    return Verdict(what, figure, target, ratio >= least)

@@ -1,0 +1,76 @@
+"""The `routing` command line."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from benchmarks.failures import Failed
+from benchmarks.routing import capacity
+from benchmarks.routing.cost import cost
+from benchmarks.routing.live import live
+from benchmarks.routing.memory import memory
+from benchmarks.routing.verdict import Verdict
+from disagg_server.core.errors import StartupError
+from disagg_server.planner.trace.read import read_trace
+
+_PARTS = ("mooncake", "azure", "live", "cost", "memory")
+_MOONCAKE, _AZURE = "mooncake_conversation.jsonl", "azure_code.csv"
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
+@click.option(
+    "--corpus",
+    envvar="DISAGG_CORPUS",
+    show_envvar=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help=f"A folder that has {_MOONCAKE} and {_AZURE}, in itself or in traces/.",
+)
+@click.option("--first-half", is_flag=True, help="Of the Mooncake trace: the half to tune on.")
+@click.option("--bursts", is_flag=True, help="Requests that share a timestamp come at once.")
+def routing(parts: tuple[str, ...], corpus: Path | None, first_half: bool, bursts: bool) -> None:
+    """Measure the routing against its targets: every part, or those named.
+
+    \b
+    mooncake  Simulated capacity on the second half of that trace, beside the baselines
+    azure     The same on a trace with no reuse
+    live      Tokens reused through the real proxy and sim workers, beside the simulation
+    cost      CPU time to choose among 1,000 workers
+    memory    The size of an index of a million blocks (Linux)
+
+    Exits with 1 if a part could not be measured; a missed target is only reported.
+    """
+    failed = False
+    for part in parts or _PARTS:
+        click.echo(f"\n== {part} ==")
+        try:
+            for line in _run(part, corpus, first_half, bursts):
+                click.echo(str(line))
+        except (Failed, StartupError) as error:
+            click.echo(f"FAILED: {error}")
+            failed = True
+    sys.exit(int(failed))
+
+
+def _run(part: str, corpus: Path | None, first_half: bool, bursts: bool) -> Iterator[str | Verdict]:
+    if part in ("cost", "memory"):
+        yield from cost() if part == "cost" else memory()
+        return
+    name = _AZURE if part == "azure" else _MOONCAKE
+    if corpus is None:
+        yield f"Skipped: this needs {name}. Give its folder with --corpus or DISAGG_CORPUS."
+        return
+    path = next((each for each in (corpus / name, corpus / "traces" / name) if each.exists()), None)
+    if path is None:
+        yield f"Skipped: there is no {name} in {corpus} or in its traces/."
+        return
+    trace = read_trace(path) if bursts else read_trace(path).spread()
+    if part == "azure":
+        yield from capacity.azure(trace)
+        return
+    middle = len(trace.requests) // 2
+    half = trace.part(0, middle) if first_half else trace.part(middle, len(trace.requests))
+    yield f"The {'first' if first_half else 'second'} half of {name}."
+    yield from capacity.mooncake(half) if part == "mooncake" else live(half)

@@ -1,0 +1,14 @@
+"""The proxy's own context pool, with workers that are only names."""
+
+from disagg_server.config.load import parse_config
+from disagg_server.routing.clock import Clock
+from disagg_server.routing.prefill_pool import PrefillPool
+from disagg_server.routing.router import make_pool
+
+
+def context_pool(num_workers: int, clock: Clock) -> PrefillPool:
+    config = parse_config({"context_servers": {"router": "kv_cache_aware"}}).config
+    urls = [f"http://context-{number}.invalid:1" for number in range(num_workers)]
+    pool = make_pool(config, "context", urls, clock)
+    assert isinstance(pool, PrefillPool)
+    return pool
