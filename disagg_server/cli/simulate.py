@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,25 +14,33 @@ import click
 from disagg_server.cli.options import config_option
 
 if TYPE_CHECKING:
-    from disagg_server.planner.study import Finding, Study
     from disagg_server.planner.trace.model import Trace
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_INSTALL_PLOT = "pip install 'disagg-server[plot]'"
 
 
-class _Number(click.FloatRange):
-    """A range that NaN cannot slip through."""
+class _Number(click.types.FloatParamType):
+    """Unlike `click.FloatRange`, it refuses NaN and gives its bounds in plain words."""
 
     name = "number"
 
+    def __init__(self, most: float = math.inf) -> None:
+        self._most = most
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if math.isnan(number := super().convert(value, param, ctx)):
-            self.fail(f"{value} is not a number.", param, ctx)
+        try:
+            number = float(value)
+        except ValueError:
+            self.fail(f"{value!r} must be a number, with no unit or separator.", param, ctx)
+        if not 0.001 <= number <= self._most:
+            end = "up" if self._most == math.inf else f"to {self._most:,.0f}"
+            self.fail(f"{value} must be a number from 0.001 {end}.", param, ctx)
         return number
 
 
-_FINITE = _Number(1e-6, 1e6)
-_POSITIVE = _Number(1e-6)
+_FINITE = _Number(1e6)
+_POSITIVE = _Number()
 
 
 @click.command()
@@ -90,7 +100,6 @@ _POSITIVE = _Number(1e-6)
     "--plot",
     "plot_file",
     type=click.Path(dir_okay=False, path_type=Path),
-    default="simulate.png",
     help="A .png, .svg or .pdf. By default, simulate.png.",
 )
 @click.option("--no_plot", is_flag=True, help="Write no plot.")
@@ -110,7 +119,7 @@ def simulate(
     bursts: bool,
     time_unit: str | None,
     trace_block_size: int,
-    plot_file: Path,
+    plot_file: Path | None,
     no_plot: bool,
     as_json: bool,
     jobs: int | None,
@@ -125,14 +134,17 @@ def simulate(
     from disagg_server.planner.trace.read import read_trace
 
     names = _policy_names(policies)
-    if not no_plot:
-        _check_plot_file(plot_file)
+    plot_file = None if no_plot else _plot_path(plot_file)
     loaded = load_config(config_file)
     for warning in loaded.warnings:
         click.echo(f"Warning: {warning}", err=True)
     scenario = Scenario.of(loaded.config, kv_events=kv_events, **speeds)
     trace = read_trace(trace_file, time_unit=time_unit, tokens_per_block=trace_block_size)
-    trace = _sliced(trace if bursts else trace.spread(), part)
+    recorded, trace = trace, trace if bursts else trace.spread()
+    if trace != recorded:
+        note = "Requests that share a timestamp are spread out. --bursts keeps them together."
+        click.echo(note, err=True)
+    trace = _sliced(trace, part)
 
     study = Study(scenario, trace, names, speed, None if no_capacity else target)
     with click.progressbar(length=study.steps, label="Simulating", file=sys.stderr) as bar:
@@ -141,21 +153,25 @@ def simulate(
         click.echo(json.dumps(report.as_data(study, findings), indent=2))
     else:
         click.echo(report.as_text(study, findings))
-    if not no_plot:
-        _plot(study, findings, plot_file)
+    if plot_file:
+        from disagg_server.planner.plot import save_plot
+
+        save_plot(study, findings, plot_file)
+        click.echo(f"The plot is in {plot_file}", err=True)
 
 
 def _policy_names(text: str) -> list[str]:
     from disagg_server.config.fields import canonical_name
     from disagg_server.planner.cluster import POLICIES
 
-    names = list(dict.fromkeys(str(canonical_name(name)) for name in text.split(",")))
-    if names == ["all"]:
-        return list(POLICIES)
-    if unknown := [name for name in names if name not in POLICIES]:
-        message = f"{unknown[0]!r} is not one of {', '.join(POLICIES)}."
-        raise click.BadParameter(message, param_hint="--policies")
-    return names
+    names: list[str] = []
+    for word in text.strip(", ").split(","):
+        name = str(canonical_name(word))
+        if name not in (*POLICIES, "all"):
+            message = f"{word!r} is not one of {', '.join(POLICIES)}, all."
+            raise click.BadParameter(message, param_hint="--policies")
+        names += POLICIES if name == "all" else [name]
+    return list(dict.fromkeys(names))
 
 
 def _sliced(trace: "Trace", text: str) -> "Trace":
@@ -168,23 +184,26 @@ def _sliced(trace: "Trace", text: str) -> "Trace":
         int(count * float(each[:-1]) / 100) if each.endswith("%") else int(each)
         for each in (found[1] or "0", found[2] or str(count))
     )
+    if start >= min(stop, count):
+        message = f"{text} holds none of the trace's requests, which are 0:{count}."
+        raise click.BadParameter(message, param_hint="--slice")
     return trace.part(start, stop)
 
 
-def _check_plot_file(path: Path) -> None:
-    """Now, and not after a minute's work."""
+def _plot_path(given: Path | None) -> Path | None:
+    """Where the plot goes, if there can be one. Checked now, and not after a minute's work."""
+    if find_spec("matplotlib") is None:
+        if given:
+            raise click.ClickException(f"--plot needs matplotlib: {_INSTALL_PLOT}")
+        click.echo(f"For a plot too: {_INSTALL_PLOT}", err=True)
+        return None
+    path = given or Path("simulate.png")
     if path.suffix.lower() not in _PLOT_SUFFIXES:
-        message = f"must end in one of {', '.join(_PLOT_SUFFIXES)}."
-        raise click.BadParameter(message, param_hint="--plot")
-    if not path.parent.is_dir():
-        raise click.BadParameter(f"there is no folder {path.parent}.", param_hint="--plot")
-
-
-def _plot(study: "Study", findings: list["Finding"], path: Path) -> None:
-    try:
-        from disagg_server.planner.plot import save_plot
-    except ModuleNotFoundError:
-        click.echo("For a plot too: pip install 'disagg-server[plot]'", err=True)
-        return
-    save_plot(study, findings, path)
-    click.echo(f"The plot is in {path}", err=True)
+        problem = f"must end in one of {', '.join(_PLOT_SUFFIXES)}."
+    elif not os.path.isdir(path.parent):
+        problem = f"there is no folder {path.parent}."
+    elif not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        problem = f"{path} cannot be written. Give another path, or --no_plot."
+    else:
+        return path
+    raise click.BadParameter(problem, param_hint="--plot")

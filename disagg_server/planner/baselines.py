@@ -1,5 +1,6 @@
 """Published rules to compare ours with. Each sees the workers' true caches."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,7 @@ class Baseline:
         self._tokens_per_block: int = args.get("tokens_per_block", 32)
         self._max_batch_size: int = args.get("max_batch_size", 64)
         self._load_weight: float = args.get("load_weight", 0.25)
+        self._load_cap: float = args.get("load_cap", math.inf)
         self._cheapest = Cheapest()
 
     def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
@@ -53,6 +55,10 @@ class TrtllmOld(Baseline):
 
 class TrtllmNew(Baseline):
     """Cached blocks, less a weight for each request. A trace has no messages for its chat pin."""
+
+    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+        limit = self._load_cap * self._max_batch_size
+        return super().pick(query, [w for w in candidates if w.in_flight < limit] or candidates)
 
     def _cost(self, worker: Worker, tokens: int, hit: int) -> float:
         return self._load_weight * worker.in_flight - hit // self._tokens_per_block

@@ -65,9 +65,11 @@ def _style(policy: str) -> dict[str, Any]:
 
 def _capacities(axes: Axes, findings: Sequence[Finding], target: float) -> None:
     ranked = sorted(findings, key=lambda each: each.capacity or 0)
+    widest = max((each.at_capacity.speed for each in ranked if each.at_capacity), default=1)
     bars = axes.barh(
         [each.policy for each in ranked],
-        [each.at_capacity.speed if each.at_capacity else 0 for each in ranked],
+        # With no limit, a bar is drawn past all the others.
+        [min(each.capacity or 0, 1.25 * widest) for each in ranked],
         color=[_style(each.policy)["color"] for each in ranked],
         height=0.65,
     )
@@ -76,6 +78,9 @@ def _capacities(axes: Axes, findings: Sequence[Finding], target: float) -> None:
         if outcome := each.at_capacity:
             p99 = percentile(outcome.first_token, 99)
             labels[number] += f"   {outcome.reused:.0%} reused, p99 {p99:.1f} s"
+        elif each.capacity:
+            labels[number] += " speed"
+            bars[number].set(hatch="//", alpha=0.5)
     axes.bar_label(bars, labels, padding=4, fontsize=9)
     axes.set_xlim(0, 1.65 * max(bar.get_width() for bar in bars) or 1)
     axes.set_title(f"Capacity: {ON_TIME_PERCENT}% of first tokens within {target:g} s", loc="left")
@@ -88,7 +93,7 @@ def _curves(axes: Axes, findings: Sequence[Finding], target: float) -> None:
         axes.plot(*zip(*finding.curve, strict=True), marker=".", **style)
     axes.axhline(target, color="black", linewidth=0.8)
     axes.annotate(
-        "target", (1, target), xycoords=("axes fraction", "data"), ha="right", va="bottom"
+        "target", (1, 0.99 * target), xycoords=("axes fraction", "data"), ha="right", va="top"
     )
     # What matters is near the target, unless nothing comes near it.
     lowest = min((p90 for each in findings for _, p90 in each.curve), default=0)

@@ -62,16 +62,26 @@ def describe(study: Study) -> list[str]:
     """What was simulated."""
     trace, scenario = study.trace, study.scenario
     config, context, generation = scenario.config, scenario.context, scenario.generation
+    count, seconds = len(trace.requests), trace.duration
+    reuse = "It has no hash_ids, so nothing can be reused."
+    if any(request.blocks for request in trace.requests):
+        reuse = f"One unlimited cache would reuse {trace.reusable_share():.1%} of their tokens."
+    slowing = ""
+    if context.prefill_doubles_at < math.inf:
+        slowing = f" (half that at {context.prefill_doubles_at:,.0f} tokens of context)"
     return [
-        f"Trace: {len(trace.requests):,} requests in {trace.duration:,.0f} s. "
-        f"One unlimited cache would reuse {trace.reusable_share():.1%} of their tokens.",
-        f"Context: {config.context.num_instances} x {context.prefill_tokens_per_second:,.0f} "
-        f"tokens/s, with caches of {context.cache_tokens:,} tokens and "
+        f"Trace: {count:,} request{'s' * (count != 1)} in {_amount(seconds)} s. {reuse}",
+        f"Context: {config.context.num_instances} x {_amount(context.prefill_tokens_per_second)} "
+        f"tokens/s{slowing}, with caches of {context.cache_tokens:,} tokens and "
         f"{'' if scenario.kv_events else 'no '}KV events.",
         f"Generation: {config.generation.num_instances} x "
-        f"{generation.decode_tokens_per_second:,.0f} tokens/s for a sequence alone, routed by "
-        f"{config.generation.router.type}.",
+        f"{_amount(generation.decode_tokens_per_second)} tokens/s for a sequence alone, "
+        f"routed by {config.generation.router.type}.",
     ]
+
+
+def _amount(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e12 else f"{value:.3g}"
 
 
 def as_text(study: Study, findings: Sequence[Finding]) -> str:
@@ -91,7 +101,9 @@ def as_text(study: Study, findings: Sequence[Finding]) -> str:
     if study.scenario.policy in study.policies:
         notes.append("* The config's context router.")
     if any(each.capacity == 0 for each in findings):
-        notes.append("0: misses the target even when requests are far apart. Try a later --target.")
+        notes.append(
+            "0: misses the target even when requests are far apart. Try a longer --target."
+        )
     if any(each.capacity == math.inf for each in findings):
         notes.append("any: meets the target even if all requests come at once. Try a longer trace.")
     return "\n".join([*lines, "", *notes]).rstrip()

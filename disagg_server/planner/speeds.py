@@ -31,13 +31,16 @@ class WorkerModel:
         return (1 + (batch_size - 1) / self.decode_doubles_at) / self.decode_tokens_per_second
 
 
+_Speed = Annotated[Number, Field(ge=0.001)]  # as for the flags; far less overflows a float
+
+
 class _Keys(Block):
     model_config = ConfigDict(extra="ignore")
 
 
 class _Sim(Block):
-    prefill_tokens_per_second: Annotated[Number, Field(gt=0)] | None = None
-    decode_tokens_per_second: Annotated[Number, Field(gt=0)] | None = None
+    prefill_tokens_per_second: _Speed | None = None
+    decode_tokens_per_second: _Speed | None = None
 
 
 class _KvCache(_Keys):

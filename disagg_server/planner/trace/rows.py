@@ -34,6 +34,8 @@ class Row(NamedTuple):
 def read_rows(data: bytes) -> tuple[list[Row], bool]:
     """The rows, and whether they have Mooncake's names, and so its unit of time."""
     text = _decode(data)
+    if not text.strip():
+        raise TraceError("is empty.")
     if re.match(_COMMENTS + r"(\[\s*)?\{", text):
         return list(_json_rows(text)), True
     return _table_rows(text)
@@ -76,8 +78,7 @@ def _json_rows(text: str) -> Iterator[Row]:
         try:
             pairs, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            problem = error.msg if isinstance(error, json.JSONDecodeError) else "Too large"
-            raise TraceError(f"line {line}: is not valid JSON. {problem}.") from None
+            raise TraceError(f"line {line}: is not valid JSON. {_problem(error)}.") from None
         if not isinstance(pairs, _Pairs):
             raise TraceError(f"line {line}: is not a JSON object.")
         columns = _columns(name for name, _ in pairs)
@@ -86,6 +87,16 @@ def _json_rows(text: str) -> Iterator[Row]:
         if missing := [column for column in _REQUIRED if column not in values]:
             raise TraceError(f"line {line}: has no {missing[0]}.")
         yield Row(line, values)
+
+
+def _problem(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return "Too large"
+    # Before Python 3.13, the decoder blames the bracket and not the comma.
+    before, at = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 1]
+    if before.endswith(",") and at in ("}", "]"):
+        return f"Remove the comma before {at}"
+    return error.msg
 
 
 def _table_rows(text: str) -> tuple[list[Row], bool]:

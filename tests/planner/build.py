@@ -1,0 +1,36 @@
+"""Scenarios and traces in round numbers, so that a replay can be worked out on paper."""
+
+from disagg_server.config.load import parse_config
+from disagg_server.planner.cluster import Scenario
+from disagg_server.planner.trace.model import Trace, TraceRequest
+
+# A block takes 0.1 s to compute, and a decode step 0.1 s for each sequence in the batch.
+BLOCK = 100
+SPEEDS = {"prefill_tokens_per_second": 1000, "decode_tokens_per_second": 10, "decode_doubles_at": 1}
+
+
+def scenario(context=(), generation=(), top=(), **flags):
+    sections = {"context_servers": dict(context), "generation_servers": dict(generation)}
+    return Scenario.of(parse_config(sections | dict(top)).config, **SPEEDS | flags)
+
+
+def request(at, blocks, output=1):
+    return TraceRequest(at, BLOCK * len(blocks), output, tuple(blocks))
+
+
+def cold(at, tokens, output=1):
+    return TraceRequest(at, tokens, output)
+
+
+def trace(*requests):
+    return Trace(requests, BLOCK)
+
+
+def chats(count=6, turns=5):
+    """Conversations that grow by two blocks a turn, and never come in the same order."""
+    requests = [
+        request(turn * count / 4 + (chat + turn) % count / 4, range(100 * chat, end), output=3)
+        for chat in range(count)
+        for turn, end in enumerate(range(100 * chat + 4, 100 * chat + 4 + 2 * turns, 2))
+    ]
+    return trace(*sorted(requests))
