@@ -35,6 +35,14 @@ def _not_empty(secret: SecretStr) -> SecretStr:
     return secret
 
 
+def fits_header(secret: SecretStr) -> SecretStr:
+    """A key read from a file often ends in a newline, which is not part of it."""
+    key = secret.get_secret_value().strip()
+    if not key.isascii() or not key.isprintable():
+        raise ValueError("must be printable ASCII, since it travels in a header")
+    return SecretStr(key)
+
+
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, FilePath
+from pydantic import AfterValidator, ConfigDict, Field, FilePath
 
-from disagg_server.config.fields import AnyCase, Block, Number, Size
+from disagg_server.config.fields import AnyCase, Block, Count, Number, Secret, Size, fits_header
 
 Seconds = Annotated[Number, Field(gt=0)]
 
@@ -32,3 +32,14 @@ class ProxySettings(Block):
         "/tokenizer_info",
     )
     worker_ca_file: FilePath | None = None
+    worker_api_key: Annotated[Secret, AfterValidator(fits_header)] | None = None
+
+    health_interval: Seconds = 2
+    health_timeout: Seconds = 3
+    unhealthy_threshold: Size = 3
+    readmission_time: Number = 10
+    retry_budget: Number = 0.2
+    max_resumes: Count = 3
+    stall_timeout: Seconds = 30
+    max_reply_bytes: Size = 256 << 20
+    max_event_bytes: Size = 16 << 20
