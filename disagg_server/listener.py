@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+import ssl
 from pathlib import Path
 
 from disagg_server.core.errors import StartupError
@@ -36,6 +37,34 @@ def listen(host: str, port: int) -> list[socket.socket]:
             f"cannot listen on {host}:{port}: {cause}. Choose another host or port."
         ) from error
     return sockets
+
+
+def server_tls(cert_file: Path, key_file: Path | None) -> ssl.SSLContext:
+    """Without `key_file`, the key is in `cert_file`."""
+
+    def no_password() -> str:  # or OpenSSL would ask on the terminal
+        raise StartupError(
+            f"the TLS key in {key_file or cert_file} is encrypted. Decrypt it: openssl pkey -in FILE"
+        )
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.set_alpn_protocols(["http/1.1"])
+    try:
+        context.load_cert_chain(cert_file, key_file, no_password)
+    except OSError as error:
+        if not isinstance(error, ssl.SSLError):
+            cause = error.strerror
+        elif error.reason == "KEY_VALUES_MISMATCH":
+            cause = "the key is not that certificate's"
+        elif error.reason in (None, "PEM_LIB"):
+            cause = "it needs a certificate and its private key, both as PEM"
+        else:
+            cause = error.reason.lower().replace("_", " ")
+        raise StartupError(
+            f"cannot serve TLS with {cert_file} and {key_file or 'no key file'}: {cause}. "
+            "Check proxy.tls_cert_file and proxy.tls_key_file."
+        ) from error
+    return context
 
 
 def host_port(sock: socket.socket) -> str:

@@ -9,13 +9,15 @@ import click
 import httpx
 
 from disagg_server.core.reply import split_reply
-from disagg_server.core.request import COMPLETIONS, parse_request
+from disagg_server.core.request import CHAT, COMPLETIONS, parse_request
 from disagg_server.dialects.vllm import Vllm
 from interop import matrix
 from interop.vllm_servers import MODEL, VERSION, Servers, running
 
 # Well inside the 30 s lease, so that only a release can explain an empty cache.
 _FREE_SECONDS = 10
+# Which prefill server caches each prompt: an order that no blind policy follows.
+_HOLDERS = (1, 1, 1, 0, 0, 1, 0, 0, 0, 1, 1, 0)
 _JSON = {"content-type": "application/json"}
 
 
@@ -43,6 +45,7 @@ def vllm(kinds: tuple[str, ...]) -> None:
         check.release()
         check.clients_that_leave()
         check.counters()
+        check.steering()
     for problem in check.problems:
         click.echo(f"FAILED {problem}")
     click.echo(f"{check.passed} passed, {len(check.problems)} failed")
@@ -132,6 +135,30 @@ class Check:
         self._expect(expired == failed == 0, "a lease expired, or a transfer failed")
         click.echo(f"Prompt tokens pulled by decode: {self._decode_tokens()[0]}")
         click.echo(f"Leases expired: {expired:g}; transfers failed: {failed:g}")
+
+    def steering(self) -> None:
+        """Prompts are cached behind the proxy's back, so only events can tell it where they are."""
+        servers, http = self._servers, self._http
+        prefills = (servers.prefill, servers.second_prefill)
+        steered = 0
+        for number, holder in enumerate(prefills[side] for side in _HOLDERS):
+            text = f"Story {number}. " + "The quick brown fox jumps over the lazy dog. " * 12
+            body: matrix.Json = {"model": MODEL, "max_tokens": 2, "temperature": 0}
+            path = CHAT if number % 2 else COMPLETIONS
+            chat = [{"role": "user", "content": text}]
+            body |= {"messages": chat} if path == CHAT else {"prompt": text}
+            http.post(holder.url + path, json=body).raise_for_status()
+            time.sleep(1)
+            before = holder.metric(http, "request_success_total")
+            usage = http.post(servers.steered_proxy.url + path, json=body).json()["usage"]
+            cached = (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+            time.sleep(0.5)
+            served = holder.metric(http, "request_success_total") - before
+            steered += self._expect(
+                served == 1 and cached >= usage["prompt_tokens"] - 32,
+                f"prompt {number}: {holder.name} served {served:g}, and the usage was {usage}",
+            )
+        click.echo(f"Prompts that KV events steered to their cache: {steered} of {len(_HOLDERS)}")
 
     def _held(self) -> float:
         servers = (self._servers.prefill, self._servers.decode)

@@ -1,4 +1,4 @@
-"""Real vLLM on this machine's CPU: a prefill, a decode and a plain server, and our proxy."""
+"""Real vLLM on this machine's CPU: prefill, decode and plain servers, and our proxy."""
 
 import json
 import os
@@ -31,7 +31,7 @@ _ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
     "UCX_TLS": "tcp",
     "UCX_NET_DEVICES": "lo",
-    # Three servers share the cores.
+    # The servers share the cores.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -87,14 +87,16 @@ class Servers:
     decode: Server
     plain: Server
     proxy: Server
+    second_prefill: Server
+    steered_proxy: Server  # over both prefill servers, knowing only what their events say
 
 
 @contextmanager
 def running(http: httpx.Client, logs: Path) -> Iterator[Servers]:
     from disagg_server.worker.download import fetch_model
 
-    python, model = _install() / "bin/python", fetch_model(MODEL)
-    ports = iter(free_ports(6))
+    python, model = _install() / "bin/python", str(fetch_model(MODEL))
+    ports = iter(free_ports(10))
     with ExitStack() as stack:
 
         def start(name: str, port: int, command: list[str], env: dict[str, str]) -> Server:
@@ -102,31 +104,47 @@ def running(http: httpx.Client, logs: Path) -> Iterator[Servers]:
             stack.callback(process.kill)
             return Server(name, process, port)
 
-        def start_vllm(name: str, role: str | None) -> Server:
+        def start_vllm(name: str, role: str | None, **events: str) -> Server:
             # `vllm serve` looks for a distribution named vllm, which this build is not.
             port, env = next(ports), dict(_ENV)
             command = [str(python), "-m", "vllm.entrypoints.openai.api_server", *_FLAGS]
-            command += ["--model", str(model), "--port", str(port)]
+            command += ["--model", model, "--port", str(port)]
             if role is not None:
                 env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(next(ports))
                 kv = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
                 command += ["--kv-transfer-config", json.dumps(kv)]
+            if events:
+                settings = {"enable_kv_cache_events": True, **events}
+                command += ["--kv-events-config", json.dumps(settings)]
             return start(name, port, command, env)
 
-        prefill, decode = start_vllm("prefill", "kv_producer"), start_vllm("decode", "kv_consumer")
-        plain = start_vllm("plain", None)
-        for server in (prefill, decode, plain):
-            server.wait_until_ready(http)
-        _demote_spinning_threads([prefill, decode])
+        def start_proxy(name: str, context: list[Server], router: object) -> Server:
+            port, config = next(ports), logs / f"{name}.yaml"
+            settings = {
+                "hostname": "127.0.0.1",
+                "port": port,
+                "context_servers": {"urls": [server.url for server in context], "router": router},
+                "generation_servers": {"urls": [decode.url]},
+            }
+            config.write_text(json.dumps(settings))
+            command = [sys.executable, "-m", "disagg_server", "disaggregated", "-c", str(config)]
+            proxy = start(name, port, command, {})
+            proxy.wait_until_ready(http)
+            return proxy
 
-        port, config = next(ports), logs / "proxy.yaml"
-        sections = {"context_servers": prefill, "generation_servers": decode}
-        settings = {name: {"urls": [server.url]} for name, server in sections.items()}
-        config.write_text(json.dumps({"hostname": "127.0.0.1", "port": port, **settings}))
-        command = [sys.executable, "-m", "disagg_server", "disaggregated", "-c", str(config)]
-        proxy = start("proxy", port, command, {})
-        proxy.wait_until_ready(http)
-        yield Servers(prefill, decode, plain, proxy)
+        # One of each kind of endpoint: vLLM binds an ipc path, and connects to a TCP address.
+        ipc = {"endpoint": f"ipc://{logs}/events", "replay_endpoint": f"ipc://{logs}/replay"}
+        prefill = start_vllm("prefill", "kv_producer", **ipc)
+        second = start_vllm("prefill-2", "kv_producer", endpoint=f"tcp://127.0.0.1:{next(ports)}")
+        decode, plain = start_vllm("decode", "kv_consumer"), start_vllm("plain", None)
+        for server in (prefill, second, decode, plain):
+            server.wait_until_ready(http)
+        _demote_spinning_threads([prefill, second, decode])
+
+        proxy = start_proxy("proxy", [prefill], "round_robin")
+        by_events = {"type": "kv_cache_aware", "track_routed_blocks": False, "model_path": model}
+        steered = start_proxy("steered-proxy", [prefill, second], by_events)
+        yield Servers(prefill, decode, plain, proxy, second, steered)
 
 
 def _install() -> Path:

@@ -106,10 +106,18 @@ class Dialect(ABC):
         """The events of a stream, in one group for each token."""
         envelope = _envelope(request, "chat.completion.chunk")
 
+        with_ids = request.body.return_token_ids
+        once = {"prompt_token_ids": Raw(request.token_ids())} if with_ids else {}
+
         def event(delta: Json, finish_reason: str | None = None) -> bytes:
             content = {"delta": delta} if request.chat else {"text": delta["content"]}
             choice = _choice(content, finish_reason) | self.chunk_choice_fields
-            return _event(envelope | {"choices": [choice]})
+            chunk = envelope | {"choices": [choice]}
+            if with_ids and delta["content"]:
+                choice["token_ids"] = [1000 + len(delta["content"])]
+            (chunk if request.chat else choice).update(once)
+            once.clear()
+            return _event(chunk)
 
         *tokens, last = script.answer_tokens(request.serial, request.num_tokens)
         group = [event({"role": "assistant", "content": ""})] if request.chat else []
@@ -172,8 +180,8 @@ class Vllm(Dialect):
         return reply
 
     def claim(self, request: Request) -> None:
-        if request.body.return_token_ids:
-            raise Unscripted("return_token_ids is scripted for prefill only")
+        if request.body.return_token_ids and not request.body.stream:
+            raise Unscripted("return_token_ids is scripted for prefills and streams only")
         params = request.body.kv_transfer_params or {}
         handoff = params.get("remote_request_id") if params.get("do_remote_prefill") else None
         self._ledger.claim(handoff, _fingerprint(request, request.prompt))

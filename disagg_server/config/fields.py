@@ -47,6 +47,10 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _split_at_commas(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
+
+
 def _distinct(urls: tuple[str, ...]) -> tuple[str, ...]:
     seen: set[str] = set()
     for url in urls:
@@ -62,6 +66,9 @@ Count = Annotated[Integer, Field(ge=0)]
 Size = Annotated[Integer, Field(ge=1)]
 Number = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Secret = Annotated[SecretStr, AfterValidator(_not_empty)]
+ApiKeys = Annotated[
+    tuple[Annotated[Secret, AfterValidator(fits_header)], ...], BeforeValidator(_split_at_commas)
+]
 Host = Annotated[str, AfterValidator(normalise_host)]
 Urls = Annotated[
     tuple[Annotated[str, BeforeValidator(normalise_url)], ...],

@@ -14,12 +14,14 @@ from disagg_server.config.document import read_document
 from disagg_server.config.errors import ConfigError, Model, validate
 from disagg_server.config.fields import canonical_name
 from disagg_server.config.models import Config, ScheduleStyle, Settings
+from disagg_server.config.proxy import ProxySettings
 from disagg_server.config.sections import AUTH_KEY, SECTIONS, build_section, inherit, read_keys
 from disagg_server.config.variables import expand
 
 __all__ = ["AUTH_KEY_VARIABLE", "ConfigError", "Loaded", "load_config", "override", "parse_config"]
 
 AUTH_KEY_VARIABLE = "DISAGG_INTERNAL_REQUEST_AUTH_KEY"
+API_KEYS_VARIABLE = "DISAGG_API_KEYS"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ def parse_config(data: dict[str, Any], environ: Mapping[str, str] = MappingProxy
         "context": context,
         "generation": generation,
         AUTH_KEY: _auth_key(settings, sections, environ),
+        "proxy": _with_api_keys(settings.proxy, environ),
         "gen_only": environ.get("TRTLLM_DISAGG_BENCHMARK_GEN_ONLY") == "1",
     }
     if environ.get("TRTLLM_DISAGG_NO_RETRY") == "1":
@@ -107,6 +110,19 @@ def _read_sections(
         if settings.disagg_cluster and keys.get("urls"):
             keys.pop("num_instances", None)  # TensorRT-LLM does not compare them in a cluster
     return sections
+
+
+def _with_api_keys(proxy: ProxySettings, environ: Mapping[str, str]) -> ProxySettings:
+    if proxy.api_keys or API_KEYS_VARIABLE not in environ:
+        return proxy
+    # An empty variable is an error too: a secret that went missing must not open the proxy.
+    try:
+        return override(proxy, api_keys=environ[API_KEYS_VARIABLE])
+    except ConfigError:
+        raise ConfigError(
+            f"the environment variable {API_KEYS_VARIABLE} must hold keys of printable ASCII with "
+            "commas between them, and no empty one. Correct it, or unset it."
+        ) from None
 
 
 def _auth_key(

@@ -1,10 +1,19 @@
 """The `proxy:` block: the settings that TensorRT-LLM's config does not have."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, FilePath
+from pydantic import AfterValidator, ConfigDict, Field, FilePath, model_validator
 
-from disagg_server.config.fields import AnyCase, Block, Count, Number, Secret, Size, fits_header
+from disagg_server.config.fields import (
+    AnyCase,
+    ApiKeys,
+    Block,
+    Count,
+    Number,
+    Secret,
+    Size,
+    fits_header,
+)
 
 Seconds = Annotated[Number, Field(gt=0)]
 
@@ -43,3 +52,25 @@ class ProxySettings(Block):
     stall_timeout: Seconds = 30
     max_reply_bytes: Size = 256 << 20
     max_event_bytes: Size = 16 << 20
+
+    max_body_bytes: Size = 64 << 20
+    max_buffered_bytes: Size = 1 << 30
+    max_json_depth: Size = 128
+    max_header_bytes: Size = 64 << 10
+    receive_timeout: Seconds = 30
+    min_receive_rate: Size = 4096
+    send_timeout: Seconds = 60
+    max_concurrent_requests: Size = 32768
+    max_queued_requests: Count = 1024
+    queue_timeout: Seconds = 30
+    api_keys: ApiKeys = ()
+    tls_cert_file: FilePath | None = None
+    tls_key_file: FilePath | None = None
+    shutdown_grace: Number = 5
+    drain_timeout: Number = 20
+
+    @model_validator(mode="after")
+    def _key_needs_certificate(self) -> Self:
+        if self.tls_key_file and not self.tls_cert_file:
+            raise ValueError("has tls_key_file, which needs tls_cert_file too")
+        return self

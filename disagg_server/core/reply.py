@@ -19,6 +19,7 @@ from disagg_server.core.fields import (
 from disagg_server.core.request import HANDOFF_FIELDS
 
 _MAX_MESSAGE = 8192
+_ABORTED = (Raw(b'"abort"'), Raw(b'"error"'))
 _EMPTY = (NULL, Raw(b'""'), Raw(b"[]"))
 
 
@@ -34,6 +35,11 @@ def split_reply(body: bytes) -> Fields:
 
 def is_error(reply: Fields) -> bool:
     return is_set(reply, "error") or ("choices" not in reply and "message" in reply)
+
+
+def was_aborted(reply: Fields) -> bool:
+    """As an engine that is shutting down ends its requests."""
+    return any(choice.get("finish_reason") in _ABORTED for choice in reply.get("choices", ()))
 
 
 def drop_handoff(reply: Fields) -> bool:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
@@ -18,6 +17,7 @@ from disagg_server.core.fields import (
     split_object,
     value,
 )
+from disagg_server.core.nesting import TOO_DEEP, nests_deeper
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -36,8 +36,10 @@ HANDOFF_FIELDS = frozenset(
         "disagg_prefill_dp_rank",
     }
 )
-# vLLM merges this object into the arguments from which its connector reads the hand-off.
-_EXTRAS = "vllm_xargs"
+# The objects from which vLLM's connector reads a hand-off too. `sampling_params` belongs to its
+# token-in, token-out route, which `relay_paths` may list.
+_EXTRAS: dict[str, Any] = {"vllm_xargs": {}, "sampling_params": {"extra_args": {}}}
+_SUSPECT = HANDOFF_FIELDS.union(_EXTRAS)
 _CONVERSATION_HEADERS = (
     b"x-session-id",
     b"x-correlation-id",
@@ -107,29 +109,32 @@ _is_object_list = re.compile(rb"\[\s*\{").match
 has_media = re.compile(rb'"(?:image|video|audio)_(?:url|embeds)"|"input_audio"').search
 
 
-def client_fields(body: bytes) -> Fields:
+def client_fields(body: bytes, max_depth: int | None = None) -> Fields:
     """Split a client's JSON body, leaving out anything that would pass for a hand-off."""
     try:
-        fields = _without_handoff(split_object(body))
+        fields = split_object(body)
     except msgspec.ValidationError:
         raise ApiError(400, "The request body must be a JSON object.") from None
     except RecursionError:
-        raise ApiError(400, "The request body is nested too deeply.") from None
+        raise _too_deep() from None
     except BAD_JSON as error:
         raise ApiError(400, f"The request body is not valid JSON: {error}") from None
-    if is_set(fields, _EXTRAS):
-        try:
-            fields[_EXTRAS] = _without_handoff(split_object(fields[_EXTRAS]))
-        except BAD_JSON:
-            raise _invalid(_EXTRAS, "an object") from None
-    return fields
+    if max_depth is not None and nests_deeper(body, fields.values(), max_depth):
+        raise _too_deep()
+    # Not `lower`: to Go's JSON reader, as in a sidecar, a long s is an s.
+    if _SUSPECT.isdisjoint(map(str.casefold, fields)):
+        return fields
+    return _without_handoff(fields, _EXTRAS)
 
 
 def parse_request(
-    path: str, body: bytes, headers: Iterable[tuple[bytes, bytes]] | None = None
+    path: str,
+    body: bytes,
+    headers: Iterable[tuple[bytes, bytes]] | None = None,
+    max_depth: int | None = None,
 ) -> Request:
     """`headers` are only for the conversation's id. Without them, none is looked for."""
-    fields = client_fields(body)
+    fields = client_fields(body, max_depth)
     known: dict[str, Any] = {}
     for name, raw in fields.items():
         if check := _CHECKS.get(name):
@@ -171,10 +176,9 @@ def parse_request(
 
 def check_chat_template(fields: Mapping[str, Any]) -> None:
     """Refuse a client's own template, which is a program that the worker would run."""
-    name = "chat_template"
-    if is_set(fields, "chat_template_kwargs"):
-        with suppress(*BAD_JSON):
-            check_chat_template({name: split_object(fields["chat_template_kwargs"]).get(name)})
+    name, variables = "chat_template", "chat_template_kwargs"
+    if is_set(fields, variables):
+        check_chat_template({name: _object(variables, fields[variables]).get(name)})
     if is_set(fields, name):
         raise ApiError(
             400,
@@ -205,10 +209,28 @@ def _prompt_list(fields: Fields) -> list[Raw] | None:
     )
 
 
-def _without_handoff(fields: Fields) -> Fields:
-    if HANDOFF_FIELDS.isdisjoint(map(str.lower, fields)):
-        return fields
-    return {name: raw for name, raw in fields.items() if name.lower() not in HANDOFF_FIELDS}
+def _without_handoff(fields: Fields, extras: Mapping[str, Any]) -> Fields:
+    """Keys are written out anew, so a worker sees no escape or duplicate that we did not."""
+    kept = {}
+    for name, raw in fields.items():
+        folded = name.casefold()
+        if folded in extras and raw != NULL:
+            kept[name] = _without_handoff(_object(name, raw), extras[folded])
+        elif folded not in HANDOFF_FIELDS:
+            kept[name] = raw
+    return kept
+
+
+def _object(name: str, raw: Raw) -> Fields:
+    """What we cannot look into is refused, since a worker's parser may be more forgiving."""
+    try:
+        return split_object(raw)
+    except BAD_JSON:
+        raise _invalid(name, "an object") from None
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, "The request body is nested too deeply.", code=TOO_DEEP)
 
 
 def _invalid(name: str, expected: str) -> ApiError:

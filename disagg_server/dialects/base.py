@@ -9,11 +9,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import msgspec
+from msgspec import Raw
 
 from disagg_server.core.address import Address
 from disagg_server.core.errors import ApiError, Headers
 from disagg_server.core.fields import Fields, encode, without
-from disagg_server.core.request import Request
+from disagg_server.core.request import COMPLETIONS, Request
+from disagg_server.dialects.continuing import unfinished_chat
 
 
 class Leg(msgspec.Struct, frozen=True, gc=False):
@@ -42,6 +44,10 @@ class Prefill(msgspec.Struct, frozen=True, gc=False):
 class Dialect(ABC):
     name: ClassVar[str]
     needs_server_info: ClassVar[bool] = False
+    # For resuming: the field that asks for token ids in a stream, and the route that tokenises.
+    token_ids_field: ClassVar[str | None] = None
+    tokenize_path: ClassVar[str | None] = "/tokenize"  # None: a prefill gives the ids
+    continues_chat_by_ids: ClassVar[bool] = False  # and in no other way
 
     @abstractmethod
     def why_unsplit(self, request: Request) -> str | None:
@@ -53,6 +59,23 @@ class Dialect(ABC):
     def rejected_fields(self, leg: Leg, status: int, body: bytes) -> frozenset[str]:
         """The hand-off fields that a refusal names as unknown, if the leg can do without them."""
         return frozenset()
+
+    def transfer_failed(self, leg: Leg, error: ApiError, body: bytes) -> bool:
+        """Whether an error means that the KV did not get across. `body` is empty in a stream."""
+        return False
+
+    def canary(self, model: str | None) -> Leg | None:
+        """The least request that runs a worker's engine, if its /health does not."""
+        named = {} if model is None else {"model": model}
+        return Leg(COMPLETIONS, {**named, "prompt": "Hello", "max_tokens": 1})
+
+    def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
+        """A chat whose answer starts with `text`. `ids` are of the prompt and that, if known."""
+        return unfinished_chat(request, text)
+
+    def prompt_ids(self, context: Fields) -> list[int] | None:
+        """The prompt's token ids, where a context reply has them."""
+        return None
 
 
 class InTurn(Dialect):

@@ -26,6 +26,9 @@ class Sglang(AtOnce):
             raise _refusal("echo", "a stream with the prompt's logprobs")
         return None
 
+    def canary(self, model: str | None) -> None:
+        """Its /health generates a token, and it takes no request without a partner."""
+
     def requests(
         self, request: Request, context: Address, server_info: Mapping[str, Any]
     ) -> tuple[Leg, Leg]:

@@ -5,10 +5,14 @@ every release. So we add as little as we can, copy what the context worker retur
 it, and drop its nulls.
 """
 
+import base64
 import re
 import secrets
+import struct
 from collections.abc import Mapping
 from typing import Any
+
+from msgspec import Raw
 
 from disagg_server.config.models import Config
 from disagg_server.core.address import Address
@@ -49,10 +53,13 @@ _failed_validation = re.compile(rb'\s*\{\s*"error"\s*:\s*"').match
 _says_unknown = re.compile(
     rb"(?i)extra inputs are not permitted|extra_forbidden|unknown field"
 ).search
+_names_transfer = re.compile(r"(?i)\bkv[ _]?(?:cache[ _])?transfer|cache transceiver").search
 
 
 class _Trtllm(Dialect):
     name = "trtllm"
+    tokenize_path = None
+    continues_chat_by_ids = True
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -62,6 +69,25 @@ class _Trtllm(Dialect):
     def why_unsplit(self, request: Request) -> str | None:
         # The best of several samples is known only to a worker that made them all.
         return "best_of" if request.best_of != request.n and not request.beam_search else None
+
+    def transfer_failed(self, leg: Leg, error: ApiError, body: bytes) -> bool:
+        """It is a 400, like a client's mistake. Never validation, which may quote a prompt."""
+        if PARAMS not in leg.fields or _failed_validation(body):
+            return False
+        return error.code == "kv_transfer_failed" or _names_transfer(error.message) is not None
+
+    def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
+        return None if ids is None else {**request.fields, "prompt_token_ids": ids}
+
+    def prompt_ids(self, context: Fields) -> list[int] | None:
+        packed = value(context, "prompt_token_ids_b64")
+        if not isinstance(packed, str):
+            ids = value(context, "prompt_token_ids")
+            return ids if isinstance(ids, list) else None
+        try:
+            return [token for (token,) in struct.iter_unpack("<i", base64.b64decode(packed))]
+        except (ValueError, struct.error):
+            return None
 
     def _new_id(self) -> int:
         """Workers keep the ids below 2^42 for themselves. Random ones need no coordination."""

@@ -8,6 +8,8 @@ used once, with the prompt that made it, and within its lease.
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec import Raw
+
 from disagg_server.core.fields import BAD_JSON, Fields, is_set, split_object, value
 from disagg_server.core.request import Request
 from disagg_server.dialects.base import (
@@ -29,6 +31,7 @@ _IMPOSSIBLE_LENGTH = 2**31 - 1
 
 class Vllm(InTurn):
     name = "vllm"
+    token_ids_field = "return_token_ids"
 
     def why_unsplit(self, request: Request) -> str | None:
         if request.beam_search:
@@ -44,7 +47,7 @@ class Vllm(InTurn):
         return None
 
     def context_request(self, request: Request) -> Leg:
-        return Leg(request.path, _limited(request, 1) | {PARAMS: _PREFILL})
+        return Leg(request.path, _with_params(_limited(request, 1), _PREFILL))
 
     def verify(self, request: Request, reply: Fields) -> Prefill:
         """The worker holds KV even if its one token ended the answer, so generation always runs."""
@@ -67,11 +70,25 @@ class Vllm(InTurn):
         return Prefill(reply, params)
 
     def generation_request(self, request: Request, prefill: Prefill) -> Leg:
-        return Leg(request.path, {**request.fields, PARAMS: prefill.handoff})
+        return Leg(request.path, _with_params(dict(request.fields), prefill.handoff))
 
     def release_request(self, request: Request, prefill: Prefill) -> Leg:
         """A generation worker that rejects a request tells the context worker to free its KV."""
-        return Leg(request.path, _limited(request, _IMPOSSIBLE_LENGTH) | {PARAMS: prefill.handoff})
+        fields = _limited(request, _IMPOSSIBLE_LENGTH)
+        return Leg(request.path, _with_params(fields, prefill.handoff))
+
+    def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
+        """With both, since an older server reads the messages and a newer one prefers the ids."""
+        fields = super().continue_chat(request, text, ids)
+        if fields is not None and ids is not None:
+            fields[PARAMS] = {"prompt_token_ids": ids}
+        return fields
+
+
+def _with_params(fields: Fields, params: Fields | None) -> Fields:
+    """Any that are there already come from `continue_chat`: a client's were dropped."""
+    fields[PARAMS] = fields[PARAMS] | params if PARAMS in fields else params
+    return fields
 
 
 def _limited(request: Request, max_tokens: int) -> Fields:

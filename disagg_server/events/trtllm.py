@@ -16,6 +16,7 @@ from disagg_server.upstream.exchange import Transport, TransportError
 logger = logging.getLogger(__name__)
 
 _PATH = "/kv_cache_events"
+_MAX_REPLY_BYTES = 1 << 30  # a token takes about 70
 
 
 class _Refused(Exception):
@@ -67,12 +68,17 @@ class TrtllmReader:
 
     async def _read(self) -> None:
         chunks: deque[bytes] = deque()
+        size = 0
 
         def receive(data: bytes) -> bool:
+            nonlocal size
+            size += len(data)
+            if size > _MAX_REPLY_BYTES:
+                raise Malformed("the reply is too large")
             chunks.append(data)
             return False
 
-        exchange = self._transport.post(
+        exchange = self._transport.send(
             self._address, _PATH, (), b"", connect_timeout=self._pace.connect, receiver=receive
         )
         try:

@@ -1,6 +1,6 @@
 """The proxy's routes."""
 
-from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -12,98 +12,103 @@ from disagg_server import __version__
 from disagg_server.core.errors import ApiError
 from disagg_server.core.request import CHAT, COMPLETIONS
 from disagg_server.proxy import openapi
+from disagg_server.proxy.api_keys import require_key
 from disagg_server.proxy.cluster import Cluster
-from disagg_server.proxy.completions import complete
+from disagg_server.proxy.completions import Completions
+from disagg_server.proxy.gate import Gate, Handler, error_response
 from disagg_server.proxy.side_routes import SideRoutes
 
+_MODELS = "/v1/models"
 
-def create_app(cluster: Cluster) -> ASGIApp:
+
+def create_app(cluster: Cluster, gate: Gate) -> ASGIApp:
     """The caller runs and closes `cluster`."""
-    api = _api(cluster)
+    complete = Completions(cluster).complete
+    api = _api(cluster, gate, complete)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path")
         if path in (COMPLETIONS, CHAT) and scope.get("method") == "POST":
-            await complete(cluster, path, scope, receive, send)
+            await gate.serve(complete, path, scope, receive, send)
         else:
             await api(scope, receive, send)
 
-    return app
+    keys = cluster.config.proxy.api_keys
+    return require_key(app, keys, gate.refusals) if keys else app
 
 
-def _api(cluster: Cluster) -> FastAPI:
+class _Gated(Response):
+    """Hands a request that FastAPI has routed, and not read, to the gate."""
+
+    def __init__(self, gate: Gate, handler: Handler, path: str) -> None:
+        super().__init__()
+        self._serve = partial(gate.serve, handler, path)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._serve(scope, receive, send)
+
+
+def _api(cluster: Cluster, gate: Gate, complete: Handler) -> FastAPI:
     api = FastAPI(
         title="disagg-server",
         summary="An OpenAI-compatible proxy for disaggregated LLM serving",
         version=__version__,
         redoc_url=None,
+        redirect_slashes=False,  # a redirect would echo the client's Host header
         exception_handlers={ApiError: _on_error, HTTPException: _on_error, Exception: _on_error},
     )
-    side_routes = SideRoutes(cluster)
+    relay = SideRoutes(cluster).relay
 
-    class Completion(Response):
-        """Serves a completion that reached FastAPI, as under a mounted prefix."""
+    def add(method: str, path: str, handler: Handler, name: str, spec: dict[str, Any]) -> None:
+        async def route() -> Response:
+            return _Gated(gate, handler, path)
 
-        def __init__(self, path: str) -> None:
-            super().__init__()
-            self._path = path
+        api.add_api_route(path, route, methods=[method], name=name, openapi_extra=spec)
 
-        async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-            await complete(cluster, self._path, scope, receive, send)
-
-    @api.post(COMPLETIONS, openapi_extra=openapi.COMPLETION)
-    async def completions() -> Response:
-        return Completion(COMPLETIONS)
-
-    @api.post(CHAT, openapi_extra=openapi.CHAT_COMPLETION)
-    async def chat_completions() -> Response:
-        return Completion(CHAT)
-
-    @api.get("/v1/models")
-    async def models() -> Response:
-        """The models, as a worker lists them."""
-        return await side_routes.relay("/v1/models")
+    # FastAPI sees a completion only under a mounted prefix.
+    add("POST", COMPLETIONS, complete, "completions", openapi.COMPLETION)
+    add("POST", CHAT, complete, "chat_completions", openapi.CHAT_COMPLETION)
+    add("GET", _MODELS, relay, "models", openapi.MODELS)
 
     @api.head("/health", include_in_schema=False)
-    @api.get("/health")
+    @api.get("/health", openapi_extra=openapi.MAY_FAIL)
     async def health() -> Response:
-        """200 once every worker has been healthy, and 503 until then."""
+        """200 while each role has enough healthy workers, and 503 once shutdown has begun."""
+        if gate.draining:
+            raise ApiError(503, "The server is shutting down.", code="shutting_down")
         cluster.service()
         return Response()
 
-    @api.get("/version")
+    @api.head("/live", include_in_schema=False)
+    @api.get("/live")
+    async def live() -> Response:
+        """200 for as long as the process answers."""
+        return Response()
+
+    @api.get("/version", openapi_extra=openapi.MAY_FAIL)
     async def version() -> dict[str, str]:
         return {"version": __version__}
 
-    @api.get("/cluster_info")
+    @api.get("/cluster_info", openapi_extra=openapi.MAY_FAIL)
     async def cluster_info() -> dict[str, Any]:
-        """The workers, their load, and whether the proxy is ready."""
-        return cluster.info()
+        """The workers, their load, the refusals, and whether the proxy is ready."""
+        return cluster.info() | gate.info()
 
     taken = {route.path for route in api.routes if isinstance(route, APIRoute)}
     for path in dict.fromkeys(cluster.config.proxy.relay_paths):
         if path not in taken:
-            for method in ("GET", "POST"):
-                api.add_api_route(
-                    path, _relay(side_routes, path), methods=[method], tags=["relayed to a worker"]
-                )
+            add("GET", path, relay, "relay", openapi.RELAYED_GET)
+            add("POST", path, relay, "relay", openapi.RELAYED_POST)
     return api
 
 
-def _relay(side_routes: SideRoutes, path: str) -> Callable[[Request], Awaitable[Response]]:
-    async def relay(request: Request) -> Response:
-        body = await request.body() if request.method == "POST" else None
-        return await side_routes.relay(path, body)
-
-    return relay
-
-
 async def _on_error(request: Request, error: Exception) -> Response:
-    headers: dict[str, str] = {}
     if isinstance(error, HTTPException):
-        headers.update(error.headers or {})
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+        headers = tuple(
+            (name.encode(), text.encode()) for name, text in (error.headers or {}).items()
+        )
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        error = ApiError(error.status_code, message, headers=headers)
     elif not isinstance(error, ApiError):
         error = ApiError(500, "The proxy failed; its log has the cause.")
-    headers.update((name.decode(), value.decode("latin-1")) for name, value in error.headers)
-    return Response(error.body(), error.status, headers, media_type="application/json")
+    return error_response(error)

@@ -8,7 +8,7 @@ from time import monotonic
 from starlette.types import Message, Receive, Send
 
 from disagg_server.core.errors import Headers
-from disagg_server.proxy.client import JSON_HEADERS, STREAM_HEADERS, Client
+from disagg_server.proxy.client import JSON, STREAM_HEADERS, Client
 
 _HIGH_WATER = 64 * 1024
 
@@ -37,8 +37,13 @@ class AsgiClient(Client):
             for task in self._tasks:
                 task.cancel()
 
-    def respond(self, status: int, body: bytes, headers: Headers = ()) -> None:
-        self._start(status, (*JSON_HEADERS, *headers, (b"content-length", b"%d" % len(body))))
+    def respond(
+        self, status: int, body: bytes, headers: Headers = (), content_type: bytes = JSON
+    ) -> None:
+        length = b"%d" % len(body)
+        self._start(
+            status, ((b"content-type", content_type), (b"content-length", length), *headers)
+        )
         self._body(body, more=False)
 
     def write(self, events: bytes) -> None:

@@ -1,16 +1,21 @@
 """A client's connection as the completion routes see it, under uvicorn or any other server."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from disagg_server.core.errors import Headers
 from disagg_server.service.downstream import Downstream
 
-JSON_HEADERS = ((b"content-type", b"application/json"),)
+JSON = b"application/json"
 STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or an nginx in front would hold the events back
 )
+
+
+def header_lines(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    return b"".join([b"%b: %b\r\n" % header for header in headers])
 
 
 class Client(Downstream):
@@ -19,6 +24,12 @@ class Client(Downstream):
     def __init__(self) -> None:
         super().__init__()
         self.gone = False
+
+    @abstractmethod
+    def respond(
+        self, status: int, body: bytes, headers: Headers = (), content_type: bytes = JSON
+    ) -> None:
+        """Send a whole response."""
 
     @abstractmethod
     def watch(self, on_leave: Callable[[], object]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from disagg_server.config.models import Config
+from disagg_server.config.models import Config, MinimalInstances
 from disagg_server.core.errors import ApiError, StartupError
 from disagg_server.dialects.base import Dialect
 from disagg_server.dialects.choose import fleet_dialect, make_dialect
@@ -21,8 +21,10 @@ from disagg_server.routing.router import INDEXED, Router, block_tokens, make_poo
 from disagg_server.routing.worker import Role, Worker
 from disagg_server.service.background import Background
 from disagg_server.service.clock import LoopClock
+from disagg_server.service.health.monitor import Monitor
 from disagg_server.service.legs import Legs
 from disagg_server.service.prompts import PromptReader
+from disagg_server.service.redact import hide_addresses
 from disagg_server.service.service import Service
 from disagg_server.upstream.exchange import IDLE_SECONDS, Transport
 from disagg_server.upstream.fast import FastTransport
@@ -54,29 +56,38 @@ class Cluster:
 
         settings = config.proxy
         tls = worker_tls(settings.worker_ca_file, needed=any(w.address.tls for w in self.workers))
+        key = settings.worker_api_key
+        self._key = key.get_secret_value() if key else None
+        headers = ((b"authorization", f"Bearer {self._key}".encode()),) if self._key else ()
         # For everything off the request path. Workers are never reached through an HTTP_PROXY.
         self.http = httpx.AsyncClient(
             verify=tls,
+            headers=headers,
             trust_env=False,
             timeout=httpx.Timeout(settings.request_timeout, connect=settings.connect_timeout),
             limits=httpx.Limits(max_connections=None, keepalive_expiry=IDLE_SECONDS),
         )
-        self._transport: Transport = (
-            FastTransport(tls) if settings.transport == "fast" else HttpxTransport(tls)
-        )
+        kind = FastTransport if settings.transport == "fast" else HttpxTransport
+        self._transport: Transport = kind(tls, headers, settings.max_reply_bytes)
         self._background = Background()
         self._service: Service | None = None
+        self._health: Monitor | None = None
+        self._not_ready: str | None = "some workers are still starting"
 
     def service(self) -> Service:
-        """Raises a 503 until every worker has been healthy."""
-        if self._service is None:
+        """Raises a 503 until every worker has been healthy, and then while a role has too few."""
+        if self._not_ready or self._service is None:
             raise ApiError(
                 503,
-                "The cluster is not ready: some workers are still starting.",
+                f"The cluster is not ready: {self._not_ready}.",
                 code="not_ready",
                 headers=((b"retry-after", b"1"),),
             )
         return self._service
+
+    def hide_addresses(self, error: ApiError) -> None:
+        hosts = {worker.address.host for worker in self.workers}
+        error.message = hide_addresses(error.message, hosts.__contains__, self._key)
 
     async def run(self) -> None:
         """Become ready, or raise `StartupError`. Then keep what we know of workers current."""
@@ -113,6 +124,7 @@ class Cluster:
         found = await wait_for_workers(self.http, urls, config.proxy.server_start_timeout)
         for worker in self.workers:
             worker.server_info = found[worker.address.url].server_info
+            worker.model = min(found[worker.address.url].base_models, default=None)
             _check_role(worker)
         if self.prompts is not None:
             self.prompts.base_models = {name for one in found.values() for name in one.base_models}
@@ -120,18 +132,47 @@ class Cluster:
 
     def _become_ready(self, dialect: Dialect) -> None:
         config, self.dialect = self.config, dialect
+        health = self._health = Monitor(
+            config.proxy,
+            self._transport,
+            dialect,
+            changed=lambda _: self._judge_readiness(),
+            returning=self._refresh,
+        )
+        for worker in self.workers:
+            health.add(worker, self.router.pool(worker.role))
         legs = Legs(
-            self.router, self.prompts, dialect, self._transport, config.proxy, self._background
+            self.router,
+            self.prompts,
+            dialect,
+            self._transport,
+            config.proxy,
+            self._background,
+            health,
+            self.hide_addresses,
         )
         self._service = Service(legs, config.max_retries)
+        self._judge_readiness()
         log.info(
             "Ready, with %d context and %d generation workers",
             len(self.context.workers),
             len(self.generation.workers),
         )
 
+    def _judge_readiness(self) -> None:
+        cluster, self._not_ready = self.config.disagg_cluster, None
+        least = cluster.minimal_instances if cluster else MinimalInstances()
+        needs = [(self.generation, least.generation_servers)]
+        if not self.config.gen_only:
+            needs.append((self.context, least.context_servers))
+        for pool, needed in needs:
+            if (count := len(pool.usable)) < needed:
+                self._not_ready = f"{count} {pool.role} workers are healthy, and it needs {needed}"
+
     async def close(self) -> None:
         await self._background.close(_RELEASE_GRACE_SECONDS)
+        if self._health is not None:
+            await self._health.close()
         await self._transport.close()
         await self.http.aclose()
         if self.prompts is not None:
@@ -140,7 +181,7 @@ class Cluster:
     def info(self) -> dict[str, Any]:
         pools = (self.context, self.generation)
         return {
-            "is_ready": self._service is not None,
+            "is_ready": not self._not_ready,
             "server_lists": {
                 pool.role: [worker.address.authority.decode() for worker in pool.workers]
                 for pool in pools
@@ -150,6 +191,13 @@ class Cluster:
                 pool.role: {worker.address.url: worker.in_flight for worker in pool.workers}
                 for pool in pools
             },
+            "ejected": {
+                address.url: vitals.down
+                for address, vitals in (self._health.vitals if self._health else {}).items()
+                if vitals.down
+            },
+            "retries": dict(self._service.retries.counts) if self._service else {},
+            "resumed_streams": self._service.resumed if self._service else 0,
             "unsplit_requests": dict(self._service.unsplit) if self._service else {},
             "skipped_prefills": dict(self.router.skipped),
             "indexed_blocks": {pool.role: len(pool.index or ()) for pool in pools},
@@ -178,7 +226,7 @@ class Cluster:
             await asyncio.gather(*map(self._refresh, self.context.workers))
 
     async def _refresh(self, worker: Worker) -> None:
-        """A context worker that restarts is reached at a new endpoint."""
+        """A worker that restarts may be reached at a new endpoint."""
         with suppress(NotReady):
             found = await server_info(self.http, worker.address.url)
             worker.server_info = found or worker.server_info

@@ -1,55 +1,24 @@
 """The two completion routes, as bare ASGI: FastAPI's own work would cost more than all of ours."""
 
-import asyncio
-import logging
+from collections.abc import Awaitable
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope
 
-from disagg_server.core.errors import ApiError, drop_tracebacks
 from disagg_server.core.request import check_chat_template, parse_request
-from disagg_server.proxy.asgi_client import AsgiClient
 from disagg_server.proxy.client import Client
 from disagg_server.proxy.cluster import Cluster
-from disagg_server.proxy.protocol import SCOPE_KEY
-
-log = logging.getLogger(__name__)
 
 
-async def complete(cluster: Cluster, path: str, scope: Scope, receive: Receive, send: Send) -> None:
-    body = await _read_body(receive)
-    if body is None:
-        return
-    client: Client = scope.pop(SCOPE_KEY, None) or AsgiClient(receive, send)
-    task = asyncio.current_task()
-    assert task is not None
-    client.watch(task.cancel)
-    try:
+class Completions:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._max_depth = cluster.config.proxy.max_json_depth
+
+    def complete(self, path: str, scope: Scope, body: bytes, client: Client) -> Awaitable[None]:
+        cluster = self._cluster
         service = cluster.service()
-        request = parse_request(path, body, scope["headers"] if cluster.by_conversation else None)
+        headers = scope["headers"] if cluster.by_conversation else None
+        request = parse_request(path, body, headers, self._max_depth)
         if not cluster.config.allow_request_chat_template:
             check_chat_template(request.fields)
-        await service.complete(request, client)
-    except ApiError as error:
-        client.fail(error)
-        drop_tracebacks(error)
-    except asyncio.CancelledError as cancelled:
-        if not client.gone or task.uncancel():
-            raise
-        drop_tracebacks(cancelled)
-    except Exception:
-        log.exception("A request failed inside the proxy")
-        client.fail(ApiError(500, "The proxy failed; its log has the cause."))
-    finally:
-        await client.close()
-
-
-async def _read_body(receive: Receive) -> bytes | None:
-    """None if the client left before it had sent all of it."""
-    pieces = []
-    while True:
-        message = await receive()
-        if message["type"] != "http.request":
-            return None
-        pieces.append(message.get("body", b""))
-        if not message.get("more_body"):
-            return b"".join(pieces)
+        return service.complete(request, client)

@@ -1,4 +1,4 @@
-"""What the OpenAPI page says of the completion routes, which FastAPI itself never parses."""
+"""What the OpenAPI page says of the routes whose requests FastAPI itself never parses."""
 
 from typing import Any
 
@@ -40,6 +40,9 @@ _ERROR = {
         }
     },
 }
+_ERRORS = {
+    "default": {"description": "An error.", "content": {"application/json": {"schema": _ERROR}}}
+}
 
 
 def _operation(name: str, schema: dict[str, Any], example: Any) -> dict[str, Any]:
@@ -55,13 +58,21 @@ def _operation(name: str, schema: dict[str, Any], example: Any) -> dict[str, Any
                 "description": "The answer: whole, or as server-sent events if `stream` is true.",
                 "content": {"application/json": {}, "text/event-stream": {}},
             },
-            "default": {
-                "description": "An error.",
-                "content": {"application/json": {"schema": _ERROR}},
-            },
+            **_ERRORS,
         },
     }
 
 
 COMPLETION = _operation("prompt", {"anyOf": [_TEXT, _TOKENS, _PROMPTS]}, "The capital of France is")
 CHAT_COMPLETION = _operation("messages", _MESSAGES, [{"role": "user", "content": "Hello"}])
+
+MAY_FAIL = {"responses": _ERRORS}
+MODELS = {"description": "The models, as a worker lists them.", **MAY_FAIL}
+RELAYED_GET = {"tags": ["relayed to a worker"], **MAY_FAIL}
+RELAYED_POST = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": {"schema": {"type": "object"}}},
+    },
+    **RELAYED_GET,
+}

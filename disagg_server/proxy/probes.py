@@ -41,11 +41,14 @@ async def server_info(http: httpx.AsyncClient, url: str) -> dict[str, Any]:
 
 async def _get(http: httpx.AsyncClient, url: str) -> httpx.Response:
     try:
-        return await http.get(
+        response = await http.get(
             url, timeout=httpx.Timeout(_TIMEOUT_SECONDS, connect=http.timeout.connect)
         )
     except httpx.HTTPError as error:
         raise NotReady(str(error) or type(error).__name__) from error
+    if response.status_code == 401:
+        raise NotReady("it answered 401: set proxy.worker_api_key to its key")
+    return response
 
 
 async def _json(http: httpx.AsyncClient, url: str) -> dict[str, Any]:

@@ -8,24 +8,15 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, cast
 
-from uvicorn.protocols.http.httptools_impl import (
-    STATUS_LINE,
-    HttpToolsProtocol,
-    RequestResponseCycle,
-)
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
 from disagg_server.core.errors import Headers
-from disagg_server.proxy.client import JSON_HEADERS, STREAM_HEADERS, Client
+from disagg_server.proxy.client import JSON, STREAM_HEADERS, Client, header_lines
+from disagg_server.proxy.connection import GuardedProtocol
 
 SCOPE_KEY = "disagg_server.client"
 
-
-def _lines(headers: Any) -> bytes:
-    return b"".join([b"%b: %b\r\n" % header for header in headers])
-
-
-_JSON_LINES = _lines(JSON_HEADERS)
-_STREAM_LINES = _lines(STREAM_HEADERS)
+_STREAM_LINES = header_lines(STREAM_HEADERS)
 
 
 class DirectClient(Client):
@@ -35,7 +26,7 @@ class DirectClient(Client):
         super().__init__()
         self.on_leave: Callable[[], object] | None = None
         self._cycle = cycle
-        self._transport = cycle.transport
+        self._transport = cycle.transport  # `cycle`'s may become a stand-in that closes gently
         self._chunked = cycle.scope["http_version"] != "1.0"
 
     def watch(self, on_leave: Callable[[], object]) -> None:
@@ -48,8 +39,12 @@ class DirectClient(Client):
     async def close(self) -> None:
         self.on_leave = None
 
-    def respond(self, status: int, body: bytes, headers: Headers = ()) -> None:
-        lines = b"%b%bcontent-length: %d\r\n" % (_JSON_LINES, _lines(headers), len(body))
+    def respond(
+        self, status: int, body: bytes, headers: Headers = (), content_type: bytes = JSON
+    ) -> None:
+        lines = b"content-type: %b\r\ncontent-length: %d\r\n" % (content_type, len(body))
+        if headers:
+            lines += header_lines(headers)
         self._end(self._head(status, lines) + body)
 
     def write(self, events: bytes) -> None:
@@ -79,7 +74,7 @@ class DirectClient(Client):
         cycle = self._cycle
         cycle.response_started = True
         last = b"\r\n" if cycle.keep_alive else b"connection: close\r\n\r\n"
-        return b"".join((STATUS_LINE[status], _lines(cycle.default_headers), lines, last))
+        return b"".join((STATUS_LINE[status], header_lines(cycle.default_headers), lines, last))
 
     def _end(self, data: bytes) -> None:
         cycle = self._cycle
@@ -87,11 +82,11 @@ class DirectClient(Client):
         if not self._transport.is_closing():
             self._transport.write(data)
             if not cycle.keep_alive:
-                self._transport.close()
+                cycle.transport.close()
         cycle.on_response()
 
 
-class DirectProtocol(HttpToolsProtocol):
+class DirectProtocol(GuardedProtocol):
     _client: DirectClient | None = None
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
@@ -106,6 +101,10 @@ class DirectProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
         if self._client is not None:
             self._client.lost()
+
+    def reader_moved(self, now: float) -> None:
+        if self._client is not None and self._client.paused:
+            self._client.active_at = now  # a slow reader's stream is still a healthy one
 
     def pause_writing(self) -> None:
         super().pause_writing()

@@ -1,4 +1,4 @@
-"""Runs the proxy under uvicorn."""
+"""Runs the proxy under uvicorn, and shuts it down without dropping a request."""
 
 import asyncio
 import contextlib
@@ -6,30 +6,42 @@ import logging
 import signal
 import socket
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from time import monotonic
+from typing import cast
 
 import uvicorn
 import uvloop
 
 from disagg_server.config.models import Config
-from disagg_server.listener import BACKLOG, host_port, listen, report_address
+from disagg_server.listener import BACKLOG, host_port, listen, report_address, server_tls
 from disagg_server.proxy.app import create_app
 from disagg_server.proxy.cluster import Cluster
+from disagg_server.proxy.connection import GuardedProtocol
+from disagg_server.proxy.gate import Gate
 from disagg_server.proxy.protocol import DirectProtocol
 from disagg_server.proxy.tuning import tune_process
 
 log = logging.getLogger(__name__)
 
+_LAST_EVENT_SECONDS = 1.0  # for clients to read the error that ends their request
+
 
 class ProxyServer(uvicorn.Server):
-    """Serves until `should_exit` is set. `direct=False` takes the plain ASGI path."""
+    """Serves until `drain` or `stop`. `direct=False` takes the plain ASGI path."""
 
     def __init__(self, config: Config, *, direct: bool = True) -> None:
+        self._settings = settings = config.proxy
+        self._protocol = DirectProtocol if direct else GuardedProtocol
+        cert_file = settings.tls_cert_file
+        self.tls = server_tls(cert_file, settings.tls_key_file) if cert_file else None
         self.cluster = Cluster(config)
+        self.gate = Gate(settings)
         super().__init__(
             uvicorn.Config(
-                create_app(self.cluster),
-                http=DirectProtocol if direct else "httptools",
+                create_app(self.cluster, self.gate),
+                http="httptools",
                 ws="none",
                 lifespan="off",
                 interface="asgi3",
@@ -37,7 +49,6 @@ class ProxyServer(uvicorn.Server):
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                backlog=BACKLOG,
                 timeout_keep_alive=config.server_keep_alive_timeout,
             )
         )
@@ -45,28 +56,113 @@ class ProxyServer(uvicorn.Server):
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         """Raises `StartupError` if the cluster cannot become ready."""
         running = asyncio.create_task(self.cluster.run())
-        running.add_done_callback(self._stop_on_failure)
+        sweeping = asyncio.create_task(self._sweep_forever())
+        tasks = [running, sweeping]
+        for task in tasks:
+            task.add_done_callback(self._stop_on_failure)
         try:
             await super().serve(sockets)
         finally:
-            running.cancel()
-            await asyncio.wait([running])
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
             await self.cluster.close()
-        if not running.cancelled():
-            running.result()
+        for task in tasks:
+            if not task.cancelled():
+                task.result()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn's own has no way to limit the time of a TLS handshake."""
+        settings, loop = self._settings, asyncio.get_running_loop()
+        protocol = partial(
+            self._protocol,
+            settings,
+            self.gate.refusals,
+            config=self.config,
+            server_state=self.server_state,
+            app_state={},
+        )
+        self.servers = [
+            await loop.create_server(
+                protocol,
+                sock=sock,
+                backlog=BACKLOG,
+                ssl=self.tls,
+                ssl_handshake_timeout=settings.receive_timeout if self.tls else None,
+                ssl_shutdown_timeout=settings.send_timeout if self.tls else None,
+            )
+            for sock in sockets or ()
+        ]
+        self.started = True
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals are `run`'s business: uvicorn would raise them again, and skip our clean-up."""
         yield
 
-    def stop(self) -> None:
-        """Let requests in flight finish. Called again, do not wait for them."""
-        self.force_exit = self.should_exit
-        self.should_exit = True
+    def drain(self) -> None:
+        """Fail /health, serve on while load balancers notice, then go on as `stop` does."""
+        self._end(self._settings.shutdown_grace)
 
-    def _stop_on_failure(self, running: asyncio.Task[None]) -> None:
-        if not running.cancelled() and running.exception():
+    def stop(self) -> None:
+        """Stop listening, and give requests `drain_timeout`. Called again, do not wait for them."""
+        self._end(0)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for server in self.servers:
+            server.close()
+        for sock in sockets or ():
+            sock.close()
+        for connection in self._connections():
+            connection.shutdown()
+        if not await self._all_done(self._settings.drain_timeout):
+            if count := self.gate.admission.in_flight + self.gate.admission.queued:
+                log.warning("Requests that did not finish, and end with an error: %d", count)
+            self.gate.end_requests()
+            await self._all_done(_LAST_EVENT_SECONDS)
+        for connection in self._connections():
+            connection.transport.abort()
+        if tasks := self.server_state.tasks:
+            await asyncio.wait(tasks, timeout=_LAST_EVENT_SECONDS)
+
+    def _end(self, grace: float) -> None:
+        if self.gate.draining:
+            self.should_exit = self.force_exit = True
+            self.gate.end_requests()
+            return
+        self.gate.draining = True
+        # From now on every response closes its connection, which sends the client elsewhere.
+        self.server_state.lame_duck = True
+        for connection in self._connections():
+            connection.retire(grace)
+        if grace:
+            log.info("Shutting down; new requests are served for %g s more", grace)
+            asyncio.get_running_loop().call_later(grace, setattr, self, "should_exit", True)
+        else:
+            self.should_exit = True
+
+    async def _all_done(self, seconds: float) -> bool:
+        due, state = monotonic() + seconds, self.server_state
+        while state.connections or state.tasks:
+            if self.force_exit or monotonic() >= due:
+                return False
+            await asyncio.sleep(0.02)
+        return True
+
+    async def _sweep_forever(self) -> None:
+        settings = self._settings
+        interval = min(1, settings.receive_timeout / 4, settings.send_timeout / 4)
+        while True:
+            await asyncio.sleep(interval)
+            now = monotonic()
+            for connection in self._connections():
+                connection.sweep(now)
+
+    def _connections(self) -> list[GuardedProtocol]:
+        return cast(list[GuardedProtocol], list(self.server_state.connections))
+
+    def _stop_on_failure(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and task.exception():
             self.should_exit = True
 
 
@@ -75,11 +171,12 @@ def run(config: Config, report_addr: Path | None = None) -> None:
     sockets = listen(config.hostname, config.port)
 
     async def main() -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, server.stop)
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, server.drain)
+        loop.add_signal_handler(signal.SIGINT, server.stop)
         if report_addr is not None:
             report_address(report_addr, sockets[0])
-        log.info("Listening on http://%s", host_port(sockets[0]))
+        log.info("Listening on %s://%s", "https" if server.tls else "http", host_port(sockets[0]))
         await server.serve(sockets)
 
     tune_process()

@@ -1,14 +1,16 @@
 """Requests that any one worker can answer, such as /v1/models and /tokenize."""
 
+import asyncio
 import logging
 
 import httpx
-from starlette.responses import Response
+from starlette.types import Scope
 
 from disagg_server.core.errors import ApiError
 from disagg_server.core.fields import encode
 from disagg_server.core.reply import read_refusal
 from disagg_server.core.request import check_chat_template, client_fields
+from disagg_server.proxy.client import JSON, Client
 from disagg_server.proxy.cluster import Cluster
 
 log = logging.getLogger(__name__)
@@ -19,39 +21,59 @@ _MAX_WORKERS_TRIED = 3
 class SideRoutes:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
+        self._settings = cluster.config.proxy
         self._turn = -1
 
-    async def relay(self, path: str, body: bytes | None = None) -> Response:
+    async def relay(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
         """GET `path` from a worker, or POST `body` to it."""
-        cluster = self._cluster
+        cluster, seconds = self._cluster, self._settings.request_timeout
         cluster.service()
-        if body is not None:
-            fields = client_fields(body)
+        content = None
+        if scope["method"] == "POST":
+            fields = client_fields(body, self._settings.max_json_depth)
             if not cluster.config.allow_request_chat_template:
                 check_chat_template(fields)
-            body = encode(fields)
+            content = encode(fields)
+        try:
+            async with asyncio.timeout(seconds):
+                reply, content_type = await self._ask_any(path, content)
+        except TimeoutError:
+            raise ApiError(504, f"No worker answered for {seconds:g} s.", code="timeout") from None
+        client.respond(200, reply, content_type=content_type)
 
+    async def _ask_any(self, path: str, content: bytes | None) -> tuple[bytes, bytes]:
         for url in self._candidates():
             try:
-                reply = await cluster.http.request(
-                    "GET" if body is None else "POST",
-                    url + path,
-                    content=body,
-                    headers={} if body is None else {"content-type": "application/json"},
-                )
+                return await self._ask(url + path, content)
             except httpx.HTTPError as error:
-                log.warning("The worker %s failed a request for %s: %r", url, path, error)
-                continue
-            if reply.status_code != 200:
-                raise read_refusal(reply.status_code, reply.content)
-            return Response(reply.content, media_type=reply.headers.get("content-type"))
+                # Its text may quote what the worker sent, and so a prompt.
+                kind = type(error).__name__
+                log.warning("The worker %s failed a request for %s: %s", url, path, kind)
         raise ApiError(503, "No worker could be reached.", code="worker_unreachable")
+
+    async def _ask(self, url: str, content: bytes | None) -> tuple[bytes, bytes]:
+        """The reply and its content type."""
+        limit, reply = self._settings.max_reply_bytes, bytearray()
+        method = "GET" if content is None else "POST"
+        headers = {b"accept-encoding": b"identity"}  # or a small reply could unpack to any size
+        if content is not None:
+            headers[b"content-type"] = JSON
+        async with self._cluster.http.stream(method, url, content=content, headers=headers) as got:
+            async for piece in got.aiter_raw():
+                reply += piece
+                if len(reply) > limit:
+                    raise ApiError(502, f"The worker's reply is larger than {limit} bytes.")
+        if got.status_code != 200:
+            error = read_refusal(got.status_code, bytes(reply))
+            self._cluster.hide_addresses(error)
+            raise error
+        return bytes(reply), got.headers.get("content-type", JSON.decode()).encode()
 
     def _candidates(self) -> list[str]:
         """Context workers first, in turn: it is their tokenisation that a prompt gets."""
         self._turn += 1
         return [
-            pool.workers[(self._turn + i) % len(pool.workers)].address.url
-            for pool in (self._cluster.context, self._cluster.generation)
-            for i in range(min(len(pool.workers), _MAX_WORKERS_TRIED))
+            workers[(self._turn + i) % len(workers)].address.url
+            for workers in (self._cluster.context.usable, self._cluster.generation.usable)
+            for i in range(min(len(workers), _MAX_WORKERS_TRIED))
         ]

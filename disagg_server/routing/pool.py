@@ -12,6 +12,11 @@ from disagg_server.routing.query import Query
 from disagg_server.routing.worker import Role, Worker
 
 
+def no_worker(role: Role) -> ApiError:
+    problem = f"No {role} worker is healthy."
+    return ApiError(503, problem, code="no_healthy_worker", headers=((b"retry-after", b"1"),))
+
+
 class Lease:
     """A request's load on a worker, from its selection until its leg ends."""
 
@@ -73,9 +78,11 @@ class Pool:
     ) -> None:
         self.role = role
         self.workers = workers
+        self.usable = list(workers)  # those that are not ejected
         self.options = options or PoolOptions()
         self.index = self.options.index
-        self._addresses = {worker.address for worker in workers}
+        self._addresses = {worker.address for worker in workers}  # of the usable
+        self._rations: dict[Worker, int] = {}  # the most requests for each worker on probation
         self._policy = policy
 
     @property
@@ -103,6 +110,30 @@ class Pool:
     def has_other_than(self, failed: Set[Address]) -> bool:
         return not self._addresses <= failed
 
+    def require(self) -> None:
+        if not self.usable:
+            raise no_worker(self.role)
+
+    def eject(self, worker: Worker) -> None:
+        self._addresses.discard(worker.address)
+        self._rations.pop(worker, None)
+        self.forget(worker)
+        self._usable_changed()
+
+    def admit(self, worker: Worker) -> None:
+        self._addresses.add(worker.address)
+        self._usable_changed()
+
+    def ration(self, worker: Worker, requests: int | None) -> None:
+        """While there is a choice, give it no more at once. None lifts the limit."""
+        if requests is None:
+            self._rations.pop(worker, None)
+        else:
+            self._rations[worker] = requests
+
+    def _usable_changed(self) -> None:
+        self.usable = [worker for worker in self.workers if worker.address in self._addresses]
+
     def forget(self, worker: Worker) -> None:
         """Its connection failed, so it may come back with an empty cache."""
         if self.index is not None:
@@ -113,14 +144,18 @@ class Pool:
             query.matches = self.index.match(query.prompt)
 
     def candidates(self, query: Query) -> Sequence[Worker]:
-        """While there is a choice, leave out the failed, the other leg's worker, and the full."""
-        workers = self.workers
+        """While there is a choice, leave out the ejected, the failed, the other leg, the full."""
+        workers = self.usable or self.workers
         if not workers:
-            raise ApiError(503, f"There is no {self.role} worker.")
+            raise no_worker(self.role)
         if failed := query.failed:
             workers = [found for found in workers if found.address not in failed] or workers
         if query.other_leg in self._addresses:
             workers = [found for found in workers if found.address != query.other_leg] or workers
+        if rations := self._rations:
+            workers = [
+                w for w in workers if w not in rations or w.in_flight < rations[w]
+            ] or workers
         if (limit := self.options.max_in_flight) < float("inf"):
             workers = [found for found in workers if found.in_flight < limit] or workers
         return workers

@@ -103,8 +103,9 @@ class PrefillPool(Pool):
         """Until this prompt's prefill would end, if it came now."""
         rank, work = self._rank(query)
         ahead = sum(waiter.work for waiter in self._queue if waiter.rank <= rank)
-        wait = min(self.backlog.waits(self.workers, self._clock.time()), default=0.0)
-        return wait + ahead / (len(self.workers) * (self.backlog.lanes or 1)) + work
+        workers = self.usable or self.workers
+        wait = min(self.backlog.waits(workers, self._clock.time()), default=0.0)
+        return wait + ahead / (len(workers) * (self.backlog.lanes or 1)) + work
 
     def charge(self, worker: Worker, query: Query) -> Lease:
         lease = super().charge(worker, query)
@@ -117,6 +118,10 @@ class PrefillPool(Pool):
         self.backlog.remove(lease, self._clock.time())
         if self._queue:
             self._dispatch()
+
+    def _usable_changed(self) -> None:
+        super()._usable_changed()
+        self._dispatch()
 
     def _rank(self, query: Query) -> tuple[float, float]:
         self.match(query)
@@ -150,9 +155,11 @@ class PrefillPool(Pool):
 
     def _next(self) -> tuple[_Waiter, Worker] | None:
         """The first prompt in the queue whose best worker has room."""
+        if not self.usable:
+            return self._queue[0], self._place(self._queue[0])  # for its owner to refuse
         backlog, rule = self.backlog, self._rule
-        waits = backlog.waits(self.workers, self._clock.time())
-        roomy = {w for w, wait in zip(self.workers, waits, strict=True) if wait <= backlog.horizon}
+        waits = backlog.waits(self.usable, self._clock.time())
+        roomy = {w for w, wait in zip(self.usable, waits, strict=True) if wait <= backlog.horizon}
         if not roomy:
             return (self._queue[0], self._place(self._queue[0])) if backlog.probe_due() else None
         try:

@@ -41,6 +41,9 @@ class Router:
         self._clock = clock
         self._prefilling_until: dict[Worker, float] = {}
 
+    def pool(self, role: Role) -> Pool:
+        return self.context if role == "context" else self.generation
+
     def reserve(self, query: Query) -> Reservation:
         """Where `reserves` is set: pick the generation worker first, then decide on prefill."""
         lease = self.generation.lease(query)

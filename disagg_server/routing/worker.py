@@ -16,5 +16,6 @@ class Worker:
     role: Role
     in_flight: int = 0
     bytes_in_flight: int = 0  # of those requests' bodies: a stand-in for their prompt tokens
+    model: str | None = None  # what it calls its base model
     server_info: dict[str, Any] = field(default_factory=dict)
     unknown_fields: frozenset[str] = frozenset()  # hand-off fields that its version rejects

@@ -12,14 +12,14 @@ from disagg_server.core.fields import (
     encode,
     is_set,
     split_object,
-    value,
     without,
 )
-from disagg_server.core.reply import as_chunks, drop_handoff, has_output
+from disagg_server.core.reply import as_chunks, drop_handoff, has_output, was_aborted
 from disagg_server.dialects.base import AtOnce
 from disagg_server.routing.pool import Lease
-from disagg_server.service.call import Call, LegFailed
+from disagg_server.service.call import Call
 from disagg_server.service.corrections import echoes_logprobs
+from disagg_server.service.failure import LegFailed
 from disagg_server.service.job import Job
 from disagg_server.service.legs import Legs, deliver, generated
 from disagg_server.service.relay import Relay
@@ -44,6 +44,7 @@ class AtOnceFlow:
         legs, request = self._legs, job.request
         only_collect = self._dialect.context_always_answers(request)
         context: _Context | None = None
+        legs.require_both()
         # Never held back: these replies also wait on generation, so they do not time a prefill.
         lease = legs.router.context.lease(job.context_query())
         try:
@@ -52,11 +53,11 @@ class AtOnceFlow:
             generation = legs.generation_lease(job)
             with generation as worker:
                 if only_collect:
-                    call = legs.call(worker, leg)
+                    call = legs.call(job, worker, leg)
                 else:
                     call = legs.call_generation(job, worker, leg, None)
                 context = self._start_context(
-                    job, lease, legs.call(lease.worker, context_leg), call
+                    job, lease, legs.call(job, lease.worker, context_leg), call
                 )
                 answer = await self._generation(job, call, only_collect)
                 generation.finish()
@@ -89,7 +90,7 @@ class AtOnceFlow:
             try:
                 async with asyncio.timeout(self._legs.settings.request_timeout):
                     parts = _read_parts(call, await call.body())
-                if any(map(_was_aborted, parts)):
+                if any(map(was_aborted, parts)):
                     raise ApiError(502, "The context worker aborted the request.")
                 ended = self._dialect.ended_at_context(parts[-1])
             except TimeoutError:
@@ -102,6 +103,7 @@ class AtOnceFlow:
                 generation.exchange.fail(failure)
             return failure
         self._legs.computed(lease, parts[-1])
+        job.context_reply = parts[-1]
         if relay is not None:
             relay.context = parts[-1]
         if ended and not job.delivered:
@@ -161,10 +163,6 @@ def _read_parts(call: Call, body: bytes) -> list[Fields]:
         return [call.read(body)]
     parts = [call.read(data) for _, data in sse.event_data(body) if data and data != sse.DONE_DATA]
     return parts or [{}]
-
-
-def _was_aborted(reply: Fields) -> bool:
-    return any(value(choice, "finish_reason") == "abort" for choice in reply.get("choices", ()))
 
 
 def _is_whole(parts: list[Fields], *, chat: bool) -> bool:

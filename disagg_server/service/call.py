@@ -1,24 +1,48 @@
 """One leg sent to one worker, with every way that can go wrong turned into a `LegFailed`."""
 
+from typing import Protocol
+
 from disagg_server.core.errors import ApiError
 from disagg_server.core.fields import BAD_JSON, Fields
 from disagg_server.core.reply import is_error, read_refusal, split_reply
 from disagg_server.dialects.base import Dialect, Leg
 from disagg_server.routing.worker import Worker
-from disagg_server.upstream.exchange import Exchange, Receiver, Transport, TransportError
+from disagg_server.service.failure import Kind, LegFailed, kind_of_status
+from disagg_server.upstream.exchange import (
+    Exchange,
+    Receiver,
+    ReplyTooLarge,
+    Transport,
+    TransportError,
+)
+
+# Errors that the proxy itself finds in a reply, by their code.
+_FOUND = {"bad_stream": Kind.LOST, "reply_too_large": Kind.REFUSED, "resume_diverged": Kind.REFUSED}
 
 
-class LegFailed(Exception):
-    """What the retry loop needs to know of a failure. `error` is for the client, and so names no
-    address; `cause` is for the log, and so quotes nothing that could hold a prompt."""
+class Owner(Protocol):
+    """The work that a call is for."""
 
-    def __init__(self, call: "Call", error: ApiError, cause: str, *, refused: bool = False) -> None:
-        super().__init__(cause)
-        self.error = error
-        self.worker = call.worker
-        self.sent = call.exchange.sent
-        self.stale = call.exchange.stale
-        self.refused = refused  # the worker itself answered with this error
+    @property
+    def progress(self) -> int:
+        """Grows whenever its stream does."""
+
+    def can_move(self) -> bool:
+        """Whether it would carry on elsewhere, if this call failed now."""
+
+
+class Traffic:
+    """What calls tell the health checks about one worker."""
+
+    __slots__ = ("answers", "calls")
+
+    def __init__(self) -> None:
+        self.calls: set[Call] = set()  # that are waiting for it now
+        self.answers = 0
+
+
+class _Stalled(TransportError):
+    pass
 
 
 class Call:
@@ -31,9 +55,13 @@ class Call:
         "_leg",
         "_omit",
         "_paused",
+        "_progress",
+        "_progress_at",
         "_receiver",
+        "_traffic",
         "_transport",
         "exchange",
+        "owner",
         "refusal",
         "worker",
     )
@@ -43,29 +71,40 @@ class Call:
         transport: Transport,
         dialect: Dialect,
         worker: Worker,
+        traffic: Traffic,
+        owner: Owner | None,
         leg: Leg,
         connect_timeout: float,
         receiver: Receiver | None = None,
     ) -> None:
         self.worker = worker
+        self.owner = owner
         self.refusal = b""  # the body of a reply other than 200
         self._transport = transport
         self._dialect = dialect
+        self._traffic = traffic
         self._leg = leg
         self._paused = False
         self._abandoned = False
         self._connect_timeout = connect_timeout
         self._receiver = receiver
         self._omit = worker.unknown_fields
+        self._progress, self._progress_at = 0, 0.0
         self.exchange = self._send()
 
     async def body(self) -> bytes:
         """The body of the worker's 200, unless the receiver got it."""
+        traffic = self._traffic
+        traffic.calls.add(self)
         try:
-            return await self._negotiate()
+            body = await self._negotiate()
         except LegFailed:
             self.worker.unknown_fields = frozenset()  # it may have come back as another version
             raise
+        finally:
+            traffic.calls.discard(self)
+        traffic.answers += 1
+        return body
 
     async def _negotiate(self) -> bytes:
         """Send again without the fields that an older worker rejects, before its engine runs."""
@@ -74,7 +113,7 @@ class Call:
             try:
                 body = await exchange.result()
             except TransportError as error:
-                raise self._broken(str(error)) from error
+                raise self._broken(error) from error
             except ApiError as error:  # the receiver found it in the stream
                 raise self.failure(error) from None
             if exchange.status == 200:
@@ -106,7 +145,23 @@ class Call:
 
     def failure(self, error: ApiError) -> LegFailed:
         """For a 200 that turned out to hold no answer."""
-        return LegFailed(self, error, f"answered 200, then failed ({error.status})", refused=True)
+        return self._failed(error, f"answered 200, then failed ({error.status})")
+
+    def silence(self, now: float) -> float | None:
+        """Seconds since a look found that its stream had grown. None before the first output."""
+        progress = self.owner.progress if self.owner and self._receiver else 0
+        if not progress:
+            return None
+        if progress != self._progress:
+            self._traffic.answers += 1
+        if progress != self._progress or self._paused:
+            self._progress, self._progress_at = progress, now
+        return now - self._progress_at
+
+    def give_up(self, why: str) -> None:
+        """Fail as stalled, if that would move the work elsewhere. Otherwise waiting is better."""
+        if self.owner is None or self.owner.can_move():
+            self.exchange.fail(_Stalled(why))
 
     def pause(self) -> None:
         self._paused = True
@@ -127,7 +182,7 @@ class Call:
 
     def _send(self) -> Exchange:
         leg = self._leg
-        return self._transport.post(
+        return self._transport.send(
             self.worker.address,
             leg.path,
             leg.headers,
@@ -136,16 +191,29 @@ class Call:
             receiver=self._receiver,
         )
 
-    def _broken(self, cause: str) -> LegFailed:
-        role = self.worker.role
-        if self.exchange.sent:
-            error = ApiError(502, f"The connection to the {role} worker broke.", code="worker_lost")
-        else:
+    def _broken(self, cause: TransportError) -> LegFailed:
+        role, kind = self.worker.role, Kind.STALE if self.exchange.stale else Kind.LOST
+        error = ApiError(502, f"The connection to the {role} worker broke.", code="worker_lost")
+        if not self.exchange.sent:
+            kind = Kind.UNREACHABLE
             error = ApiError(503, f"No {role} worker could be reached.", code="worker_unreachable")
-        return LegFailed(self, error, cause)
+        elif isinstance(cause, _Stalled):
+            kind, error.message = Kind.STALLED, f"The {role} worker stopped answering."
+        elif isinstance(cause, ReplyTooLarge):
+            kind = Kind.REFUSED
+            error = ApiError(502, f"The {role} worker's {cause}.", code="reply_too_large")
+        return LegFailed(kind, self.worker, error, str(cause))
 
     def _refused(self, body: bytes) -> LegFailed:
         self.refusal = body
         status, retry_after = self.exchange.status, self.exchange.retry_after
         error = read_refusal(status, body, ((b"retry-after", retry_after),) if retry_after else ())
-        return LegFailed(self, error, f"answered {status}", refused=True)
+        return self._failed(error, f"answered {status}")
+
+    def _failed(self, error: ApiError, cause: str) -> LegFailed:
+        if self._dialect.transfer_failed(self._leg, error, self.refusal):
+            problem = "The KV cache could not be passed from the context worker."
+            error = ApiError(502, problem, code="kv_transfer_failed")
+            return LegFailed(Kind.TRANSFER, self.worker, error, "the KV transfer failed")
+        kind = _FOUND.get(str(error.code)) or kind_of_status(error.status)
+        return LegFailed(kind, self.worker, error, cause)

@@ -10,7 +10,8 @@ from disagg_server.core.fields import Fields, value
 from disagg_server.dialects.base import InTurn, Prefill
 from disagg_server.routing.pool import Lease
 from disagg_server.routing.query import Query
-from disagg_server.service.call import Call, LegFailed
+from disagg_server.service.call import Call
+from disagg_server.service.failure import LegFailed
 from disagg_server.service.job import Job
 from disagg_server.service.legs import Legs, deliver, generated
 
@@ -30,20 +31,23 @@ class InTurnFlow:
         self._dialect = dialect
 
     async def attempt(self, job: Job) -> None:
-        legs, dialect, request = self._legs, self._dialect, job.request
+        legs, dialect = self._legs, self._dialect
 
         # An earlier attempt may have left a hand-off that reached nobody.
         prefill = job.prefill
         if prefill is None or monotonic() >= job.expires_at:
             job.prefill = None
             prefill = self._verify(job, await self._context(job))
+            if job.resumption is not None:
+                job.request = job.resumption.limited(prefill.reply)
+                prefill = self._verify(job, prefill.reply)  # one token left is a case of its own
             if prefill.answer is not None:
                 job.answer(prefill.answer)
                 return
 
         lease = legs.generation_lease(job)
         with lease as worker:
-            leg = dialect.generation_request(request, prefill)
+            leg = dialect.generation_request(job.request, prefill)
             within = job.expires_at - monotonic()
             call = legs.call_generation(job, worker, leg, prefill.reply, within)
             try:
@@ -65,8 +69,8 @@ class InTurnFlow:
         legs = self._legs
         lease = await legs.context_lease(job)
         try:
-            job.context_address = lease.worker.address
-            call = legs.call(lease.worker, self._dialect.context_request(job.request))
+            job.context_address, job.generation_address = lease.worker.address, None
+            call = legs.call(job, lease.worker, self._dialect.context_request(job.request))
             try:
                 reply = await call.reply()
             except asyncio.CancelledError:
@@ -87,6 +91,7 @@ class InTurnFlow:
             assert job.context_address is not None
             log.warning("%s (%s)", error.message, job.context_address.url)
             raise
+        job.context_reply = reply
         if prefill.handoff is not None:
             job.prefill = prefill
             job.expires_at = monotonic() + _USABLE_LEASE * self._legs.settings.kv_lease_duration
@@ -127,7 +132,7 @@ class InTurnFlow:
         leg, failed = self._dialect.release_request(job.request, prefill), set(job.failed)
         while (within := expires_at - monotonic()) > 0:
             with pool.lease(Query(0, failed=failed, other_leg=job.context_address)) as worker:
-                call = legs.call(worker, leg, None, within)
+                call = legs.call(None, worker, leg, None, within)
                 try:
                     with suppress(TimeoutError, LegFailed):
                         async with asyncio.timeout(legs.settings.kv_lease_duration):

@@ -10,37 +10,74 @@ from disagg_server.routing.pool import Lease
 from disagg_server.routing.prompt import Prompt
 from disagg_server.routing.query import Query
 from disagg_server.service.downstream import Sink
+from disagg_server.service.health.monitor import Suspicion
 from disagg_server.service.relay import Relay
+from disagg_server.service.resume.resumption import Resumption
+from disagg_server.service.resume.rules import why_unsound
 
 
 class Job:
     __slots__ = (
         "context_address",
+        "context_reply",
         "expires_at",
         "failed",
+        "generation_address",
         "prefill",
         "prompt",
         "relay",
         "request",
         "reserved",
+        "resumes_left",
+        "resumption",
+        "retries_left",
         "sink",
+        "stale",
+        "suspicions",
     )
 
-    def __init__(self, request: Request, sink: Sink, prompt: Prompt | None) -> None:
+    def __init__(
+        self, request: Request, sink: Sink, prompt: Prompt | None, retries: int, resumes: int
+    ) -> None:
         self.request = request
         self.sink = sink
         self.prompt = prompt
+        self.retries_left = retries
+        self.resumes_left = resumes
+        self.stale = 0  # retries that cost nothing
         self.failed: set[Address] = set()
+        self.suspicions: list[Suspicion] | None = None
+        self.resumption: Resumption | None = None  # set if this continues a cut stream
         self.reserved: Lease | None = None  # a generation worker picked before the context leg
         self.relay: Relay | None = None  # of the latest attempt, if the client wants a stream
         # Set for just as long as a context worker holds KV that no generation worker was sent.
         self.prefill: Prefill | None = None
         self.expires_at = 0.0
         self.context_address: Address | None = None
+        self.context_reply: Fields | None = None
+        self.generation_address: Address | None = None
 
     @property
     def delivered(self) -> bool:
         return self.relay is not None and self.relay.delivered
+
+    @property
+    def progress(self) -> int:
+        return 0 if self.relay is None else self.relay.progress
+
+    def can_move(self) -> bool:
+        return self.why_not_resumed() is None if self.delivered else self.retries_left > 0
+
+    def why_not_resumed(self) -> str | None:
+        assert self.relay is not None
+        if not self.resumes_left:
+            return "it has moved as often as proxy.max_resumes and max_retries allow"
+        if not self.relay.produced and self.resumption is None:
+            return None  # with only a role said, it can simply start again
+        return why_unsound(self.request) or self.relay.transcript().unsound
+
+    def suspect(self, suspicion: Suspicion) -> None:
+        self.suspicions = [*(self.suspicions or ()), suspicion]
 
     def query(self, other_leg: Address | None = None) -> Query:
         request = self.request

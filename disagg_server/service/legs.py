@@ -1,12 +1,15 @@
 """What every order of legs shares: leasing a worker, calling it, and delivering its answer."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from disagg_server.config.proxy import ProxySettings
 from disagg_server.core.errors import ApiError
 from disagg_server.core.fields import Fields
-from disagg_server.core.reply import prompt_counts
+from disagg_server.core.reply import prompt_counts, was_aborted
 from disagg_server.dialects.base import Dialect, Leg
 from disagg_server.routing.pool import Lease
 from disagg_server.routing.router import Router
@@ -14,9 +17,13 @@ from disagg_server.routing.worker import Worker
 from disagg_server.service.background import Background
 from disagg_server.service.call import Call
 from disagg_server.service.corrections import correct_reply
+from disagg_server.service.downstream import Sink
+from disagg_server.service.failure import Kind, LegFailed
+from disagg_server.service.health.monitor import Monitor
 from disagg_server.service.job import Job
 from disagg_server.service.prompts import PromptReader
 from disagg_server.service.relay import Relay
+from disagg_server.service.resume.rules import ids_match_text, why_unsound
 from disagg_server.upstream.exchange import Receiver, Transport
 
 
@@ -28,10 +35,13 @@ class Legs:
     transport: Transport
     settings: ProxySettings
     background: Background
+    health: Monitor
+    redact: Callable[[ApiError], None]
 
     async def context_lease(self, job: Job) -> Lease:
         """Waits, if the pool holds prompts back until a worker has room."""
         pool, query = self.router.context, job.context_query()
+        self.require_both()
         if not pool.holds:
             return pool.lease(query)
         leases: list[Lease] = []
@@ -44,7 +54,8 @@ class Legs:
         withdraw = pool.request(query, grant)
         try:
             await granted.wait()
-        except asyncio.CancelledError:
+            self.require_both()
+        except (asyncio.CancelledError, ApiError):
             if leases:
                 leases[0].release()
             elif withdraw is not None:
@@ -52,9 +63,21 @@ class Legs:
             raise
         return leases[0]
 
+    def require_both(self) -> None:
+        """A prefill with no worker to collect it would only strand its KV."""
+        self.router.context.require()
+        self.router.generation.require()
+
     def generation_lease(self, job: Job) -> Lease:
-        reserved, job.reserved = job.reserved, None
-        return reserved or self.router.generation.lease(job.query(job.context_address))
+        lease, job.reserved = job.reserved, None
+        if lease is not None and self.health.vitals[lease.worker.address].down is not None:
+            lease.release()
+            lease = None
+        if lease is None:
+            self.router.generation.require()
+            lease = self.router.generation.lease(job.query(job.context_address))
+        job.generation_address = lease.worker.address
+        return lease
 
     def computed(self, lease: Lease, reply: Fields | None) -> None:
         """The leased worker has computed the prompt, and routing may learn from its `reply`."""
@@ -66,38 +89,66 @@ class Legs:
             lease.finish(tokens, cached)
 
     def call(
-        self, worker: Worker, leg: Leg, receiver: Receiver | None = None, within: float = 1e9
+        self,
+        job: Job | None,
+        worker: Worker,
+        leg: Leg,
+        receiver: Receiver | None = None,
+        within: float = 1e9,
     ) -> Call:
         """`within` shortens the time allowed for connecting."""
         limit = min(self.settings.connect_timeout, within)
-        return Call(self.transport, self.dialect, worker, leg, limit, receiver)
+        traffic = self.health.vitals[worker.address].traffic
+        return Call(self.transport, self.dialect, worker, traffic, job, leg, limit, receiver)
 
     def call_generation(
         self, job: Job, worker: Worker, leg: Leg, context: Fields | None, within: float = 1e9
     ) -> Call:
         """A stream flows to the job's sink from here on. Follow this with `generated`."""
         if not job.request.stream:
-            return self.call(worker, leg, None, within)
-        job.relay = Relay(job.request, job.sink, context)
-        return self.call(worker, leg, job.relay.feed, within)
+            return self.call(job, worker, leg, None, within)
+        field = self.dialect.token_ids_field
+        ask = field is not None and field not in leg.fields and _resumes_by_ids(job)
+        if ask:
+            leg = replace(leg, fields={**leg.fields, field: True})
+        limit = self.settings.max_event_bytes
+        relay = job.relay = Relay(job.request, job.sink, context, limit, hide_ids=ask)
+        return self.call(job, worker, leg, relay.feed, within)
+
+
+def _resumes_by_ids(job: Job) -> bool:
+    request = job.request
+    return job.resumes_left > 0 and ids_match_text(request) and why_unsound(request) is None
 
 
 async def generated(job: Job, call: Call) -> Fields | Relay:
     """Wait for a generation leg: its reply, or its stream with all but the end relayed."""
     try:
         if job.relay is None:
-            return await call.reply()
-        job.sink.follow(call)
-        try:
-            await call.body()
-            job.relay.check_complete()
-        except ApiError as error:
-            raise call.failure(error) from None
-        finally:
-            job.sink.unfollow(call)
+            reply = await call.reply()
+            if was_aborted(reply):
+                raise call.failure(ApiError(502, "The generation worker aborted the request."))
+            return reply
+        await _relay(job.relay, job.sink, call)
         return job.relay
     finally:
         call.close()
+
+
+async def _relay(relay: Relay, sink: Sink, call: Call) -> None:
+    sink.follow(call)
+    try:
+        try:
+            await call.body()
+            relay.check_complete()
+        except ApiError as error:
+            raise call.failure(error) from None
+    except LegFailed as failure:
+        if not (relay.produced and relay.whole and failure.kind in (Kind.LOST, Kind.STALLED)):
+            relay.cut_short()
+            raise
+    finally:
+        sink.unfollow(call)
 
 
 def deliver(job: Job, answer: Fields | Relay, context: Fields | None) -> None:

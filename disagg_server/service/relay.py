@@ -9,25 +9,47 @@ import re
 from disagg_server.core import sse
 from disagg_server.core.errors import ApiError
 from disagg_server.core.fields import BAD_JSON, Fields, encode, is_set
-from disagg_server.core.reply import drop_handoff, has_output, is_error, read_refusal, split_reply
+from disagg_server.core.reply import (
+    drop_handoff,
+    has_output,
+    is_error,
+    read_refusal,
+    split_reply,
+    was_aborted,
+)
 from disagg_server.core.request import HANDOFF_FIELDS, Request
 from disagg_server.service.corrections import add_prompt_logprobs, correct_usage
 from disagg_server.service.downstream import Sink
+from disagg_server.service.resume.transcript import Transcript
 
 # A match inside generated text does no harm: that event is parsed, and then passed on as it was.
 _NOTABLE_KEYS = [rb'usage":\s*\{', rb'finish_reason":\s*"', b'error"']
 _NOTABLE_KEYS += [name.encode() for name in sorted(HANDOFF_FIELDS)]
 _has_notable_key = re.compile(b'"(?:%b)' % b"|".join(_NOTABLE_KEYS)).search
+_has_notable_key_or_ids = re.compile(
+    b'"(?:%b)' % b"|".join([*_NOTABLE_KEYS, rb'token_ids":\s*\['])
+).search
 _D = ord("d")
+# Inside a JSON string these quotes would be escaped, so generated text cannot match.
+_drop_ids = re.compile(rb',"token_ids":\[[\d,]*\]').sub
+_ID_FIELDS = ("token_ids", "prompt_token_ids")
+_BATCH_BYTES = 4096  # of events that are kept as they came, before they go into the transcript
 
 
 class Relay:
     __slots__ = (
+        "_batch",
+        "_batched",
         "_done",
         "_framer",
         "_held",
+        "_held_raw",
+        "_hide_ids",
+        "_is_notable",
+        "_max_bytes",
         "_request",
         "_sink",
+        "_transcript",
         "context",
         "delivered",
         "finishes",
@@ -36,17 +58,32 @@ class Relay:
         "usage_chunk",
     )
 
-    def __init__(self, request: Request, sink: Sink, context: Fields | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        sink: Sink,
+        context: Fields | None,
+        max_event_bytes: int,
+        *,
+        hide_ids: bool = False,
+    ) -> None:
+        """`hide_ids` if the token ids in the stream are ours, and the client did not ask."""
         self.context = context  # the context worker's reply, once there is one
-        self.first_chunk: Fields | None = None
+        self.first_chunk: Fields | None = None  # only what names the stream
         self.delivered = False  # the sink has had an event, so this attempt cannot be repeated
         self.produced = False  # an event has held generated output
         self.finishes = 0
         self.usage_chunk: Fields | None = None
         self._request = request
         self._sink = sink
-        self._framer = sse.Framer()
-        self._held = b""
+        self._framer = sse.Framer(max_event_bytes)
+        self._max_bytes = max_event_bytes
+        self._hide_ids = hide_ids
+        self._is_notable = _has_notable_key_or_ids if hide_ids else _has_notable_key
+        self._held = self._held_raw = b""
+        self._transcript = Transcript()
+        self._batch = bytearray()
+        self._batched = 0
         self._done = False
 
     def feed(self, data: bytes) -> bool:
@@ -54,15 +91,38 @@ class Relay:
         events = self._framer.feed(data)
         if not events:
             return False
+        shown = _drop_ids(b"", events) if self._hide_ids else events
         if (
             self.produced
-            and events[0] == _D
-            and not _has_notable_key(events)
-            and events.find(sse.DONE_DATA) < 0
+            and shown[0] == _D
+            and not self._is_notable(shown)
+            and shown.find(sse.DONE_DATA) < 0
         ):
-            self._sink.write(events)
+            self._sink.write(shown)
+            batch = self._batch
+            batch += events
+            if len(batch) > _BATCH_BYTES:
+                self.transcript()
             return False
         return self._inspect(events)
+
+    @property
+    def progress(self) -> int:
+        return self._batched + len(self._batch) if self.produced else 0
+
+    @property
+    def whole(self) -> bool:
+        """Whether all has come that the client asked for, if perhaps not `[DONE]`."""
+        request = self._request
+        finished = self.finishes >= request.n * len(request.prompts or (None,))
+        return finished and (self.usage_chunk is not None or not request.include_usage)
+
+    def transcript(self) -> Transcript:
+        """All that the sink has had."""
+        self._transcript.add(self._batch)
+        self._batched += len(self._batch)
+        self._batch = bytearray()
+        return self._transcript
 
     def check_complete(self) -> None:
         """Call when the worker's reply has ended. Raises `ApiError` if that was too soon."""
@@ -71,10 +131,13 @@ class Relay:
                 raise read_refusal(None, rest) if b'"error"' in rest else _cut("did not stream")
             if sse.DONE.strip() == rest.strip():
                 return
-        request = self._request
-        whole = self.finishes >= request.n * len(request.prompts or (None,))
-        if not self._done and not (whole and (self.usage_chunk or not request.include_usage)):
+        if not self._done and not self.whole:
             raise _cut("ended its stream before the answer was finished")
+
+    def cut_short(self) -> None:
+        """The leg has failed. Give the sink what is held, if that adds to what it has."""
+        if self.delivered:
+            self._flush()
 
     def end(self) -> None:
         if self.first_chunk is None:
@@ -84,28 +147,31 @@ class Relay:
         self._sink.end(self._held, self.usage_chunk)
 
     def _inspect(self, events: bytes) -> bool:
-        try:
-            for whole, data in sse.event_data(events):
-                if data == sse.DONE_DATA:
-                    # What is held goes out with our own [DONE], in one write.
-                    self._done = True
-                    return True
-                if data:  # a worker's comment proves nothing, and the client gets ours
-                    self._held += self._edit(whole, data)
-        except ApiError:
-            if self.delivered:
-                self._flush()
-            raise
+        for whole, data in sse.event_data(events):
+            if data == sse.DONE_DATA:
+                # What is held goes out with our own [DONE], in one write.
+                self._done = True
+                return True
+            # A worker's comment proves nothing, and the client gets ours.
+            if data and (edited := self._edit(whole, data)):
+                self._held += edited
+                self._held_raw += whole
         # The end of an answer with no output waits: the context worker may have the only token.
         if self.produced or not self.finishes:
             self._flush()
+        elif len(self._held) > self._max_bytes:
+            raise sse.event_too_large()
         return False
 
     def _flush(self) -> None:
         if self._held:
             self.delivered = True
             events, self._held = self._held, b""
+            self._batch += self._held_raw
+            self._held_raw = b""
             self._sink.write(events)
+            if len(self._batch) > _BATCH_BYTES:
+                self.transcript()
 
     def _edit(self, whole: bytes, data: bytes) -> bytes:
         try:
@@ -117,9 +183,18 @@ class Relay:
         if is_error(chunk):
             raise read_refusal(None, data)
 
+        if was_aborted(chunk):
+            raise _cut("aborted the request")
+
         changed = drop_handoff(chunk)
+        for part in (chunk, *choices) if self._hide_ids else ():
+            for name in _ID_FIELDS:
+                changed |= part.pop(name, None) is not None
         if self.first_chunk is None:
-            self.first_chunk = chunk
+            # Copies, since a `Raw` would keep the whole of a large first event alive.
+            self.first_chunk = {
+                name: chunk[name].copy() for name in ("id", "created") if name in chunk
+            }
             if self.context is not None:
                 changed |= add_prompt_logprobs(chunk, self.context)
         for choice in choices:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable
+from functools import partial
 from typing import Protocol
 
 from disagg_server.core.errors import ApiError, drop_tracebacks
@@ -11,14 +12,16 @@ from disagg_server.core.request import Request
 from disagg_server.dialects.base import AtOnce, GenerationOnly, InTurn, Leg
 from disagg_server.routing.prompt import Prompt
 from disagg_server.service.at_once import AtOnceFlow
-from disagg_server.service.call import LegFailed
-from disagg_server.service.downstream import Downstream
+from disagg_server.service.downstream import Downstream, Sink
+from disagg_server.service.failure import Kind, LegFailed
 from disagg_server.service.fan_out import fan_out, samples_per_prompt
 from disagg_server.service.in_turn import InTurnFlow
 from disagg_server.service.job import Job
 from disagg_server.service.legs import Legs
 from disagg_server.service.merge import Merge
-from disagg_server.service.retries import Retries
+from disagg_server.service.resume.errands import Errands
+from disagg_server.service.resume.resumption import Resumption
+from disagg_server.service.retries import Budget, Retries
 from disagg_server.service.single_leg import SingleLegFlow
 from disagg_server.service.watchdog import Watchdog
 
@@ -41,53 +44,91 @@ class Flow(Protocol):
 class Service:
     def __init__(self, legs: Legs, max_retries: int) -> None:
         self.unsplit: Counter[str] = Counter()  # requests sent whole, by reason
+        self.resumed = 0
+        self.retries = Retries(legs.router, legs.health, Budget(legs.settings.retry_budget))
         self._legs = legs
-        self._max_retries = max_retries
         self._whole = SingleLegFlow(legs, lambda request: Leg(request.path, request.fields))
         self._split = _flow_for(legs)
+        self._max_retries = max_retries
+        resumes = max_retries and not isinstance(legs.dialect, GenerationOnly)
+        self._max_resumes = legs.settings.max_resumes if resumes else 0
 
     async def complete(self, request: Request, client: Downstream) -> None:
         """Answer the client, or raise `ApiError`. Cancel this when the client leaves."""
         settings = self._legs.settings
         heartbeat = settings.heartbeat_interval if request.stream else None
-        with Watchdog(client, settings.request_timeout, heartbeat):
+        with Watchdog(client, settings.request_timeout, heartbeat) as watchdog:
             if reason := self._legs.dialect.why_unsplit(request):
                 self._count_unsplit(reason)
-                await self._run(self._whole, Job(request, client, await self._prompt(request)))
-            elif request.n == 1 and request.prompts is None:
-                await self._run(self._split, Job(request, client, await self._prompt(request)))
-            else:
-                await self._run_parts(request, client)
+            elif request.n > 1 or request.prompts is not None:
+                return await self._run_parts(request, client)
+            job = self._job(request, client, await self._prompt(request))
+            try:
+                await self._run(self._whole if reason else self._split, job)
+            except asyncio.CancelledError:
+                if watchdog.expired and not client.paused:
+                    self._legs.health.timed_out(job.generation_address or job.context_address)
+                raise
+
+    def _job(self, request: Request, sink: Sink, prompt: Prompt | None) -> Job:
+        self.retries.budget.requests += 1
+        return Job(request, sink, prompt, self._max_retries, self._max_resumes)
 
     async def _run(self, flow: Flow, job: Job) -> None:
-        """The one retry loop."""
-        retries = None
+        """The one retry loop. Once the client has part of the answer, a retry continues it."""
         try:
-            while True:
-                try:
-                    return await self._decide(flow, job).attempt(job)
-                except LegFailed as failure:
-                    retries = retries or Retries(self._max_retries)
-                    pool = getattr(self._legs.router, failure.worker.role)
-                    if not failure.refused and not failure.stale:
-                        pool.forget(failure.worker)
-                    again = retries.allow(job, failure, pool)
-                    _log_failure(failure, again)
-                    drop_tracebacks(failure)
-                    if not again:
-                        raise failure.error from None
-                finally:
-                    if job.reserved is not None:
-                        job.reserved.release()
-                        job.reserved = None
+            while (failure := await self._attempt(flow, job)) is not None:
+                again = await self.retries.allow(job, failure)
+                _log_failure(failure, again)
+                if not again:
+                    raise _final_error(job, failure)
+                if job.delivered:
+                    flow.clean_up(job)
+                    flow, job = self._split, await self._continuation(job, failure)
+        except ApiError as error:
+            self._legs.redact(error)
+            if job.resumption is None or error.code == "resume_failed":
+                raise
+            raise _not_resumed("A generation worker was lost.", error.message) from None
         finally:
             flow.clean_up(job)
+        self._legs.health.served(job.context_address, job.generation_address, job.suspicions)
+
+    async def _attempt(self, flow: Flow, job: Job) -> LegFailed | None:
+        try:
+            await self._decide(flow, job).attempt(job)
+        except LegFailed as failure:
+            drop_tracebacks(failure)
+            return failure
+        finally:
+            if job.reserved is not None:
+                job.reserved.release()
+                job.reserved = None
+        return None
+
+    async def _continuation(self, cut: Job, failure: LegFailed) -> Job:
+        assert cut.relay is not None
+        legs = self._legs
+        resumption = cut.resumption or Resumption(cut.request, cut.sink, cut.relay, legs.dialect)
+        errands = Errands(legs, cut, partial(self._run, self._split))
+        try:
+            request, splice = await resumption.continuation(cut.relay, errands)
+        except ApiError as error:
+            raise _not_resumed(failure.error.message, error.message) from None
+        self.resumed += 1
+        prompt = await self._prompt(request)
+        job = Job(request, splice, prompt, self._max_retries, cut.resumes_left - 1)
+        job.resumption, job.failed, job.suspicions = resumption, cut.failed, cut.suspicions
+        return job
 
     def _decide(self, flow: Flow, job: Job) -> Flow:
         """Conditional disaggregation: pick the generation worker first, and perhaps only it."""
         router = self._legs.router
         if flow is self._whole or not router.reserves or job.prefill is not None:
             return flow
+        if job.resumption is not None:
+            return flow  # its limits come from the context worker's count
+        router.generation.require()
         job.reserved, skip_prefill = router.reserve(job.query())
         return self._whole if skip_prefill else flow
 
@@ -108,9 +149,8 @@ class Service:
 
         async def run(index: int, part: Request) -> None:
             async with room:
-                await self._run(
-                    self._split, Job(part, merge.sink(index), prompts[index // samples])
-                )
+                job = self._job(part, merge.sink(index), prompts[index // samples])
+                await self._run(self._split, job)
 
         tasks = [asyncio.create_task(run(index, part)) for index, part in enumerate(parts)]
         try:
@@ -142,8 +182,18 @@ def _flow_for(legs: Legs) -> Flow:
     return SingleLegFlow(legs, dialect.generation_request)
 
 
+def _final_error(job: Job, failure: LegFailed) -> ApiError:
+    if not job.delivered or failure.kind is Kind.REFUSED:
+        return failure.error
+    return _not_resumed(failure.error.message, job.why_not_resumed() or "too many are failing")
+
+
+def _not_resumed(what: str, why: str) -> ApiError:
+    return ApiError(502, f"{what} The stream could not be resumed: {why}", code="resume_failed")
+
+
 def _log_failure(failure: LegFailed, again: bool) -> None:
-    routine = failure.stale or (failure.refused and failure.error.status < 500)
+    routine = failure.kind is Kind.STALE or failure.error.status < 500
     log.log(
         logging.DEBUG if routine else logging.WARNING,
         "The %s worker %s failed a request: %s%s",

@@ -15,6 +15,7 @@ class SingleLegFlow:
         self._make_leg = make_leg
 
     async def attempt(self, job: Job) -> None:
+        job.context_address = None
         lease = self._legs.generation_lease(job)
         with lease as worker:
             call = self._legs.call_generation(job, worker, self._make_leg(job.request), None)

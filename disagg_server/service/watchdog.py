@@ -2,7 +2,7 @@
 
 import asyncio
 from time import monotonic
-from typing import Any
+from typing import Any, Self
 
 from disagg_server.core import sse
 from disagg_server.core.errors import ApiError
@@ -18,7 +18,7 @@ class Watchdog:
     A chunk only notes its time. The timer finds that out when it fires, and sets itself again.
     """
 
-    __slots__ = ("_beat_at", "_client", "_expired", "_heartbeat", "_task", "_timeout", "_timer")
+    __slots__ = ("_beat_at", "_client", "_heartbeat", "_task", "_timeout", "_timer", "expired")
 
     _task: asyncio.Task[Any]
     _timer: asyncio.TimerHandle
@@ -28,18 +28,19 @@ class Watchdog:
         self._timeout = timeout
         self._heartbeat = timeout if heartbeat is None else min(heartbeat, timeout)
         self._beat_at = 0.0
-        self._expired = False
+        self.expired = False
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         task = asyncio.current_task()
         assert task is not None
         self._task = task
         self._client.active_at = monotonic()
         self._timer = task.get_loop().call_later(self._heartbeat, self._check)
+        return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._timer.cancel()
-        if self._expired and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
+        if self.expired and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
             late = "The client read nothing" if self._client.paused else "No worker answered"
             raise ApiError(504, f"{late} for {self._timeout:g} s.", code="timeout")
 
@@ -47,7 +48,7 @@ class Watchdog:
         client, now = self._client, monotonic() + _SLACK
         active_at = client.active_at
         if now >= active_at + self._timeout:
-            self._expired = True
+            self.expired = True
             self._task.cancel()
             return
         if now >= max(active_at, self._beat_at) + self._heartbeat:

@@ -23,6 +23,26 @@ Receiver = Callable[[bytes], bool]
 class TransportError(Exception):
     """The connection to a worker failed. The exchange says how far the request had got."""
 
+    def __init__(self, message: str, cause: BaseException | None = None) -> None:
+        super().__init__(message)
+        self.errno = _errno(cause)
+
+
+class ReplyTooLarge(TransportError):
+    pass
+
+
+def _errno(error: BaseException | None) -> int | None:
+    """The system's error at the bottom of a library's."""
+    while error is not None:
+        if isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        elif isinstance(error, OSError) and error.errno:
+            return error.errno
+        else:
+            error = error.__cause__ or error.__context__
+    return None
+
 
 class Wire(Protocol):
     """What an exchange can do to the connection under it."""
@@ -43,6 +63,7 @@ class Exchange:
         "_error",
         "_paused",
         "_receiver",
+        "_room",
         "_settled",
         "_timer",
         "_waiter",
@@ -54,7 +75,8 @@ class Exchange:
         "truncated",
     )
 
-    def __init__(self, receiver: Receiver | None) -> None:
+    def __init__(self, receiver: Receiver | None, max_bytes: int) -> None:
+        """`max_bytes` bounds a body that is kept whole."""
         self.status = 0
         self.retry_after: bytes | None = None
         self.sent = False  # some byte was written, so the worker may have acted on the request
@@ -62,6 +84,7 @@ class Exchange:
         self.truncated = False  # we gave up with some of the request still unwritten
         self._receiver = receiver
         self._chunks: list[bytes] = []
+        self._room = max_bytes
         self._wire: Wire | None = None
         self._paused = False
         self._settled = False
@@ -127,6 +150,10 @@ class Exchange:
                     self._drain()
         elif not self._settled:
             self._chunks.append(data)
+            self._room -= len(data)
+            if self._room < 0:
+                self._chunks.clear()
+                self.fail(ReplyTooLarge("reply is larger than proxy.max_reply_bytes"))
 
     def on_end(self) -> None:
         self._wire = None
@@ -151,16 +178,16 @@ class Exchange:
 
 
 class Transport(Protocol):
-    def post(
+    def send(
         self,
         address: Address,
         path: str,
         headers: Headers,
-        body: bytes,
+        body: bytes | None,
         *,
         connect_timeout: float,
         receiver: Receiver | None = None,
     ) -> Exchange:
-        """Start to send a JSON body. The body of a 200 goes to `receiver`, if there is one."""
+        """Start to POST a JSON body, or to GET. A 200's body goes to any `receiver`."""
 
     async def close(self) -> None: ...

@@ -15,34 +15,43 @@ from disagg_server.core.errors import Headers
 from disagg_server.upstream.exchange import IDLE_SECONDS, Exchange, Receiver, TransportError
 
 _HEAD = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
+_GET = b"GET %b HTTP/1.1\r\nhost: %b\r\n"
+# The most bytes in a row that are not body: headers, trailers or chunk extensions.
+_MAX_FRAMING = 1 << 20
 
 # A worker's idle connections and when each was last used, oldest first.
 _Idle = dict["_Connection", float]
 
 
 class FastTransport:
-    def __init__(self, tls: ssl.SSLContext) -> None:
+    def __init__(self, tls: ssl.SSLContext, headers: Headers, max_reply_bytes: int) -> None:
+        """`headers` go with every request."""
         self._tls = tls
+        self._last_lines = b"".join(b"%b: %b\r\n" % header for header in headers) + b"\r\n"
+        self._max_reply_bytes = max_reply_bytes
         self._idle: dict[Address, _Idle] = {}
         self._open: set[_Connection] = set()
         self._connecting: set[asyncio.Task[None]] = set()
         self._sweep: asyncio.TimerHandle | None = None
 
-    def post(
+    def send(
         self,
         address: Address,
         path: str,
         headers: Headers,
-        body: bytes,
+        body: bytes | None,
         *,
         connect_timeout: float,
         receiver: Receiver | None = None,
     ) -> Exchange:
-        head = _HEAD % (path.encode(), address.authority, len(body))
+        if body is None:
+            head, body = _GET % (path.encode(), address.authority), b""
+        else:
+            head = _HEAD % (path.encode(), address.authority, len(body))
         for header in headers:
             head += b"%b: %b\r\n" % header
-        message = (head + b"\r\n", body)
-        exchange = Exchange(receiver)
+        message = (head + self._last_lines, body)
+        exchange = Exchange(receiver, self._max_reply_bytes)
 
         idle = self._idle.get(address)
         while idle:
@@ -83,7 +92,7 @@ class FastTransport:
                     ssl=self._tls if address.tls else None,
                 )
         except OSError as error:
-            exchange.fail(TransportError(f"cannot connect: {str(error) or 'timed out'}"))
+            exchange.fail(TransportError(f"cannot connect: {str(error) or 'timed out'}", error))
             return
         if connection.is_open():
             connection.send(exchange, message)
@@ -128,6 +137,7 @@ class _Connection(asyncio.Protocol):
         # httptools calls this for each piece of a body. A built-in spares a Python frame a chunk.
         self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
+        self._framing = 0
         self._used = False
         self._answered = False
         self._delimited = False
@@ -140,6 +150,7 @@ class _Connection(asyncio.Protocol):
 
     def send(self, exchange: Exchange, message: tuple[bytes, bytes]) -> None:
         self._exchange = exchange
+        self._framing = 0
         self._answered = self._delimited = self._complete = False
         exchange.sent = True
         exchange.attach(self)
@@ -194,7 +205,12 @@ class _Connection(asyncio.Protocol):
         if pieces:
             body = b"".join(pieces)
             pieces.clear()
+            self._framing = 0
             exchange.on_data(body)
+        else:
+            self._framing += len(data)
+            if self._framing > _MAX_FRAMING:
+                broken = TransportError("the reply's headers do not end")
         if self._complete:
             self._release(exchange)
         elif broken:

@@ -12,31 +12,33 @@ from disagg_server.upstream.exchange import IDLE_SECONDS, Exchange, Receiver, Tr
 
 
 class HttpxTransport:
-    def __init__(self, tls: ssl.SSLContext) -> None:
+    def __init__(self, tls: ssl.SSLContext, headers: Headers, max_reply_bytes: int) -> None:
         self._tls = tls
+        self._headers = headers
+        self._max_reply_bytes = max_reply_bytes
         # A pool for each connection. httpx scans a whole pool for every request that it has
         # waiting, which at hundreds of connections takes seconds.
         self._idle: defaultdict[Address, list[httpx.AsyncHTTPTransport]] = defaultdict(list)
         self._running: set[asyncio.Task[None]] = set()
 
-    def post(
+    def send(
         self,
         address: Address,
         path: str,
         headers: Headers,
-        body: bytes,
+        body: bytes | None,
         *,
         connect_timeout: float,
         receiver: Receiver | None = None,
     ) -> Exchange:
         request = httpx.Request(
-            "POST",
+            "GET" if body is None else "POST",
             address.url + path,
-            headers=[(b"content-type", b"application/json"), *headers],
+            headers=[(b"content-type", b"application/json"), *headers, *self._headers],
             content=body,
             extensions={"timeout": {"connect": connect_timeout}},
         )
-        exchange = Exchange(receiver)
+        exchange = Exchange(receiver, self._max_reply_bytes)
         transfer = _Transfer(exchange)
         transfer.task = asyncio.create_task(self._carry(address, transfer, request))
         self._running.add(transfer.task)
@@ -103,7 +105,7 @@ class _Transfer:
         except (httpx.HTTPError, OSError) as error:
             exchange.stale = self._reused and exchange.sent and not exchange.status
             stage = "the connection failed" if exchange.sent else "cannot connect"
-            exchange.fail(TransportError(f"{stage}: {str(error) or type(error).__name__}"))
+            exchange.fail(TransportError(f"{stage}: {str(error) or type(error).__name__}", error))
         else:
             exchange.on_end()
 

@@ -12,7 +12,7 @@ payloads = st.lists(st.text('ab{}": é', min_size=1).map(str.strip).filter(bool)
 def test_any_split_gives_the_same_whole_events(items, newline, cuts):
     stream = "".join(f"data: {item}{newline}{newline}" for item in items).encode()
     edges = [0, *sorted(cuts), len(stream) + 200]
-    framer, found = Framer(), []
+    framer, found = Framer(1000), []
     for start, end in pairwise(edges):
         events = framer.feed(stream[start:end])
         assert events == b"" or events.endswith(b"\n\n")

@@ -14,7 +14,7 @@ from tests.events.mirror import FAST, Mirror
 async def following(caplog):
     """Starts readers. Afterwards each must still be running, and must end when cancelled."""
     caplog.set_level(logging.INFO, "disagg_server")
-    tasks, transport = [], FastTransport(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    tasks, transport = [], FastTransport(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), (), 1 << 28)
     async with httpx.AsyncClient(trust_env=False, verify=False) as http:
 
         def start(dialect, url, pace=FAST):

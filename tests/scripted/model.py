@@ -1,16 +1,29 @@
-"""A toy model, and OpenAI's shapes for its answers. A token of a prompt is one of its bytes."""
+"""A toy model, and OpenAI's shapes for its answers. A token is one of its words, or else a byte."""
 
 import itertools
+import re
 import zlib
+from array import array
 
 _ids = itertools.count(1)
+_FIRST_WORD = 256
+
+
+def tokenize(text):
+    ids = []
+    for i, piece in enumerate(re.split(r" w(\d{1,4})", text)):
+        ids += [_FIRST_WORD + int(piece)] if i % 2 else piece.encode()
+    return ids
 
 
 def prompt_ids(body):
-    if "messages" in body:
-        return list("".join(f"<{m['role']}>{m['content']}" for m in body["messages"]).encode())
-    prompt = body["prompt"]
-    return list(prompt.encode()) if isinstance(prompt, str) else prompt
+    if "messages" not in body:
+        prompt = body["prompt"]
+        return tokenize(prompt) if isinstance(prompt, str) else prompt
+    if ids := body.get("prompt_token_ids"):
+        return ids
+    text = "".join(f"<{m['role']}>{m['content']}" for m in body["messages"])
+    return tokenize(text if body.get("continue_final_message") else text + "<assistant>")
 
 
 def limit(body):
@@ -18,8 +31,12 @@ def limit(body):
 
 
 def words(ids, count, seed=None):
-    """Any change of prompt or seed changes every word."""
-    return [f" w{zlib.crc32(repr((ids, seed, i)).encode()) % 9973}" for i in range(count)]
+    """Each depends on the seed and on every token before it, so an answer can be continued."""
+    state, said = zlib.crc32(array("q", ids or ()), zlib.crc32(repr(seed).encode())), []
+    for _ in range(count):
+        said.append(f" w{state % 9973}")
+        state = zlib.crc32(array("q", tokenize(said[-1])), state)
+    return said
 
 
 def expected_text(body):
@@ -59,6 +76,9 @@ class Answer:
         chunks = [self.role()] if self.chat else []
         for i, token in enumerate(self.tokens, 1):
             chunks.append(self.token(token, self.finish if i == len(self.tokens) else None))
+        if self.body.get("return_token_ids"):
+            holder = chunks[0] if self.chat else chunks[0]["choices"][0]
+            holder["prompt_token_ids"] = prompt_ids(self.body)
         if (self.body.get("stream_options") or {}).get("include_usage"):
             chunks.append(self._envelope("chat.completion.chunk", []) | {"usage": self.usage})
         return chunks
@@ -70,6 +90,8 @@ class Answer:
     def token(self, token, finish=None):
         content = {"delta": {"content": token}} if self.chat else {"text": token}
         choice = {"index": 0, **content, **self._logprobs([token]), "finish_reason": finish}
+        if self.body.get("return_token_ids"):
+            choice["token_ids"] = tokenize(token)
         return self._envelope("chat.completion.chunk", [choice])
 
     async def send(self, call, gap=0):

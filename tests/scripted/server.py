@@ -73,6 +73,9 @@ class Server:
     def __init__(self):
         self.script = deque()
         self.pages = {"/health": (200, b"")}
+        self.bearer = None  # a key that every request must carry
+        self.thawed = asyncio.Event()  # clear it, and the server reads but answers nothing
+        self.thawed.set()
         self.events = None  # a list here is served at /kv_cache_events, and not as a call
         self.calls = []
         self.open = 0
@@ -128,13 +131,18 @@ class Server:
                 call = Call(*request, writer)
                 reading = asyncio.ensure_future(_read(reader))
                 reading.add_done_callback(lambda _, call=call: call.ended or call.left.set())
+                if not self.thawed.is_set() and not await either(self.thawed, call.left):
+                    break
+                if self.bearer and call.headers.get("authorization") != f"Bearer {self.bearer}":
+                    await call.reply({"error": "Unauthorized"}, 401)
+                    continue
                 if call.path == "/kv_cache_events" and self.events is not None:
                     events, self.events = self.events, []
                     await call.reply(events)
                     continue
                 if call.method == "GET":
-                    status, page = self.pages.get(call.path, (404, {"detail": "Not Found"}))
-                    await call.reply(page, status)
+                    page = self.pages.get(call.path, (404, {"detail": "Not Found"}))
+                    await (page(call) if callable(page) else call.reply(page[1], page[0]))
                     continue
                 self.connections += not posted
                 posted = True

@@ -1,6 +1,6 @@
 """An SGLang worker. Like the real one, it stalls until its partner is in the same room."""
 
-from tests.scripted.model import Answer, limit, prompt_ids, words
+from tests.scripted.model import Answer, limit, prompt_ids, tokenize, words
 from tests.scripted.server import Server, either
 
 
@@ -20,7 +20,9 @@ class Worker(Server):
         self.pages["/v1/models"] = (200, {"data": [{"id": "m", "owned_by": "sglang"}]})
 
     async def serve(self, call):
-        if not call.body.get("bootstrap_room"):
+        if call.path == "/tokenize":
+            await call.reply({"tokens": tokenize(call.body["prompt"])})
+        elif not call.body.get("bootstrap_room"):
             await call.reply(error("Disaggregated request received without a room"), 400)
         elif call.body.get("n", 1) > 1:
             await call.reply(error("n > 1 is not supported when disaggregated"), 400)

@@ -19,6 +19,7 @@ _SHARED = {
         "cache_salt",
         "lora_request",
         "conversation_params",
+        "add_special_tokens",
     ),
 }
 _COMPLETION = _SHARED | {"prompt"}

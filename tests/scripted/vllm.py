@@ -2,7 +2,7 @@
 
 import uuid
 
-from tests.scripted.model import Answer, limit, prompt_ids, words
+from tests.scripted.model import Answer, limit, prompt_ids, tokenize, words
 from tests.scripted.server import Server
 
 MAX_MODEL_LEN = 2048
@@ -22,7 +22,9 @@ class Worker(Server):
     async def serve(self, call):
         body = call.body
         params = body.get("kv_transfer_params") or {}
-        if body.get("stream_options") and not body.get("stream"):
+        if call.path == "/tokenize":
+            await call.reply({"tokens": tokenize(body["prompt"])})
+        elif body.get("stream_options") and not body.get("stream"):
             await call.reply(error("Stream options can only be defined when `stream=True`."), 400)
         elif problem := _engine_problem(body):
             if self.kv.held.pop(params.get("remote_request_id"), None):

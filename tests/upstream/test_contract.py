@@ -1,6 +1,7 @@
 """What the service relies on, from either transport."""
 
 import asyncio
+import errno
 import socket
 import ssl
 
@@ -8,13 +9,14 @@ import pytest
 import trustme
 
 from disagg_server.core.address import Address
-from disagg_server.upstream.exchange import TransportError
+from disagg_server.upstream.exchange import ReplyTooLarge, TransportError
 from disagg_server.upstream.fast import FastTransport
 from disagg_server.upstream.plain import HttpxTransport
 from tests.proxy.harness import until
 from tests.scripted.server import Server, closes, hangs, replies, resets
 
 OK = b"HTTP/1.1 200 OK\r\n"
+MAX_REPLY = 100_000
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +35,11 @@ async def server():
 async def post(request, server, authority):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     authority.configure_trust(tls)
-    transport = request.param(tls)
+    transport = request.param(tls, (), MAX_REPLY)
 
     def post(url=server.url, headers=(), body=b"{}", connect_timeout=5, receiver=None):
         address = Address.parse(url)
-        return transport.post(
+        return transport.send(
             address, "/path", headers, body, connect_timeout=connect_timeout, receiver=receiver
         )
 
@@ -108,12 +110,27 @@ async def test_a_broken_reply_is_an_error_and_the_worker_may_have_acted(post, se
     assert (exchange.sent, exchange.stale) == (True, False)
 
 
+async def test_a_reply_has_a_size_limit_unless_it_is_passed_on(post, server):
+    got, large = [], b"x" * (MAX_REPLY + 1)
+    server.script.extend([replies(large[1:]), replies(large), replies(large)])
+    assert await post().result() == large[1:]
+    await post(receiver=got.append).result()
+    assert b"".join(got) == large
+    with pytest.raises(ReplyTooLarge):
+        await post().result()
+
+
+async def test_no_body_makes_a_get(post, server):
+    server.pages["/path"] = (200, b"page")
+    assert await post(body=None).result() == b"page"
+
+
 async def test_a_refused_connection_sent_nothing(post, server):
     await server.stop()
     exchange = post()
-    with pytest.raises(TransportError, match="cannot connect"):
+    with pytest.raises(TransportError, match="cannot connect") as caught:
         await exchange.result()
-    assert not exchange.sent
+    assert (exchange.sent, caught.value.errno) == (False, errno.ECONNREFUSED)
 
 
 async def test_connecting_has_a_time_limit(post):

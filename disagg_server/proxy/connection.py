@@ -1,0 +1,275 @@
+"""uvicorn's HTTP protocol, with limits on what a client's connection may cost.
+
+A request sets no timer here and reads no clock. The server calls `sweep` on every connection about
+once a second, and a time limit starts when a sweep first finds the connection waiting.
+
+A socket that is closed with input unread is reset, and the client loses the error that we sent it.
+So a connection that ends early "lingers": it drops its input until the client closes, or the time
+for receiving is up.
+"""
+
+import asyncio
+import socket
+import struct
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, cast
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
+
+from disagg_server.config.proxy import ProxySettings
+from disagg_server.core.errors import ApiError
+from disagg_server.proxy.client import JSON, header_lines
+from disagg_server.proxy.refusals import SLOW_READER, Refusals
+
+_MAX_PIPELINED = 64
+_TLS_GOODBYE_SECONDS = 0.5
+_BYTES_ACKED = slice(120, 128)  # in Linux's `struct tcp_info`
+
+
+class _StopParsing(Exception):
+    pass
+
+
+class _LingeringTransport:
+    """Stands in for a request's transport while its body is still arriving."""
+
+    __slots__ = ("close", "is_closing", "write")
+
+    def __init__(self, transport: asyncio.Transport, linger: Callable[[], None]) -> None:
+        self.write = transport.write
+        self.is_closing = transport.is_closing
+        self.close = linger
+
+
+class GuardedProtocol(HttpToolsProtocol):
+    def __init__(self, settings: ProxySettings, refusals: Refusals, **uvicorn: Any) -> None:
+        super().__init__(**uvicorn)
+        self._settings = settings
+        self._max_header_bytes = settings.max_header_bytes
+        self._refusals = refusals
+        self._input = _Input()
+        self._output = _Output()
+        self._active: RequestResponseCycle | None = None  # `cycle` may be a later, pipelined one
+
+    def data_received(self, data: bytes) -> None:
+        state = self._input
+        if state.ignored:
+            return
+        self._unset_keepalive_if_required()
+        state.last_read = len(data)
+        state.head_bytes += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade:  # what follows is in a protocol that we do not speak
+            self._take_no_more()
+        except httptools.HttpParserError:
+            if not state.ignored:
+                self._refuse("malformed_http", "The request is not valid HTTP/1.1.")
+        else:
+            if state.head_bytes > self._max_header_bytes:
+                self._refuse_headers()
+            elif state.in_body and self.cycle.transport is self.transport:
+                stand_in = _LingeringTransport(self.transport, self._linger)
+                self.cycle.transport = cast(asyncio.Transport, stand_in)
+
+    def on_headers_complete(self) -> None:
+        state = self._input
+        if state.head_bytes + state.last_read > self._max_header_bytes:  # so it is worth counting
+            size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+            if size > self._max_header_bytes:
+                self._refuse_headers()
+                raise _StopParsing
+        if self._active is not None and len(self.pipeline) >= _MAX_PIPELINED:
+            self._take_no_more()
+            raise _StopParsing
+        HttpToolsProtocol.on_headers_complete(self)
+        state.head_bytes, state.in_body, state.due = 0, True, None
+
+    def on_body(self, body: bytes) -> None:
+        state = self._input
+        state.head_bytes = 0
+        state.body_bytes += len(body)
+        HttpToolsProtocol.on_body(self, body)
+
+    def on_message_complete(self) -> None:
+        state, cycle = self._input, self.cycle
+        state.head_bytes, state.in_body, state.due = 0, False, None
+        cycle.transport = self.transport
+        if not cycle.response_complete:
+            cycle.more_body = False
+            cycle.message_event.set()
+        elif self.timeout_keep_alive_task is None:  # it was answered early, and is idle from now
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.timeout_keep_alive_handler
+            )
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._active = cycle
+        if self.flow.write_paused:  # it asks without reading, and answers would pile up here
+            cycle.keep_alive = False
+        HttpToolsProtocol._start_asgi_task(self, cycle, app)
+
+    def on_response_complete(self) -> None:
+        self._active = None
+        if self._input.lingering:
+            return
+        HttpToolsProtocol.on_response_complete(self)
+        if self._output.last_words and self._active is None:
+            self._linger()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+        self._drop_active()
+        self.pipeline.clear()
+        if self.cycle is not None:
+            self.cycle.transport = self.transport
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._output.due = None
+
+    def shutdown(self) -> None:
+        if self._active is not None:
+            self._active.keep_alive = False
+            return
+        self.transport.close()
+        if self.scheme == "https":  # an idle client would never answer our `close_notify`
+            self.loop.call_later(_TLS_GOODBYE_SECONDS, self.transport.abort)
+
+    def sweep(self, now: float) -> None:
+        if unsent := self.transport.get_write_buffer_size():
+            self._check_reader(unsent, now)
+        else:
+            self._output.due = None
+        if self._awaits_input():
+            self._check_sender(now)
+        else:
+            self._input.due = None
+
+    def reader_moved(self, now: float) -> None:
+        """The client is behind, but has read something since the last sweep."""
+
+    def _awaits_input(self) -> bool:
+        if self._active is None:
+            return self._input.in_body or self.timeout_keep_alive_task is None
+        return self._input.in_body and self._active is self.cycle and not self.flow.read_paused
+
+    def _check_sender(self, now: float) -> None:
+        state, settings = self._input, self._settings
+        # A body earns time as it arrives, so that a large one may take long and a trickle may not.
+        earned = state.body_bytes / settings.min_receive_rate if self._active else 0
+        state.body_bytes = 0
+        latest = now + settings.receive_timeout
+        state.due = latest if state.due is None else min(state.due + earned, latest)
+        if now < state.due or self.transport.is_closing():
+            return
+        if state.ignored or (state.in_body and self._active is None):
+            self.transport.close()  # it has had its answer
+        else:
+            self._refuse("slow_sender", "The request arrived too slowly.")
+
+    def _check_reader(self, unsent: int, now: float) -> None:
+        state, sock = self._output, self.transport.get_extra_info("socket")
+        acked = _bytes_acked(sock)
+        if state.due is None or acked != state.acked or unsent < state.unsent:
+            state.due = now + self._settings.send_timeout
+            self.reader_moved(now)
+        elif now >= state.due:
+            self._refusals.counts[SLOW_READER] += 1
+            with suppress(OSError, AttributeError):  # a reset frees the kernel's buffer too
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.transport.abort()
+        state.acked, state.unsent = acked, unsent
+
+    def _refuse_headers(self) -> None:
+        message = f"The request's headers are larger than {self._max_header_bytes} bytes."
+        self._refuse("headers_too_large", message)
+
+    def _refuse(self, reason: str, message: str) -> None:
+        """Refuse the request that is arriving, once those before it have been answered."""
+        self._input.ignored = True
+        response = self._response(self._refusals.refuse(reason, message))
+        if self._input.in_body:
+            self._input.in_body = False
+            if self.pipeline:
+                self.pipeline.popleft()
+            else:
+                self._drop_active()
+                if self.cycle.response_started:
+                    response = b""
+        self._output.last_words = response
+        if self._active is None:
+            self._linger()
+
+    def _take_no_more(self) -> None:
+        """Close after the requests that we have. HTTP has a client send the rest again."""
+        self._input.ignored = True
+        self.cycle.keep_alive = False
+        stand_in = _LingeringTransport(self.transport, self._linger)
+        self.cycle.transport = cast(asyncio.Transport, stand_in)
+
+    def _drop_active(self) -> None:
+        cycle, self._active = self._active, None
+        if cycle is not None:
+            cycle.disconnected = True
+            cycle.waiting_for_100_continue = False
+            cycle.message_event.set()
+
+    def _linger(self) -> None:
+        state = self._input
+        if state.lingering or self.transport.is_closing():
+            return
+        state.ignored = state.lingering = True
+        state.due = None
+        self._unset_keepalive_if_required()
+        self.flow.resume_reading()
+        self.transport.write(self._output.last_words)
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+
+    def _response(self, error: ApiError) -> bytes:
+        body = error.body()
+        lines = header_lines(
+            (*self.server_state.default_headers, (b"content-type", JSON), *error.headers)
+        )
+        head = b"%b%bcontent-length: %d\r\n\r\n" % (STATUS_LINE[error.status], lines, len(body))
+        return head + body
+
+
+class _Input:
+    __slots__ = ("body_bytes", "due", "head_bytes", "ignored", "in_body", "last_read", "lingering")
+
+    def __init__(self) -> None:
+        self.last_read = 0
+        self.head_bytes = 0  # read since the parser last got anywhere, so trailers count too
+        self.body_bytes = 0  # since the last sweep
+        self.in_body = False
+        self.ignored = False
+        self.lingering = False
+        self.due: float | None = None
+
+
+class _Output:
+    __slots__ = ("acked", "due", "last_words", "unsent")
+
+    def __init__(self) -> None:
+        self.acked = self.unsent = 0  # at the last sweep
+        self.last_words = b""
+        self.due: float | None = None
+
+
+def _bytes_acked(sock: Any) -> int:
+    """The kernel's buffer holds megabytes, and hides a slow reader's progress from ours."""
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):
+            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.stop)
+            return int.from_bytes(info[_BYTES_ACKED], sys.byteorder)
+    return 0

@@ -1,0 +1,106 @@
+"""What every request for the workers goes through: its body, its turn, and its one ending."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from disagg_server.config.proxy import ProxySettings
+from disagg_server.core.errors import ApiError, drop_tracebacks
+from disagg_server.core.nesting import TOO_DEEP
+from disagg_server.proxy.admission import Admission
+from disagg_server.proxy.asgi_client import AsgiClient
+from disagg_server.proxy.bodies import Bodies
+from disagg_server.proxy.client import Client
+from disagg_server.proxy.protocol import SCOPE_KEY
+from disagg_server.proxy.refusals import Refusals
+
+log = logging.getLogger(__name__)
+
+# Answers the client or raises `ApiError`, given the path, the scope and the body.
+Handler = Callable[[str, Scope, bytes, Client], Awaitable[None]]
+
+
+def error_response(error: ApiError) -> Response:
+    headers = {name.decode(): value.decode("latin-1") for name, value in error.headers}
+    return Response(error.body(), error.status, headers, media_type="application/json")
+
+
+class Gate:
+    def __init__(self, settings: ProxySettings) -> None:
+        self.refusals = Refusals()
+        self.admission = Admission(settings, self.refusals)
+        self.bodies = Bodies(settings, self.refusals)
+        self.draining = False
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._ended = False
+
+    async def serve(
+        self, handler: Handler, path: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        client: Client | None = None
+        direct: Client | None = scope.pop(SCOPE_KEY, None)
+        body, failure = None, None
+        self._tasks.add(task)
+        try:
+            self.admission.check_room()
+            # The body comes first: a slow sender holds no place, and one that leaves is seen to.
+            body = await self.bodies.read(scope["headers"], receive)
+            if body is None:
+                return
+            client = direct or AsgiClient(receive, send)
+            client.watch(task.cancel)
+            if not self.admission.enter():
+                await self.admission.wait()
+            try:
+                await handler(path, scope, body, client)
+            finally:
+                self.admission.leave()
+        except ApiError as error:
+            drop_tracebacks(failure := error)
+            if error.code == TOO_DEEP:
+                self.refusals.counts[TOO_DEEP] += 1
+        except asyncio.CancelledError as cancelled:
+            gone = client is not None and client.gone
+            if not self._ended and (not gone or task.uncancel()):
+                raise
+            drop_tracebacks(cancelled)
+            if not gone:
+                failure = self.refusals.refuse(
+                    "shutting_down", "The server shut down before the answer was complete."
+                )
+        except Exception:
+            log.exception("A request failed inside the proxy")
+            failure = ApiError(500, "The proxy failed; its log has the cause.")
+        finally:
+            self._tasks.discard(task)
+            if body is not None:
+                self.bodies.release(body)
+                body = None  # a slow reader may keep us here for long
+            if client is not None:
+                if failure is not None:
+                    client.fail(failure)
+                await client.close()
+            elif failure is not None:
+                await error_response(failure)(scope, receive, send)
+
+    def end_requests(self) -> None:
+        """End every request with an error, which for a stream is its last event."""
+        if not self._ended:
+            self._ended = True
+            for task in self._tasks:
+                task.cancel()
+
+    def info(self) -> dict[str, Any]:
+        return {
+            "draining": self.draining,
+            "admitted_requests": self.admission.in_flight,
+            "queued_requests": self.admission.queued,
+            "buffered_bytes": self.bodies.buffered,
+            "refusals": dict(self.refusals.counts),
+        }

@@ -1,0 +1,33 @@
+"""How a leg can fail, in the terms that retries and health care about."""
+
+from enum import StrEnum
+
+from disagg_server.core.errors import ApiError
+from disagg_server.routing.worker import Worker
+
+
+class Kind(StrEnum):
+    UNREACHABLE = "unreachable"  # nothing was sent
+    STALE = "stale_connection"  # the worker closed an idle connection as we used it
+    LOST = "lost"  # the connection broke, or the stream was cut
+    STALLED = "stalled"  # we gave up on a silent worker
+    TRANSFER = "kv_transfer"  # the KV did not get across, which may be either worker's fault
+    ERROR = "error"  # a 5xx
+    OVERLOADED = "overloaded"  # a 408 or 429
+    REFUSED = "refused"  # the request's own fault: every worker would do the same
+
+
+def kind_of_status(status: int) -> Kind:
+    if status in (408, 429):
+        return Kind.OVERLOADED
+    return Kind.REFUSED if status < 500 else Kind.ERROR
+
+
+class LegFailed(Exception):
+    """`error` is for the client. `cause` is for the log, and so quotes nothing of a prompt."""
+
+    def __init__(self, kind: Kind, worker: Worker, error: ApiError, cause: str) -> None:
+        super().__init__(cause)
+        self.kind = kind
+        self.worker = worker
+        self.error = error

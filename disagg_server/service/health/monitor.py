@@ -1,0 +1,183 @@
+"""Watches every worker: probes it, hears of its failed requests, and looks for stalled streams."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from time import monotonic
+from typing import NamedTuple
+
+from disagg_server.config.proxy import ProxySettings
+from disagg_server.core.address import Address
+from disagg_server.dialects.base import Dialect
+from disagg_server.routing.pool import Pool
+from disagg_server.routing.worker import Worker
+from disagg_server.service.background import Background
+from disagg_server.service.health.probe import State, canary, probe
+from disagg_server.service.health.vitals import Vitals
+from disagg_server.upstream.exchange import Transport
+
+_MIN_PROBE_GAP, _MAX_GAP_WHILE_DOWN = 0.05, 0.5
+_MAX_SWEEP_GAP = 1.0
+
+
+class Suspicion(NamedTuple):
+    """A failure that becomes a strike if its request succeeds elsewhere, and nothing changed."""
+
+    vitals: Vitals
+    successes: int
+    ejections: dict[Vitals, int]  # its own, and those of a partner that may be the real cause
+
+
+class _Watch:
+    def __init__(self, vitals: Vitals) -> None:
+        self.vitals = vitals
+        self.wake = asyncio.Event()
+        self.next_verdict = asyncio.Event()
+        self.testing = False
+
+
+class Monitor:
+    def __init__(
+        self,
+        settings: ProxySettings,
+        transport: Transport,
+        dialect: Dialect,
+        *,
+        changed: Callable[[Vitals], None],
+        returning: Callable[[Worker], Awaitable[None]],
+    ) -> None:
+        """`returning` is awaited before a worker is readmitted, since it may have restarted."""
+        self.vitals: dict[Address, Vitals] = {}
+        self._settings = settings
+        self._transport = transport
+        self._dialect = dialect
+        self._changed = changed
+        self._returning = returning
+        self._watches: dict[Address, _Watch] = {}
+        self._tasks = Background()
+        # Well inside the request's own limit, so that there is time left to resume.
+        self._stall = min(settings.stall_timeout, settings.request_timeout / 2)
+        self._tasks.start(self._sweep_forever())
+
+    def add(self, worker: Worker, pool: Pool) -> None:
+        address = worker.address
+        if address not in self.vitals:
+            self.vitals[address] = Vitals(address, self._settings, self._changed)
+            watch = self._watches[address] = _Watch(self.vitals[address])
+            self._tasks.start(self._probe_forever(watch))
+        self.vitals[address].roles[worker] = pool
+
+    async def close(self) -> None:
+        await self._tasks.close(0)
+
+    def failed(self, address: Address, partner: Address | None = None) -> Suspicion:
+        """A request failed there. Look into it now."""
+        watch = self._watches[address]
+        vitals = watch.vitals
+        watch.wake.set()
+        if vitals.failed():
+            self._start_test(watch)
+        involved = [vitals] if partner is None else [vitals, self.vitals[partner]]
+        return Suspicion(vitals, vitals.successes, {each: each.ejections for each in involved})
+
+    def check(self, address: Address) -> None:
+        self._watches[address].wake.set()
+
+    def timed_out(self, address: Address | None) -> None:
+        if address is not None:
+            self._start_test(self._watches[address])
+
+    def served(
+        self, context: Address | None, generation: Address | None, despite: list[Suspicion] | None
+    ) -> None:
+        for address in (context, generation):
+            if address is not None:
+                self.vitals[address].successes += 1
+        for vitals, successes, ejections in despite or ():
+            same = all(each.ejections == count for each, count in ejections.items())
+            if same and vitals.successes == successes and vitals.down is None:
+                vitals.strike(monotonic())
+
+    async def is_down(self, address: Address) -> bool:
+        """By a probe that starts after this call, unless we know already."""
+        watch = self._watches[address]
+        if watch.vitals.down is None:
+            watch.wake.set()
+            await watch.next_verdict.wait()
+        return watch.vitals.down is not None
+
+    async def _probe_forever(self, watch: _Watch) -> None:
+        settings, vitals = self._settings, watch.vitals
+        pause = settings.health_interval * random.uniform(0.5, 1)  # so that a fleet's spread out
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await watch.wake.wait()
+            watch.wake.clear()
+            verdict, watch.next_verdict = watch.next_verdict, asyncio.Event()
+            started = monotonic()
+            finding = await probe(self._transport, vitals.address, settings.health_timeout)
+            vitals.probed(finding)
+            verdict.set()
+            if finding.state is State.WELL and vitals.may_return(monotonic()):
+                if vitals.failing:
+                    self._start_test(watch)
+                else:
+                    await self._readmit(vitals)
+            await asyncio.sleep(_MIN_PROBE_GAP)
+            pause = settings.health_interval
+            if vitals.down is not None:
+                pause = min(pause, _MAX_GAP_WHILE_DOWN)
+            pause -= monotonic() - started
+
+    def _start_test(self, watch: _Watch) -> None:
+        vitals = watch.vitals
+        if not watch.testing and (vitals.down is None or vitals.may_return(monotonic())):
+            watch.testing = True
+            self._tasks.start(self._test(watch))
+
+    async def _test(self, watch: _Watch) -> None:
+        vitals = watch.vitals
+        leg = self._dialect.canary(next(iter(vitals.roles)).model)
+        try:
+            if leg is not None:
+                answers, ejections = vitals.traffic.answers, vitals.ejections
+                finding = await canary(self._transport, vitals.address, leg, self._stall)
+                if vitals.ejections != ejections:
+                    return  # the probes got there first
+                vitals.tested(finding, vitals.traffic.answers != answers, monotonic())
+                if finding.state is not State.WELL:
+                    return
+            if vitals.failing:
+                await self._readmit(vitals)
+        finally:
+            watch.testing = False
+
+    async def _readmit(self, vitals: Vitals) -> None:
+        for worker in vitals.roles:
+            await self._returning(worker)
+        vitals.readmit(monotonic())
+
+    async def _sweep_forever(self) -> None:
+        """One pass over all calls costs less than a timer for each, reset at every chunk."""
+        gap = min(self._stall / 4, self._settings.health_timeout / 2, _MAX_SWEEP_GAP)
+        while True:
+            await asyncio.sleep(gap)
+            now = monotonic()
+            for vitals in self.vitals.values():
+                vitals.tick(now)
+                self._sweep(vitals, now)
+
+    def _sweep(self, vitals: Vitals, now: float) -> None:
+        stalled = []
+        for call in vitals.traffic.calls:
+            silence = call.silence(now)
+            if silence is None or silence > 0:
+                if vitals.silent:
+                    stalled.append((call, "it answers no probe"))
+                elif silence is not None and silence >= self._stall:
+                    stalled.append((call, f"its stream was silent for {silence:.3g} s"))
+        for call, why in stalled:
+            if vitals.roles[call.worker].has_other_than({vitals.address}):
+                call.give_up(why)

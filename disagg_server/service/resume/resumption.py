@@ -1,0 +1,196 @@
+"""The request that continues a cut stream: its prompt plus what was delivered."""
+
+from collections.abc import Awaitable
+from typing import Protocol
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from disagg_server.core.errors import ApiError
+from disagg_server.core.fields import Fields, encode, value, without
+from disagg_server.core.reply import prompt_counts, usage_of
+from disagg_server.core.request import COMPLETIONS, Request
+from disagg_server.dialects.base import Dialect, InTurn
+from disagg_server.dialects.continuing import has_token_prompt, join_ids, longer_prompt
+from disagg_server.service.downstream import Sink
+from disagg_server.service.relay import Relay
+from disagg_server.service.resume.rules import ids_match_text, stop_strings
+from disagg_server.service.resume.splice import Splice
+
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+_LIMITS = ("max_tokens", "max_completion_tokens")
+
+
+class Workers(Protocol):
+    """What a resumption may have to ask."""
+
+    def prefill(self, request: Request) -> Awaitable[Fields]:
+        """The context worker's reply to a request for one token."""
+
+    def tokenize(self, request: Request, path: str) -> Awaitable[Fields]: ...
+
+
+class Resumption:
+    """One for a stream, however often it is cut."""
+
+    def __init__(self, request: Request, sink: Sink, first: Relay, dialect: Dialect) -> None:
+        assert first.first_chunk is not None
+        self._splice: Splice | None = None
+        self._request = request
+        self._sink = sink
+        self._dialect = dialect
+        self._first_chunk = first.first_chunk
+        self._context = first.context  # a context worker's reply to the original request
+        self._text = ""  # of the answer, as far as the latest prompt has it
+        self._fields: Fields = {}  # of the latest continuation, before its limits are lowered
+        self._reasoned = self._finished = False
+        self._reasoning: bool | None = None
+
+    async def continuation(self, cut: Relay, workers: Workers) -> tuple[Request, Splice]:
+        """With its sink. Raises `ApiError` where there is none."""
+        said = cut.transcript()
+        repeat = self._splice.repeat if self._splice else ""
+        text = self._text + self._without_echo(said.text) + repeat
+        self._reasoned |= said.reasoned
+        self._finished |= cut.finishes > 0
+        if said.text or said.reasoned:
+            self._reasoning = said.reasoning
+
+        ids = said.ids if said.prompt_ids and ids_match_text(self._request) else None
+        if ids is not None and said.prompt_ids and (ids or self._splice):
+            self._text = text.removesuffix(repeat)
+            fields = self._with_ids(join_ids(said.prompt_ids, ids))
+        elif self._reasoned:
+            raise _cannot("its reasoning cannot be put back without token ids")
+        else:
+            self._text = text[: self._rewind(text)]
+            fields = await self._with_text(workers)
+        self._fields = without(fields, "echo") if self._request.echo else fields
+
+        splice = self._splice = Splice(self._sink, self._first_chunk, await self._usage(workers))
+        splice.repeat, splice.offset = text[len(self._text) :], len(self._text)
+        splice.finished, splice.reasoning = self._finished, self._reasoning
+        request = self._made_of(self._fields)
+        if isinstance(self._dialect, InTurn):
+            return request, splice  # `limited` follows between its legs
+        return self.limited(await workers.prefill(_one_token(request))), splice
+
+    def limited(self, context: Fields) -> Request:
+        """The continuation with only the tokens that are left, given the count of its prompt."""
+        assert self._splice is not None
+        assert self._context is not None
+        request, fields = self._request, dict(self._fields)
+        spent = max(_prompt_tokens(context) - _prompt_tokens(self._context), 0)
+        limit = request.max_tokens
+        if limit is None and not request.chat:
+            limit = value(fields, "max_completion_tokens")
+            if limit is None and "max_tokens" not in fields and spent <= _DEFAULT_COMPLETION_TOKENS:
+                limit = fields["max_tokens"] = _DEFAULT_COMPLETION_TOKENS
+
+        left = None if limit is None else int(limit) - spent
+        if self._finished or (left is not None and left <= 0):
+            self._splice.spent = spent if limit is None else min(spent, int(limit))
+            left = fields["max_tokens"] = 1
+        if left is not None:
+            fields.update((name, left) for name in _LIMITS if name in fields)
+        if minimum := value(fields, "min_tokens"):
+            minimum = max(int(minimum) - spent, 0)
+            fields["min_tokens"] = minimum if left is None else min(minimum, left)
+        return replace(self._made_of(fields), max_tokens=left)
+
+    def _without_echo(self, text: str) -> str:
+        if not self._request.echo or self._splice is not None:
+            return text
+        prompt = value(self._request.fields, "prompt")
+        if not isinstance(prompt, str) or not text.startswith(prompt):
+            raise _cannot("its echo cannot be told from its answer")
+        return text[len(prompt) :]
+
+    def _rewind(self, text: str) -> int:
+        """How much of `text` goes into the prompt. The new worker must say the rest again.
+
+        It could not see a stop string that began in its prompt. And chat templates trim a
+        message, so that it would say trailing white space twice.
+        """
+        end = len(text)
+        for stop in stop_strings(self._request):
+            start = text.find(stop[:1], max(len(text) - len(stop) + 1, 0))
+            while 0 <= start < end and not stop.startswith(text[start:]):
+                start = text.find(stop[:1], start + 1)
+            end = min(end, start) if start >= 0 else end
+        if self._request.chat and not self._dialect.continues_chat_by_ids:
+            return len(text[:end].rstrip())
+        return end
+
+    async def _with_text(self, workers: Workers) -> Fields:
+        request, dialect, text = self._request, self._dialect, self._text
+        if not text:
+            return dict(request.fields)
+        if has_token_prompt(request):
+            prompt = bytes(request.fields["prompt"])
+        elif not request.chat:
+            return longer_prompt(request, text)
+        elif dialect.continues_chat_by_ids:
+            prompt = encode(_known(dialect.prompt_ids(await self._original(workers))))
+        else:
+            return self._chat(None)
+        return self._with_ids(join_ids(prompt, await self._tokenize(text, workers)))
+
+    def _with_ids(self, ids: Raw) -> Fields:
+        return self._chat(ids) if self._request.chat else {**self._request.fields, "prompt": ids}
+
+    def _chat(self, ids: Raw | None) -> Fields:
+        fields = self._dialect.continue_chat(self._request, self._text, ids)
+        if fields is None:
+            raise _cannot("this engine cannot continue such a chat")
+        return fields
+
+    async def _tokenize(self, text: str, workers: Workers) -> list[int]:
+        original, dialect = self._request, self._dialect
+        fields = {name: original.fields[name] for name in ("model",) if name in original.fields}
+        fields.update(prompt=Raw(encode(text)), add_special_tokens=False)
+        request = replace(original, path=COMPLETIONS, fields=fields, size=len(text), echo=False)
+        if dialect.tokenize_path is None:
+            return _known(dialect.prompt_ids(await workers.prefill(_one_token(request))))
+        return _known(value(await workers.tokenize(request, dialect.tokenize_path), "tokens"))
+
+    async def _original(self, workers: Workers) -> Fields:
+        """There is none yet if the prefill was skipped, or its reply was late."""
+        if self._context is None:
+            self._context = await workers.prefill(_one_token(self._request))
+        return self._context
+
+    async def _usage(self, workers: Workers) -> Fields:
+        context = await self._original(workers)
+        usage: Fields = {"prompt_tokens": _prompt_tokens(context)}
+        details = (usage_of(context) or {}).get("prompt_tokens_details")
+        if isinstance(details, dict):
+            usage["prompt_tokens_details"] = {k: v for k, v in details.items() if v is not None}
+        return usage
+
+    def _made_of(self, fields: Fields) -> Request:
+        request = self._request
+        return replace(request, fields=fields, size=request.size + len(self._text), echo=False)
+
+
+def _one_token(request: Request) -> Request:
+    fields = without(request.fields, "stream_options", "max_completion_tokens", "min_tokens")
+    fields.update(stream=False, max_tokens=1)
+    return replace(request, fields=fields, stream=False, max_tokens=1)
+
+
+def _prompt_tokens(context: Fields) -> int:
+    tokens, _ = prompt_counts(context)
+    if tokens is None:
+        raise _cannot("the context worker does not count the prompt's tokens")
+    return tokens
+
+
+def _known(ids: object) -> list[int]:
+    if not isinstance(ids, list):
+        raise _cannot("the context worker does not give token ids")
+    return ids
+
+
+def _cannot(why: str) -> ApiError:
+    return ApiError(502, why)

@@ -1,0 +1,261 @@
+"""A stream survives its generation worker."""
+
+import asyncio
+
+import pytest
+
+from tests.proxy.harness import MESSAGES, PROMPT, STREAM, every_engine, every_stack
+from tests.scripted.model import Answer, expected_text, prompt_ids, tokenize, usage, words
+from tests.scripted.server import replies
+
+TEN = {"max_tokens": 10, **STREAM}
+streams = pytest.mark.parametrize("body", [PROMPT | TEN, MESSAGES | TEN], ids=["text", "chat"])
+
+
+def dies(worker, after, how="reset", edit=None):
+    """The worker's next stream ends after that many tokens."""
+
+    async def handler(call):
+        if not call.body.get("stream"):  # one of the proxy's own errands
+            worker.script.appendleft(handler)
+            await worker.serve(call)
+            return
+        answer = await worker.collect(call)
+        chunks = answer.chunks()[: after + answer.chat]
+        await call.start_stream()
+        for chunk in edit(chunks) if edit else chunks:
+            await call.event(chunk)
+        await asyncio.sleep(0.02)  # a reset discards what the proxy has not read
+        if how == "reset":
+            call.reset()
+        elif how == "mid-event":
+            await call.send(b'data: {"id": "cmpl-1", "choices": [{"te')
+        elif how == "clean end":
+            await call.end_stream()
+        elif how == "error":
+            await call.event({"error": {"message": "the engine died", "code": 500}})
+            await call.end_stream()
+        elif how == "abort":
+            await call.event(answer.token("", "abort"))
+            await call.event("[DONE]")
+            await call.end_stream()
+        else:
+            await call.left.wait()
+
+    worker.script.append(handler)
+
+
+def assert_undisturbed(result, body):
+    result.ok()
+    assert (result.text, result.finish) == (expected_text(body), "length")
+    assert result.usage == usage(len(prompt_ids(body)), body["max_tokens"])
+    roles = [choice for choice in result.choices if "role" in choice.get("delta", ())]
+    assert len(roles) == ("messages" in body)
+    assert "token_ids" not in result.response.text
+
+
+@every_engine
+@streams
+@pytest.mark.parametrize("after", [1, 3, 9])
+async def test_the_client_notices_nothing(start, engine, body, after):
+    fleet = await start(engine, generation=2)
+    dies(fleet.d, after)
+    assert_undisturbed(await fleet.post(body), body)
+    assert fleet.generation[1].bodies[-1]["max_tokens"] == 10 - after
+    assert (await fleet.proxy.info())["resumed_streams"] == 1
+
+
+@every_stack
+@pytest.mark.parametrize("how", ["mid-event", "clean end", "error", "abort", "stall"])
+async def test_however_the_worker_fails(start, how):
+    fleet, body = await start(generation=2, proxy={"stall_timeout": 0.2}), MESSAGES | TEN
+    dies(fleet.d, 3, how)
+    assert_undisturbed(await fleet.post(body), body)
+
+
+@every_engine
+@streams
+async def test_twice_and_with_one_worker(start, engine, body):
+    fleet = await start(engine)
+    dies(fleet.d, 3)
+    dies(fleet.d, 2)
+    assert_undisturbed(await fleet.post(body), body)
+    assert (await fleet.proxy.info())["resumed_streams"] == 2
+
+
+@every_engine
+async def test_a_prompt_of_token_ids(start, engine):
+    fleet, body = await start(engine, generation=2), PROMPT | TEN | {"prompt": [5, 6, 7]}
+    dies(fleet.d, 4)
+    assert_undisturbed(await fleet.post(body), body)
+
+
+@every_engine
+async def test_a_chat_that_has_only_had_its_role(start, engine):
+    fleet, body = await start(engine, generation=2), MESSAGES | TEN
+    dies(fleet.d, 0)
+    assert_undisturbed(await fleet.post(body), body)
+
+
+@every_engine
+@streams
+async def test_only_the_usage_was_missing(start, engine, body):
+    fleet = await start(engine, generation=2)
+    dies(fleet.d, 10)
+    assert_undisturbed(await fleet.post(body), body)
+
+
+@streams
+async def test_only_the_finish_was_missing(start, body):
+    def unfinished(chunks):
+        chunks[-1]["choices"][0]["finish_reason"] = None
+        return chunks
+
+    fleet = await start(generation=2)
+    dies(fleet.d, 10, edit=unfinished)
+    assert_undisturbed(await fleet.post(body), body)
+
+
+async def test_only_done_was_missing(start):
+    fleet, body = await start(generation=2), PROMPT | TEN
+    dies(fleet.d, 11)
+    assert_undisturbed(await fleet.post(body), body)
+    assert len(fleet.p.calls) == 1
+
+
+@pytest.mark.parametrize("engine", ["trtllm", "sglang"])
+async def test_a_chunk_of_several_tokens_counts_as_several(start, engine):
+    def merged(chunks):
+        chunks[0]["choices"][0]["text"] = "".join(chunk["choices"][0]["text"] for chunk in chunks)
+        return chunks[:1]
+
+    fleet, body = await start(engine, generation=2), PROMPT | TEN
+    dies(fleet.d, 4, edit=merged)
+    assert_undisturbed(await fleet.post(body), body)
+
+
+async def test_vllm_continues_from_its_own_token_ids(start):
+    fleet, body = await start("vllm", generation=2), PROMPT | TEN
+    dies(fleet.d, 3)
+    await fleet.post(body)
+    said = tokenize("".join(words(prompt_ids(body), 3)))
+    assert fleet.p.bodies[-1]["prompt"] == prompt_ids(body) + said
+
+
+async def test_a_client_that_asks_for_token_ids_gets_each_once(start):
+    fleet, body = await start("vllm", generation=2), PROMPT | TEN | {"return_token_ids": True}
+    dies(fleet.d, 3)
+    choices = (await fleet.post(body)).ok().choices
+    assert [id for each in choices for id in each["token_ids"]] == tokenize(expected_text(body))
+    assert [each["prompt_token_ids"] for each in choices if "prompt_token_ids" in each] == [
+        prompt_ids(body)
+    ]
+
+
+@every_engine
+async def test_each_sample_of_several_moves_alone(start, engine):
+    fleet, body = await start(engine, generation=2), PROMPT | TEN | {"n": 3, "seed": 1}
+    undisturbed = (await fleet.post(body)).ok()
+    dies(fleet.d, 3)
+    result = (await fleet.post(body)).ok()
+    assert (result.texts, result.usage) == (undisturbed.texts, undisturbed.usage)
+    assert (await fleet.proxy.info())["resumed_streams"] == 1
+
+
+async def test_the_other_limits_shrink_too(start):
+    fleet = await start(generation=2)
+    body = {"messages": MESSAGES["messages"], "max_completion_tokens": 10, "min_tokens": 5}
+    dies(fleet.d, 3)
+    assert (await fleet.post(body | STREAM)).ok().text == expected_text(body)
+    sent = fleet.generation[1].bodies[-1]
+    assert (sent["max_completion_tokens"], sent["min_tokens"]) == (7, 2)
+    assert "max_tokens" not in sent
+
+
+async def test_the_start_of_a_stop_string_is_generated_again(start):
+    """In the prompt, the new worker would not see it."""
+    fleet, body = await start(generation=2), PROMPT | TEN
+    said = words(prompt_ids(body), 3)
+    dies(fleet.d, 3)
+    assert_undisturbed(await fleet.post(body | {"stop": said[2] + "!"}), body)
+    assert fleet.p.bodies[-1]["prompt"] == body["prompt"] + said[0] + said[1]
+
+
+async def test_a_worker_that_says_something_else_there_ends_the_stream(start):
+    async def differs(call):
+        await fleet.generation[1].collect(call)
+        await Answer(call.body, [" other", " words"]).send(call)
+
+    fleet, body = await start(generation=2), PROMPT | TEN
+    said = words(prompt_ids(body), 3)
+    dies(fleet.d, 3)
+    fleet.generation[1].script.append(differs)
+    result = await fleet.post(body | {"stop": said[2] + "!"})
+    assert "did not go on" in result.cut()
+    assert result.text == "".join(said)
+
+
+@pytest.mark.parametrize(
+    ("extra", "why"),
+    [
+        ({"response_format": {"type": "json_schema", "json_schema": {}}}, "guided decoding"),
+        ({"tool_choice": "required"}, "guided decoding"),
+        ({"use_beam_search": True}, "several answers"),
+    ],
+)
+async def test_where_resuming_is_unsound_the_stream_ends_in_an_error(start, extra, why):
+    fleet, body = await start(generation=2), MESSAGES | TEN | extra
+    dies(fleet.d, 3, "clean end")
+    result = await fleet.post(body)
+    assert why in result.cut()
+    assert (result.text, result.finish) == ("".join(words(prompt_ids(body), 3)), None)
+    assert len(fleet.p.calls) == 1
+
+
+async def test_a_tool_call_in_progress_is_not_resumed(start):
+    def calling(chunks):
+        chunks[-1]["choices"][0]["delta"] = {"tool_calls": [{"index": 0, "id": "call-1"}]}
+        return chunks
+
+    fleet = await start(generation=2)
+    dies(fleet.d, 3, edit=calling)
+    assert "tool call" in (await fleet.post(MESSAGES | TEN)).cut()
+
+
+@pytest.mark.parametrize("settings", [{"proxy": {"max_resumes": 0}}, {"max_retries": 0}])
+async def test_resuming_can_be_turned_off(start, settings):
+    fleet = await start("vllm", generation=2, **settings)
+    dies(fleet.d, 3)
+    assert "max_resumes" in (await fleet.post(PROMPT | TEN)).cut()
+    assert "return_token_ids" not in fleet.d.bodies[0]
+
+
+async def test_a_continuation_that_is_refused_ends_in_an_error(start):
+    fleet = await start(generation=2)
+    dies(fleet.d, 3)
+    fleet.p.script.extend([fleet.p.serve, replies({"error": "prompt too long"}, 400)])
+    result = await fleet.post(PROMPT | TEN)
+    assert "prompt too long" in result.cut()
+    assert result.error["code"] == "resume_failed"
+
+
+async def test_a_stall_with_nowhere_to_go_ends_at_the_deadline(start):
+    fleet = await start(proxy={"request_timeout": 0.4})
+    dies(fleet.d, 3, "stall")
+    assert "0.4 s" in (await fleet.post(PROMPT | TEN)).cut()
+
+
+async def test_a_client_that_reads_slowly_is_no_stall(start):
+    async def floods(call):
+        answer = await fleet.d.collect(call)
+        await call.stream([*[answer.token("x" * 100_000)] * 200, answer.token("", "length")])
+
+    fleet = await start(generation=2, proxy={"stall_timeout": 0.1})
+    fleet.d.script.append(floods)
+    async with fleet.proxy.leaving(PROMPT | TEN) as reader:
+        await asyncio.sleep(0.5)
+        assert fleet.d.open
+        tail = b""
+        while b"[DONE]" not in tail:
+            tail = tail[-10:] + await reader.read(1 << 20)
+    assert len(fleet.p.calls) == 1
