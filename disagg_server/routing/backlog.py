@@ -3,9 +3,14 @@
 Holding a prompt back pays only if it would have queued at the worker, and a worker may compute
 several side by side, as one with data-parallel ranks does. So nothing is held until replies show
 prompts waiting for each other. `lanes` is then how many do not.
+
+A worker whose replies are long overdue is *stalled*. It may be frozen, or only one prompt may be
+stuck, so now and then it is tried with another. A reply to that one writes off those it passed.
 """
 
 from collections.abc import Sequence
+from itertools import takewhile
+from math import inf
 from typing import NamedTuple
 
 from disagg_server.routing.pool import Lease
@@ -17,6 +22,8 @@ _MIN_HORIZON, _MAX_HORIZON, _OVERHEADS_IN_HORIZON = 0.05, 0.5, 5
 _NOISE_SECONDS = 0.05
 # Requests between tries of one lane more. It doubles with each that fails.
 _FIRST_PROBE, _LAST_PROBE = 8, 512
+# A worker is stalled this long after twice its work. That doubles with each try left unanswered.
+STALL_SECONDS, _MAX_STALL_SECONDS = 1.0, 32.0
 
 
 class _Sent(NamedTuple):
@@ -28,20 +35,47 @@ class _Sent(NamedTuple):
 class _Line:
     """One worker's prompts, in the order sent."""
 
-    __slots__ = ("head_work", "sent", "since", "work")
+    __slots__ = ("head_work", "patience", "sent", "since", "stalls_at", "work")
 
     def __init__(self) -> None:
         self.sent: dict[Lease, _Sent] = {}
         self.work = 0.0
         self.head_work = 0.0
         self.since = 0.0  # when it last finished a prompt, or stopped being idle
+        self.stalls_at = inf
+        self.patience = STALL_SECONDS
 
     def left(self, now: float) -> float:
         if not self.sent:
             return 0.0
+        if now >= self.stalls_at:
+            return STALL_SECONDS  # worth a try, for a prompt that would wait longer elsewhere
         late = now - self.since - self.head_work
         # The later a reply is, the less we expect it soon. So a frozen worker repels prompts.
         return self.work - self.head_work + (late / 2 if late > 0 else -late)
+
+    def take(self, lease: Lease, now: float) -> _Sent:
+        was_head = next(iter(self.sent)) is lease
+        sent = self.sent.pop(lease)
+        self.work -= sent.work
+        if not self.sent:
+            self.stalls_at = inf
+        elif was_head:
+            self.since, self.head_work = now, next(iter(self.sent.values())).work
+        return sent
+
+    def expect_reply(self, now: float) -> None:
+        if self.sent:
+            self.stalls_at = now + 2 * self.work + self.patience
+
+    def passed_by(self, lease: Lease, now: float) -> list[Lease]:
+        """Those sent before this one that should have been done long ago."""
+        ahead = takewhile(lambda item: item[0] is not lease, self.sent.items())
+        return [
+            earlier
+            for earlier, sent in ahead
+            if now - max(self.since, sent.at) >= 2 * sent.work + STALL_SECONDS
+        ]
 
 
 class Backlog:
@@ -59,9 +93,18 @@ class Backlog:
         if lanes is None or lanes == 1:
             return waits
         return [
-            min(wait / lanes, self.horizon) if worker.in_flight < lanes else wait / lanes
+            min(wait / lanes, self.horizon) if len(lines[worker].sent) < lanes else wait / lanes
             for worker, wait in zip(workers, waits, strict=True)
         ]
+
+    def with_room(self, workers: Sequence[Worker], now: float) -> set[Worker]:
+        lines, horizon = self._lines, self.horizon
+        waits = zip(workers, self.waits(workers, now), strict=True)
+        return {w for w, wait in waits if wait <= horizon or now >= lines[w].stalls_at}
+
+    def stalled(self, workers: Sequence[Worker], now: float) -> list[Worker]:
+        """Those that are due another try."""
+        return [worker for worker in workers if now >= self._lines[worker].stalls_at]
 
     def next_room(self, now: float) -> float | None:
         """When a worker will next have room, if that needs no reply."""
@@ -86,20 +129,30 @@ class Backlog:
         sent = _Sent(now, work, len(line.sent))
         if not line.sent:
             line.since, line.head_work, line.work = now, work, 0.0
+        elif now >= line.stalls_at:
+            line.patience = min(2 * line.patience, _MAX_STALL_SECONDS)
         line.sent[lease] = sent
         line.work += work
+        line.expect_reply(now)
         self._until_probe -= 1
 
     def remove(self, lease: Lease, now: float) -> None:
         line = self._lines[lease.worker]
+        if lease not in line.sent:  # written off
+            return
         was_head = next(iter(line.sent)) is lease
-        sent = line.sent.pop(lease)
-        line.work -= sent.work
-        behind = (line.since if was_head else now) - sent.at
-        if was_head and line.sent:
-            line.since, line.head_work = now, next(iter(line.sent.values())).work
+        busy_until = line.since if was_head else now
+        # Until a prefill has been timed, nothing can be called overdue.
+        judged = lease.finished and not was_head and self.speed.samples
+        stuck = line.passed_by(lease, now) if judged else []
+        for earlier in stuck:
+            line.take(earlier, now)
+        sent = line.take(lease, now)
         if lease.finished:
-            self._learn(lease, sent.ahead, behind, now - sent.at)
+            line.patience = STALL_SECONDS
+            line.expect_reply(now)
+            if not stuck:  # passing a stuck prompt is no sign of another lane
+                self._learn(lease, sent.ahead, busy_until - sent.at, now - sent.at)
 
     def _learn(self, lease: Lease, ahead: int, behind: float, seconds: float) -> None:
         """It took `seconds`. For `behind` of them, one of `ahead` earlier prompts was there."""

@@ -3,22 +3,25 @@
 A block is known in one of two ways. An *announced* block came in a KV event, and stays until
 another removes it. A *routed* block was only sent there, and is taken to stay until the worker
 has written `lifetime` tokens more: a figure learnt from the hits that it reports.
+
+Each kind has half of the worker's budget to itself, and may borrow what the other leaves unused.
 """
 
-from array import array
-from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain as join
 from typing import NamedTuple
 
 from disagg_server.core.kv_events import Label, Removed, Stored
 from disagg_server.routing.holders import Holders
-from disagg_server.routing.prompt import Prompt, block_hashes, chain, root_key
+from disagg_server.routing.prompt import Prompt, block_hashes, chain
+from disagg_server.routing.recent import RecentPrompts
+from disagg_server.routing.routed import Claim, RoutedBlocks
+
+__all__ = ["CacheView", "Claim"]
 
 # The most blocks dropped in one go, beyond those just added.
 _EVICTION_STEP = 1024
 _MIN_LIFETIME = 64_000
-_RECENT_PROMPTS = 16
 # A report this far from our prediction is a surprise, and not rounding or an estimate's error.
 _SURPRISE_SHARE, _SURPRISE_TOKENS = 0.25, 256
 
@@ -31,61 +34,48 @@ class _Block(NamedTuple):
     rest: tuple[int, ...]  # tokens after `last_key`
 
 
-class Claim(NamedTuple):
-    """What routing one prompt did to the view."""
-
-    added: list[int]
-    stamps: list[int | None]  # when each block that matched was last used; None if announced
-    stamp: int
-
-
 class CacheView:
-    def __init__(self, holders: Holders, bit: int, max_blocks: int, block_tokens: int) -> None:
+    def __init__(
+        self, holders: Holders, bit: int, max_blocks: int, block_tokens: int, recent: RecentPrompts
+    ) -> None:
         self.bit = bit
         self._holders = holders
         self._max_blocks = max_blocks
         self._block_tokens = block_tokens
+        self._recent = recent
         self._written = 0  # tokens; the clock by which routed blocks age
         self._lifetime = float("inf")
         self._reports_hits = False
-        self._routed: dict[int, int] = {}  # by key: the clock when it was last used
-        self._uses: deque[tuple[int, array[int]]] = deque()  # oldest first; a key may recur
-        self._used_blocks = 0
+        self._routed = RoutedBlocks(holders, bit, max_blocks)
         self._announced: dict[Label, int | _Block] = {}
-        self._recent: deque[Prompt] = deque(maxlen=_RECENT_PROMPTS)
+        self._announced_blocks = 0  # one of the worker's may be several of ours
 
     def __len__(self) -> int:
-        return len(self._routed) + len(self._announced)
+        return len(self._routed) + self._announced_blocks
 
     def retire(self) -> Iterator[int]:
         """Empty the view, and give its keys. Leases that still refer to it then change nothing."""
-        routed, announced = self._routed, self._announced
-        self._routed, self._announced = {}, {}
-        return _drain(routed, announced)
+        keys = join(self._routed.drain(), _drain(self._announced))
+        self._routed = RoutedBlocks(self._holders, self.bit, self._max_blocks)
+        self._announced, self._announced_blocks = {}, 0
+        return keys
 
     # What we sent there.
 
     def expect(self, prompt: Prompt) -> None:
         """Events for this prompt may follow."""
-        if prompt.hashes:
-            self._recent.appendleft(prompt)
+        self._recent.add(prompt)
 
     def claim(self, prompt: Prompt, matched: int) -> Claim:
-        routed, keys = self._routed, prompt.keys
-        stamps = list(map(routed.get, keys[:matched]))
-        added = self._holders.add(keys[matched:], self.bit)
         # The clock always moves, so that no two uses share a stamp.
         self._written += max(prompt.tokens - prompt.tokens_in(matched), 1)
-        used = [*filter(routed.__contains__, keys), *added]
-        routed.update(dict.fromkeys(used, self._written))
-        self._uses.append((self._written, array("q", used)))
-        self._used_blocks += len(used)
-        self._evict_routed(len(used) + _EVICTION_STEP)
-        return Claim(added, stamps, self._written)
+        claim = self._routed.claim(prompt.keys, matched, self._written)
+        self._evict(len(prompt.keys))
+        return claim
 
     def withdraw(self, claim: Claim) -> None:
         """The prompt was not computed after all."""
-        self._drop_routed(claim.added, claim.stamp)
+        self._routed.withdraw(claim)
 
     def learn(self, prompt: Prompt, claim: Claim, cached_share: float) -> None:
         """Compare the hit that the worker reported with the one that we predicted."""
@@ -93,11 +83,11 @@ class CacheView:
         self._reports_hits = self._reports_hits or cached_share > 0
         if not self._reports_hits:
             return
-        predicted, reported = prompt.tokens_in(len(claim.stamps)), cached_share * prompt.tokens
+        predicted, reported = prompt.tokens_in(claim.matched), cached_share * prompt.tokens
         margin = max(_SURPRISE_SHARE * max(predicted, reported), _SURPRISE_TOKENS)
         if reported > predicted + margin:
             self._lifetime *= 1.1
-        elif claim.stamps and (stamp := claim.stamps[-1]) is not None:
+        elif claim.matched and (stamp := claim.stamps[claim.matched - 1]) is not None:
             age = claim.stamp - (prompt.tokens - predicted) - stamp
             if reported < predicted - margin:
                 # One miss may be a restart, so it takes several to believe in a small cache.
@@ -106,25 +96,6 @@ class CacheView:
             elif age > self._lifetime / 2:
                 self._lifetime *= 1.02
 
-    def _evict_routed(self, budget: int) -> None:
-        uses = self._uses
-        while budget > 0 and len(uses) > 1:
-            stamp, keys = uses[0]
-            full = len(self) > self._max_blocks or self._used_blocks > 4 * self._max_blocks
-            if not full and self._written - stamp <= self._lifetime:
-                return
-            uses.popleft()
-            self._used_blocks -= len(keys)
-            budget -= len(keys) + 1
-            self._drop_routed(keys, stamp)
-
-    def _drop_routed(self, keys: Sequence[int], stamp: int) -> None:
-        routed = self._routed
-        unused_since = [key for key in keys if routed.get(key) == stamp]
-        for key in unused_since:
-            del routed[key]
-        self._holders.remove(unused_since, self.bit)
-
     # What the worker told us.
 
     def store(self, event: Stored) -> None:
@@ -132,62 +103,73 @@ class CacheView:
         if start is None:
             return
         (key, rest), size, new = start, self._block_tokens, []
+        announced = self._announced
+        block: int | _Block
         for label, tokens in zip(event.labels, event.blocks, strict=True):
             if not rest and len(tokens) == size:
-                self._announced[label] = key = hash((key, hash(tuple(tokens))))
+                block = key = hash((key, hash(tuple(tokens))))
                 new.append(key)
-                continue
-            rest += tuple(tokens)
-            keys = chain(key, block_hashes(rest, size))
-            key, rest = keys[-1] if keys else key, rest[len(keys) * size :]
-            self._announced[label] = _Block(keys, key, rest)
-            new += keys
-        for key in new:
-            self._routed.pop(key, None)
+            else:
+                rest += tuple(tokens)
+                keys = chain(key, block_hashes(rest, size))
+                key, rest = keys[-1] if keys else key, rest[len(keys) * size :]
+                block = _Block(keys, key, rest)
+                new += keys
+            if label in announced:
+                if announced[label] == block:
+                    continue
+                self.remove(Removed([label]))  # or nothing could ever remove its old keys
+            announced[label] = block
+            self._announced_blocks += _size(block)
+        self._routed.disown(new)
         self._holders.add(new, self.bit)
-        self._evict_routed(len(new))
-        if (excess := len(self._announced) - self._max_blocks) > 0:
-            step = min(_EVICTION_STEP, self._max_blocks // 8)
-            self.remove(Removed(list(islice(self._announced, excess + step))))
+        self._evict(len(new))
 
     def remove(self, event: Removed) -> None:
-        blocks = (self._announced.pop(label, None) for label in event.labels)
-        keys = [key for block in blocks if block is not None for key in _keys_of(block)]
-        for key in keys:
-            self._routed.pop(key, None)
+        found = (self._announced.pop(label, None) for label in event.labels)
+        blocks = [block for block in found if block is not None]
+        self._announced_blocks -= sum(map(_size, blocks))
+        keys = [key for block in blocks for key in _keys_of(block)]
+        self._routed.disown(keys)
         self._holders.remove(keys, self.bit)
 
     def _start_of(self, event: Stored) -> tuple[int, tuple[int, ...]] | None:
         """The key before an event's blocks, and the tokens between that key and them."""
-        if event.parent is not None and (parent := self._announced.get(event.parent)) is not None:
-            return (parent, ()) if isinstance(parent, int) else (parent.last_key, parent.rest)
-
-        tokens = (token for block in event.blocks for token in block)
-        first = block_hashes(islice(tokens, 2 * self._block_tokens), self._block_tokens)
         if event.parent is None:
-            # Events may leave out the salt or adapter, and never say what clients call the model.
-            root = root_key(event.adapter, event.salt)
-            roots = [found.root for found in self._recent if first and found.hashes[0] == first[0]]
-            return (root if root in roots or not roots else roots[-1]), ()
+            key = self._recent.root_of(event)
+        elif (parent := self._announced.get(event.parent)) is not None:
+            return (parent, ()) if isinstance(parent, int) else (parent.last_key, parent.rest)
+        elif (key := self._recent.parent_of(event)) is not None:
+            # It was stored before we listened, as a system prompt will have been.
+            self._announced[event.parent] = key
+            self._announced_blocks += 1
+        return None if key is None else (key, ())
 
-        # Its parent was stored before we listened, as a system prompt will have been.
-        for prompt in self._recent if first else ():
-            if first[0] in prompt.hashes:
-                at = prompt.hashes.index(first[0])
-                if at and list(prompt.hashes[at : at + len(first)]) == first:
-                    self._announced[event.parent] = _Block(
-                        prompt.keys[at - 1 : at], prompt.keys[at - 1], ()
-                    )
-                    return prompt.keys[at - 1], ()
-        return None
+    def _evict(self, added: int) -> None:
+        budget, half = self._max_blocks, self._max_blocks // 2
+        limit = budget - min(self._announced_blocks, half)
+        self._routed.evict(limit, self._written - self._lifetime, added + _EVICTION_STEP)
+        excess = self._announced_blocks - (budget - min(len(self._routed), budget - half))
+        if excess <= 0:
+            return
+        # A step more, since finding the oldest in a dict walks over all that were deleted.
+        excess += min(_EVICTION_STEP, budget // 8)
+        oldest = []
+        for label, block in self._announced.items():
+            oldest.append(label)
+            if (excess := excess - _size(block)) <= 0:
+                break
+        self.remove(Removed(oldest))
 
 
-def _drain(routed: dict[int, int], announced: dict[Label, int | _Block]) -> Iterator[int]:
+def _drain(announced: dict[Label, int | _Block]) -> Iterator[int]:
     """Frees as it goes, since freeing it all at the end would be one long pause."""
-    while routed:
-        yield routed.popitem()[0]
     while announced:
         yield from _keys_of(announced.popitem()[1])
+
+
+def _size(block: int | _Block) -> int:
+    return 1 if isinstance(block, int) else len(block.keys) or 1
 
 
 def _keys_of(block: int | _Block) -> Sequence[int]:

@@ -8,6 +8,7 @@ from disagg_server.core.kv_events import KvEvent, Removed, Stored
 from disagg_server.routing.cache_view import CacheView
 from disagg_server.routing.holders import Holders
 from disagg_server.routing.prompt import Prompt
+from disagg_server.routing.recent import RecentPrompts
 from disagg_server.routing.worker import Worker
 
 # A view's own dicts take milliseconds to grow beyond this.
@@ -21,6 +22,8 @@ class PrefixIndex:
         self._worker_blocks = min(max_blocks // max(len(workers), 1), _MAX_WORKER_BLOCKS)
         self._holders = Holders()
         self._views: dict[Worker, CacheView] = {}
+        # These outlive a clear: events for the prompts in flight are still to come.
+        self._recent = {w: RecentPrompts(self._worker_blocks, block_tokens) for w in workers}
         self._workers: dict[int, Worker] = {}  # by the length of each one's bit
         self._live_bits = 0
         # Clearing a worker gives it a new bit at once. The old bit is purged a step at a time.
@@ -69,7 +72,9 @@ class PrefixIndex:
         bit = ~taken & (taken + 1)
         self._live_bits |= bit
         self._workers[bit.bit_length()] = worker
-        self._views[worker] = CacheView(self._holders, bit, self._worker_blocks, self._block_tokens)
+        self._views[worker] = CacheView(
+            self._holders, bit, self._worker_blocks, self._block_tokens, self._recent[worker]
+        )
 
     def _purge(self) -> None:
         if self._retired:

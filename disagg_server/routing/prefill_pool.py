@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from disagg_server.routing.backlog import Backlog
+from disagg_server.routing.backlog import STALL_SECONDS, Backlog
 from disagg_server.routing.clock import Clock, Timer
 from disagg_server.routing.policies import Cheapest
 from disagg_server.routing.pool import Lease, Pool, PoolOptions
@@ -151,15 +151,15 @@ class PrefillPool(Pool):
             # With no worker about to have room, look again anyway: a late reply changes the costs.
             now = self._clock.time()
             when = self.backlog.next_room(now) or now + 4 * self.backlog.horizon
+            when = min(when, now + STALL_SECONDS)
             self._timer = self._clock.call_at(when + _TIMER_SLACK, self._dispatch)
 
     def _next(self) -> tuple[_Waiter, Worker] | None:
         """The first prompt in the queue whose best worker has room."""
         if not self.usable:
             return self._queue[0], self._place(self._queue[0])  # for its owner to refuse
-        backlog, rule = self.backlog, self._rule
-        waits = backlog.waits(self.usable, self._clock.time())
-        roomy = {w for w, wait in zip(self.usable, waits, strict=True) if wait <= backlog.horizon}
+        backlog, rule, now = self.backlog, self._rule, self._clock.time()
+        roomy = backlog.with_room(self.usable, now)
         if not roomy:
             return (self._queue[0], self._place(self._queue[0])) if backlog.probe_due() else None
         try:
@@ -174,7 +174,17 @@ class PrefillPool(Pool):
         finally:
             rule.promised_work.clear()
             rule.promised_requests.clear()
-        return None
+        return self._try_stalled(self._queue[0], now)
+
+    def _try_stalled(self, waiter: _Waiter, now: float) -> tuple[_Waiter, Worker] | None:
+        """Behind short prompts every wait looks short, however long the queue has grown."""
+        if now - waiter.rank < STALL_SECONDS:
+            return None
+        stalled = self.backlog.stalled(self.candidates(waiter.query), now)
+        if not stalled:
+            return None
+        self.match(waiter.query)
+        return waiter, self._rule.pick(waiter.query, stalled)
 
     def _place(self, waiter: _Waiter) -> Worker:
         """Pick on the index as it is now: a sibling may have been sent while this one waited."""

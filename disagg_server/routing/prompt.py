@@ -15,9 +15,33 @@ _FINE_END = _FINE_BYTES * _FINE_BLOCKS
 MAX_BYTES = _FINE_END + (MAX_BLOCKS - _FINE_BLOCKS) * _COARSE_BYTES
 
 
-def root_key(model: str | None = None, salt: str | None = None, adapter: bytes = b"") -> int:
-    """What a prompt's keys start from. `model` is None for the workers' base model."""
-    return xxh3_64_intdigest(repr((model, salt, adapter)).encode()) >> 1
+class Scope(msgspec.Struct, frozen=True, gc=False):
+    """What keeps equal prompts apart. All are digests, since a client decides their length."""
+
+    root: int  # what a prompt's keys start from
+    model: int | None  # None for the workers' base model
+    salt: int | None
+    adapter: int | None  # one that is chosen by other fields than `model`
+
+    @classmethod
+    def of(
+        cls,
+        model: str | None = None,
+        salt: str | None = None,
+        adapter: str | None = None,
+        adapter_id: str | None = None,
+    ) -> Self:
+        """`adapter` is all that chooses one, and `adapter_id` what KV events would call it."""
+        parts = _digest(model), _digest(salt), _digest(adapter)
+        root = xxh3_64_intdigest(repr(parts).encode()) >> 1
+        return cls(root, parts[0], parts[1], _digest(adapter_id or adapter))
+
+
+def _digest(name: str | None) -> int | None:
+    return None if name is None else xxh3_64_intdigest(name.encode(errors="replace"))
+
+
+BASE_SCOPE = Scope.of()
 
 
 def block_hashes(tokens: Iterable[int], block_tokens: int) -> list[int]:
@@ -33,21 +57,23 @@ class Prompt(msgspec.Struct, frozen=True, gc=False):
     keys: Sequence[int]
     tokens: int  # an estimate, for text
     block_tokens: int = 0  # 0 for text
-    root: int = 0
+    scope: Scope = BASE_SCOPE
     hashes: Sequence[int] = ()  # of each block of tokens alone
     text_bytes: int = 0
+    only_text: bool = False  # those bytes are all that its tokens come from
 
     @classmethod
     def of_blocks(
-        cls, hashes: Sequence[int], block_tokens: int, tokens: int, root: int | None = None
+        cls, hashes: Sequence[int], block_tokens: int, tokens: int, scope: Scope = BASE_SCOPE
     ) -> Self:
         """From `block_hashes`, or from any ids that are equal where blocks are, as in a trace."""
-        root = root_key() if root is None else root
         hashes = hashes[:MAX_BLOCKS]
-        return cls(chain(root, hashes), tokens, block_tokens, root, hashes)
+        return cls(chain(scope.root, hashes), tokens, block_tokens, scope, hashes)
 
     @classmethod
-    def of_text(cls, head: bytes | memoryview, size: int, tokens: int, root: int) -> Self:
+    def of_text(
+        cls, head: bytes | memoryview, size: int, tokens: int, scope: Scope, only_text: bool
+    ) -> Self:
         """`head` is the start of a text of `size` bytes."""
         head = memoryview(head)[:MAX_BYTES]
         fine_end = min(len(head), _FINE_END)
@@ -55,12 +81,12 @@ class Prompt(msgspec.Struct, frozen=True, gc=False):
             *range(_FINE_BYTES, fine_end + 1, _FINE_BYTES),
             *range(_FINE_END + _COARSE_BYTES, len(head) + 1, _COARSE_BYTES),
         ]
-        state, start, keys = xxh3_64(seed=root), 0, []
+        state, start, keys = xxh3_64(seed=scope.root), 0, []
         for end in ends:
             state.update(head[start:end])
             keys.append(state.intdigest() >> 1)
             start = end
-        return cls(keys, tokens, root=root, text_bytes=size)
+        return cls(keys, tokens, scope=scope, text_bytes=size, only_text=only_text)
 
     def tokens_in(self, blocks: int) -> int:
         """How many tokens the first `blocks` hold. A worker always computes the last token."""

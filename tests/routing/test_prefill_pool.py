@@ -141,6 +141,69 @@ def test_a_frozen_worker_repels_prompts():
     assert all(job.worker is not frozen and job.took for job in jobs)
 
 
+@pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.parametrize("stuck", [1, 3])
+def test_stuck_prefills_do_not_block_the_only_worker(lanes, stuck):
+    world = World(lanes=lanes).warm_up()
+    for _ in range(stuck):
+        world.send(1000, frozen=True)
+    world.run(2)
+    jobs = [world.send(2000) for _ in range(20)]
+    world.run(20)
+    assert all(job.took for job in jobs)
+    later = world.send(2000)
+    world.run(1)
+    assert later.took == pytest.approx(0.2, abs=0.01)
+
+
+@pytest.mark.parametrize(("tokens", "hold"), [(100, True), (5000, True), (5000, False)])
+def test_a_worker_with_a_stuck_prefill_takes_its_share_again(tokens, hold):
+    world = World(workers=2, proxy={"hold_prefills": hold}).warm_up()
+    stuck = world.send(1000, frozen=True).worker
+    world.run(100)
+    jobs = []
+    for _ in range(150_000 // tokens):  # ten seconds, at half as much again as one worker can do
+        jobs.append(world.send(tokens))
+        world.run(tokens / 15_000)
+    world.run(3)
+    assert all(job.took for job in jobs)
+    assert sum(job.worker is stuck for job in jobs) > len(jobs) / 4
+
+
+def test_a_retry_reaches_the_worker_with_a_stuck_prefill_while_the_failed_one_idles():
+    world, leases = World(workers=2).warm_up(), []
+    stuck = world.send(1000, frozen=True).worker
+    world.run(0.5)
+    retry = world.query(1000)
+    retry.failed = {worker.address for worker in world.pool.workers if worker is not stuck}
+    world.pool.request(retry, leases.append)
+    world.run(2)
+    assert [lease.worker for lease in leases] == [stuck]
+
+
+def test_a_frozen_worker_is_tried_less_and_less_often():
+    world = World().warm_up()
+    jobs = [world.send(1000, frozen=True) for _ in range(50)]
+    tried = []
+    for _ in range(2):
+        world.run(30)
+        tried.append(sum(job.worker is not None for job in jobs))
+    assert 0 < tried[1] - tried[0] < 3 < tried[0] < 8
+
+
+def test_a_stuck_prefill_that_ends_at_last_teaches_nothing():
+    world = World().warm_up()
+    stuck = world.pool.lease(world.query(1000))
+    world.run(5)
+    world.send(1000)
+    world.run(60)
+    backlog = world.pool.backlog
+    work = backlog.speed.work(1000, 0)
+    stuck.finish(1000, 0)
+    assert (backlog.lanes, backlog.speed.work(1000, 0)) == (1, work)
+    assert world.pool.workers[0].in_flight == 0
+
+
 @pytest.mark.parametrize("shared", [20, 199])
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_popular_prefix_spreads(shared, warm):
