@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from disagg_server.core.errors import ApiError
+from disagg_server.core.errors import ApiError, drop_tracebacks
 from disagg_server.core.fields import BAD_JSON, Fields
 from disagg_server.core.reply import is_error, read_refusal, split_reply
 from disagg_server.dialects.base import Dialect, Leg
@@ -113,7 +113,8 @@ class Call:
             try:
                 body = await exchange.result()
             except TransportError as error:
-                raise self._broken(error) from error
+                drop_tracebacks(error)  # the exchange keeps it, and its frames lead back here
+                raise self._broken(error) from None
             except ApiError as error:  # the receiver found it in the stream
                 raise self.failure(error) from None
             if exchange.status == 200:

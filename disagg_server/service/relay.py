@@ -8,7 +8,7 @@ import re
 
 from disagg_server.core import sse
 from disagg_server.core.errors import ApiError
-from disagg_server.core.fields import BAD_JSON, Fields, encode, is_set
+from disagg_server.core.fields import BAD_JSON, NULL, Fields, encode, is_set
 from disagg_server.core.reply import (
     drop_handoff,
     has_output,
@@ -31,7 +31,7 @@ _has_notable_key_or_ids = re.compile(
 ).search
 _D = ord("d")
 # Inside a JSON string these quotes would be escaped, so generated text cannot match.
-_drop_ids = re.compile(rb',"token_ids":\[[\d,]*\]').sub
+_replace_ids = re.compile(rb'"token_ids":\[[\d,]*\]').sub
 _ID_FIELDS = ("token_ids", "prompt_token_ids")
 _BATCH_BYTES = 4096  # of events that are kept as they came, before they go into the transcript
 
@@ -91,7 +91,7 @@ class Relay:
         events = self._framer.feed(data)
         if not events:
             return False
-        shown = _drop_ids(b"", events) if self._hide_ids else events
+        shown = _replace_ids(b'"token_ids":null', events) if self._hide_ids else events
         if (
             self.produced
             and shown[0] == _D
@@ -189,7 +189,8 @@ class Relay:
         changed = drop_handoff(chunk)
         for part in (chunk, *choices) if self._hide_ids else ():
             for name in _ID_FIELDS:
-                changed |= part.pop(name, None) is not None
+                if is_set(part, name):
+                    part[name], changed = NULL, True  # as the worker has it, when not asked
         if self.first_chunk is None:
             # Copies, since a `Raw` would keep the whole of a large first event alive.
             self.first_chunk = {

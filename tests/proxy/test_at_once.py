@@ -147,7 +147,7 @@ async def test_a_broken_decode_is_an_error_and_not_prefills_token(start):
         await asyncio.sleep(0.05)
         call.reset()
 
-    fleet = await start("sglang")
+    fleet = await start("sglang", max_retries=0)
     fleet.d.script.append(breaks)
     result = await fleet.post(MESSAGES | STREAM | {"max_tokens": 1})
     assert result.cut()

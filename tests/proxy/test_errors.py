@@ -179,8 +179,11 @@ class TestBrokenConnections:
         assert fleet.d.calls[0].raw != fleet.generation[1].calls[0].raw
 
     async def test_retries_are_bounded_and_name_no_address(self, start, engine):
+        async def breaks_off(call):
+            await call.start_stream()
+
         fleet = await start(engine, max_retries=2)
-        fleet.p.script.extend([resets] * 3)
+        fleet.p.script.extend([breaks_off] * 3)
         result = await fleet.post(PROMPT)
         assert "context worker" in result.refused(502)
         assert str(fleet.p.port) not in json.dumps(result.error)
@@ -190,7 +193,9 @@ class TestBrokenConnections:
         fleet = await start(engine)
         await fleet.p.stop()
         assert "No context worker" in (await fleet.post(PROMPT)).refused(503)
+        await until(lambda: not fleet.proxy.server.cluster.info()["is_ready"])
         await fleet.p.start()
+        await fleet.proxy.ready()
 
     async def test_a_stale_connection_costs_no_retry(self, start, engine):
         fleet = await start(engine, max_retries=0)

@@ -110,7 +110,7 @@ async def test_but_the_requests_of_a_dead_worker_are_no_storm(start):
     assert all(result.ok() for result in await posts)
 
 
-async def test_a_handoff_waits_for_no_generation_worker_that_died_meanwhile(start):
+async def test_the_last_generation_worker_dies_during_prefill(start):
     async def kills_generation(call):
         await fleet.d.stop()
         await fleet.p.serve(call)
@@ -120,6 +120,7 @@ async def test_a_handoff_waits_for_no_generation_worker_that_died_meanwhile(star
     fleet.p.script.append(kills_generation)
     (await fleet.post(PROMPT)).refused(503)
     assert len(fleet.p.calls) == 1
+    await until(lambda: not fleet.proxy.server.cluster.info()["is_ready"])
     await fleet.d.start()
     await fleet.proxy.ready()
 

@@ -105,7 +105,9 @@ async def test_prefill_is_skipped_for_a_short_enough_rest(start, engine, rest, s
 
     body = PROMPT | STREAM | {"prompt": [5] * 64 + [6] * rest}
     assert await served_by(fleet, body) == (None if skipped else 0, home)
-    assert (fleet.generation[home].bodies[-1] == body) == skipped
+    sent = fleet.generation[home].bodies[-1]
+    sent.pop("return_token_ids", None)
+    assert (sent == body) == skipped
     assert (await fleet.proxy.info())["skipped_prefills"] == ({"cached": 1} if skipped else {})
 
 

@@ -123,7 +123,7 @@ async def test_a_cut_stream_never_looks_finished(start, how):
             await call.send(b'data: {"choices": [{"te')
         return await call.end_stream()
 
-    fleet = await start(proxy={"request_timeout": 1})
+    fleet = await start(proxy={"request_timeout": 1, "max_resumes": 0})
     generates(fleet, breaks)
     result = await fleet.post(PROMPT | STREAM)
     assert result.cut()
@@ -136,7 +136,7 @@ async def test_the_sdk_raises_at_a_cut_stream(start):
         await call.event(chunks[0])
         await call.end_stream()
 
-    fleet = await start()
+    fleet = await start(proxy={"max_resumes": 0})
     generates(fleet, breaks)
     async with openai.AsyncOpenAI(base_url=fleet.proxy.url + "/v1", api_key="none") as client:
         stream = await client.completions.create(**PROMPT, stream=True)

@@ -31,6 +31,7 @@ async def test_prefill_makes_one_token_and_decode_gets_what_the_client_sent(star
     assert (await fleet.post(bare | limits)).ok().text == expected_text(bare | limits)
     assert fleet.p.bodies == [bare | {"stream": False, "max_tokens": 1, PARAMS: PREFILL}]
     assert fleet.d.bodies[0].pop(PARAMS)["remote_blocks_expiry_time"] is None
+    assert fleet.d.bodies[0].pop("return_token_ids", None) == limits.get("stream")  # for resuming
     assert fleet.d.bodies == [bare | limits]
 
 
@@ -87,19 +88,20 @@ async def test_a_retry_starts_again_at_prefill(start, body, status):
     assert len(set(used)) == len(fleet.p.calls) == 2
 
 
-async def test_a_handoff_near_the_end_of_its_lease_is_made_again(start):
-    async def deaf(reader, writer):
-        await reader.read()  # the TLS handshake gets no answer, so connecting times out
-        writer.close()
+async def test_a_handoff_near_the_end_of_its_lease_is_made_again(start, monkeypatch):
+    loop = asyncio.get_running_loop()
+    connect = loop.create_connection
+
+    async def never_to_the_first(factory, host=None, port=None, **options):
+        if port == fleet.d.port:  # on loopback, nothing else makes connecting time out
+            await asyncio.Event().wait()
+        return await connect(factory, host, port, **options)
 
     fleet = await start("vllm", generation=2, proxy={"kv_lease_duration": 0.3})
     fleet.may_strand = True
-    async with await asyncio.start_server(deaf, "127.0.0.1", 0) as server:
-        worker = fleet.proxy.server.cluster.generation.workers[0]
-        url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        worker.address, real = type(worker.address).parse(url), worker.address
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "create_connection", never_to_the_first)
         assert (await fleet.post(PROMPT)).ok().text == expected_text(PROMPT)
-        worker.address = real
     assert len(fleet.p.calls) == 2
     [expired] = fleet.kv.held
     assert expired.encode() not in fleet.generation[1].calls[0].raw

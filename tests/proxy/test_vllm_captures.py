@@ -60,6 +60,7 @@ async def test_we_send_what_vllm_accepted_and_relay_what_it_said(fleet, name):
     prefill = recorded["prefill"]["request"]["body"]
     prefill[PARAMS] = {name: item for name, item in prefill[PARAMS].items() if item is not None}
     assert fleet.p.bodies == [prefill]
+    assert fleet.d.bodies[0].pop("return_token_ids", False) == result.streamed  # for resuming
     assert fleet.d.bodies == [recorded["decode"]["request"]["body"]]
     assert result.text == recorded.get("plain_server_text", "")
     if result.streamed:

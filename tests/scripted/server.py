@@ -24,6 +24,8 @@ class Call:
         self._writer = writer
 
     async def write(self, data):
+        if self.transport.is_closing():
+            raise ConnectionResetError
         self._writer.write(data)
         await self._writer.drain()
 
