@@ -2,10 +2,14 @@
 
 import click
 
+from benchmarks.chaos.command import chaos
 from benchmarks.overhead.command import overhead
 from benchmarks.routing.command import routing
+from benchmarks.stress import stress
 
-bench = click.Group(commands=[overhead, routing], help="Run a benchmark on this machine.")
+bench = click.Group(
+    commands=[overhead, routing, chaos, stress], help="Run a benchmark on this machine."
+)
 
 if __name__ == "__main__":
     bench(prog_name="scripts/bench")

@@ -149,7 +149,9 @@ class Load:
         await _together([*map(lane, self._connections[:lanes]), schedule()])
         return latencies
 
-    async def open_streams(self, num_streams: int, num_events: int) -> None:
+    async def open_streams(
+        self, num_streams: int, num_events: int, at_once: int = _OPENING_AT_ONCE
+    ) -> None:
         """Start streams that the worker holds, and wait until each has had `num_events`."""
         remaining = iter(range(num_streams))
 
@@ -162,7 +164,7 @@ class Load:
                     raise Failed("a stream ended while its worker should have held it")
                 self._streams.append((connection, serial))
 
-        await _together(lane() for _ in range(_OPENING_AT_ONCE))
+        await _together(lane() for _ in range(at_once))
 
     @property
     def num_open_streams(self) -> int:

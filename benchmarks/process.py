@@ -74,8 +74,11 @@ class Process:
 
     def kill(self) -> None:
         if self._child.returncode is None:
-            self._each(lambda pid: os.kill(pid, signal.SIGKILL))
+            self.signal(signal.SIGKILL)
             self._child.wait()
+
+    def signal(self, number: int) -> None:
+        self._each(lambda pid: os.kill(pid, number))
 
     def cpu_seconds(self) -> float:
         """User and system time of every thread and process, finished ones included."""
@@ -87,6 +90,13 @@ class Process:
 
     def resident_bytes(self) -> int:
         return sum(self._each(_resident_bytes))
+
+    def peak_bytes(self) -> int:
+        """The most that has been resident at once."""
+        return sum(self._each(_peak_bytes))
+
+    def num_open_files(self) -> int:
+        return sum(self._each(lambda pid: len(os.listdir(f"/proc/{pid}/fd"))))
 
     def listeners(self) -> set[tuple[IPv4Address | IPv6Address, int]]:
         """The TCP addresses on which it listens."""
@@ -126,6 +136,11 @@ def _thread_seconds(pid: int) -> dict[int, float]:
 
 def _resident_bytes(pid: int) -> int:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _peak_bytes(pid: int) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def _open_files(pid: int) -> set[str]:

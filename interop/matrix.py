@@ -1,14 +1,11 @@
 """Kinds of request to which the proxy and a single server must give the same answer."""
 
-import json
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
 import httpx
 
-Json = dict[str, Any]
+from benchmarks.outcome import Json, Outcome, read_outcome
 
 _FRANCE = "The capital of France is"
 _HELLO = [{"role": "user", "content": "Name three colours."}]
@@ -118,65 +115,12 @@ def forms(kind: str, model: str) -> Iterator[Json]:
         yield {name: item for name, item in form.items() if item is not None}
 
 
-@dataclass
-class Choice:
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: str = ""
-    finish_reason: str | None = None
-    logprob_tokens: list[str] = field(default_factory=list)
-    prompt_logprobs: int = 0
-
-
-@dataclass
-class Outcome:
-    """What a client can observe, less ids, times and where the chunks were cut."""
-
-    status: int
-    error: str | None = None
-    choices: dict[int, Choice] = field(default_factory=dict)
-    usage: tuple[int, int, int, int] | None = None  # prompt, completion, total, cached
-    ids: int = 0
-    dones: int = 0
-
-
 def ask(http: httpx.Client, url: str, body: Json) -> Outcome:
     path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     # With a salt of its own, no request finds another's KV: every transfer and count is its own.
     response = http.post(url + path, json=body | {"cache_salt": uuid.uuid4().hex})
-    outcome = Outcome(response.status_code)
-    if response.headers["content-type"].startswith("text/event-stream"):
-        data = [line[5:].strip() for line in response.text.split("\n") if line.startswith("data:")]
-        outcome.dones = data.count("[DONE]")
-        parts = [json.loads(item) for item in data if item != "[DONE]"]
-    else:
-        parts = [response.json()]
-    outcome.ids = len({part["id"] for part in parts if "id" in part})
-    for part in parts:
-        _absorb(outcome, part)
+    outcome = read_outcome(response.status_code, response.text)
     if outcome.usage is not None and body.get("n", 1) > 1:
         # vLLM counts a sample's hit on its sibling's KV when unstreamed, and not when streamed.
         outcome.usage = (*outcome.usage[:3], 0)
     return outcome
-
-
-def _absorb(outcome: Outcome, part: Json) -> None:
-    if error := part.get("error") or part.get("message"):
-        outcome.error = error["message"] if isinstance(error, dict) else error
-    if usage := part.get("usage"):
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        counts = usage["prompt_tokens"], usage["completion_tokens"], usage["total_tokens"]
-        outcome.usage = (*counts, cached)
-    for found in part.get("choices", ()):
-        choice = outcome.choices.setdefault(found["index"], Choice())
-        message = found.get("message") or found.get("delta") or {}
-        choice.text += found.get("text") or message.get("content") or ""
-        choice.reasoning += message.get("reasoning") or message.get("reasoning_content") or ""
-        for call in message.get("tool_calls") or ():
-            function = call.get("function") or {}
-            choice.tool_calls += (function.get("name") or "") + (function.get("arguments") or "")
-        choice.finish_reason = found.get("finish_reason") or choice.finish_reason
-        logprobs = found.get("logprobs") or {}
-        choice.logprob_tokens += logprobs.get("tokens") or []
-        choice.logprob_tokens += [entry["token"] for entry in logprobs.get("content") or ()]
-        choice.prompt_logprobs += len(found.get("prompt_logprobs") or ())

@@ -12,12 +12,16 @@ from disagg_server.core.reply import split_reply
 from disagg_server.core.request import CHAT, COMPLETIONS, parse_request
 from disagg_server.dialects.vllm import Vllm
 from interop import matrix
-from interop.vllm_servers import MODEL, VERSION, Servers, running
+from interop.vllm_servers import MODEL, VERSION, Server, Servers, running
 
 # Well inside the 30 s lease, so that only a release can explain an empty cache.
 _FREE_SECONDS = 10
 # Which prefill server caches each prompt: an order that no blind policy follows.
 _HOLDERS = (1, 1, 1, 0, 0, 1, 0, 0, 0, 1, 1, 0)
+_RESUMED = (
+    *("completion", "token prompt", "non-ASCII", "chat", "content parts", "ignore_eos", "echo"),
+    *("logprobs", "chat logprobs", "list of prompts", "usage in every chunk", "no usage"),
+)
 _JSON = {"content-type": "application/json"}
 
 
@@ -44,6 +48,7 @@ def vllm(kinds: tuple[str, ...]) -> None:
         check.nothing_held("after the matrix")
         check.release()
         check.clients_that_leave()
+        check.resuming()
         check.counters()
         check.steering()
     for problem in check.problems:
@@ -120,6 +125,22 @@ class Check:
         time.sleep(_FREE_SECONDS)  # the step that was running must end before it shows
         self.nothing_held("after a client left during prefill")
 
+    def resuming(self) -> None:
+        """With a stop string it continues from text, and otherwise from vLLM's token ids."""
+        servers, same = self._servers, 0
+        cases = [(kind, {}) for kind in _RESUMED]
+        cases += [(kind, {"stop": "never"}) for kind in ("completion", "token prompt", "chat")]
+        for number, (kind, extra) in enumerate(cases, 1):
+            body = list(matrix.forms(kind, MODEL))[1] | {"max_tokens": 12} | extra
+            wanted = matrix.ask(self._http, servers.plain.url, body)
+            servers.cutter.events_left = 4
+            got = matrix.ask(self._http, servers.cut_proxy.url, body)
+            resumed = self._info(servers.cut_proxy)["resumed_streams"]
+            problem = f"{kind} {extra}, cut ({resumed} resumed):\n  proxy {got}\n  plain {wanted}"
+            same += self._expect((got, resumed) == (wanted, number), problem)
+        click.echo(f"Cut streams that read as undisturbed ones: {same} of {len(cases)}")
+        self.nothing_held("after resuming")
+
     def nothing_held(self, when: str) -> None:
         deadline = time.monotonic() + _FREE_SECONDS
         while self._held() and time.monotonic() < deadline:
@@ -175,8 +196,8 @@ class Check:
     def _bytes_pulled(self) -> float:
         return self._servers.decode.metric(self._http, "nixl_bytes_transferred_sum")
 
-    def _info(self) -> matrix.Json:
-        return dict(self._http.get(self._servers.proxy.url + "/cluster_info").json())
+    def _info(self, proxy: Server | None = None) -> matrix.Json:
+        return dict(self._http.get((proxy or self._servers.proxy).url + "/cluster_info").json())
 
     def _expect(self, condition: bool, problem: str) -> bool:
         self.passed += condition

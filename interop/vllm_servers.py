@@ -15,6 +15,7 @@ import httpx
 
 from benchmarks.envs import ensure_env, run_python
 from benchmarks.process import Process, free_ports
+from interop.cutter import Cutter
 
 VERSION = "0.32.0"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -89,6 +90,8 @@ class Servers:
     proxy: Server
     second_prefill: Server
     steered_proxy: Server  # over both prefill servers, knowing only what their events say
+    cutter: Cutter
+    cut_proxy: Server  # which reaches the decode server through the cutter
 
 
 @contextmanager
@@ -96,7 +99,7 @@ def running(http: httpx.Client, logs: Path) -> Iterator[Servers]:
     from disagg_server.worker.download import fetch_model
 
     python, model = _install() / "bin/python", str(fetch_model(MODEL))
-    ports = iter(free_ports(10))
+    ports = iter(free_ports(11))
     with ExitStack() as stack:
 
         def start(name: str, port: int, command: list[str], env: dict[str, str]) -> Server:
@@ -118,13 +121,13 @@ def running(http: httpx.Client, logs: Path) -> Iterator[Servers]:
                 command += ["--kv-events-config", json.dumps(settings)]
             return start(name, port, command, env)
 
-        def start_proxy(name: str, context: list[Server], router: object) -> Server:
+        def start_proxy(name: str, context: list[Server], router: object, to: str) -> Server:
             port, config = next(ports), logs / f"{name}.yaml"
             settings = {
                 "hostname": "127.0.0.1",
                 "port": port,
                 "context_servers": {"urls": [server.url for server in context], "router": router},
-                "generation_servers": {"urls": [decode.url]},
+                "generation_servers": {"urls": [to]},
             }
             config.write_text(json.dumps(settings))
             command = [sys.executable, "-m", "disagg_server", "disaggregated", "-c", str(config)]
@@ -141,10 +144,12 @@ def running(http: httpx.Client, logs: Path) -> Iterator[Servers]:
             server.wait_until_ready(http)
         _demote_spinning_threads([prefill, second, decode])
 
-        proxy = start_proxy("proxy", [prefill], "round_robin")
+        proxy = start_proxy("proxy", [prefill], "round_robin", decode.url)
         by_events = {"type": "kv_cache_aware", "track_routed_blocks": False, "model_path": model}
-        steered = start_proxy("steered-proxy", [prefill, second], by_events)
-        yield Servers(prefill, decode, plain, proxy, second, steered)
+        steered = start_proxy("steered-proxy", [prefill, second], by_events, decode.url)
+        cutter = stack.enter_context(Cutter(decode.port).serving())
+        cut_proxy = start_proxy("cut-proxy", [prefill], "round_robin", cutter.url)
+        yield Servers(prefill, decode, plain, proxy, second, steered, cutter, cut_proxy)
 
 
 def _install() -> Path:

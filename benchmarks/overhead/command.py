@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import resource
 import signal
 import sys
 from collections.abc import Callable, Collection
@@ -15,6 +14,7 @@ import uvloop
 from benchmarks.contenders import CONTENDERS
 from benchmarks.envs import InstallError
 from benchmarks.failures import Failed
+from benchmarks.machine import allow_open_files, two_cores
 from benchmarks.overhead import report
 from benchmarks.overhead.measures import MEASURES, NUM_HELD_STREAMS
 from benchmarks.overhead.results import Results
@@ -73,8 +73,8 @@ def overhead(
         raise click.BadParameter(f"there is no folder {json_path.parent}", param_hint="--json")
     if "p99" in measures:
         measures.add("peak")  # It sets the offered load.
-    load_core, proxy_core = _two_cores()
-    _allow_open_files(2 * NUM_HELD_STREAMS + 2000 if "memory" in measures else 4000)
+    load_core, proxy_core = two_cores()
+    allow_open_files(2 * NUM_HELD_STREAMS + 2000 if "memory" in measures else 4000)
     plan = Plan(
         contenders=[each for name, each in CONTENDERS.items() if name in contenders],
         measures=[each for name, each in MEASURES.items() if name in measures],
@@ -106,27 +106,3 @@ async def _run(plan: Plan) -> Results:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     return await run_rounds(plan, progress=lambda line: click.echo(line, err=True))
-
-
-def _two_cores() -> tuple[int, int]:
-    """For the load and for the proxy: two that are not hyperthreads of one core, if there are."""
-    if sys.platform != "linux":
-        raise click.ClickException("this benchmark needs Linux, to pin and to read CPU time")
-    first, *others = sorted(os.sched_getaffinity(0))
-    if not others:
-        raise click.ClickException("this benchmark needs two cores, and may use only one")
-    return first, next((core for core in others if _siblings(core) != _siblings(first)), others[0])
-
-
-def _siblings(core: int) -> str:
-    path = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
-    return path.read_text() if path.exists() else str(core)
-
-
-def _allow_open_files(needed: int) -> None:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard < needed:
-        raise click.ClickException(
-            f"these measures need {needed} open files, and `ulimit -Hn` allows {hard}"
-        )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

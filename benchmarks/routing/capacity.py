@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from benchmarks.routing.verdict import Verdict
+from benchmarks.verdict import Verdict
 from disagg_server.config.load import parse_config
 from disagg_server.planner import report
 from disagg_server.planner.cluster import BASELINES, Scenario

@@ -11,7 +11,7 @@ from benchmarks.routing import capacity
 from benchmarks.routing.cost import cost
 from benchmarks.routing.live import live
 from benchmarks.routing.memory import memory
-from benchmarks.routing.verdict import Verdict
+from benchmarks.verdict import Verdict
 from disagg_server.core.errors import StartupError
 from disagg_server.planner.trace.read import read_trace
 

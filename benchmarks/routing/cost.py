@@ -13,7 +13,7 @@ import msgspec
 
 from benchmarks.failures import Failed
 from benchmarks.routing.pools import context_pool
-from benchmarks.routing.verdict import Verdict
+from benchmarks.verdict import Verdict
 from disagg_server.core.request import CHAT, COMPLETIONS, parse_request
 from disagg_server.planner.clock import SimClock
 from disagg_server.proxy.tuning import tune_process

@@ -9,7 +9,7 @@ import httpx
 import msgspec
 
 from benchmarks.failures import Failed
-from benchmarks.routing.verdict import Verdict
+from benchmarks.verdict import Verdict
 from disagg_server.config.load import parse_config
 from disagg_server.config.models import Config
 from disagg_server.launcher.cluster import Cluster

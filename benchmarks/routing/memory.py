@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.failures import Failed
 from benchmarks.routing.pools import context_pool
-from benchmarks.routing.verdict import Verdict
+from benchmarks.verdict import Verdict
 from disagg_server.core.kv_events import Label, Stored
 from disagg_server.planner.clock import SimClock
 from disagg_server.routing.prompt import Prompt, block_hashes

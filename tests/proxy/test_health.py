@@ -155,7 +155,9 @@ async def test_minimal_instances(start):
     fleet = await start(generation=2, proxy=QUICK, disagg_cluster=least)
     await fleet.d.stop()
     await until(lambda: ejected(fleet))
-    assert "1 generation workers are healthy, and it needs 2" in (await fleet.post(PROMPT)).refused(503)
+    assert "1 generation workers are healthy, and it needs 2" in (await fleet.post(PROMPT)).refused(
+        503
+    )
     await fleet.d.start()
     await fleet.proxy.ready()
 

@@ -248,7 +248,9 @@ async def test_a_stall_with_nowhere_to_go_ends_at_the_deadline(start):
 async def test_a_client_that_reads_slowly_is_no_stall(start):
     async def floods(call):
         answer = await fleet.d.collect(call)
-        await call.stream([*[answer.token("x") | {"padding": "x" * 100_000}] * 500, answer.token("", "length")])
+        await call.stream(
+            [*[answer.token("x") | {"padding": "x" * 100_000}] * 500, answer.token("", "length")]
+        )
 
     fleet = await start(generation=2, proxy={"stall_timeout": 0.1})
     fleet.d.script.append(floods)

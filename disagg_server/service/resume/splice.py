@@ -47,9 +47,9 @@ class Splice:
         for _, data in sse.event_data(events):
             try:
                 chunk = split_reply(data) if data else {}
-            except BAD_JSON:
-                raise ApiError(502, "A worker sent an event that is not JSON.") from None
-            chunk["choices"] = list(filter(self._continue, chunk.get("choices", ())))
+                chunk["choices"] = list(filter(self._continue, chunk.get("choices", ())))
+            except (*BAD_JSON, TypeError):  # the latter, if a field is of the wrong type
+                raise _diverged("sent an event that is not a completion chunk") from None
             if chunk["choices"]:
                 edited += sse.event(encode(self._place(chunk)))
         return edited
@@ -98,7 +98,9 @@ class Splice:
             raise _diverged("mistook reasoning for the answer, or the answer for reasoning")
 
     def _drop_repeat(self, text: str) -> str:
-        differs = (at for at, (old, new) in enumerate(zip(self.repeat, text, strict=False)) if old != new)
+        differs = (
+            at for at, (old, new) in enumerate(zip(self.repeat, text, strict=False)) if old != new
+        )
         shared = next(differs, min(len(self.repeat), len(text)))
         text, self.repeat = text[shared:], self.repeat[shared:]
         if text and self.repeat:

@@ -1,0 +1,1 @@
+"""Real processes under load, while workers are killed, frozen and restarted."""

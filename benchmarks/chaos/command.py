@@ -1,0 +1,52 @@
+"""The `chaos` command line."""
+
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+import uvloop
+
+from benchmarks.chaos.havoc import Pace
+from benchmarks.chaos.run import Plan, run
+from benchmarks.failures import Failed
+from benchmarks.machine import allow_open_files
+
+# Some freezes end before the probes give up on the worker, and some after.
+_PACE = Pace(gap=(1, 3), freeze=(0.5, 14))
+_SHOWN = 10
+
+
+@click.command()
+@click.option("--requests", type=click.IntRange(10, 1_000_000), default=10_000, show_default=True)
+@click.option("--rate", type=click.FloatRange(1), default=60, show_default=True, help="A second.")
+@click.option("--seed", default=1, show_default=True)
+@click.option("--max-retries", type=click.IntRange(0), default=3, show_default=True)
+@click.option("--router", default="kv_cache_aware", show_default=True)
+@click.option("--schedule-style", default="context_first", show_default=True)
+def chaos(requests: int, rate: float, seed: int, **settings: object) -> None:
+    """Send mixed requests through the proxy to 3 context and 3 generation `sim` workers, while
+    those are killed, frozen and restarted.
+
+    Needs Linux. Exits with 1 if an answer failed or differs from a single worker's, or if anything
+    is left behind.
+    """
+    allow_open_files(4000)
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    click.echo(f"{requests:,} requests in about {requests / rate:.0f} s; logs in {folder}")
+    try:
+        report = uvloop.run(run(Plan(requests, rate, seed, _PACE, settings), folder))
+    except Failed as failure:
+        raise click.ClickException(str(failure)) from None
+    cuts = statistics.quantiles(report.latencies, n=100)
+    click.echo(f"Workers: {dict(report.faults)}")
+    click.echo(f"Retries: {report.info['retries']}")
+    click.echo(f"Streams resumed: {report.info['resumed_streams']}")
+    click.echo(
+        f"Seconds: median {cuts[49]:.2f}, p99 {cuts[98]:.1f}, max {max(report.latencies):.1f}"
+    )
+    problems = {"Failed": report.failed, "Wrong": report.wrong, "Left behind": report.left_over}
+    for kind, found in problems.items():
+        click.echo("\n  ".join([f"{kind}: {len(found)}", *found[:_SHOWN]]))
+    sys.exit(any(problems.values()))

@@ -1,0 +1,104 @@
+"""One run: learn the right answers, ask again amid the faults, then look for what is left."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+
+from benchmarks.chaos import traffic
+from benchmarks.chaos.fleet import LEASE_SECONDS, Fleet, running
+from benchmarks.chaos.havoc import Havoc, Pace
+from benchmarks.failures import Failed
+from benchmarks.outcome import Json, Outcome
+
+_LEAVERS = 20  # one request in this many is also sent by a client that leaves
+_COUNTS = ("admitted_requests", "queued_requests", "queued_prefills", "buffered_bytes")
+
+
+@dataclass(frozen=True)
+class Plan:
+    requests: int
+    rate: float  # a second, whatever the fleet is going through
+    seed: int
+    pace: Pace
+    settings: Json
+    workers: int = 3  # of each role
+
+
+@dataclass
+class Report:
+    failed: list[str] = field(default_factory=list)
+    wrong: list[str] = field(default_factory=list)
+    left_over: list[str] = field(default_factory=list)
+    latencies: list[float] = field(default_factory=list)
+    faults: Counter[str] = field(default_factory=Counter)
+    info: Json = field(default_factory=dict)  # the proxy's /cluster_info at the end
+
+
+async def run(plan: Plan, folder: Path) -> Report:
+    """Logs and configs go into `folder`."""
+    chance, report = random.Random(plan.seed), Report()
+    bodies = [traffic.mixed(serial, chance) for serial in range(plan.requests)]
+    async with (
+        running(folder, plan.workers, plan.settings) as fleet,
+        httpx.AsyncClient(trust_env=False) as http,
+    ):
+        wanted = await _answers(fleet.oracle.port, bodies)
+        (await http.get(fleet.proxy.url + "/health")).raise_for_status()
+        havoc, done = Havoc(fleet, plan.pace, random.Random(plan.seed)), asyncio.Event()
+
+        async def check(serial: int) -> None:
+            started = time.monotonic()
+            got = await traffic.ask(fleet.proxy.port, bodies[serial])
+            report.latencies.append(time.monotonic() - started)
+            if got.error is not None or got.status != 200:
+                report.failed.append(f"request {serial}: {got.status} {got.error}")
+            elif got != wanted[serial]:
+                report.wrong.append(f"request {serial}: {got}, and not {wanted[serial]}")
+
+        async with asyncio.TaskGroup() as faults:
+            faults.create_task(havoc.run(done))
+            async with asyncio.TaskGroup() as clients:
+                start = time.monotonic()
+                for serial, body in enumerate(bodies):
+                    await asyncio.sleep(start + serial / plan.rate - time.monotonic())
+                    clients.create_task(check(serial))
+                    if serial % _LEAVERS == 0:
+                        after = chance.uniform(0, 0.2)
+                        clients.create_task(traffic.leave(fleet.proxy.port, body, after))
+            done.set()
+        report.faults = havoc.faults
+        await asyncio.sleep(LEASE_SECONDS)
+        await _audit(http, fleet, report)
+    if "Traceback" in (folder / "proxy.1.log").read_text():
+        report.left_over.append("a traceback in the proxy's log")
+    return report
+
+
+async def _answers(port: int, bodies: list[Json]) -> dict[int, Outcome]:
+    answers: dict[int, Outcome] = {}
+
+    async def learn(serial: int) -> None:
+        answer = answers[serial] = await traffic.ask(port, bodies[serial])
+        if answer.status != 200 or not answer.choices:
+            raise Failed(f"a single worker gave {answer} for {bodies[serial]}")
+
+    await traffic.each(range(len(bodies)), learn, 8)
+    return answers
+
+
+async def _audit(http: httpx.AsyncClient, fleet: Fleet, report: Report) -> None:
+    info = report.info = (await http.get(fleet.proxy.url + "/cluster_info")).json()
+    counts = {name: info[name] for name in (*_COUNTS, "ejected")}
+    for loads in info["in_flight"].values():
+        counts |= loads
+    for server in fleet.context + fleet.generation:
+        stats = (await http.get(server.url + "/stats")).json()
+        counts |= {
+            f"{server.name} {key}": stats[key] for key in ("requests_active", "handoffs_held")
+        }
+    report.left_over += [f"{name}: {count}" for name, count in counts.items() if count]
