@@ -20,6 +20,7 @@ from disagg_server.worker.event_buffer import EventBuffer
 from disagg_server.worker.leases import Leases, Prefilled
 from disagg_server.worker.model import Draw, Model
 from disagg_server.worker.prefix_cache import PrefixCache
+from disagg_server.worker.seal import Seal
 from disagg_server.worker.settings import Settings
 from disagg_server.worker.transfer import Ticket, Transceiver, prompt_digest
 
@@ -99,7 +100,7 @@ class _Run:
 
 
 class EmbeddedEngine:
-    def __init__(self, model: Model, settings: Settings, endpoint: str) -> None:
+    def __init__(self, model: Model, settings: Settings, endpoint: str, seal: Seal | None) -> None:
         cache = settings.kv_cache_config
         limit = model.info.max_seq_len
         self._model = model
@@ -111,7 +112,7 @@ class EmbeddedEngine:
             max_seq_len=min(limit, settings.max_seq_len or limit),
             max_batch_size=settings.max_batch_size or model.info.default_batch_size,
             tokens_per_block=cache.tokens_per_block,
-            context_endpoint=endpoint,
+            context_endpoint=endpoint if seal is None else seal.put_on(endpoint),
         )
         cache_tokens = cache.max_tokens or model.info.default_cache_tokens
         timeout = settings.cache_transceiver_config.kv_transfer_timeout_ms / 1000
@@ -121,7 +122,7 @@ class EmbeddedEngine:
             cache.tokens_per_block, cache_tokens if reuse else 0, self._events.add
         )
         self._leases = Leases(max(cache_tokens, self.info.max_seq_len), timeout)
-        self._transceiver = Transceiver(model.info, self._leases, timeout)
+        self._transceiver = Transceiver(model.info, self._leases, timeout, seal)
         self._batch = asyncio.Semaphore(self.info.max_batch_size)
         self._prefill_turn = asyncio.Lock()
         self._counters = _Counters()

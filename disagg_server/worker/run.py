@@ -17,6 +17,7 @@ from disagg_server.worker.embedded import EmbeddedEngine
 from disagg_server.worker.engine import Tokenizer
 from disagg_server.worker.http.app import create_app, serve_http
 from disagg_server.worker.model import Model
+from disagg_server.worker.seal import Seal
 from disagg_server.worker.settings import GEN_ONLY_VARIABLE, Settings, load_settings
 from disagg_server.worker.sim import SimModel, SimTokenizer
 
@@ -46,6 +47,7 @@ def run_worker(options: Options) -> None:
         _load_sim(settings) if options.engine == "sim" else _load_cpu(source, settings)
     )
     name = options.served_model_name or _model_name(source)
+    seal = None if settings.internal_request_auth_key else Seal.of_this_user(os.environ)
     _warn(settings, sockets[0])
 
     def on_ready() -> None:
@@ -55,7 +57,7 @@ def run_worker(options: Options) -> None:
             report_address(options.report_addr, sockets[0])
 
     async def serve() -> None:
-        engine = EmbeddedEngine(model, settings, endpoint)
+        engine = EmbeddedEngine(model, settings, endpoint, seal)
         app = create_app(engine, tokenizer, settings, name, options.server_role)
         async with engine.transferring(transfer_sockets):
             await serve_http(app, sockets, on_ready)
@@ -113,5 +115,5 @@ def _warn(settings: Settings, sock: socket.socket) -> None:
     if exposed and not settings.internal_request_auth_key:
         logger.warning(
             "No internal_request_auth_key is set: "
-            "any client can make this worker pull KV cache from an address of its choice"
+            "KV cache can be shared only with this user's workers on this machine"
         )

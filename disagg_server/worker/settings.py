@@ -51,6 +51,7 @@ class Settings(Struct, frozen=True):
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
     internal_request_auth_key: Annotated[str, Meta(min_length=1)] | None = None
     allow_request_chat_template: bool = False
+    max_body_bytes: Count = 128 << 20  # the proxy's limit, and room for the token ids it adds
     kv_transfer: KvTransfer = KvTransfer()
     sim: SimSpeeds = SimSpeeds()
     benchmark_gen_only: bool = False  # from the environment only

@@ -20,6 +20,7 @@ import msgspec
 from disagg_server.worker.engine import Handoff, RequestError, Token
 from disagg_server.worker.leases import Leases, Prefilled
 from disagg_server.worker.model import ModelInfo, pack_tokens
+from disagg_server.worker.seal import Seal
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +84,8 @@ def prompt_digest(prompt: Sequence[int]) -> str:
 class Transceiver:
     """Both ends of the transfer: any worker may play either role."""
 
-    def __init__(self, model: ModelInfo, leases: Leases, timeout: float) -> None:
+    def __init__(self, model: ModelInfo, leases: Leases, timeout: float, seal: Seal | None) -> None:
+        self._seal = seal  # None where the front has checked the proxy's signature
         self._model = model
         self._leases = leases
         self._timeout = timeout
@@ -108,7 +110,13 @@ class Transceiver:
         self, handoff: Handoff, prompt: Sequence[int], tokens_per_block: int
     ) -> tuple[Token, list[bytes]]:
         """The first token, and the prompt's KV cache in blocks, of which the last may be short."""
-        claim = self._claim(Ticket.of(handoff), prompt, tokens_per_block, handoff.generation_first)
+        ticket = Ticket.of(handoff)
+        if self._seal is not None and not self._seal.is_on(ticket.endpoint):
+            raise RequestError(
+                "the hand-off is not from a context worker of this cluster: across machines or "
+                "users, give the proxy and every worker the same internal_request_auth_key"
+            )
+        claim = self._claim(ticket, prompt, tokens_per_block, handoff.generation_first)
         # The claim outlives an aborted request, because nothing else would end the lease early.
         task = self._keep(asyncio.create_task(claim))
         await asyncio.wait([task])
@@ -139,7 +147,8 @@ class Transceiver:
         except TimeoutError:
             raise _failed(f"no KV cache arrived within {self._timeout:g} s") from None
         except (OSError, EOFError, ValueError) as error:
-            logger.warning("KV transfer from %r failed: %r", ticket.endpoint, error)
+            source = "/".join(ticket.endpoint.split("/")[:3])  # without its seal
+            logger.warning("KV transfer from %r failed: %r", source, error)
             raise _failed("the context worker cannot be reached, or broke off") from error
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

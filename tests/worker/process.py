@@ -4,6 +4,7 @@ with running(tmp_path, sim(), sim(max_batch_size=1)) as (context, generation):
     context.url, context.stats(), generation.post({"prompt": "Hi"})
 """
 
+import atexit
 import json
 import os
 import subprocess
@@ -19,6 +20,10 @@ import yaml
 
 INSTANT = float("inf")
 START_SECONDS = 100
+# Where the workers of a test run keep the secret that makes them one cluster.
+_state = tempfile.TemporaryDirectory(prefix="worker-state-")
+atexit.register(_state.cleanup)
+STATE = Path(_state.name)
 
 
 @dataclass
@@ -50,7 +55,7 @@ class Worker:
                 [*command, "--report_addr", folder / "address"],
                 stdout=log,
                 stderr=log,
-                env=os.environ | spec.env,
+                env=os.environ | {"XDG_STATE_HOME": str(STATE)} | spec.env,
             )
         self.http = httpx.Client(timeout=60, trust_env=False, verify=False)
         self.address = self.url = None

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from disagg_server.worker.seal import Seal
 from tests.worker.legs import (
     abandoned,
     chunks,
@@ -21,7 +22,7 @@ from tests.worker.legs import (
     streamed_text,
     text_of,
 )
-from tests.worker.process import running, sim
+from tests.worker.process import STATE, running, sim
 
 HI = {"prompt": "Hi there"}
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
@@ -234,7 +235,9 @@ def test_a_transfer_that_breaks_off_is_an_error(context, generation, reply):
     _, request = concurrent_legs(context, HI)
     with socket.create_server(("127.0.0.1", 0)) as peer, ThreadPoolExecutor() as pool:
         port = peer.getsockname()[1]
-        request["disaggregated_params"]["ctx_info_endpoint"] = f"tcp://127.0.0.1:{port}"
+        seal = Seal.of_this_user({"XDG_STATE_HOME": str(STATE)})
+        endpoint = seal.put_on(f"tcp://127.0.0.1:{port}")
+        request["disaggregated_params"]["ctx_info_endpoint"] = endpoint
         answer = pool.submit(generation.post, request)
         with peer.accept()[0] as connection:
             connection.recv(1000)

@@ -35,14 +35,19 @@ class Completions:
         self._tokenizer = tokenizer
         self._translator = Translator(engine.info, tokenizer, settings)
         self._model = model
+        self._max_body_bytes = settings.max_body_bytes
         self._body: type[ChatBody | CompletionBody] = ChatBody if chat else CompletionBody
         self._reply = ChatReply if chat else CompletionReply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = HttpRequest(scope, receive)
         try:
-            data = await request.body()
+            data = await _read_body(request, self._max_body_bytes)
         except ClientDisconnect:
+            return
+        if data is None:
+            message = f"the request body is larger than max_body_bytes ({self._max_body_bytes})"
+            await JSONResponse({"error": message}, 413)(scope, receive, send)
             return
         signature = request.headers.get(SIGNATURE_HEADER)
         try:
@@ -97,6 +102,18 @@ class Completions:
         async with aclosing(deltas):
             async for delta in deltas:
                 yield index, delta
+
+
+async def _read_body(request: HttpRequest, limit: int) -> bytes | None:
+    """None if it is too large. The server then drops the rest as it arrives."""
+    pieces, size = [], 0
+    async with aclosing(request.stream()) as stream:
+        async for piece in stream:
+            size += len(piece)
+            if size > limit:
+                return None
+            pieces.append(piece)
+    return b"".join(pieces)
 
 
 def _has_left(receive: Receive) -> bool:
