@@ -44,7 +44,8 @@ def server_tls(cert_file: Path, key_file: Path | None) -> ssl.SSLContext:
 
     def no_password() -> str:  # or OpenSSL would ask on the terminal
         raise StartupError(
-            f"the TLS key in {key_file or cert_file} is encrypted. Decrypt it: openssl pkey -in FILE"
+            f"the TLS key in {key_file or cert_file} is encrypted. "
+            "Decrypt it with `openssl pkey -in FILE`."
         )
 
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

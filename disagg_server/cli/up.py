@@ -58,7 +58,7 @@ def up(
     with contextlib.suppress(Stopped), stop_on_signals(), cluster:
         cluster.start()
         if report_addr:
-            _report(report_addr, cluster.url.removeprefix("http://"))
+            _report(report_addr, cluster.url.partition("://")[2])
         click.echo(f"Ready at {cluster.url}")
         if demo or once:
             show_one_answer(cluster)

@@ -17,6 +17,7 @@ from pydantic import SecretStr
 from disagg_server.config.load import AUTH_KEY_VARIABLE, override
 from disagg_server.config.models import Config
 from disagg_server.core.errors import StartupError
+from disagg_server.launcher.child import GRACE_SECONDS
 from disagg_server.launcher.console import say
 from disagg_server.launcher.plan import WorkerPlan, check_addresses
 from disagg_server.launcher.process import Process, stop_all
@@ -38,13 +39,21 @@ class Cluster:
 
     def __init__(self, config: Config, plans: Sequence[WorkerPlan], log_level: str) -> None:
         key = config.internal_request_auth_key or SecretStr(secrets.token_urlsafe(32))
-        self._config = override(config, internal_request_auth_key=key)
+        # The workers are stopped together with the proxy, so it has nothing to wait for.
+        drain = min(config.proxy.drain_timeout, GRACE_SECONDS / 2)
+        proxy = override(config.proxy, shutdown_grace=0, drain_timeout=drain)
+        self._config = override(config, internal_request_auth_key=key, proxy=proxy)
+        self.scheme = "https" if proxy.tls_cert_file else "http"
+        self.proxy_headers: dict[str, str] = {}
+        if proxy.api_keys:
+            self.proxy_headers["authorization"] = f"Bearer {proxy.api_keys[0].get_secret_value()}"
         self._environ = {**os.environ, AUTH_KEY_VARIABLE: key.get_secret_value()}
         self._plans = plans
         self._log_level = log_level
         self._processes: list[Process] = []
-        # HTTP_PROXY is not meant for processes on this machine.
-        self.http = httpx.Client(trust_env=False, timeout=config.proxy.request_timeout)
+        # It talks only to our own children, for which HTTP_PROXY is not meant, and whose
+        # certificate names the address that clients use.
+        self.http = httpx.Client(trust_env=False, verify=False, timeout=proxy.request_timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -112,7 +121,7 @@ class Cluster:
         address = folder / "proxy"
         self._proxy = self._spawn("proxy", ["proxy", self._log_level, str(address)], config)
         self._wait_for(lambda: [] if address.exists() and self._healthy(address) else ["the proxy"])
-        self.url = _reported_url(address)
+        self.url = _reported_url(address, self.scheme)
         say(f"proxy is at {self.url} (pid {self._proxy.pid}).")
 
     def _spawn(self, name: str, args: list[str], stdin: bytes = b"") -> Process:
@@ -121,7 +130,8 @@ class Cluster:
 
     def _healthy(self, address_file: Path) -> bool:
         try:
-            return self.http.get(f"{_reported_url(address_file)}/health", timeout=2).is_success
+            url = _reported_url(address_file, self.scheme)
+            return self.http.get(f"{url}/health", timeout=2).is_success
         except httpx.TransportError:
             return False
 
@@ -152,10 +162,10 @@ def _fetch_models(plans: Sequence[WorkerPlan]) -> None:
             fetch_model(model)
 
 
-def _reported_url(address_file: Path) -> str:
+def _reported_url(address_file: Path, scheme: str = "http") -> str:
     host, _, port = address_file.read_text().strip().rpartition(":")
     reachable = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
-    return f"http://{reachable}:{port}"
+    return f"{scheme}://{reachable}:{port}"
 
 
 def _outlook(dead: RunningWorker, alive: Sequence[RunningWorker]) -> str:

@@ -24,7 +24,8 @@ _DEEDS = {
 
 def curl_line(cluster: Cluster) -> str:
     url, body = f"{cluster.url}/v1/chat/completions", json.dumps(_request(cluster))
-    return shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", body])
+    line = shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", body])
+    return line + ' -H "Authorization: Bearer $API_KEY"' if cluster.proxy_headers else line
 
 
 def show_one_answer(cluster: Cluster) -> None:
@@ -61,7 +62,7 @@ def _deeds(before: dict[str, Any], after: dict[str, Any]) -> str:
 
 def _request(cluster: Cluster) -> dict[str, Any]:
     return {
-        "model": _get(cluster, f"{cluster.url}/v1/models")["data"][0]["id"],
+        "model": _get(cluster, f"{cluster.url}/v1/models", cluster.proxy_headers)["data"][0]["id"],
         "messages": [{"role": "user", "content": QUESTION}],
         "max_tokens": MAX_TOKENS,
     }
@@ -71,9 +72,9 @@ def _counters(cluster: Cluster) -> list[dict[str, Any]]:
     return [_get(cluster, f"{worker.url}/stats") for worker in cluster.workers]
 
 
-def _get(cluster: Cluster, url: str) -> Any:
+def _get(cluster: Cluster, url: str, headers: dict[str, str] | None = None) -> Any:
     try:
-        reply = cluster.http.get(url)
+        reply = cluster.http.get(url, headers=headers)
     except httpx.TransportError as error:
         raise StartupError(f"{url} did not answer: {error!r}") from error
     if not reply.is_success:
@@ -84,7 +85,7 @@ def _get(cluster: Cluster, url: str) -> Any:
 def _stream(cluster: Cluster, request: dict[str, Any]) -> Iterator[str]:
     url = f"{cluster.url}/v1/chat/completions"
     try:
-        with cluster.http.stream("POST", url, json=request) as reply:
+        with cluster.http.stream("POST", url, json=request, headers=cluster.proxy_headers) as reply:
             if not reply.is_success:
                 reply.read()
                 raise StartupError(f"the demo's request got {reply.status_code}: {reply.text}")

@@ -7,7 +7,9 @@ import subprocess
 
 import httpx
 import pytest
+import trustme
 
+from disagg_server.launcher.child import GRACE_SECONDS
 from tests.launcher.conftest import wait_until
 
 SIM = {"port": 0, "engine": "sim", "sim": {"decode_tokens_per_second": 5000}}
@@ -125,3 +127,18 @@ def test_a_port_in_use_starts_nothing(up):
         launcher = up(SIM, "--port", str(port))
         assert launcher.finish() == 1
     assert launcher.stderr.startswith(f"Error: the proxy cannot listen on localhost:{port}: ")
+
+
+def test_the_demo_works_behind_a_key_and_tls_and_stops_promptly(up, tmp_path):
+    pem = tmp_path / "server.pem"
+    trustme.CA().issue_cert("example.test").private_key_and_cert_chain_pem.write_to_path(pem)
+    launcher = up(SIM | {"proxy": {"api_keys": ["hush"], "tls_cert_file": str(pem)}}, "--demo")
+    url = launcher.ready().replace("http:", "https:")
+    assert f"Ready at {url}" in launcher.stdout
+    assert "hush" not in launcher.stdout + launcher.stderr
+    with httpx.Client(trust_env=False, verify=False) as idle:
+        assert idle.get(f"{url}/health").status_code == 200
+        assert idle.get(f"{url}/v1/models").status_code == 401
+        launcher.process.terminate()
+        launcher.process.wait(GRACE_SECONDS - 0.2)  # so nothing had to be killed
+    assert launcher.finish() == 0
