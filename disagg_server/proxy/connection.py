@@ -58,12 +58,16 @@ class GuardedProtocol(HttpToolsProtocol):
         self._output = _Output()
         self._active: RequestResponseCycle | None = None  # `cycle` may be a later, pipelined one
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # A pool may open a connection long before it needs it: that is idle, not slow.
+        self._idle_for(max(self.timeout_keep_alive, self._settings.receive_timeout))
+
     def data_received(self, data: bytes) -> None:
         state = self._input
         if state.ignored:
             return
         self._unset_keepalive_if_required()
-        state.last_read = len(data)
         state.head_bytes += len(data)
         try:
             self.parser.feed_data(data)
@@ -76,16 +80,16 @@ class GuardedProtocol(HttpToolsProtocol):
             if state.head_bytes > self._max_header_bytes:
                 self._refuse_headers()
             elif state.in_body and self.cycle.transport is self.transport:
-                stand_in = _LingeringTransport(self.transport, self._linger)
-                self.cycle.transport = cast(asyncio.Transport, stand_in)
+                self._linger_on_close()
 
     def on_headers_complete(self) -> None:
         state = self._input
-        if state.head_bytes + state.last_read > self._max_header_bytes:  # so it is worth counting
-            size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
-            if size > self._max_header_bytes:
-                self._refuse_headers()
-                raise _StopParsing
+        size = len(self.url)
+        for name, value in self.headers:
+            size += len(name) + len(value) + 4
+        if size > self._max_header_bytes:
+            self._refuse_headers()
+            raise _StopParsing
         if self._active is not None and len(self.pipeline) >= _MAX_PIPELINED:
             self._take_no_more()
             raise _StopParsing
@@ -106,9 +110,7 @@ class GuardedProtocol(HttpToolsProtocol):
             cycle.more_body = False
             cycle.message_event.set()
         elif self.timeout_keep_alive_task is None:  # it was answered early, and is idle from now
-            self.timeout_keep_alive_task = self.loop.call_later(
-                self.timeout_keep_alive, self.timeout_keep_alive_handler
-            )
+            self._idle_for(self.timeout_keep_alive)
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._active = cycle
@@ -156,6 +158,11 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def reader_moved(self, now: float) -> None:
         """The client is behind, but has read something since the last sweep."""
+
+    def _idle_for(self, seconds: float) -> None:
+        self.timeout_keep_alive_task = self.loop.call_later(
+            seconds, self.timeout_keep_alive_handler
+        )
 
     def _awaits_input(self) -> bool:
         if self._active is None:
@@ -213,6 +220,9 @@ class GuardedProtocol(HttpToolsProtocol):
         """Close after the requests that we have. HTTP has a client send the rest again."""
         self._input.ignored = True
         self.cycle.keep_alive = False
+        self._linger_on_close()
+
+    def _linger_on_close(self) -> None:
         stand_in = _LingeringTransport(self.transport, self._linger)
         self.cycle.transport = cast(asyncio.Transport, stand_in)
 
@@ -245,10 +255,9 @@ class GuardedProtocol(HttpToolsProtocol):
 
 
 class _Input:
-    __slots__ = ("body_bytes", "due", "head_bytes", "ignored", "in_body", "last_read", "lingering")
+    __slots__ = ("body_bytes", "due", "head_bytes", "ignored", "in_body", "lingering")
 
     def __init__(self) -> None:
-        self.last_read = 0
         self.head_bytes = 0  # read since the parser last got anywhere, so trailers count too
         self.body_bytes = 0  # since the last sweep
         self.in_body = False

@@ -1,6 +1,7 @@
 """The proxy as its users run it: a process of its own, started from the command line."""
 
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,14 @@ from tests.worker.process import wait_for
 @contextmanager
 def proxy(folder, context, generation, *flags, **settings):
     """Yields its URL once it is ready."""
+    with proxy_process(folder, context, generation, *flags, **settings) as (url, process, _):
+        yield url
+        process.send_signal(signal.SIGINT)  # SIGTERM would have it serve on for a while
+
+
+@contextmanager
+def proxy_process(folder, context, generation, *flags, **settings):
+    """Yields its URL, its process and a reader of its log. The block must tell it to stop."""
     folder = Path(tempfile.mkdtemp(prefix="proxy-", dir=folder))
     sections = {
         "context_servers": {"urls": [context]},
@@ -32,8 +41,7 @@ def proxy(folder, context, generation, *flags, **settings):
         url = "http://" + (folder / "address").read_text().strip()
         with httpx.Client(trust_env=False) as http:
             wait_for(lambda: http.get(url + "/health").status_code == 200, 30, read_log)
-        yield url
-        process.terminate()
+        yield url, process, read_log
         assert process.wait(10) == 0
         assert "Traceback" not in read_log(), read_log()
     finally:
