@@ -6,13 +6,14 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from disagg_server import __version__
 from disagg_server.core.errors import ApiError
 from disagg_server.core.request import CHAT, COMPLETIONS
 from disagg_server.proxy import openapi
-from disagg_server.proxy.api_keys import require_key
+from disagg_server.proxy.api_keys import OPEN_PATHS, require_key
 from disagg_server.proxy.cluster import Cluster
 from disagg_server.proxy.completions import Completions
 from disagg_server.proxy.gate import Gate, Handler, error_response
@@ -71,7 +72,7 @@ def _api(cluster: Cluster, gate: Gate, complete: Handler) -> FastAPI:
     add("GET", _MODELS, relay, "models", openapi.MODELS)
 
     @api.head("/health", include_in_schema=False)
-    @api.get("/health", openapi_extra=openapi.MAY_FAIL)
+    @api.get("/health", response_class=Response, openapi_extra=openapi.MAY_FAIL)
     async def health() -> Response:
         """200 while each role has enough healthy workers, and 503 once shutdown has begun."""
         if gate.draining:
@@ -80,7 +81,7 @@ def _api(cluster: Cluster, gate: Gate, complete: Handler) -> FastAPI:
         return Response()
 
     @api.head("/live", include_in_schema=False)
-    @api.get("/live")
+    @api.get("/live", response_class=Response)
     async def live() -> Response:
         """200 for as long as the process answers."""
         return Response()
@@ -99,16 +100,22 @@ def _api(cluster: Cluster, gate: Gate, complete: Handler) -> FastAPI:
         if path not in taken:
             add("GET", path, relay, "relay", openapi.RELAYED_GET)
             add("POST", path, relay, "relay", openapi.RELAYED_POST)
+    if cluster.config.proxy.api_keys:
+        openapi.require_bearer(api.openapi(), OPEN_PATHS)  # FastAPI keeps this dict
     return api
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        headers = tuple(
-            (name.encode(), text.encode()) for name, text in (error.headers or {}).items()
-        )
         message = f"{error.detail}: {request.method} {request.scope['path']}"
+        headers = ((b"allow", _methods(request).encode()),) if error.status_code == 405 else ()
         error = ApiError(error.status_code, message, headers=headers)
     elif not isinstance(error, ApiError):
         error = ApiError(500, "The proxy failed; its log has the cause.")
     return error_response(error)
+
+
+def _methods(request: Request) -> str:
+    """Starlette names only those of a path's first route."""
+    routes = [r for r in request.app.routes if r.matches(request.scope)[0] is not Match.NONE]
+    return ", ".join(sorted(method for route in routes for method in route.methods))

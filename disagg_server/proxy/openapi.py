@@ -1,9 +1,10 @@
 """What the OpenAPI page says of the routes whose requests FastAPI itself never parses."""
 
+from collections.abc import Iterable
 from typing import Any
 
 _SHARED = {
-    "model": {"type": "string"},
+    "model": {"type": ["string", "null"]},
     "max_tokens": {"type": ["integer", "null"], "minimum": 0},
     "n": {"type": ["integer", "null"], "minimum": 1},
     "temperature": {"type": ["number", "null"]},
@@ -61,6 +62,14 @@ def _operation(name: str, schema: dict[str, Any], example: Any) -> dict[str, Any
             **_ERRORS,
         },
     }
+
+
+def require_bearer(spec: dict[str, Any], open_paths: Iterable[str]) -> None:
+    schemes = spec.setdefault("components", {}).setdefault("securitySchemes", {})
+    schemes["api_key"] = {"type": "http", "scheme": "bearer"}
+    spec["security"] = [{"api_key": []}]
+    for path in open_paths:
+        spec["paths"][path]["get"]["security"] = []
 
 
 COMPLETION = _operation("prompt", {"anyOf": [_TEXT, _TOKENS, _PROMPTS]}, "The capital of France is")

@@ -62,7 +62,8 @@ class SideRoutes:
             async for piece in got.aiter_raw():
                 reply += piece
                 if len(reply) > limit:
-                    raise ApiError(502, f"The worker's reply is larger than {limit} bytes.")
+                    problem = "The worker's reply is larger than proxy.max_reply_bytes."
+                    raise ApiError(502, problem, code="reply_too_large")
         if got.status_code != 200:
             error = read_refusal(got.status_code, bytes(reply))
             self._cluster.hide_addresses(error)

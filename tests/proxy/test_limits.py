@@ -162,5 +162,7 @@ async def test_a_relayed_reply_is_limited_in_size_and_time(start):
 
     fleet = await start("vllm", proxy={"max_reply_bytes": 5000, "request_timeout": 0.5})
     fleet.p.script.extend([replies({"tokens": [1] * 5000}), trickles])
-    assert "5000" in Result(await fleet.proxy.http.post("/tokenize", json={})).refused(502)
+    assert "max_reply_bytes" in Result(await fleet.proxy.http.post("/tokenize", json={})).refused(
+        502
+    )
     Result(await fleet.proxy.http.post("/tokenize", json={})).refused(504)
