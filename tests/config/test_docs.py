@@ -15,6 +15,7 @@ from disagg_server.launcher.plan import DEFAULT_CONFIG
 
 ROOT = Path(__file__).parents[2]
 MANUAL = ROOT / "docs/configuration.md"
+PAGES_WITH_KEYS = [MANUAL, ROOT / "docs/guards.md", ROOT / "docs/faults.md"]
 
 
 def keys_of(model):
@@ -26,7 +27,8 @@ def keys_of(model):
 
 
 def test_the_manual_names_every_key():
-    named = set(re.findall(r"[`.](\w+)(?=[`.:])", MANUAL.read_text()))
+    text = "".join(page.read_text() for page in PAGES_WITH_KEYS)
+    named = set(re.findall(r"[`.](\w+)(?=[`.:])", text))
     keys = {key for model in (Settings, SectionKeys, RouterArgs) for key in keys_of(model)}
     assert (keys | set(get_args(RouterType))) - named == set()
 
