@@ -25,7 +25,9 @@ _CITY = {
     "required": ["city"],
     "additionalProperties": False,
 }
-_TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": _CITY}}]
+_TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": _CITY, "strict": True}}
+]
 _SAMPLED = {"temperature": 1.0, "seed": 7}
 # Makes a model that cannot reason write what a reasoning parser looks for.
 _THOUGHT = "Here is my thought process: (red|blue)\\. Here is my response: (yes|no)\\."

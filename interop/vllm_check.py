@@ -126,7 +126,7 @@ class Check:
         self.nothing_held("after a client left during prefill")
 
     def resuming(self) -> None:
-        """With a stop string it continues from text, and otherwise from vLLM's token ids."""
+        """With a stop string, vLLM's text lags behind its token ids and ends inside a word."""
         servers, same = self._servers, 0
         cases = [(kind, {}) for kind in _RESUMED]
         cases += [(kind, {"stop": "never"}) for kind in ("completion", "token prompt", "chat")]

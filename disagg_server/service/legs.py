@@ -23,7 +23,7 @@ from disagg_server.service.health.monitor import Monitor
 from disagg_server.service.job import Job
 from disagg_server.service.prompts import PromptReader
 from disagg_server.service.relay import Relay
-from disagg_server.service.resume.rules import ids_match_text, why_unsound
+from disagg_server.service.resume.rules import why_unsound
 from disagg_server.upstream.exchange import Receiver, Transport
 
 
@@ -118,7 +118,7 @@ class Legs:
 
 def _resumes_by_ids(job: Job) -> bool:
     request = job.request
-    return job.resumes_left > 0 and ids_match_text(request) and why_unsound(request) is None
+    return job.resumes_left > 0 and not request.echo and why_unsound(request) is None
 
 
 async def generated(job: Job, call: Call) -> Fields | Relay:

@@ -181,6 +181,29 @@ async def test_the_start_of_a_stop_string_is_generated_again(start):
     assert fleet.p.bodies[-1]["prompt"] == body["prompt"] + said[0] + said[1]
 
 
+@streams
+@pytest.mark.parametrize("after", [3, 10])
+@pytest.mark.parametrize("stop", ["never", "near"])
+@pytest.mark.parametrize("again", [None, 0, 2])
+async def test_vllm_holds_back_text_for_a_stop_string_but_not_its_ids(
+    start, body, after, stop, again
+):
+    def lagging(chunks):
+        choice = chunks[-1]["choices"][0]
+        holder, name = (choice["delta"], "content") if "delta" in choice else (choice, "text")
+        if name in holder:
+            holder[name], choice["finish_reason"] = holder[name][:2], None
+        return chunks
+
+    fleet = await start("vllm", max_retries=2)
+    if stop == "near":
+        stop = words(prompt_ids(body), after)[-1][1:] + "!"
+    dies(fleet.d, after, edit=lagging)
+    if again is not None and after < 10:
+        dies(fleet.d, again, edit=again and lagging)
+    assert_undisturbed(await fleet.post(body | {"stop": stop}), body)
+
+
 async def test_a_worker_that_says_something_else_there_ends_the_stream(start):
     async def differs(call):
         await fleet.generation[1].collect(call)

@@ -16,6 +16,10 @@ def tokenize(text):
     return ids
 
 
+def detokenize(ids):
+    return "".join(f" w{id - _FIRST_WORD}" if id >= _FIRST_WORD else chr(id) for id in ids)
+
+
 def prompt_ids(body):
     if "messages" not in body:
         prompt = body["prompt"]

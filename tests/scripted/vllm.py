@@ -2,7 +2,7 @@
 
 import uuid
 
-from tests.scripted.model import Answer, limit, prompt_ids, tokenize, words
+from tests.scripted.model import Answer, detokenize, limit, prompt_ids, tokenize, words
 from tests.scripted.server import Server
 
 MAX_MODEL_LEN = 2048
@@ -24,6 +24,8 @@ class Worker(Server):
         params = body.get("kv_transfer_params") or {}
         if call.path == "/tokenize":
             await call.reply({"tokens": tokenize(body["prompt"])})
+        elif call.path == "/detokenize":
+            await call.reply({"prompt": detokenize(body["tokens"])})
         elif body.get("stream_options") and not body.get("stream"):
             await call.reply(error("Stream options can only be defined when `stream=True`."), 400)
         elif problem := _engine_problem(body):

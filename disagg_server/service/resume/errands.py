@@ -26,9 +26,9 @@ class Errands:
         await self._run(job)
         return job.context_reply or kept.answer
 
-    async def tokenize(self, request: Request, path: str) -> Fields:
+    async def ask(self, path: str, fields: Fields) -> Fields:
         with self._legs.router.generation.lease(self._cut.query()) as worker:
-            call = self._legs.call(None, worker, Leg(path, request.fields))
+            call = self._legs.call(None, worker, Leg(path, fields))
             try:
                 return await call.reply()
             except LegFailed as failure:

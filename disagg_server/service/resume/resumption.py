@@ -14,10 +14,12 @@ from disagg_server.dialects.base import Dialect, InTurn
 from disagg_server.dialects.continuing import has_token_prompt, join_ids, longer_prompt
 from disagg_server.service.downstream import Sink
 from disagg_server.service.relay import Relay
-from disagg_server.service.resume.rules import ids_match_text, stop_strings
+from disagg_server.service.resume.rules import before_stop, has_stop
 from disagg_server.service.resume.splice import Splice
+from disagg_server.service.resume.transcript import Transcript
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+_MAX_REWOUND_TOKENS = 8
 _LIMITS = ("max_tokens", "max_completion_tokens")
 
 
@@ -27,7 +29,8 @@ class Workers(Protocol):
     def prefill(self, request: Request) -> Awaitable[Fields]:
         """The context worker's reply to a request for one token."""
 
-    def tokenize(self, request: Request, path: str) -> Awaitable[Fields]: ...
+    def ask(self, path: str, fields: Fields) -> Awaitable[Fields]:
+        """Any generation worker's reply, on a route that needs no engine."""
 
 
 class Resumption:
@@ -49,26 +52,27 @@ class Resumption:
     async def continuation(self, cut: Relay, workers: Workers) -> tuple[Request, Splice]:
         """With its sink. Raises `ApiError` where there is none."""
         said = cut.transcript()
-        repeat = self._splice.repeat if self._splice else ""
-        text = self._text + self._without_echo(said.text) + repeat
+        heard = self._text + self._without_echo(said.text)  # by the client
+        if self._splice is not None:
+            heard = heard.removesuffix(self._splice.owed) + self._splice.repeat
         self._reasoned |= said.reasoned
         self._finished |= cut.finishes > 0
         if said.text or said.reasoned:
             self._reasoning = said.reasoning
 
-        ids = said.ids if said.prompt_ids and ids_match_text(self._request) else None
-        if ids is not None and said.prompt_ids and (ids or self._splice):
-            self._text = text.removesuffix(repeat)
-            fields = self._with_ids(join_ids(said.prompt_ids, ids))
+        if usable := await self._usable_ids(said, workers):
+            self._text += usable[1]
+            fields = self._with_ids(join_ids(said.prompt_ids or b"", usable[0]))
         elif self._reasoned:
             raise _cannot("its reasoning cannot be put back without token ids")
         else:
-            self._text = text[: self._rewind(text)]
+            self._text = heard[: self._rewind(heard)]
             fields = await self._with_text(workers)
         self._fields = without(fields, "echo") if self._request.echo else fields
 
         splice = self._splice = Splice(self._sink, self._first_chunk, await self._usage(workers))
-        splice.repeat, splice.offset = text[len(self._text) :], len(self._text)
+        splice.offset = len(self._text)
+        splice.repeat, splice.owed = heard[splice.offset :], self._text[len(heard) :]
         splice.finished, splice.reasoning = self._finished, self._reasoning
         request = self._made_of(self._fields)
         if isinstance(self._dialect, InTurn):
@@ -112,15 +116,36 @@ class Resumption:
         It could not see a stop string that began in its prompt. And chat templates trim a
         message, so that it would say trailing white space twice.
         """
-        end = len(text)
-        for stop in stop_strings(self._request):
-            start = text.find(stop[:1], max(len(text) - len(stop) + 1, 0))
-            while 0 <= start < end and not stop.startswith(text[start:]):
-                start = text.find(stop[:1], start + 1)
-            end = min(end, start) if start >= 0 else end
+        end = before_stop(self._request, text)
         if self._request.chat and not self._dialect.continues_chat_by_ids:
             return len(text[:end].rstrip())
         return end
+
+    async def _usable_ids(self, said: Transcript, workers: Workers) -> tuple[list[int], str] | None:
+        """Those of the cut leg's token ids that can go into the prompt, and their text."""
+        ids = said.ids
+        if ids is None or not said.prompt_ids or self._request.echo or not (ids or self._splice):
+            return None
+        if not has_stop(self._request):
+            return ids, said.text
+        # The worker has held back its last characters, whether or not they began a stop string.
+        for count in range(len(ids), max(len(ids) - _MAX_REWOUND_TOKENS, -1), -1):
+            try:
+                reply = await workers.ask("/detokenize", self._model() | {"tokens": ids[:count]})
+            except ApiError:
+                return None
+            text = value(reply, "prompt")
+            if not isinstance(text, str):
+                return None
+            if said.text.startswith(" ") and not text.startswith(" ") and text:
+                text = " " + text  # SentencePiece drops it
+            agrees = text.startswith(said.text) or said.text.startswith(text)
+            if agrees and before_stop(self._request, text) == len(text) and text[-1:] != "\ufffd":
+                return ids[:count], text
+        return None
+
+    def _model(self) -> Fields:
+        return {name: raw for name, raw in self._request.fields.items() if name == "model"}
 
     async def _with_text(self, workers: Workers) -> Fields:
         request, dialect, text = self._request, self._dialect, self._text
@@ -147,12 +172,11 @@ class Resumption:
 
     async def _tokenize(self, text: str, workers: Workers) -> list[int]:
         original, dialect = self._request, self._dialect
-        fields = {name: original.fields[name] for name in ("model",) if name in original.fields}
-        fields.update(prompt=Raw(encode(text)), add_special_tokens=False)
+        fields = self._model() | {"prompt": Raw(encode(text)), "add_special_tokens": False}
+        if dialect.tokenize_path is not None:
+            return _known(value(await workers.ask(dialect.tokenize_path, fields), "tokens"))
         request = replace(original, path=COMPLETIONS, fields=fields, size=len(text), echo=False)
-        if dialect.tokenize_path is None:
-            return _known(dialect.prompt_ids(await workers.prefill(_one_token(request))))
-        return _known(value(await workers.tokenize(request, dialect.tokenize_path), "tokens"))
+        return _known(dialect.prompt_ids(await workers.prefill(_one_token(request))))
 
     async def _original(self, workers: Workers) -> Fields:
         """There is none yet if the prefill was skipped, or its reply was late."""

@@ -40,11 +40,22 @@ def why_unsound(request: Request) -> str | None:
     return None
 
 
-def stop_strings(request: Request) -> list[str]:
+def _stop_strings(request: Request) -> list[str]:
     stop = value(request.fields, "stop")
-    return [each for each in (stop if isinstance(stop, list) else [stop]) if isinstance(each, str)]
+    given = stop if isinstance(stop, list) else [stop]
+    return [each for each in given if each and isinstance(each, str)]
 
 
-def ids_match_text(request: Request) -> bool:
-    """A worker holds back text that may start a stop string, but not the ids of that text."""
-    return not request.echo and not any(stop_strings(request))
+def before_stop(request: Request, text: str) -> int:
+    """How much of `text` cannot be the start of a stop string."""
+    end = len(text)
+    for stop in _stop_strings(request):
+        start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+        while 0 <= start < end and not stop.startswith(text[start:]):
+            start = text.find(stop[0], start + 1)
+        end = min(end, start) if start >= 0 else end
+    return end
+
+
+def has_stop(request: Request) -> bool:
+    return bool(_stop_strings(request))

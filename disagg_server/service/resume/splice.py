@@ -17,6 +17,7 @@ class Splice:
     def __init__(self, sink: Sink, first_chunk: Fields, usage: Fields) -> None:
         """`usage` has the original prompt's counts."""
         self.repeat = ""  # what the client has, and the continuation will say again
+        self.owed = ""  # the other way round: what is in the new prompt, and the client lacks
         self.reasoning: bool | None = None  # whether its first output must be reasoning
         self.offset = 0  # characters of the answer that are in the new prompt
         self.spent: int | None = None  # set if those were all the tokens allowed
@@ -75,7 +76,10 @@ class Splice:
             delta.pop("role", None)
 
         if self.spent is not None:  # the leg runs only for its usage
-            choice["delta" if holder is delta else "text"] = {} if holder is delta else ""
+            if holder is delta:
+                choice["delta"] = {"content": self.owed} if self.owed else {}
+            else:
+                choice["text"] = self.owed
             choice.update(logprobs=None, finish_reason="length")
             choice.pop("token_ids", None)
             return ends and not self.finished
@@ -84,6 +88,9 @@ class Splice:
         other = holder is delta and any(item for key, item in delta.items() if key != name)
         if text or other:
             self._check_phase(any(holder.get(key) for key in _REASONING))
+        if self.owed and (text or ends):
+            holder[name] = text = self.owed + text
+            self.owed = ""
         if self.repeat and text:
             holder[name] = text = self._drop_repeat(text)
             if not text:
