@@ -4,6 +4,7 @@ import errno
 import os
 import socket
 import ssl
+import sys
 from pathlib import Path
 
 from disagg_server.core.errors import StartupError
@@ -11,7 +12,7 @@ from disagg_server.core.errors import StartupError
 BACKLOG = 4096
 
 
-def listen(host: str, port: int) -> list[socket.socket]:
+def listen(host: str, port: int, *, reuse_port: bool = False) -> list[socket.socket]:
     """Listen on every address of `host`, all on one port. Port 0 picks a free one."""
     sockets: list[socket.socket] = []
     try:
@@ -20,7 +21,10 @@ def listen(host: str, port: int) -> list[socket.socket]:
         for family, *_, address in sorted(set(found)):
             try:
                 bound = socket.create_server(
-                    (address[0], port, *address[2:]), family=family, backlog=BACKLOG
+                    (address[0], port, *address[2:]),
+                    family=family,
+                    backlog=BACKLOG,
+                    reuse_port=reuse_port,
                 )
             except OSError as error:
                 # `localhost` names ::1 even where IPv6 is switched off.
@@ -37,6 +41,18 @@ def listen(host: str, port: int) -> list[socket.socket]:
             f"cannot listen on {host}:{port}: {cause}. Choose another host or port."
         ) from error
     return sockets
+
+
+def listen_shared(host: str, port: int, count: int) -> list[list[socket.socket]]:
+    """Sockets for each of `count` processes, all on one port."""
+    sockets = listen(host, port)  # on its own first, or we could join another program's group
+    if sys.platform != "linux":
+        return [sockets] * count
+    # On one socket, whichever process wakes first takes most connections. Linux spreads these.
+    port = sockets[0].getsockname()[1]
+    for sock in sockets:
+        sock.close()
+    return [listen(host, port, reuse_port=True) for _ in range(count)]
 
 
 def server_tls(cert_file: Path, key_file: Path | None) -> ssl.SSLContext:

@@ -2,11 +2,15 @@
 
 import logging
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from disagg_server.cli.options import config_option, log_level_option, report_addr_option
 from disagg_server.telemetry.logs import configure_logging
+
+if TYPE_CHECKING:
+    from disagg_server.config.models import Config
 
 logger = logging.getLogger(__name__)
 
@@ -61,22 +65,23 @@ def disaggregated(
     from disagg_server.config.advice import no_effect
     from disagg_server.config.load import load_config, override
 
+    def read() -> "Config":
+        loaded = load_config(config_file)
+        for warning in loaded.warnings:
+            logger.warning(warning)
+        proxy = override(
+            loaded.config.proxy,
+            server_start_timeout=server_start_timeout,
+            request_timeout=request_timeout,
+            dialect=dialect,
+        )
+        return override(loaded.config, proxy=proxy, schedule_style=schedule_style)
+
     configure_logging(log_level)
-    loaded = load_config(config_file)
-    for warning in loaded.warnings:
-        logger.warning(warning)
-    if metadata_server_config_file:
-        logger.warning(no_effect("--metadata_server_config_file"))
+    config = read()
     if metrics_log_interval:
         logger.warning(no_effect("--metrics-log-interval"))
-    proxy = override(
-        loaded.config.proxy,
-        server_start_timeout=server_start_timeout,
-        request_timeout=request_timeout,
-        dialect=dialect,
-    )
-    config = override(loaded.config, proxy=proxy, schedule_style=schedule_style)
 
-    from disagg_server.proxy.server import run
+    from disagg_server.proxy.run import run
 
-    run(config, report_addr)
+    run(config, report_addr, read)

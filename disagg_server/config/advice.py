@@ -11,15 +11,15 @@ from disagg_server.config.spelling import near_miss
 
 # What TensorRT-LLM acts on and this version does not, with what happens in its place.
 NO_EFFECT = {
-    "disagg_cluster": "workers come only from urls",
-    "--metadata_server_config_file": "workers come only from urls",
     "otlp_config": "no traces are sent",
     "perf_metrics_max_requests": "the proxy keeps no timing records",
     "perf_metrics_output_dir": "the proxy keeps no timing records",
     "return_perf_metrics": "the proxy adds no timing headers",
     "--metrics-log-interval": "no counters are logged",
-    "num_workers": "one proxy process runs",
-    "disagg_coordinator_url": "one proxy process runs",
+    "disagg_coordinator_url": (
+        "nothing is sent there. The processes of num_workers share one coordinator of their own, "
+        "and separate proxies need none: set proxy.replicas"
+    ),
     "conversation_affinity_header_for_subagents": "the header does not steer routing",
     "subagent_affinity_scope": "the header does not steer routing",
     "ctx_strip_message_history": "context workers get every message",

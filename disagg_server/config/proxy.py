@@ -1,8 +1,9 @@
 """The `proxy:` block: the settings that TensorRT-LLM's config does not have."""
 
+from ipaddress import IPv4Network, IPv6Network
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, FilePath, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, FilePath, IPvAnyNetwork, model_validator
 
 from disagg_server.config.fields import (
     AnyCase,
@@ -68,6 +69,10 @@ class ProxySettings(Block):
     tls_key_file: FilePath | None = None
     shutdown_grace: Number = 5
     drain_timeout: Number = 20
+
+    admin_key: Annotated[Secret, AfterValidator(fits_header)] | None = None
+    store_networks: tuple[IPvAnyNetwork, ...] = (IPv4Network("127.0.0.0/8"), IPv6Network("::1/128"))
+    replicas: Size = 1
 
     @model_validator(mode="after")
     def _key_needs_certificate(self) -> Self:

@@ -39,7 +39,7 @@ def _run_proxy(log_level: str, address_file: str) -> None:
     # The config comes down the pipe, which keeps its secrets off the disk and out of `ps`.
     config = pickle.load(sys.stdin.buffer)
     _tie_to_launcher()
-    from disagg_server.proxy.server import run
+    from disagg_server.proxy.run import run
 
     configure_logging(log_level)
     try:

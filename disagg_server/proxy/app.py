@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
@@ -12,19 +13,23 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from disagg_server import __version__
 from disagg_server.core.errors import ApiError
 from disagg_server.core.request import CHAT, COMPLETIONS
+from disagg_server.discovery.sources import serves_store
 from disagg_server.proxy import openapi
-from disagg_server.proxy.api_keys import OPEN_PATHS, require_key
+from disagg_server.proxy.admin import ADMIN_PATHS, admin_routes
+from disagg_server.proxy.api_keys import OPEN_PATHS, Keys, require_key
 from disagg_server.proxy.cluster import Cluster
 from disagg_server.proxy.completions import Completions
 from disagg_server.proxy.gate import Gate, Handler, error_response
+from disagg_server.proxy.info import cluster_info
 from disagg_server.proxy.side_routes import SideRoutes
+from disagg_server.proxy.store_routes import STORE_PATHS, store_routes
 
 _MODELS = "/v1/models"
 
 
-def create_app(cluster: Cluster, gate: Gate) -> ASGIApp:
+def create_app(cluster: Cluster) -> ASGIApp:
     """The caller runs and closes `cluster`."""
-    complete = Completions(cluster).complete
+    gate, complete = cluster.gate, Completions(cluster).complete
     api = _api(cluster, gate, complete)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -34,8 +39,15 @@ def create_app(cluster: Cluster, gate: Gate) -> ASGIApp:
         else:
             await api(scope, receive, send)
 
-    keys = cluster.config.proxy.api_keys
-    return require_key(app, keys, gate.refusals) if keys else app
+    settings, unlocked = cluster.config.proxy, set(OPEN_PATHS)
+    if serves_store(cluster.config):
+        api.router.routes += store_routes(cluster).routes
+        unlocked |= STORE_PATHS
+    if settings.admin_key:
+        api.router.routes += admin_routes(cluster, Keys([settings.admin_key])).routes
+        unlocked |= ADMIN_PATHS  # they have a key of their own
+    keys = settings.api_keys
+    return require_key(app, Keys(keys), unlocked, gate.refusals) if keys else app
 
 
 class _Gated(Response):
@@ -56,7 +68,9 @@ def _api(cluster: Cluster, gate: Gate, complete: Handler) -> FastAPI:
         version=__version__,
         redoc_url=None,
         redirect_slashes=False,  # a redirect would echo the client's Host header
-        exception_handlers={ApiError: _on_error, HTTPException: _on_error, Exception: _on_error},
+        exception_handlers=dict.fromkeys(
+            (ApiError, HTTPException, RequestValidationError, Exception), _on_error
+        ),
     )
     relay = SideRoutes(cluster).relay
 
@@ -91,9 +105,9 @@ def _api(cluster: Cluster, gate: Gate, complete: Handler) -> FastAPI:
         return {"version": __version__}
 
     @api.get("/cluster_info", openapi_extra=openapi.MAY_FAIL)
-    async def cluster_info() -> dict[str, Any]:
+    async def describe_cluster() -> dict[str, Any]:
         """The workers, their load, the refusals, and whether the proxy is ready."""
-        return cluster.info() | gate.info()
+        return cluster_info(cluster, await cluster.hub.counts())
 
     taken = {route.path for route in api.routes if isinstance(route, APIRoute)}
     for path in dict.fromkeys(cluster.config.proxy.relay_paths):
@@ -110,6 +124,9 @@ async def _on_error(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
         headers = ((b"allow", _methods(request).encode()),) if error.status_code == 405 else ()
         error = ApiError(error.status_code, message, headers=headers)
+    elif isinstance(error, RequestValidationError):
+        name, problem = error.errors()[0]["loc"][-1], error.errors()[0]["msg"]
+        error = ApiError(400, f"`{name}`: {problem}.", param=str(name))
     elif not isinstance(error, ApiError):
         error = ApiError(500, "The proxy failed; its log has the cause.")
     return error_response(error)

@@ -1,254 +1,189 @@
-"""One proxy's parts, wired together from its config: pools, transport, dialect and service."""
+"""One serving process's parts, wired together from its config: pools, health and service."""
 
 import asyncio
 import logging
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any
-
-import httpx
+from time import monotonic
 
 from disagg_server.config.models import Config, MinimalInstances
-from disagg_server.core.errors import ApiError, StartupError
-from disagg_server.dialects.base import Dialect
-from disagg_server.dialects.choose import fleet_dialect, make_dialect
-from disagg_server.events.follow import follow
-from disagg_server.proxy.cache_feeds import event_targets, give_tokenizer, tokenizer_name
-from disagg_server.proxy.probes import Description, NotReady, server_info
-from disagg_server.proxy.startup import wait_for_workers
-from disagg_server.routing.pool import Pool
+from disagg_server.coordinator.messages import CacheNews, FeedNews, Fleet, News, Refresh
+from disagg_server.core.address import Address
+from disagg_server.core.errors import ApiError
+from disagg_server.dialects.choose import make_dialect
+from disagg_server.proxy.gate import Gate
+from disagg_server.proxy.hub import Alone, Counts, Hub
+from disagg_server.proxy.members import Members
+from disagg_server.proxy.tokenizing import give_tokenizer
 from disagg_server.routing.router import INDEXED, Router, block_tokens, make_pool
-from disagg_server.routing.worker import Role, Worker
+from disagg_server.routing.worker import Worker
 from disagg_server.service.background import Background
 from disagg_server.service.clock import LoopClock
 from disagg_server.service.health.monitor import Monitor
+from disagg_server.service.health.vitals import Verdict, Vitals
 from disagg_server.service.legs import Legs
 from disagg_server.service.prompts import PromptReader
 from disagg_server.service.redact import hide_addresses
 from disagg_server.service.service import Service
-from disagg_server.upstream.exchange import IDLE_SECONDS, Transport
-from disagg_server.upstream.fast import FastTransport
-from disagg_server.upstream.plain import HttpxTransport
-from disagg_server.upstream.tls import worker_tls
+from disagg_server.upstream.clients import WorkerClients
 
 log = logging.getLogger(__name__)
 
-_REFRESH_SECONDS = 5.0
 _RELEASE_GRACE_SECONDS = 2.0
-# A tokenizer that takes longer, as a download may, joins in when it is ready.
-_TOKENIZER_WAIT_SECONDS = 3.0
-_SGLANG_MODES = {"context": "prefill", "generation": "decode"}
 
 
 class Cluster:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, gate: Gate, hub: Hub | None = None) -> None:
+        """Without a `hub` it is the proxy's only process."""
         self.config = config
+        self.gate = gate
         clock = LoopClock()
-        self.context = _pool(config, "context", clock)
-        self.generation = _pool(config, "generation", clock)
+        self.context = make_pool(config, "context", (), clock)
+        self.generation = make_pool(config, "generation", (), clock)
         self.router = Router(config, self.context, self.generation, clock)
-        self.workers = [*self.context.workers, *self.generation.workers]
-        self.dialect: Dialect | None = None
         routers = {config.context.router.type, config.generation.router.type}
         self.by_conversation = "conversation" in routers
         self.prompts = None if routers.isdisjoint(INDEXED) else PromptReader(block_tokens(config))
-        self._events = event_targets(config, self.router)
-
-        settings = config.proxy
-        tls = worker_tls(settings.worker_ca_file, needed=any(w.address.tls for w in self.workers))
-        key = settings.worker_api_key
-        self._key = key.get_secret_value() if key else None
-        headers = ((b"authorization", f"Bearer {self._key}".encode()),) if self._key else ()
-        # For everything off the request path. Workers are never reached through an HTTP_PROXY.
-        self.http = httpx.AsyncClient(
-            verify=tls,
-            headers=headers,
-            trust_env=False,
-            timeout=httpx.Timeout(settings.request_timeout, connect=settings.connect_timeout),
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=IDLE_SECONDS),
+        self.clients = WorkerClients(config.proxy)
+        self.hub: Hub = hub or Alone(config, self.clients, self.hear, self.counts)
+        self.fleet = Fleet()
+        self.feeds: dict[str, FeedNews] = {}
+        self.not_ready: str | None = "some workers are still starting"
+        self.least = (
+            config.disagg_cluster.minimal_instances if config.disagg_cluster else MinimalInstances()
         )
-        kind = FastTransport if settings.transport == "fast" else HttpxTransport
-        self._transport: Transport = kind(tls, headers, settings.max_reply_bytes)
-        self._background = Background()
+        # These need the dialect.
+        self.health: Monitor | None = None
+        self.members: Members | None = None
         self._service: Service | None = None
-        self._health: Monitor | None = None
-        self._not_ready: str | None = "some workers are still starting"
+        self._background = Background()
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [*self.context.workers, *self.generation.workers]
 
     def service(self) -> Service:
-        """Raises a 503 until every worker has been healthy, and then while a role has too few."""
-        if self._not_ready or self._service is None:
+        """Raises a 503 until the first workers have been met, and while a role has too few."""
+        if self.not_ready or self._service is None:
             raise ApiError(
                 503,
-                f"The cluster is not ready: {self._not_ready}.",
+                f"The cluster is not ready: {self.not_ready}.",
                 code="not_ready",
                 headers=((b"retry-after", b"1"),),
             )
         return self._service
 
     def hide_addresses(self, error: ApiError) -> None:
-        hosts = {worker.address.host for worker in self.workers}
-        error.message = hide_addresses(error.message, hosts.__contains__, self._key)
+        hosts = self.members.hosts if self.members else set()
+        error.message = hide_addresses(error.message, hosts.__contains__, self.clients.key)
 
     async def run(self) -> None:
-        """Become ready, or raise `StartupError`. Then keep what we know of workers current."""
-        tasks: list[asyncio.Task[None]] = []
+        """Runs until cancelled, or raises `StartupError`."""
+        tokenizer = asyncio.create_task(give_tokenizer(self.prompts, self.config))
         try:
-            if self.prompts is not None and (name := tokenizer_name(self.config)):
-                tasks.append(asyncio.create_task(give_tokenizer(self.prompts, name)))
-            dialect = await self._meet_workers()
-            if tasks:
-                await asyncio.wait(tasks, timeout=_TOKENIZER_WAIT_SECONDS)
-            for url, target in self._events.items():
-                tasks.append(
-                    asyncio.create_task(
-                        follow(dialect.name, url, self.http, self._transport, target)
-                    )
-                )
-            if dialect.needs_server_info:
-                tasks.append(asyncio.create_task(self._refresh_forever()))
-            self._become_ready(dialect)
-            await asyncio.gather(*tasks)
+            await self.hub.run(tokenizer)
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            tokenizer.cancel()
 
-    async def _meet_workers(self) -> Dialect:
-        config = self.config
-        if config.gen_only:
-            log.warning(
-                "TRTLLM_DISAGG_BENCHMARK_GEN_ONLY=1: NO PROMPT IS PREFILLED, SO EVERY ANSWER IS "
-                "NONSENSE. Use this only to benchmark generation workers."
-            )
-        urls = [worker.address.url for worker in self.workers]
-        found = await wait_for_workers(self.http, urls, config.proxy.server_start_timeout)
-        for worker in self.workers:
-            worker.server_info = found[worker.address.url].server_info
-            worker.model = min(found[worker.address.url].base_models, default=None)
-            _check_role(worker)
+    async def close(self) -> None:
+        await self._background.close(_RELEASE_GRACE_SECONDS)
+        if self.health is not None and self.members is not None:
+            self.members.close()
+            await self.health.close()
+        await self.clients.close()
         if self.prompts is not None:
-            self.prompts.base_models = {name for one in found.values() for name in one.base_models}
-        return make_dialect(self._dialect_name(found), config)
+            self.prompts.close()
 
-    def _become_ready(self, dialect: Dialect) -> None:
-        config, self.dialect = self.config, dialect
-        health = self._health = Monitor(
-            config.proxy,
-            self._transport,
-            dialect,
-            changed=lambda _: self._judge_readiness(),
-            returning=self._refresh,
-        )
-        for worker in self.workers:
-            health.add(worker, self.router.pool(worker.role))
+    def counts(self) -> Counts:
+        """This process's own."""
+        service, admission = self._service, self.gate.admission
+        totals = {
+            "retries": dict(service.retries.counts) if service else {},
+            "resumed_streams": service.resumed if service else 0,
+            "unsplit_requests": dict(service.unsplit) if service else {},
+            "skipped_prefills": dict(self.router.skipped),
+            "refusals": dict(self.gate.refusals.counts),
+        }
+        now = {
+            "processes": 1,
+            "in_flight": {
+                pool.role: {w.address.url: w.in_flight - w.mirrored for w in pool.workers}
+                for pool in (self.context, self.generation)
+            },
+            "queued_prefills": self.context.queued,
+            "admitted_requests": admission.in_flight,
+            "queued_requests": admission.queued,
+            "buffered_bytes": self.gate.bodies.buffered,
+        }
+        return {"totals": totals, "now": now}
+
+    # What the hub tells us.
+
+    def hear(self, news: News) -> None:
+        if isinstance(news, CacheNews):
+            if self.members is not None:
+                self.members.apply(news)
+        elif isinstance(news, FeedNews):
+            self.feeds[news.url] = news
+        else:
+            self._take_fleet(news)
+
+    def adopt(self, verdict: Verdict) -> None:
+        if self.health is not None and (vitals := self.health.vitals.get(verdict.address)):
+            vitals.adopt(verdict, monotonic())
+            self._judge_readiness()
+
+    # What the health monitor asks of us.
+
+    def owns(self, address: Address) -> bool:
+        return self.hub.owns(address)
+
+    def changed(self, vitals: Vitals) -> None:
+        self._judge_readiness()
+        self.hub.announce(vitals.verdict)
+
+    async def answers_others(self, address: Address) -> bool:
+        return await self.hub.answers_others(address)
+
+    async def returning(self, address: Address) -> None:
+        await self.hub.execute(Refresh(address.url))
+
+    def _take_fleet(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+        urls = {listing.url for listing in fleet.listings}
+        self.feeds = {url: state for url, state in self.feeds.items() if url in urls}
+        if self.prompts is not None:
+            self.prompts.base_models = fleet.base_models
+        if fleet.dialect is not None:
+            (self.members or self._start_service(fleet.dialect)).update(fleet.listings)
+            self._judge_readiness()
+
+    def _start_service(self, dialect_name: str) -> Members:
+        config, transport = self.config, self.clients.transport
+        dialect = make_dialect(dialect_name, config)
+        self.health = Monitor(config.proxy, transport, dialect, self)
         legs = Legs(
             self.router,
             self.prompts,
             dialect,
-            self._transport,
+            transport,
             config.proxy,
             self._background,
-            health,
+            self.health,
             self.hide_addresses,
         )
         self._service = Service(legs, config.max_retries)
-        self._judge_readiness()
-        log.info(
-            "Ready, with %d context and %d generation workers",
-            len(self.context.workers),
-            len(self.generation.workers),
-        )
+        self.members = Members(self.router, self.health)
+        return self.members
 
     def _judge_readiness(self) -> None:
-        cluster, self._not_ready = self.config.disagg_cluster, None
-        least = cluster.minimal_instances if cluster else MinimalInstances()
-        needs = [(self.generation, least.generation_servers)]
+        was_ready, self.not_ready = not self.not_ready, None
+        needs = [(self.generation, self.least.generation_servers)]
         if not self.config.gen_only:
-            needs.append((self.context, least.context_servers))
+            needs.append((self.context, self.least.context_servers))
         for pool, needed in needs:
             if (count := len(pool.usable)) < needed:
-                self._not_ready = f"{count} {pool.role} workers are healthy, and it needs {needed}"
-
-    async def close(self) -> None:
-        await self._background.close(_RELEASE_GRACE_SECONDS)
-        if self._health is not None:
-            await self._health.close()
-        await self._transport.close()
-        await self.http.aclose()
-        if self.prompts is not None:
-            self.prompts.close()
-
-    def info(self) -> dict[str, Any]:
-        pools = (self.context, self.generation)
-        return {
-            "is_ready": not self._not_ready,
-            "server_lists": {
-                pool.role: [worker.address.authority.decode() for worker in pool.workers]
-                for pool in pools
-            },
-            "dialect": self.dialect and self.dialect.name,
-            "in_flight": {
-                pool.role: {worker.address.url: worker.in_flight for worker in pool.workers}
-                for pool in pools
-            },
-            "ejected": {
-                address.url: vitals.down
-                for address, vitals in (self._health.vitals if self._health else {}).items()
-                if vitals.down
-            },
-            "retries": dict(self._service.retries.counts) if self._service else {},
-            "resumed_streams": self._service.resumed if self._service else 0,
-            "unsplit_requests": dict(self._service.unsplit) if self._service else {},
-            "skipped_prefills": dict(self.router.skipped),
-            "indexed_blocks": {pool.role: len(pool.index or ()) for pool in pools},
-            "queued_prefills": self.context.queued,
-            "kv_events": {
-                url: {"live": target.live, "gaps": target.gaps}
-                for url, target in self._events.items()
-            },
-        }
-
-    def _dialect_name(self, found: Mapping[str, Description]) -> str:
-        chosen = self.config.proxy.dialect
-        seen = fleet_dialect({url: description.dialect for url, description in found.items()})
-        if chosen == "auto":
-            why = "told from what the workers answer" if seen else "the workers name no engine"
-            log.info("Dialect: %s (%s)", seen or "trtllm", why)
-            return seen or "trtllm"
-        log.info("Dialect: %s (as configured)", chosen)
-        if seen not in (None, chosen):
-            log.warning("The dialect is set to %s, but the workers answer like %s", chosen, seen)
-        return chosen
-
-    async def _refresh_forever(self) -> None:
-        while True:
-            await asyncio.sleep(_REFRESH_SECONDS)
-            await asyncio.gather(*map(self._refresh, self.context.workers))
-
-    async def _refresh(self, worker: Worker) -> None:
-        """A worker that restarts may be reached at a new endpoint."""
-        with suppress(NotReady):
-            found = await server_info(self.http, worker.address.url)
-            worker.server_info = found or worker.server_info
-
-
-def _pool(config: Config, role: Role, clock: LoopClock) -> Pool:
-    if role == "context" and config.gen_only:
-        return make_pool(config, role, (), clock)
-    urls = getattr(config, role).urls
-    if not urls:
-        raise StartupError(
-            f"{role}_servers has no urls. List its workers there, or let `disagg-server up` "
-            "start them on this machine."
-        )
-    return make_pool(config, role, urls, clock)
-
-
-def _check_role(worker: Worker) -> None:
-    """An SGLang worker in the wrong role would leave every request waiting for its partner."""
-    mode, wanted = worker.server_info.get("disaggregation_mode"), _SGLANG_MODES[worker.role]
-    if mode is not None and mode != wanted:
-        raise StartupError(
-            f"{worker.address.url} is listed under {worker.role}_servers, but runs with "
-            f"--disaggregation-mode {mode}. Start it with --disaggregation-mode {wanted}."
-        )
+                self.not_ready = f"{count} {pool.role} workers are healthy, and it needs {needed}"
+        if self.not_ready and was_ready:
+            log.warning("Not ready: %s", self.not_ready)
+        elif not self.not_ready and not was_ready:
+            counts = len(self.context.usable), len(self.generation.usable)
+            log.info("Ready, with %d context and %d generation workers", *counts)

@@ -95,12 +95,3 @@ class Gate:
             self._ended = True
             for task in self._tasks:
                 task.cancel()
-
-    def info(self) -> dict[str, Any]:
-        return {
-            "draining": self.draining,
-            "admitted_requests": self.admission.in_flight,
-            "queued_requests": self.admission.queued,
-            "buffered_bytes": self.bodies.buffered,
-            "refusals": dict(self.refusals.counts),
-        }

@@ -3,25 +3,22 @@
 import asyncio
 import contextlib
 import logging
-import signal
 import socket
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from time import monotonic
 from typing import cast
 
 import uvicorn
-import uvloop
 
 from disagg_server.config.models import Config
-from disagg_server.listener import BACKLOG, host_port, listen, report_address, server_tls
+from disagg_server.listener import BACKLOG, server_tls
 from disagg_server.proxy.app import create_app
 from disagg_server.proxy.cluster import Cluster
 from disagg_server.proxy.connection import GuardedProtocol
 from disagg_server.proxy.gate import Gate
+from disagg_server.proxy.hub import Hub
 from disagg_server.proxy.protocol import DirectProtocol
-from disagg_server.proxy.tuning import tune_process
 
 log = logging.getLogger(__name__)
 
@@ -31,16 +28,16 @@ _LAST_EVENT_SECONDS = 1.0  # for clients to read the error that ends their reque
 class ProxyServer(uvicorn.Server):
     """Serves until `drain` or `stop`. `direct=False` takes the plain ASGI path."""
 
-    def __init__(self, config: Config, *, direct: bool = True) -> None:
+    def __init__(self, config: Config, *, direct: bool = True, hub: Hub | None = None) -> None:
         self._settings = settings = config.proxy
         self._protocol = DirectProtocol if direct else GuardedProtocol
         cert_file = settings.tls_cert_file
         self.tls = server_tls(cert_file, settings.tls_key_file) if cert_file else None
-        self.cluster = Cluster(config)
         self.gate = Gate(settings)
+        self.cluster = Cluster(config, self.gate, hub)
         super().__init__(
             uvicorn.Config(
-                create_app(self.cluster, self.gate),
+                create_app(self.cluster),
                 http="httptools",
                 ws="none",
                 lifespan="off",
@@ -97,7 +94,7 @@ class ProxyServer(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are `run`'s business: uvicorn would raise them again, and skip our clean-up."""
+        """Signals are left to `run.py`: uvicorn would raise them again, and skip our clean-up."""
         yield
 
     def drain(self) -> None:
@@ -164,20 +161,3 @@ class ProxyServer(uvicorn.Server):
     def _stop_on_failure(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and task.exception():
             self.should_exit = True
-
-
-def run(config: Config, report_addr: Path | None = None) -> None:
-    server = ProxyServer(config)
-    sockets = listen(config.hostname, config.port)
-
-    async def main() -> None:
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, server.drain)
-        loop.add_signal_handler(signal.SIGINT, server.stop)
-        if report_addr is not None:
-            report_address(report_addr, sockets[0])
-        log.info("Listening on %s://%s", "https" if server.tls else "http", host_port(sockets[0]))
-        await server.serve(sockets)
-
-    tune_process()
-    uvloop.run(main())

@@ -58,7 +58,9 @@ class SideRoutes:
         headers = {b"accept-encoding": b"identity"}  # or a small reply could unpack to any size
         if content is not None:
             headers[b"content-type"] = JSON
-        async with self._cluster.http.stream(method, url, content=content, headers=headers) as got:
+        async with self._cluster.clients.http.stream(
+            method, url, content=content, headers=headers
+        ) as got:
             async for piece in got.aiter_raw():
                 reply += piece
                 if len(reply) > limit:

@@ -79,12 +79,15 @@ class _Line:
 
 
 class Backlog:
-    def __init__(self, workers: Sequence[Worker]) -> None:
+    def __init__(self) -> None:
         self.speed = PrefillSpeed()
         self.lanes: int | None = None
         self.horizon = _MIN_HORIZON
-        self._lines = {worker: _Line() for worker in workers}
+        self._lines: dict[Worker, _Line] = {}
         self._probe_every = self._until_probe = _FIRST_PROBE
+
+    def set_workers(self, workers: Sequence[Worker]) -> None:
+        self._lines = {worker: self._lines.get(worker) or _Line() for worker in workers}
 
     def waits(self, workers: Sequence[Worker], now: float) -> list[float]:
         """For each, the seconds until it could start a prompt. Up to `horizon`, it has room."""
@@ -151,7 +154,8 @@ class Backlog:
         if lease.finished:
             line.patience = STALL_SECONDS
             line.expect_reply(now)
-            if not stuck:  # passing a stuck prompt is no sign of another lane
+            # Passing a stuck prompt is no sign of another lane, and a mirror's times are not exact.
+            if not stuck and not lease.query.mirrored:
                 self._learn(lease, sent.ahead, busy_until - sent.at, now - sent.at)
 
     def _learn(self, lease: Lease, ahead: int, behind: float, seconds: float) -> None:

@@ -53,6 +53,9 @@ class CacheView:
     def __len__(self) -> int:
         return len(self._routed) + self._announced_blocks
 
+    def resize(self, max_blocks: int) -> None:
+        self._max_blocks = self._routed.max_blocks = self._recent.max_blocks = max_blocks
+
     def retire(self) -> Iterator[int]:
         """Empty the view, and give its keys. Leases that still refer to it then change nothing."""
         keys = join(self._routed.drain(), _drain(self._announced))

@@ -19,18 +19,31 @@ _PURGE_STEP = 2048
 class PrefixIndex:
     def __init__(self, workers: Sequence[Worker], block_tokens: int, max_blocks: int) -> None:
         self._block_tokens = block_tokens
-        self._worker_blocks = min(max_blocks // max(len(workers), 1), _MAX_WORKER_BLOCKS)
+        self._max_blocks = max_blocks
+        self._worker_blocks = 0
         self._holders = Holders()
         self._views: dict[Worker, CacheView] = {}
         # These outlive a clear: events for the prompts in flight are still to come.
-        self._recent = {w: RecentPrompts(self._worker_blocks, block_tokens) for w in workers}
+        self._recent: dict[Worker, RecentPrompts] = {}
         self._workers: dict[int, Worker] = {}  # by the length of each one's bit
         self._live_bits = 0
         # Clearing a worker gives it a new bit at once. The old bit is purged a step at a time.
         self._retired: deque[tuple[int, Iterator[int]]] = deque()
         self._retired_bits = 0
+        self.set_workers(workers)
+
+    def set_workers(self, workers: Sequence[Worker]) -> None:
+        """They share the index equally. A view that has too much sheds it as it is used."""
+        share = min(self._max_blocks // max(len(workers), 1), _MAX_WORKER_BLOCKS)
+        self._worker_blocks = share
+        for worker in self._views.keys() - set(workers):
+            self._retire(self._views.pop(worker))
+            del self._recent[worker]
         for worker in workers:
-            self._new_view(worker)
+            if worker not in self._views:
+                self._recent[worker] = RecentPrompts(share, self._block_tokens)
+                self._new_view(worker)
+            self._views[worker].resize(share)
 
     def __len__(self) -> int:
         """Blocks, each counted once for every worker that holds it."""
@@ -60,12 +73,15 @@ class PrefixIndex:
             self.clear(worker)
 
     def clear(self, worker: Worker) -> None:
-        view = self.view(worker)
-        if len(view):
-            self._live_bits &= ~view.bit
-            self._retired_bits |= view.bit
-            self._retired.append((view.bit, view.retire()))
+        """It may have been left out since."""
+        if worker in self._views and len(view := self.view(worker)):
+            self._retire(view)
             self._new_view(worker)
+
+    def _retire(self, view: CacheView) -> None:
+        self._live_bits &= ~view.bit
+        self._retired_bits |= view.bit
+        self._retired.append((view.bit, view.retire()))
 
     def _new_view(self, worker: Worker) -> None:
         taken = self._live_bits | self._retired_bits

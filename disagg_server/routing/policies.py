@@ -78,15 +78,19 @@ class Conversation:
     def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
         if query.conversation is None:
             return self._balance.pick(query, self._holding(query, candidates) or candidates)
-        # Hashed, because a client decides how long an id is.
-        session = xxh3_64_intdigest(query.conversation.encode(errors="replace"))
-        worker = self._sessions.pop(session, None)
+        worker = self._sessions.get(_session(query.conversation))
         if worker is None or worker not in candidates:
             worker = self._balance.pick(query, candidates)
-        self._sessions[session] = worker
-        if len(self._sessions) > self._max_sessions:
-            self._sessions.popitem(last=False)
+        self.pin(query, worker)
         return worker
+
+    def pin(self, query: Query, worker: Worker) -> None:
+        if query.conversation is not None:
+            session = _session(query.conversation)
+            self._sessions[session] = worker
+            self._sessions.move_to_end(session)
+            if len(self._sessions) > self._max_sessions:
+                self._sessions.popitem(last=False)
 
     def _holding(self, query: Query, candidates: Sequence[Worker]) -> list[Worker]:
         hit = query.hits().get
@@ -95,3 +99,8 @@ class Conversation:
         if best <= self._skip or best - self._skip < self._threshold * (query.tokens - self._skip):
             return []
         return [worker for worker in candidates if hit(worker) == best]
+
+
+def _session(conversation: str) -> int:
+    """Hashed, because a client decides how long an id is."""
+    return xxh3_64_intdigest(conversation.encode(errors="replace"))

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
+from typing import Protocol
 
 from disagg_server.core.address import Address
 from disagg_server.core.errors import ApiError
 from disagg_server.routing.cache_view import CacheView, Claim
 from disagg_server.routing.index import PrefixIndex
-from disagg_server.routing.policies import Policy
+from disagg_server.routing.policies import Conversation, Policy
 from disagg_server.routing.query import Query
 from disagg_server.routing.worker import Role, Worker
 
@@ -61,6 +62,14 @@ class Lease:
         self.release()
 
 
+class Journal(Protocol):
+    """Hears of a pool's own leases, for the other processes to mirror."""
+
+    def opened(self, lease: Lease) -> None: ...
+
+    def closed(self, lease: Lease) -> None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class PoolOptions:
     index: PrefixIndex | None = None
@@ -77,13 +86,25 @@ class Pool:
         options: PoolOptions | None = None,
     ) -> None:
         self.role = role
-        self.workers = workers
-        self.usable = list(workers)  # those that are not ejected
+        self.workers: Sequence[Worker] = ()
+        self.usable: Sequence[Worker] = ()  # those that are neither ejected nor draining
+        self.journal: Journal | None = None
         self.options = options or PoolOptions()
         self.index = self.options.index
-        self._addresses = {worker.address for worker in workers}  # of the usable
+        self._addresses: Set[Address] = frozenset()  # of the usable
+        self._ejected: set[Worker] = set()
         self._rations: dict[Worker, int] = {}  # the most requests for each worker on probation
         self._policy = policy
+        self.set_workers(workers)
+
+    def set_workers(self, workers: Sequence[Worker]) -> None:
+        """One may be left out only once it has nothing in flight."""
+        self.workers = list(workers)
+        self._ejected.intersection_update(workers)
+        self._rations = {w: self._rations[w] for w in workers if w in self._rations}
+        if self.index is not None:
+            self.index.set_workers(workers)
+        self._usable_changed()
 
     @property
     def holds(self) -> bool:
@@ -107,6 +128,17 @@ class Pool:
         grant(self.lease(query))
         return None
 
+    def mirror(self, worker: Worker, query: Query) -> Lease:
+        """Another process has picked this worker. Learn all that we would have from our own."""
+        query.mirrored = True
+        if isinstance(self._policy, Conversation):
+            self._policy.pin(query, worker)
+        self.match(query)
+        return self.charge(worker, query)
+
+    def can_use(self, worker: Worker) -> bool:
+        return not worker.draining and worker not in self._ejected
+
     def has_other_than(self, failed: Set[Address]) -> bool:
         return not self._addresses <= failed
 
@@ -115,13 +147,13 @@ class Pool:
             raise no_worker(self.role)
 
     def eject(self, worker: Worker) -> None:
-        self._addresses.discard(worker.address)
+        self._ejected.add(worker)
         self._rations.pop(worker, None)
         self.forget(worker)
         self._usable_changed()
 
     def admit(self, worker: Worker) -> None:
-        self._addresses.add(worker.address)
+        self._ejected.discard(worker)
         self._usable_changed()
 
     def ration(self, worker: Worker, requests: int | None) -> None:
@@ -132,7 +164,8 @@ class Pool:
             self._rations[worker] = requests
 
     def _usable_changed(self) -> None:
-        self.usable = [worker for worker in self.workers if worker.address in self._addresses]
+        self.usable = list(filter(self.can_use, self.workers))
+        self._addresses = {worker.address for worker in self.usable}
 
     def forget(self, worker: Worker) -> None:
         """Its connection failed, so it may come back with an empty cache."""
@@ -165,6 +198,10 @@ class Pool:
         lease = Lease(self, worker, query)
         worker.in_flight += 1
         worker.bytes_in_flight += query.size
+        if query.mirrored:
+            worker.mirrored += 1
+        elif self.journal is not None:
+            self.journal.opened(lease)
         if self.index is not None and query.prompt is not None:
             view = self.index.view(worker)
             view.expect(query.prompt)
@@ -178,6 +215,10 @@ class Pool:
         worker, prompt = lease.worker, lease.query.prompt
         worker.in_flight -= 1
         worker.bytes_in_flight -= lease.query.size
+        if lease.query.mirrored:
+            worker.mirrored -= 1
+        elif self.journal is not None:
+            self.journal.closed(lease)
         if self.index is None or prompt is None or not self.options.track_routed:
             return
         if lease.claim is not None:

@@ -70,17 +70,21 @@ class PrefillPool(Pool):
     def __init__(
         self, workers: Sequence[Worker], options: PoolOptions, clock: Clock, *, hold: bool = True
     ) -> None:
-        self.backlog = Backlog(workers)
+        self.backlog = Backlog()
         self._rule = EarliestPrefill(self.backlog, clock)
-        super().__init__("context", workers, self._rule, options)
         self._clock = clock
         self._hold = hold
         self._queue: list[_Waiter] = []
         self._charges = 0
         self._timer: Timer | None = None
         self._dispatching = False
+        super().__init__("context", workers, self._rule, options)
+
+    def set_workers(self, workers: Sequence[Worker]) -> None:
+        self.backlog.set_workers(workers)
         lookahead = _MAX_COMPARISONS // max(len(workers), 1)
         self._lookahead = min(max(lookahead, _MIN_LOOKAHEAD), _MAX_LOOKAHEAD)
+        super().set_workers(workers)
 
     @property
     def holds(self) -> bool:

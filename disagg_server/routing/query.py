@@ -15,6 +15,7 @@ class Query:
     conversation: str | None = None
     failed: Set[Address] = frozenset()  # workers that have failed this request
     other_leg: Address | None = None
+    mirrored: bool = False  # another process of this proxy has routed it
     # Filled in by a pool that has an index: the leading blocks that each worker holds.
     matches: Mapping[Worker, int] = field(default_factory=dict)
 

@@ -26,7 +26,7 @@ class _Sent(NamedTuple):
 
 class RecentPrompts:
     def __init__(self, max_blocks: int, block_tokens: int) -> None:
-        self._max_bytes = max_blocks * _HASH_BYTES
+        self.max_blocks = max_blocks
         self._block_tokens = block_tokens
         self._prompts: deque[_Sent] = deque()  # oldest first
         self._bytes = 0
@@ -45,7 +45,8 @@ class RecentPrompts:
             return
         prompts, hashes = self._prompts, _pack(prompt.hashes)
         self._bytes += len(hashes)
-        while prompts and (len(prompts) >= _MAX_PROMPTS or self._bytes > self._max_bytes):
+        max_bytes = self.max_blocks * _HASH_BYTES
+        while prompts and (len(prompts) >= _MAX_PROMPTS or self._bytes > max_bytes):
             self._bytes -= len(prompts.popleft().hashes)
         prompts.append(_Sent(prompt.scope, hashes))
 

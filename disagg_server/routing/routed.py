@@ -28,7 +28,7 @@ class RoutedBlocks:
     def __init__(self, holders: Holders, bit: int, max_blocks: int) -> None:
         self._holders = holders
         self._bit = bit
-        self._max_logged = _LOG_FACTOR * max_blocks
+        self.max_blocks = max_blocks
         self._stamps: dict[int, int] = {}  # by key
         self._uses: deque[tuple[int, array[int]]] = deque()  # oldest first; a key may recur
         self._logged = 0
@@ -67,10 +67,10 @@ class RoutedBlocks:
 
     def evict(self, limit: int, older_than: float, most: int) -> None:
         """Drop about `most` blocks at the most, and never the latest prompt's."""
-        uses = self._uses
+        uses, max_logged = self._uses, _LOG_FACTOR * self.max_blocks
         while most > 0 and len(uses) > 1:
             stamp, keys = uses[0]
-            if len(self) <= limit and self._logged <= self._max_logged and stamp >= older_than:
+            if len(self) <= limit and self._logged <= max_logged and stamp >= older_than:
                 return
             uses.popleft()
             self._withdrawn.pop(stamp, None)

@@ -33,13 +33,14 @@ class Router:
     def __init__(self, config: Config, context: Pool, generation: Pool, clock: Clock) -> None:
         self.context = context
         self.generation = generation
+        sections = ((context, config.context), (generation, config.generation))
+        self.fed_by_events = [pool for pool, s in sections if s.router.type == "kv_cache_aware"]
         self.skipped: Counter[str] = Counter()  # prefills, by reason
         conditional = config.conditional_disagg_config
         self._max_local = conditional.max_local_prefill_length if conditional else None
         self._overflow = config.proxy.overflow_prefills
         self.reserves = self._max_local is not None or self._overflow
         self._clock = clock
-        self._prefilling_until: dict[Worker, float] = {}
 
     def pool(self, role: Role) -> Pool:
         return self.context if role == "context" else self.generation
@@ -61,12 +62,12 @@ class Router:
         if not isinstance(context, PrefillPool) or context.backlog.lanes is None:
             return False
         now = self._clock.time()
-        start = max(self._prefilling_until.get(lease.worker, 0.0), now)
+        start = max(lease.worker.prefilling_until, now)
         local = start - now + context.backlog.speed.work(query.tokens, lease.hit)
         remote = context.expected_seconds(Query(query.size, query.prompt))
         if remote - local < max(local, _MIN_OVERFLOW_GAIN_SECONDS):
             return False
-        self._prefilling_until[lease.worker] = now + local
+        lease.worker.prefilling_until = now + local
         return True
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from disagg_server.core.address import Address
 
 Role = Literal["context", "generation"]
+ROLES: tuple[Role, ...] = ("context", "generation")
 
 
 @dataclass(eq=False, slots=True)
@@ -15,7 +16,10 @@ class Worker:
     address: Address
     role: Role
     in_flight: int = 0
+    mirrored: int = 0  # how many of those are another process's
     bytes_in_flight: int = 0  # of those requests' bodies: a stand-in for their prompt tokens
+    draining: bool = False  # it gets nothing new. Its pool must be told, by `set_workers`
+    prefilling_until: float = 0.0  # for a generation worker that takes overflow
     model: str | None = None  # what it calls its base model
     server_info: dict[str, Any] = field(default_factory=dict)
     unknown_fields: frozenset[str] = frozenset()  # hand-off fields that its version rejects

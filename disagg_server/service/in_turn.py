@@ -130,7 +130,7 @@ class InTurnFlow:
     async def _release(self, job: Job, prefill: Prefill, expires_at: float) -> None:
         legs, pool = self._legs, self._legs.router.generation
         leg, failed = self._dialect.release_request(job.request, prefill), set(job.failed)
-        while (within := expires_at - monotonic()) > 0:
+        while pool.workers and (within := expires_at - monotonic()) > 0:
             with pool.lease(Query(0, failed=failed, other_leg=job.context_address)) as worker:
                 call = legs.call(None, worker, leg, None, within)
                 try:

@@ -76,8 +76,8 @@ class Job:
             return None  # with only a role said, it can simply start again
         return why_unsound(self.request) or self.relay.transcript().unsound
 
-    def suspect(self, suspicion: Suspicion) -> None:
-        self.suspicions = [*(self.suspicions or ()), suspicion]
+    def suspect(self, suspicions: list[Suspicion]) -> None:
+        self.suspicions = [*(self.suspicions or ()), *suspicions]
 
     def query(self, other_leg: Address | None = None) -> Query:
         request = self.request

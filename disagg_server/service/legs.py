@@ -70,7 +70,7 @@ class Legs:
 
     def generation_lease(self, job: Job) -> Lease:
         lease, job.reserved = job.reserved, None
-        if lease is not None and self.health.vitals[lease.worker.address].down is not None:
+        if lease is not None and not self.router.generation.can_use(lease.worker):
             lease.release()
             lease = None
         if lease is None:

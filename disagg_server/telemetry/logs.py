@@ -14,10 +14,11 @@ LEVELS = {
 }
 
 
-def configure_logging(level: str) -> None:
+def configure_logging(level: str | int) -> None:
+    level = LEVELS[level] if isinstance(level, str) else level
     logging.basicConfig(
-        level=max(LEVELS[level], logging.WARNING),  # libraries log every request below this
+        level=max(level, logging.WARNING),  # libraries log every request below this
         format="%(asctime)s %(levelname)-7s %(message)s",
         datefmt="%Y-%m-%d %H:%M:%S",
     )
-    logging.getLogger("disagg_server").setLevel(LEVELS[level])
+    logging.getLogger("disagg_server").setLevel(level)

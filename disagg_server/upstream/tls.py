@@ -6,7 +6,7 @@ from pathlib import Path
 from disagg_server.core.errors import StartupError
 
 
-def worker_tls(ca_file: Path | None, *, needed: bool) -> ssl.SSLContext:
+def worker_tls(ca_file: Path | None) -> ssl.SSLContext:
     """Trusts `ca_file` if there is one, and otherwise what the system trusts."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if ca_file is not None:
@@ -16,6 +16,6 @@ def worker_tls(ca_file: Path | None, *, needed: bool) -> ssl.SSLContext:
             raise StartupError(
                 f"proxy.worker_ca_file: {ca_file} holds no certificate in PEM form ({error})"
             ) from error
-    elif needed:  # reading the system's store takes tens of milliseconds
+    else:
         context.load_default_certs()
     return context

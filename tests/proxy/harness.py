@@ -10,6 +10,7 @@ import pytest
 
 from disagg_server.config.load import parse_config
 from disagg_server.listener import listen
+from disagg_server.proxy.info import cluster_info
 from disagg_server.proxy.server import ProxyServer
 from tests.scripted import sglang, trtllm, vllm
 from tests.scripted.kv import Kv
@@ -99,10 +100,16 @@ class Proxy:
         )
 
     async def ready(self):
-        await until(lambda: self.serving.done() or self.server.cluster.info()["is_ready"])
+        await until(lambda: self.serving.done() or self.is_ready())
         if self.serving.done():
             self.serving.result()
         return self
+
+    def is_ready(self):
+        return not self.server.cluster.not_ready
+
+    def ejected(self):
+        return cluster_info(self.server.cluster, self.server.cluster.counts())["ejected"]
 
     async def post(self, body, **options):
         return Result(await self.http.post(path_of(body), json=body, **options))

@@ -57,7 +57,7 @@ async def test_what_generation_first_sends(start):
 
 
 async def test_a_restarted_context_worker_is_found_at_its_new_endpoint(start, monkeypatch):
-    monkeypatch.setattr("disagg_server.proxy.cluster._REFRESH_SECONDS", 0.02)
+    monkeypatch.setattr("disagg_server.coordinator.coordinator._REFRESH_SECONDS", 0.02)
     fleet = await start("generation_first")
     info = {"disaggregated_params": {"ctx_info_endpoint": ["tcp://127.0.0.1:2"]}}
     fleet.p.pages["/server_info"] = (200, info)

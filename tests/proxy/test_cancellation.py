@@ -57,7 +57,7 @@ class Leaver:
 def assert_idle(fleet):
     cluster = fleet.proxy.server.cluster
     assert not any(worker.bytes_in_flight for worker in cluster.workers)
-    assert (cluster.context.queued, cluster.info()["ejected"]) == (0, {})
+    assert (cluster.context.queued, fleet.proxy.ejected()) == (0, {})
 
 
 @every_engine

@@ -193,7 +193,7 @@ class TestBrokenConnections:
         fleet = await start(engine)
         await fleet.p.stop()
         assert "No context worker" in (await fleet.post(PROMPT)).refused(503)
-        await until(lambda: not fleet.proxy.server.cluster.info()["is_ready"])
+        await until(lambda: not fleet.proxy.is_ready())
         await fleet.p.start()
         await fleet.proxy.ready()
 

@@ -12,10 +12,6 @@ from tests.scripted.server import hangs, replies, resets
 QUICK = {"health_interval": 0.05, "health_timeout": 0.2, "readmission_time": 0.1}
 
 
-def ejected(fleet):
-    return fleet.proxy.server.cluster.info()["ejected"]
-
-
 async def served(fleet, count, body=PROMPT):
     for _ in range(count):
         assert (await fleet.post(body)).ok().text == expected_text(body)
@@ -31,11 +27,11 @@ async def test_a_dead_worker_is_ejected_with_no_traffic_and_comes_back(start, ro
     fleet = await start(context=2, generation=2, proxy=QUICK)
     worker = getattr(fleet, role)[0]
     await worker.stop()
-    await until(lambda: ejected(fleet) == {worker.url: "it refuses connections"})
+    await until(lambda: fleet.proxy.ejected() == {worker.url: "it refuses connections"})
     assert (await fleet.proxy.http.get("/health")).status_code == 200
     await served(fleet, 2)
     await worker.start()
-    await until(lambda: not ejected(fleet))
+    await until(lambda: not fleet.proxy.ejected())
     await served(fleet, 2)
     assert len(worker.calls) == 1
 
@@ -44,7 +40,7 @@ async def test_one_bad_probe_ejects_nobody_and_three_do(start):
     statuses, seen = [503, 503, 200, 503, 503, 200, 503, 503, 503], []
 
     async def health(call):
-        seen.append(bool(ejected(fleet)))
+        seen.append(bool(fleet.proxy.ejected()))
         await call.reply(b"", statuses.pop(0) if statuses else 503)
 
     fleet = await start(generation=2, proxy=QUICK)
@@ -64,7 +60,7 @@ async def test_a_busy_worker_is_not_a_dead_one(start):
     fleet.p.pages["/health"] = held_up
     await until(lambda: len(probes) > 4)
     await served(fleet, 1)
-    assert not ejected(fleet)
+    assert not fleet.proxy.ejected()
 
 
 async def test_nor_is_one_that_answers_only_requests(start):
@@ -89,23 +85,23 @@ async def test_the_requests_of_a_frozen_worker_move(start, engine, role):
     worker.thawed.clear()
     results = await asyncio.gather(*(fleet.post(body) for body in (PROMPT, PROMPT | STREAM) * 2))
     assert {result.ok().text for result in results} == {expected_text(PROMPT)}
-    assert list(ejected(fleet)) == [worker.url]
+    assert list(fleet.proxy.ejected()) == [worker.url]
 
 
 @pytest.mark.parametrize("engine", ["trtllm", "vllm"])
 async def test_a_worker_that_fails_behind_a_good_health_route(start, engine):
     fleet = await start(engine, context=2, proxy=QUICK)
     serve, fleet.p.serve = fleet.p.serve, replies({"error": "CUDA error"}, 500)
-    while not ejected(fleet):
+    while not fleet.proxy.ejected():
         await served(fleet, 1)
-    assert list(ejected(fleet)) == [fleet.p.url]
+    assert list(fleet.proxy.ejected()) == [fleet.p.url]
     sent, tested = len(handoffs(fleet.p)), len(fleet.p.calls)
     await until(lambda: len(fleet.p.calls) > tested)
     await served(fleet, 4)
     assert len(handoffs(fleet.p)) == sent
 
     fleet.p.serve = serve
-    await until(lambda: not ejected(fleet))
+    await until(lambda: not fleet.proxy.ejected())
     await served(fleet, 2)
     assert len(handoffs(fleet.p)) == sent + 1
 
@@ -114,7 +110,7 @@ async def test_sglang_takes_no_canary_so_failures_that_others_serve_eject(start)
     fleet = await start("sglang", context=2, proxy={"health_interval": 60})
     fleet.p.serve = replies({"error": "CUDA error"}, 500)
     await served(fleet, 8)
-    assert ejected(fleet) == {fleet.p.url: "it fails requests that other workers serve"}
+    assert fleet.proxy.ejected() == {fleet.p.url: "it fails requests that other workers serve"}
     assert len(fleet.p.calls) == 3
 
 
@@ -140,7 +136,7 @@ async def test_with_a_role_down_nothing_is_sent_and_the_client_learns_why(start,
     fleet = await start(proxy=QUICK)
     [worker] = getattr(fleet, role)
     await worker.stop()
-    await until(lambda: ejected(fleet))
+    await until(lambda: fleet.proxy.ejected())
     result = await fleet.post(PROMPT)
     assert f"0 {role} workers are healthy" in result.refused(503)
     assert result.response.headers["retry-after"] == "1"
@@ -154,7 +150,7 @@ async def test_minimal_instances(start):
     least = {"cluster_uri": "http://127.0.0.1:1", "minimal_instances": {"generation_servers": 2}}
     fleet = await start(generation=2, proxy=QUICK, disagg_cluster=least)
     await fleet.d.stop()
-    await until(lambda: ejected(fleet))
+    await until(lambda: fleet.proxy.ejected())
     assert "1 generation workers are healthy, and it needs 2" in (await fleet.post(PROMPT)).refused(
         503
     )
@@ -167,9 +163,9 @@ async def test_a_worker_that_returns_gets_little_at_first(start):
     settings = QUICK | {"readmission_time": 600}
     fleet = await start(context=2, router="load_balancing", proxy=settings)
     await fleet.p.stop()
-    await until(lambda: ejected(fleet))
+    await until(lambda: fleet.proxy.ejected())
     await fleet.p.start()
-    await until(lambda: not ejected(fleet))
+    await until(lambda: not fleet.proxy.ejected())
     go = asyncio.Event()
     for worker in fleet.context:
 

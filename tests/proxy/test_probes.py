@@ -5,8 +5,8 @@ import logging
 import httpx
 import pytest
 
+from disagg_server.coordinator.probes import NotReady, describe
 from disagg_server.core.errors import StartupError
-from disagg_server.proxy.probes import NotReady, describe
 from tests.proxy.harness import PROMPT
 
 URL = "http://worker.test:1"

@@ -120,7 +120,7 @@ async def test_the_last_generation_worker_dies_during_prefill(start):
     fleet.p.script.append(kills_generation)
     (await fleet.post(PROMPT)).refused(503)
     assert len(fleet.p.calls) == 1
-    await until(lambda: not fleet.proxy.server.cluster.info()["is_ready"])
+    await until(lambda: not fleet.proxy.is_ready())
     await fleet.d.start()
     await fleet.proxy.ready()
 

@@ -2,10 +2,9 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from disagg_server.config.proxy import ProxySettings
 from disagg_server.core.address import Address
@@ -13,7 +12,7 @@ from disagg_server.dialects.base import Dialect
 from disagg_server.routing.pool import Pool
 from disagg_server.routing.worker import Worker
 from disagg_server.service.background import Background
-from disagg_server.service.health.probe import State, canary, probe
+from disagg_server.service.health.probe import Finding, State, canary, probe
 from disagg_server.service.health.vitals import Vitals
 from disagg_server.upstream.exchange import Transport
 
@@ -29,7 +28,24 @@ class Suspicion(NamedTuple):
     ejections: dict[Vitals, int]  # its own, and those of a partner that may be the real cause
 
 
+class Host(Protocol):
+    """The process that a monitor works for, which may be one of several."""
+
+    def owns(self, address: Address) -> bool:
+        """Whether the regular probes of this worker are this process's job."""
+
+    def changed(self, vitals: Vitals) -> None: ...
+
+    async def answers_others(self, address: Address) -> bool:
+        """Whether it has just answered a request of another process."""
+
+    async def returning(self, address: Address) -> None:
+        """Awaited before a worker is readmitted, since it may have restarted."""
+
+
 class _Watch:
+    task: asyncio.Task[None]
+
     def __init__(self, vitals: Vitals) -> None:
         self.vitals = vitals
         self.wake = asyncio.Event()
@@ -39,21 +55,13 @@ class _Watch:
 
 class Monitor:
     def __init__(
-        self,
-        settings: ProxySettings,
-        transport: Transport,
-        dialect: Dialect,
-        *,
-        changed: Callable[[Vitals], None],
-        returning: Callable[[Worker], Awaitable[None]],
+        self, settings: ProxySettings, transport: Transport, dialect: Dialect, host: Host
     ) -> None:
-        """`returning` is awaited before a worker is readmitted, since it may have restarted."""
         self.vitals: dict[Address, Vitals] = {}
         self._settings = settings
         self._transport = transport
         self._dialect = dialect
-        self._changed = changed
-        self._returning = returning
+        self._host = host
         self._watches: dict[Address, _Watch] = {}
         self._tasks = Background()
         # Well inside the request's own limit, so that there is time left to resume.
@@ -63,63 +71,84 @@ class Monitor:
     def add(self, worker: Worker, pool: Pool) -> None:
         address = worker.address
         if address not in self.vitals:
-            self.vitals[address] = Vitals(address, self._settings, self._changed)
+            self.vitals[address] = Vitals(address, self._settings, self._host.changed)
             watch = self._watches[address] = _Watch(self.vitals[address])
-            self._tasks.start(self._probe_forever(watch))
+            watch.task = self._tasks.start(self._probe_forever(watch))
         self.vitals[address].roles[worker] = pool
+        if self.vitals[address].down is not None:
+            pool.eject(worker)
+
+    def remove(self, worker: Worker) -> None:
+        """Requests that it has served may still name its address."""
+        roles = self.vitals[worker.address].roles
+        del roles[worker]
+        if not roles:
+            del self.vitals[worker.address]
+            watch = self._watches.pop(worker.address)
+            watch.task.cancel()
+            watch.next_verdict.set()
+
+    def answers(self, address: Address) -> bool:
+        vitals, limit = self.vitals.get(address), self._settings.health_timeout
+        return vitals is not None and monotonic() - vitals.answered_at < limit
 
     async def close(self) -> None:
         await self._tasks.close(0)
 
-    def failed(self, address: Address, partner: Address | None = None) -> Suspicion:
+    def failed(self, address: Address, partner: Address | None = None) -> list[Suspicion]:
         """A request failed there. Look into it now."""
-        watch = self._watches[address]
+        watch = self._watches.get(address)
+        if watch is None:
+            return []
         vitals = watch.vitals
         watch.wake.set()
         if vitals.failed():
             self._start_test(watch)
+        if partner is not None and partner not in self.vitals:
+            return []  # that it has left is cause enough
         involved = [vitals] if partner is None else [vitals, self.vitals[partner]]
-        return Suspicion(vitals, vitals.successes, {each: each.ejections for each in involved})
+        return [Suspicion(vitals, vitals.successes, {each: each.ejections for each in involved})]
 
     def check(self, address: Address) -> None:
-        self._watches[address].wake.set()
+        if address in self._watches:
+            self._watches[address].wake.set()
 
     def timed_out(self, address: Address | None) -> None:
-        if address is not None:
+        if address in self._watches:
             self._start_test(self._watches[address])
 
     def served(
         self, context: Address | None, generation: Address | None, despite: list[Suspicion] | None
     ) -> None:
         for address in (context, generation):
-            if address is not None:
+            if address in self.vitals:
                 self.vitals[address].successes += 1
         for vitals, successes, ejections in despite or ():
             same = all(each.ejections == count for each, count in ejections.items())
-            if same and vitals.successes == successes and vitals.down is None:
+            if same and vitals.successes == successes and vitals.down is None and vitals.roles:
                 vitals.strike(monotonic())
 
     async def is_down(self, address: Address) -> bool:
         """By a probe that starts after this call, unless we know already."""
-        watch = self._watches[address]
+        watch = self._watches.get(address)
+        if watch is None:
+            return True
         if watch.vitals.down is None:
             watch.wake.set()
             await watch.next_verdict.wait()
-        return watch.vitals.down is not None
+        return watch.vitals.down is not None or not watch.vitals.roles
 
     async def _probe_forever(self, watch: _Watch) -> None:
         settings, vitals = self._settings, watch.vitals
+        ours = self._host.owns(vitals.address)
         pause = settings.health_interval * random.uniform(0.5, 1)  # so that a fleet's spread out
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(pause):
+                async with asyncio.timeout(pause if ours or vitals.doubtful else None):
                     await watch.wake.wait()
             watch.wake.clear()
-            verdict, watch.next_verdict = watch.next_verdict, asyncio.Event()
             started = monotonic()
-            finding = await probe(self._transport, vitals.address, settings.health_timeout)
-            vitals.probed(finding)
-            verdict.set()
+            finding = await self._probe(watch)
             if finding.state is State.WELL and vitals.may_return(monotonic()):
                 if vitals.failing:
                     self._start_test(watch)
@@ -131,6 +160,18 @@ class Monitor:
                 pause = min(pause, _MAX_GAP_WHILE_DOWN)
             pause -= monotonic() - started
 
+    async def _probe(self, watch: _Watch) -> Finding:
+        address = watch.vitals.address
+        verdict, watch.next_verdict = watch.next_verdict, asyncio.Event()
+        try:
+            finding = await probe(self._transport, address, self._settings.health_timeout)
+            if finding.state is State.SILENT and await self._host.answers_others(address):
+                finding = Finding(State.UNKNOWN)
+            watch.vitals.probed(finding)
+            return finding
+        finally:
+            verdict.set()
+
     def _start_test(self, watch: _Watch) -> None:
         vitals = watch.vitals
         if not watch.testing and (vitals.down is None or vitals.may_return(monotonic())):
@@ -139,13 +180,13 @@ class Monitor:
 
     async def _test(self, watch: _Watch) -> None:
         vitals = watch.vitals
-        leg = self._dialect.canary(next(iter(vitals.roles)).model)
+        leg = self._dialect.canary(next((worker.model for worker in vitals.roles), None))
         try:
             if leg is not None:
                 answers, ejections = vitals.traffic.answers, vitals.ejections
                 finding = await canary(self._transport, vitals.address, leg, self._stall)
-                if vitals.ejections != ejections:
-                    return  # the probes got there first
+                if vitals.ejections != ejections or not vitals.roles:
+                    return  # the probes got there first, or it has left
                 vitals.tested(finding, vitals.traffic.answers != answers, monotonic())
                 if finding.state is not State.WELL:
                     return
@@ -155,8 +196,7 @@ class Monitor:
             watch.testing = False
 
     async def _readmit(self, vitals: Vitals) -> None:
-        for worker in vitals.roles:
-            await self._returning(worker)
+        await self._host.returning(vitals.address)
         vitals.readmit(monotonic())
 
     async def _sweep_forever(self) -> None:
@@ -179,5 +219,6 @@ class Monitor:
                 elif silence is not None and silence >= self._stall:
                     stalled.append((call, f"its stream was silent for {silence:.3g} s"))
         for call, why in stalled:
-            if vitals.roles[call.worker].has_other_than({vitals.address}):
+            pool = vitals.roles.get(call.worker)
+            if pool is not None and pool.has_other_than({vitals.address}):
                 call.give_up(why)

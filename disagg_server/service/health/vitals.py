@@ -13,6 +13,7 @@ It comes back on probation, with one request at a time and then more.
 
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 from disagg_server.config.proxy import ProxySettings
 from disagg_server.core.address import Address
@@ -27,6 +28,15 @@ _MAX_HOLD_SECONDS = 60
 _DOUBLINGS = 10  # of a worker's allowance, over its probation
 
 
+class Verdict(NamedTuple):
+    """What the processes of one proxy tell each other of a worker."""
+
+    address: Address
+    down: str | None
+    silent: bool
+    failing: bool
+
+
 class Vitals:
     def __init__(
         self, address: Address, settings: ProxySettings, changed: Callable[["Vitals"], None]
@@ -39,9 +49,11 @@ class Vitals:
         self.failing = False  # ejected though its probes pass
         self.ejections = 0
         self.successes = 0  # requests that it served to the end
+        self.answered_at = 0.0  # about when it last answered a request
         self._settings = settings
         self._changed = changed
         self._misses = self._failures = self._strikes = self._relapses = 0
+        self._answers_at_tick = 0
         self._answers_at_probe = self._successes_at_failure = self._successes_at_strike = 0
         self._hold_until = 0.0
         self._probation: tuple[float, int] | None = None  # its start, and the answers by then
@@ -49,6 +61,25 @@ class Vitals:
     @property
     def replaceable(self) -> bool:
         return all(pool.has_other_than({self.address}) for pool in self.roles.values())
+
+    @property
+    def doubtful(self) -> bool:
+        return self._misses > 0 and self.down is None
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict(self.address, self.down, self.silent, self.failing)
+
+    def adopt(self, verdict: Verdict, now: float) -> None:
+        """Another process has said so already, and so has logged it."""
+        self.silent, self._misses = verdict.silent, 0
+        if verdict.down is None:
+            if self.down is not None:
+                self._put_back(now)
+        elif self.down is None:
+            if verdict.failing:
+                self._hold(now)
+            self._take_out(verdict.down)
 
     def probed(self, finding: Finding) -> None:
         state, answers = finding.state, self.traffic.answers
@@ -58,9 +89,11 @@ class Vitals:
             return
         self._misses += 1
         enough = self._misses >= self._settings.unhealthy_threshold
-        self.silent = enough and state is State.SILENT
-        if enough or state is State.GONE:
-            self.eject(finding.why)
+        was_silent, self.silent = self.silent, enough and state is State.SILENT
+        if self.down is None and (enough or state is State.GONE):
+            self._eject(finding.why)
+        elif self.silent and not was_silent:
+            self._changed(self)
 
     def failed(self) -> bool:
         """A request failed here. Says whether enough have, to send a canary."""
@@ -84,30 +117,18 @@ class Vitals:
         if self._strikes >= self._settings.unhealthy_threshold and self.replaceable:
             self._eject_failing("it fails requests that other workers serve", now)
 
-    def eject(self, why: str) -> None:
-        if self.down is not None:
-            return
-        self.down, self._probation = why, None
-        self.ejections += 1
-        self._failures = self._strikes = 0
-        for worker, pool in self.roles.items():
-            pool.eject(worker)
-        log.warning("The worker %s is ejected: %s", self.address.url, why)
-        self._changed(self)
-
     def may_return(self, now: float) -> bool:
         return self.down is not None and (now >= self._hold_until or not self.replaceable)
 
     def readmit(self, now: float) -> None:
-        self.down, self.failing = None, False
-        self._probation = now, self.traffic.answers
-        for worker, pool in self.roles.items():
-            pool.admit(worker)
-        self.tick(now)
-        log.info("The worker %s is back", self.address.url)
-        self._changed(self)
+        if self.down is not None:
+            self._put_back(now)
+            log.info("The worker %s is back", self.address.url)
+            self._changed(self)
 
     def tick(self, now: float) -> None:
+        if self._answers_at_tick != self.traffic.answers:
+            self._answers_at_tick, self.answered_at = self.traffic.answers, now
         if self._probation is None:
             return
         since, answers = self._probation
@@ -119,10 +140,33 @@ class Vitals:
         for worker, pool in self.roles.items():
             pool.ration(worker, allowance)
 
+    def _eject(self, why: str) -> None:
+        self._take_out(why)
+        log.warning("The worker %s is ejected: %s", self.address.url, why)
+        self._changed(self)
+
     def _eject_failing(self, why: str, now: float) -> None:
+        self._hold(now)
+        if self.down is None:
+            self._eject(why)
+
+    def _take_out(self, why: str) -> None:
+        self.down, self._probation = why, None
+        self.ejections += 1
+        self._failures = self._strikes = 0
+        for worker, pool in self.roles.items():
+            pool.eject(worker)
+
+    def _put_back(self, now: float) -> None:
+        self.down, self.failing = None, False
+        self._probation = now, self.traffic.answers
+        for worker, pool in self.roles.items():
+            pool.admit(worker)
+        self.tick(now)
+
+    def _hold(self, now: float) -> None:
         """Its probes pass, so they cannot say when to try again. Each relapse doubles the wait."""
         hold = self._settings.health_interval * 2 ** min(self._relapses, 16)
         self._hold_until = now + min(hold, _MAX_HOLD_SECONDS)
         self._relapses += 1
         self.failing = True
-        self.eject(why)

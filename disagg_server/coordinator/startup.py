@@ -3,16 +3,15 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from functools import partial
 
 import httpx
 
+from disagg_server.coordinator.probes import Description, poll
 from disagg_server.core.errors import StartupError
-from disagg_server.proxy.probes import Description, NotReady, describe
 
 log = logging.getLogger(__name__)
 
-_FIRST_POLL_SECONDS = 0.05
-_POLL_SECONDS = 1.0
 _FIRST_REPORT_SECONDS = 0.5
 _REPORT_SECONDS = 10.0
 
@@ -23,25 +22,17 @@ async def wait_for_workers(
     """Poll until all are healthy. After `limit` seconds, raise an error that names the rest."""
     missing = dict.fromkeys(urls, "no answer yet")
 
-    async def poll(url: str) -> Description:
-        pause = _FIRST_POLL_SECONDS
-        while True:
-            try:
-                found = await describe(http, url)
-            except NotReady as cause:
-                missing[url] = str(cause)
-                await asyncio.sleep(pause)
-                pause = min(pause * 2, _POLL_SECONDS)
-            else:
-                del missing[url]
-                return found
+    async def meet(url: str) -> Description:
+        found = await poll(http, url, partial(missing.__setitem__, url))
+        del missing[url]
+        return found
 
     def names() -> str:
         return ", ".join(f"{url} ({cause})" for url, cause in missing.items())
 
     loop = asyncio.get_running_loop()
     deadline, pause = loop.time() + limit, _FIRST_REPORT_SECONDS
-    polls = {url: asyncio.create_task(poll(url)) for url in list(missing)}
+    polls = {url: asyncio.create_task(meet(url)) for url in list(missing)}
     try:
         while True:
             _, pending = await asyncio.wait(

@@ -1,7 +1,8 @@
 """What the proxy asks of a worker before it sends any traffic."""
 
-from dataclasses import dataclass
-from typing import Any
+import asyncio
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import httpx
 
@@ -9,14 +10,14 @@ from disagg_server.dialects.choose import recognise
 
 # SGLang's /health generates a token, which can take this long on a cold server.
 _TIMEOUT_SECONDS = 20
+_FIRST_POLL_SECONDS, _POLL_SECONDS = 0.05, 1.0
 
 
 class NotReady(Exception):
     """Says why, in a few words."""
 
 
-@dataclass(frozen=True)
-class Description:
+class Description(NamedTuple):
     dialect: str | None
     server_info: dict[str, Any]
     base_models: frozenset[str]  # what it calls its model; an adapter has a `parent`
@@ -35,8 +36,22 @@ async def describe(http: httpx.AsyncClient, url: str) -> Description:
     return Description(recognise(cards, info), info, base_models)
 
 
+async def poll(http: httpx.AsyncClient, url: str, note: Callable[[str], None]) -> Description:
+    """Until the worker is healthy. `note` is told why it is not yet."""
+    pause = _FIRST_POLL_SECONDS
+    while True:
+        try:
+            return await describe(http, url)
+        except NotReady as cause:
+            note(str(cause))
+        await asyncio.sleep(pause)
+        pause = min(pause * 2, _POLL_SECONDS)
+
+
 async def server_info(http: httpx.AsyncClient, url: str) -> dict[str, Any]:
-    return await _json(http, url + "/server_info")
+    """Only what bears on a hand-off. The rest can be large, and changes all the time."""
+    info = await _json(http, url + "/server_info")
+    return {key: item for key, item in info.items() if key.startswith("disaggregat")}
 
 
 async def _get(http: httpx.AsyncClient, url: str) -> httpx.Response:

@@ -1,0 +1,229 @@
+"""Brings the fleet in line with the roster: probes newcomers, and announces each change."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from disagg_server.config.models import Config
+from disagg_server.coordinator import fit
+from disagg_server.coordinator.feeds import Feeds
+from disagg_server.coordinator.messages import Command, Edit, Fleet, Listing, News, Refresh
+from disagg_server.coordinator.probes import Description, NotReady, poll, server_info
+from disagg_server.coordinator.roster import Roster, Seat
+from disagg_server.coordinator.startup import wait_for_workers
+from disagg_server.core.errors import StartupError
+from disagg_server.dialects.choose import make_dialect
+from disagg_server.discovery.members import Member, Source
+from disagg_server.discovery.sources import make_sources
+from disagg_server.discovery.store import HttpStore
+from disagg_server.routing.worker import ROLES
+from disagg_server.service.background import Background
+from disagg_server.upstream.clients import WorkerClients
+
+log = logging.getLogger(__name__)
+
+_REFRESH_SECONDS = 5.0
+_UNFIT_SECONDS = 5.0  # between looks at a worker that is healthy, but does not belong
+_NEWS_GAP_SECONDS = 0.05  # so that a thousand workers that join make a few announcements
+
+
+@dataclass(eq=False)
+class _Entry:
+    ids: set[str]
+    found: Description | None = None  # None while it is joining
+    problem: str | None = "no answer yet"
+    restarts: int = 0
+    meeting: asyncio.Task[None] | None = field(default=None, repr=False)
+
+
+class Coordinator:
+    def __init__(
+        self, config: Config, clients: WorkerClients, tell: Callable[[News], None]
+    ) -> None:
+        """Raises `StartupError` if the config could never give a role a worker."""
+        self._config = config
+        self._clients = clients
+        self._tell = tell
+        self._sources = make_sources(config, clients.http)
+        self._roster = Roster(config)
+        self._entries: dict[Seat, _Entry] = {}
+        self._fleet = Fleet()
+        self._dialect: str | None = None
+        self._feeds: Feeds | None = None
+        self._tasks = Background()
+        self._changed = asyncio.Event()
+        self._started = False
+        self._check_lists(config)
+
+    async def run(self) -> None:
+        """Raises `StartupError` if the workers of a static fleet are missing, or do not fit."""
+        watches = [
+            asyncio.create_task(source.watch(partial(self._report, source)))
+            for source in self._sources
+        ]
+        try:
+            self._sync()
+            if self._is_static(self._config):
+                await self._meet_all()
+            self._started = True
+            self._sync()
+            watches.append(asyncio.create_task(self._sync_forever()))
+            await asyncio.gather(*watches)
+        finally:
+            for task in watches:
+                task.cancel()
+            await asyncio.gather(*watches, return_exceptions=True)
+            await self._tasks.close(0)
+
+    def so_far(self) -> list[News]:
+        """For a process that starts late."""
+        return [self._fleet, *(self._feeds.states() if self._feeds else ())]
+
+    def reload(self, config: Config) -> None:
+        """Take the lists of workers from `config`. Raises `StartupError`, and changes nothing."""
+        self._check_lists(config)
+        self._roster.load(config)
+        self._sync()
+
+    async def execute(self, command: Command) -> object:
+        """Raises `ApiError`."""
+        if isinstance(command, Edit):
+            self._roster.edit(command)
+            log.info("By the admin API: %s %s", command.action, command.url)
+        elif isinstance(command, Refresh):
+            await self._refresh(command.url)
+        else:
+            [store] = [source for source in self._sources if isinstance(source, HttpStore)]
+            return store.execute(command)
+        self._sync()
+        return None
+
+    def _is_static(self, config: Config) -> bool:
+        """Whether start-up waits for every listed worker. An admin may have yet to add a role."""
+        return not self._sources and (not config.proxy.admin_key or not _empty_role(config))
+
+    def _check_lists(self, config: Config) -> None:
+        if self._is_static(config) and (role := _empty_role(config)):
+            raise StartupError(
+                f"{role}_servers has no urls. List its workers there, or let `disagg-server up` "
+                "start them on this machine."
+            )
+
+    async def _meet_all(self) -> None:
+        seats, limit = dict(self._entries), self._config.proxy.server_start_timeout
+        found = await wait_for_workers(self._clients.http, (url for url, _ in seats), limit)
+        for url, role in seats:
+            fit.check_role(url, role, found[url])
+        self._set_dialect(fit.choose_dialect(self._config, found))
+        for (url, _), entry in seats.items():
+            entry.found, entry.problem = found[url], None
+
+    def _set_dialect(self, name: str) -> None:
+        self._dialect = name
+        self._feeds = Feeds(self._config, name, self._clients, self._tasks, self._tell)
+        if make_dialect(name, self._config).needs_server_info:
+            self._tasks.start(self._refresh_forever())
+
+    def _report(self, source: Source, members: frozenset[Member]) -> None:
+        self._roster.report(source, members)
+        self._changed.set()
+
+    async def _sync_forever(self) -> None:
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            self._sync()
+            await asyncio.sleep(_NEWS_GAP_SECONDS)
+
+    def _sync(self) -> None:
+        wanted, entries = self._roster.wanted(), self._entries
+        for url, role in entries.keys() - wanted.keys():
+            log.info("The %s worker %s has left", role, url)
+            if meeting := entries.pop((url, role)).meeting:
+                meeting.cancel()
+        for seat, ids in wanted.items():
+            entry = entries.get(seat) or entries.setdefault(seat, _Entry(ids))
+            restarted, entry.ids = bool(ids - entry.ids), ids
+            entry.restarts += restarted
+            if self._started and entry.meeting is None and (restarted or entry.found is None):
+                entry.meeting = self._tasks.start(self._meet(seat, entry))
+        self._announce()
+
+    def _announce(self) -> None:
+        found = [entry.found for entry in self._entries.values() if entry.found]
+        fleet = Fleet(
+            self._dialect,
+            tuple(self._listing(seat, entry) for seat, entry in self._entries.items()),
+            frozenset(name for one in found for name in one.base_models),
+        )
+        if fleet != self._fleet:
+            self._fleet = fleet
+            self._tell(fleet)
+            if self._feeds is not None:
+                self._feeds.follow(fleet.listings)
+
+    def _listing(self, seat: Seat, entry: _Entry) -> Listing:
+        found, ids = entry.found, frozenset(entry.ids)
+        if found is None:
+            return Listing(*seat, "joining", entry.problem, ids, entry.restarts, None, {})
+        model, draining = min(found.base_models, default=None), seat in self._roster.draining
+        return Listing(
+            *seat,
+            "draining" if draining else "serving",
+            None,
+            ids,
+            entry.restarts,
+            model,
+            found.server_info,
+        )
+
+    async def _meet(self, seat: Seat, entry: _Entry) -> None:
+        url, role = seat
+
+        def note(problem: str) -> None:
+            if problem != entry.problem and entry.found is None:
+                log.info("The %s worker %s gets no traffic yet: %s", role, url, problem)
+                entry.problem = problem
+                self._changed.set()
+
+        while True:
+            found = await poll(self._clients.http, url, note)
+            try:
+                fit.check_role(url, role, found)
+                if self._dialect is None:
+                    self._set_dialect(fit.choose_dialect(self._config, {url: found}))
+                assert self._dialect is not None
+                fit.check_engine(self._config, self._dialect, found)
+                break
+            except StartupError as error:
+                entry.found = None
+                note(str(error))
+                await asyncio.sleep(_UNFIT_SECONDS)
+        log.info("The %s worker %s has %s", role, url, "restarted" if entry.found else "joined")
+        entry.found, entry.problem, entry.meeting = found, None, None
+        self._changed.set()
+
+    async def _refresh_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_REFRESH_SECONDS)
+            await asyncio.gather(
+                *(self._refresh(url) for url, role in self._entries if role == "context")
+            )
+            self._changed.set()
+
+    async def _refresh(self, url: str) -> None:
+        """A worker that restarts may be reached at a new endpoint."""
+        with suppress(NotReady):
+            if info := await server_info(self._clients.http, url):
+                for entry in (self._entries.get((url, role)) for role in ROLES):
+                    if entry is not None and entry.found is not None:
+                        entry.found = entry.found._replace(server_info=info)
+
+
+def _empty_role(config: Config) -> str | None:
+    if not config.context.urls and not config.gen_only:
+        return "context"
+    return None if config.generation.urls else "generation"

@@ -1,0 +1,1 @@
+"""Where workers come from, other than the config's lists."""

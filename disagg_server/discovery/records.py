@@ -1,0 +1,51 @@
+"""How a worker is written down in `disagg_cluster`'s storage, in TensorRT-LLM's spelling."""
+
+import json
+import logging
+from collections.abc import Mapping
+
+import msgspec
+
+from disagg_server.config.urls import join_url, normalise_host, normalise_url
+from disagg_server.core.address import Address
+from disagg_server.core.fields import BAD_JSON
+from disagg_server.discovery.members import Member
+from disagg_server.routing.worker import ROLES
+
+log = logging.getLogger(__name__)
+
+
+class _Record(msgspec.Struct):
+    worker_id: str
+    host: str
+    port: int
+    role: int  # its place in ROLES. Higher ones are other kinds of server
+
+
+def key_prefix(cluster_name: str) -> str:
+    return f"/trtllm-disagg/{cluster_name}/workers/"
+
+
+def as_record(member: Member) -> dict[str, object]:
+    address = Address.parse(member.url)
+    record = _Record(member.id, address.host, address.port, ROLES.index(member.role))
+    return msgspec.structs.asdict(record)
+
+
+def write_record(member: Member) -> str:
+    return json.dumps(as_record(member))
+
+
+def read_record(key: str, value: str | bytes) -> Member | None:
+    """None for another kind of server, and for a malformed record, which is logged."""
+    try:
+        record = msgspec.json.decode(value, type=_Record, strict=False)
+        url = normalise_url(join_url("http", normalise_host(record.host), record.port))
+    except (*BAD_JSON, ValueError) as error:
+        log.warning("The record %r is not a worker's, and is ignored: %s", key[:200], error)
+        return None
+    return Member(url, ROLES[record.role], record.worker_id) if record.role in (0, 1) else None
+
+
+def members_of(records: Mapping[str, Member | None]) -> frozenset[Member]:
+    return frozenset(filter(None, records.values()))

@@ -1,0 +1,67 @@
+"""A serving process's way to its coordinator, and to any other processes of the same proxy."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from disagg_server.config.models import Config
+from disagg_server.coordinator.coordinator import Coordinator
+from disagg_server.coordinator.messages import Command, News
+from disagg_server.core.address import Address
+from disagg_server.service.health.vitals import Verdict
+from disagg_server.upstream.clients import WorkerClients
+
+# Nested dicts of numbers. Under "totals" they only grow, and under "now" they also fall.
+Counts = dict[Any, Any]
+
+# A tokenizer that takes longer, as a download may, joins in when it is ready.
+_TOKENIZER_WAIT_SECONDS = 3.0
+
+
+class Hub(Protocol):
+    async def run(self, tokenizer: asyncio.Task[None]) -> None:
+        """Raises `StartupError` if the cluster cannot become ready."""
+
+    async def execute(self, command: Command) -> object:
+        """Raises `ApiError`."""
+
+    def owns(self, address: Address) -> bool:
+        """Whether the regular probes of this worker are this process's job."""
+
+    def announce(self, verdict: Verdict) -> None: ...
+
+    async def answers_others(self, address: Address) -> bool: ...
+
+    async def counts(self) -> Counts:
+        """Of all the processes together."""
+
+
+class Alone:
+    """The only process, which is its own coordinator."""
+
+    def __init__(
+        self,
+        config: Config,
+        clients: WorkerClients,
+        hear: Callable[[News], None],
+        counts: Callable[[], Counts],
+    ) -> None:
+        self.coordinator = Coordinator(config, clients, hear)
+        self.execute = self.coordinator.execute
+        self._counts = counts
+
+    async def run(self, tokenizer: asyncio.Task[None]) -> None:
+        await asyncio.wait([tokenizer], timeout=_TOKENIZER_WAIT_SECONDS)
+        await self.coordinator.run()
+
+    def owns(self, address: Address) -> bool:
+        return True
+
+    def announce(self, verdict: Verdict) -> None:
+        """There is nobody to tell."""
+
+    async def answers_others(self, address: Address) -> bool:
+        return False
+
+    async def counts(self) -> Counts:
+        return self._counts()

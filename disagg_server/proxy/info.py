@@ -1,0 +1,67 @@
+"""The cluster as `/cluster_info` and the admin API describe it."""
+
+from typing import Any
+
+from disagg_server.discovery.members import Member
+from disagg_server.discovery.records import as_record
+from disagg_server.proxy.cluster import Cluster
+from disagg_server.proxy.hub import Counts
+from disagg_server.routing.worker import ROLES
+
+
+def cluster_info(cluster: Cluster, counts: Counts) -> dict[str, Any]:
+    listings = cluster.fleet.listings
+    info = {
+        "is_ready": not cluster.not_ready,
+        "draining": cluster.gate.draining,
+        "dialect": cluster.fleet.dialect,
+        "server_lists": {
+            role: [one.url.partition("://")[2] for one in listings if one.role == role]
+            for role in ROLES
+        },
+        "joining": {one.url: one.problem for one in listings if one.state == "joining"},
+        "ejected": _ejected(cluster),
+        **counts["now"],
+        **counts["totals"],
+        "indexed_blocks": {role: len(cluster.router.pool(role).index or ()) for role in ROLES},
+        "kv_events": {url: {"live": f.live, "gaps": f.gaps} for url, f in cluster.feeds.items()},
+    }
+    if cluster.config.disagg_cluster is not None:
+        info["minimal_instances"] = cluster.least.model_dump()
+        info["current_workers"] = {
+            f"{role}_servers": [
+                as_record(Member(one.url, one.role, id))
+                for one in listings
+                if one.role == role
+                for id in sorted(one.ids)
+            ]
+            for role in ROLES
+        }
+    return info
+
+
+def worker_states(cluster: Cluster, counts: Counts) -> list[dict[str, Any]]:
+    ejected, loads = _ejected(cluster), counts["now"]["in_flight"]
+    rows: list[tuple[str, str, str, str | None]] = [
+        (one.url, one.role, one.state, one.problem) for one in cluster.fleet.listings
+    ]
+    rows += [
+        (*seat, "leaving", None) for seat in (cluster.members.leaving if cluster.members else ())
+    ]
+    workers = []
+    for url, role, state, problem in rows:
+        in_flight = loads[role].get(url, 0)
+        if state == "serving" and url in ejected:
+            state = "ejected"
+        elif state == "draining" and not in_flight:
+            state = "drained"
+        problem = problem or ejected.get(url)
+        workers.append(
+            {"url": url, "role": role, "state": state, "in_flight": in_flight, "problem": problem}
+        )
+    return workers
+
+
+def _ejected(cluster: Cluster) -> dict[str, str]:
+    vitals = cluster.health.vitals if cluster.health else {}
+    return {address.url: each.down for address, each in vitals.items() if each.down}

@@ -1,0 +1,79 @@
+"""The proxy as a program: its sockets, its signals, and one process or several."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import uvloop
+
+from disagg_server.config.models import Config
+from disagg_server.coordinator.coordinator import Coordinator
+from disagg_server.core.errors import StartupError
+from disagg_server.listener import host_port, listen, listen_shared, report_address, server_tls
+from disagg_server.proxy.hub import Alone
+from disagg_server.proxy.processes.supervisor import Supervisor
+from disagg_server.proxy.server import ProxyServer
+from disagg_server.proxy.tuning import tune_process
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    config: Config, report_addr: Path | None = None, reread: Callable[[], Config] | None = None
+) -> None:
+    """On SIGHUP, the lists of workers are taken from `reread`."""
+    settings = config.proxy
+
+    async def main() -> None:
+        server: Supervisor | ProxyServer
+        if config.num_workers > 1:
+            if settings.tls_cert_file:  # a bad one would fail each process in turn, for ever
+                server_tls(settings.tls_cert_file, settings.tls_key_file)
+            server = Supervisor(config)
+            coordinator = server.coordinator
+            shares = listen_shared(config.hostname, config.port, config.num_workers)
+            sockets, serve = shares[0], partial(server.serve, shares)
+        else:
+            server = ProxyServer(config)
+            assert isinstance(server.cluster.hub, Alone)
+            coordinator = server.cluster.hub.coordinator
+            sockets = listen(config.hostname, config.port)
+            serve = partial(server.serve, sockets)
+
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, server.drain)
+        loop.add_signal_handler(signal.SIGINT, server.stop)
+        if reread is not None:
+            loop.add_signal_handler(signal.SIGHUP, _reload, coordinator, config, reread)
+        if report_addr is not None:
+            report_address(report_addr, sockets[0])
+        scheme = "https" if settings.tls_cert_file else "http"
+        log.info("Listening on %s://%s", scheme, host_port(sockets[0]))
+        tune_process()
+        await serve()
+
+    uvloop.run(main())
+
+
+def _reload(coordinator: Coordinator, running: Config, reread: Callable[[], Config]) -> None:
+    try:
+        config = reread()
+        coordinator.reload(config)
+    except StartupError as error:
+        log.error("The config was not reloaded, and nothing has changed: %s", error)
+        return
+    log.info("The lists of workers were reloaded")
+    if changed := [key for key, item in _rest(config).items() if item != _rest(running)[key]]:
+        log.warning("These need a restart to take effect: %s", ", ".join(changed))
+
+
+def _rest(config: Config) -> dict[str, object]:
+    """All that a reload leaves as it was."""
+    routers = {
+        "context_servers.router": config.context.router,
+        "generation_servers.router": config.generation.router,
+    }
+    return {key: item for key, item in config if key not in ("context", "generation")} | routers
