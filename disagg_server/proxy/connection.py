@@ -29,6 +29,7 @@ from disagg_server.proxy.client import JSON, header_lines
 from disagg_server.proxy.refusals import SLOW_READER, Refusals
 
 _MAX_PIPELINED = 64
+_FRAMING = (b"content-length", b"transfer-encoding")
 _TLS_GOODBYE_SECONDS = 0.5
 _BYTES_ACKED = slice(120, 128)  # in Linux's `struct tcp_info`
 
@@ -71,8 +72,8 @@ class GuardedProtocol(HttpToolsProtocol):
         state.head_bytes += len(data)
         try:
             self.parser.feed_data(data)
-        except httptools.HttpParserUpgrade:  # what follows is in a protocol that we do not speak
-            self._take_no_more()
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:
             if not state.ignored:
                 self._refuse("malformed_http", "The request is not valid HTTP/1.1.")
@@ -158,6 +159,22 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def reader_moved(self, now: float) -> None:
         """The client is behind, but has read something since the last sweep."""
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """The parser took the body for another protocol, and has called the request complete."""
+        cycle = self.cycle
+        if cycle.scope["method"] == "CONNECT":  # what follows really is not HTTP
+            self._take_no_more()
+            return
+        cycle.more_body = self._input.in_body = True
+        cycle.message_event.clear()
+        # A new parser gets a head that says only how the body is framed.
+        lines = [line for line in self.headers if line[0] in _FRAMING]
+        if not cycle.keep_alive:
+            lines.append((b"connection", b"close"))
+        self.parser = httptools.HttpRequestParser(_AfterFirstHead(self))
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's has
+        self.data_received(b"POST / HTTP/1.1\r\n%b\r\n%b" % (header_lines(tuple(lines)), rest))
 
     def _idle_for(self, seconds: float) -> None:
         self.timeout_keep_alive_task = self.loop.call_later(
@@ -252,6 +269,35 @@ class GuardedProtocol(HttpToolsProtocol):
         )
         head = b"%b%bcontent-length: %d\r\n\r\n" % (STATUS_LINE[error.status], lines, len(body))
         return head + body
+
+
+class _AfterFirstHead:
+    """A parser's callbacks, which hide from the protocol the head of a request that it has."""
+
+    def __init__(self, protocol: GuardedProtocol) -> None:
+        self.on_body = protocol.on_body
+        self.on_message_complete = protocol.on_message_complete
+        self._protocol = protocol
+        self._past = False
+
+    def on_message_begin(self) -> None:
+        if self._past:
+            self._protocol.on_message_begin()
+
+    def on_url(self, url: bytes) -> None:
+        if self._past:
+            self._protocol.on_url(url)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._past:
+            self._protocol.on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        if self._past:
+            self._protocol.on_headers_complete()
+        else:
+            self._past = True
+            self._protocol._input.head_bytes = 0
 
 
 class _Input:

@@ -21,6 +21,7 @@ from tests.scripted.model import expected_text
 from tests.scripted.server import replies
 
 both_framings = pytest.mark.parametrize("framed", [request, chunked])
+H2C = ("connection: Upgrade, HTTP2-Settings", "upgrade: h2c", "http2-settings: AAMAAABkAAQAAP__")
 
 
 def padded(size):
@@ -166,3 +167,26 @@ async def test_a_relayed_reply_is_limited_in_size_and_time(start):
         502
     )
     Result(await fleet.proxy.http.post("/tokenize", json={})).refused(504)
+
+
+@both_fronts
+@both_framings
+async def test_an_offer_of_http2_is_passed_over_and_the_limits_hold(start, framed):
+    fleet = await start(proxy={"max_body_bytes": 1 << 20})
+    async with connect(fleet.proxy.port) as wire:
+        for size in (0, 1 << 20):
+            wire.send(framed(padded(size), *H2C))
+            assert (await wire.answer()).ok().text == expected_text(PROMPT)
+        wire.send(b"GET /version HTTP/1.1\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n")
+        assert (await wire.answer()).status == 200
+        wire.send(framed(padded((1 << 20) + 1), *H2C))
+        (await wire.answer()).refused(413)
+
+
+async def test_what_follows_a_connect_is_no_request(start):
+    fleet = await start()
+    async with connect(fleet.proxy.port) as wire:
+        wire.send(b"CONNECT /live HTTP/1.1\r\n\r\n" + request(PROMPT))
+        (await wire.answer()).refused(405)
+        assert await wire.ended()
+    assert fleet.p.calls == []

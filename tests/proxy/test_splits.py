@@ -18,6 +18,8 @@ def conversation(rng):
     """Requests for one connection, each with its text or its status."""
 
     def framed(data, *lines, path):
+        if rng.random() < 0.3:
+            lines = ("connection: upgrade", "upgrade: h2c", *lines)
         if rng.random() < 0.5:
             return request(data, *lines, path=path)
         return chunked(data, *lines, size=rng.choice([1, 7, 100, 5000]), path=path)
