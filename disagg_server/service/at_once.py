@@ -159,10 +159,14 @@ class AtOnceFlow:
 
 
 def _read_parts(call: Call, body: bytes) -> list[Fields]:
-    if body.lstrip().startswith(b"{"):
-        return [call.read(body)]
-    parts = [call.read(data) for _, data in sse.event_data(body) if data and data != sse.DONE_DATA]
-    return parts or [{}]
+    if not body.lstrip().startswith(b"{"):
+        events = [data for _, data in sse.event_data(body) if data]
+        if events:
+            return [call.read(data) for data in events if data != sse.DONE_DATA] or [{}]
+    reply = call.read(body)
+    if not reply.get("choices"):
+        raise ApiError(502, "The context worker's reply has no choices.", code="bad_reply")
+    return [reply]
 
 
 def _is_whole(parts: list[Fields], *, chat: bool) -> bool:

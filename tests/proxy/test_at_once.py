@@ -247,3 +247,18 @@ async def test_an_aborted_prefill_ends_decode(start, body):
     fleet = await start("sglang")
     fleet.p.script.append(aborted)
     assert "aborted" in (await fleet.post(body)).refused(502)
+
+
+@both_engines
+@pytest.mark.parametrize(
+    "reply", [b"<html>Welcome</html>", b"", b"[]", b": ping\n\n", b"{}", b'{"choices": []}']
+)
+async def test_a_200_from_prefill_that_is_no_completion_ends_decode(start, engine, reply):
+    async def answers(call):
+        await until(lambda: fleet.d.open)
+        await call.reply(reply)
+
+    fleet = await start(engine, proxy={"request_timeout": 1})
+    fleet.p.script.append(answers)
+    assert "context worker" in (await fleet.post(PROMPT | STREAM)).refused(502)
+    await asyncio.wait_for(fleet.d.calls[0].left.wait(), 1)
