@@ -7,7 +7,7 @@ import pytest
 
 from tests.proxy.harness import MESSAGES, PROMPT, STREAM, every_engine, every_stack
 from tests.scripted.model import Answer, expected_text, prompt_ids, tokenize, usage, words
-from tests.scripted.server import replies
+from tests.scripted.server import replies, resets
 
 TEN = {"max_tokens": 10, **STREAM}
 streams = pytest.mark.parametrize("body", [PROMPT | TEN, MESSAGES | TEN], ids=["text", "chat"])
@@ -284,3 +284,56 @@ async def test_a_client_that_reads_slowly_is_no_stall(start):
         while b"[DONE]" not in tail:
             tail = tail[-10:] + await reader.read(1 << 20)
     assert len(fleet.p.calls) == 1
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("how", [resets, replies({"error": "dying"}, 500)], ids=["reset", "500"])
+async def test_a_worker_that_fails_to_tokenize_is_passed_over(start, engine, how):
+    def without_ids(chunks):
+        for chunk in chunks:
+            chunk["choices"][0].pop("token_ids", None)
+        return chunks
+
+    async def fails_once(call):
+        failed.append(call.path)
+        for worker in fleet.generation:
+            worker.script.clear()
+        await how(call)
+
+    fleet, body = await start(engine, generation=3), PROMPT | TEN | {"prompt": [5, 6, 7]}
+    failed = []
+    dies(fleet.d, 4, edit=without_ids)
+    for worker in fleet.generation[1:]:
+        worker.script.append(fails_once)
+    assert_undisturbed(await fleet.post(body), body)
+    assert failed == ["/tokenize"]
+
+
+async def test_where_no_worker_can_tokenize_the_stream_ends_in_an_error(start):
+    fleet = await start("sglang", generation=2)
+    dies(fleet.d, 4)
+    for worker in fleet.generation:
+        worker.script.append(replies({"error": "dying"}, 500))
+    assert "/tokenize failed" in (await fleet.post(PROMPT | TEN | {"prompt": [5]})).cut()
+    assert [call.path for call in fleet.generation[1].calls] == ["/tokenize"]
+    fleet.d.script.clear()
+
+
+async def test_min_tokens_in_any_spelling_that_the_proxy_accepts(start):
+    fleet, body = await start("sglang"), PROMPT | TEN | {"min_tokens": "5.0"}
+    dies(fleet.d, 3)
+    assert_undisturbed(await fleet.post(body), body)
+    assert fleet.d.bodies[-1]["min_tokens"] == 2
+
+
+async def test_a_request_that_went_whole_is_not_split_to_start_it_again(start):
+    async def says_its_role(call):
+        await call.start_stream()
+        await call.event(Answer(call.body, []).role())
+        await call.end_stream()
+
+    fleet = await start("vllm", generation=2)
+    fleet.d.script.append(says_its_role)
+    result = await fleet.post(MESSAGES | TEN | {"use_beam_search": True, "n": 2})
+    assert "cannot be split" in result.cut()
+    assert fleet.p.calls == []

@@ -2,12 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 
-from disagg_server.core.errors import ApiError
+from disagg_server.core.errors import ApiError, drop_tracebacks
 from disagg_server.core.fields import Fields
 from disagg_server.core.request import Request
 from disagg_server.dialects.base import Leg
+from disagg_server.routing.query import Query
 from disagg_server.service.call import Call
-from disagg_server.service.failure import LegFailed
+from disagg_server.service.failure import Kind, LegFailed
 from disagg_server.service.job import Job
 from disagg_server.service.legs import Legs
 
@@ -27,14 +28,23 @@ class Errands:
         return job.context_reply or kept.answer
 
     async def ask(self, path: str, fields: Fields) -> Fields:
-        with self._legs.router.generation.lease(self._cut.query()) as worker:
-            call = self._legs.call(None, worker, Leg(path, fields))
-            try:
-                return await call.reply()
-            except LegFailed as failure:
-                raise ApiError(502, f"{path} failed ({failure.error.status})") from None
-            finally:
-                call.close()
+        """Each worker may be tried once: it costs no engine any work, and more may have died."""
+        pool, failed = self._legs.router.generation, set(self._cut.failed)
+        while True:
+            with pool.lease(Query(0, failed=failed)) as worker:
+                call = self._legs.call(None, worker, Leg(path, fields))
+                try:
+                    return await call.reply()
+                except LegFailed as failure:
+                    kind, status = failure.kind, failure.error.status
+                    drop_tracebacks(failure)
+                finally:
+                    call.close()
+            if kind is Kind.STALE:  # which has closed the worker's other idle connections too
+                continue
+            failed.add(worker.address)
+            if kind is Kind.REFUSED or not pool.has_other_than(failed):
+                raise ApiError(502, f"{path} failed ({status})")
 
 
 class _Kept:

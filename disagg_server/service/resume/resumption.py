@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from typing import Protocol
 
-from msgspec import Raw
+from msgspec import Raw, convert
 from msgspec.structs import replace
 
 from disagg_server.core.errors import ApiError
@@ -51,6 +51,8 @@ class Resumption:
 
     async def continuation(self, cut: Relay, workers: Workers) -> tuple[Request, Splice]:
         """With its sink. Raises `ApiError` where there is none."""
+        if self._dialect.why_unsplit(self._request):
+            raise _cannot("a continuation has two legs, and this request cannot be split")
         said = cut.transcript()
         heard = self._text + self._without_echo(said.text)  # by the client
         if self._splice is not None:
@@ -87,18 +89,18 @@ class Resumption:
         spent = max(_prompt_tokens(context) - _prompt_tokens(self._context), 0)
         limit = request.max_tokens
         if limit is None and not request.chat:
-            limit = value(fields, "max_completion_tokens")
+            limit = _count(fields, "max_completion_tokens")
             if limit is None and "max_tokens" not in fields and spent <= _DEFAULT_COMPLETION_TOKENS:
                 limit = fields["max_tokens"] = _DEFAULT_COMPLETION_TOKENS
 
-        left = None if limit is None else int(limit) - spent
+        left = None if limit is None else limit - spent
         if self._finished or (left is not None and left <= 0):
-            self._splice.spent = spent if limit is None else min(spent, int(limit))
+            self._splice.spent = spent if limit is None else min(spent, limit)
             left = fields["max_tokens"] = 1
         if left is not None:
             fields.update((name, left) for name in _LIMITS if name in fields)
-        if minimum := value(fields, "min_tokens"):
-            minimum = max(int(minimum) - spent, 0)
+        if minimum := _count(fields, "min_tokens"):
+            minimum = max(minimum - spent, 0)
             fields["min_tokens"] = minimum if left is None else min(minimum, left)
         return replace(self._made_of(fields), max_tokens=left)
 
@@ -201,6 +203,12 @@ def _one_token(request: Request) -> Request:
     fields = without(request.fields, "stream_options", "max_completion_tokens", "min_tokens")
     fields.update(stream=False, max_tokens=1)
     return replace(request, fields=fields, stream=False, max_tokens=1)
+
+
+def _count(fields: Fields, name: str) -> int | None:
+    """Read as laxly as it was checked: "5.0" is 5."""
+    count: int | None = convert(value(fields, name), int | None, strict=False)
+    return count
 
 
 def _prompt_tokens(context: Fields) -> int:
