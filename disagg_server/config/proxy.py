@@ -15,6 +15,7 @@ from disagg_server.config.fields import (
     Size,
     fits_header,
 )
+from disagg_server.config.kubernetes import KubernetesSettings
 
 Seconds = Annotated[Number, Field(gt=0)]
 
@@ -73,6 +74,7 @@ class ProxySettings(Block):
     admin_key: Annotated[Secret, AfterValidator(fits_header)] | None = None
     store_networks: tuple[IPvAnyNetwork, ...] = (IPv4Network("127.0.0.0/8"), IPv6Network("::1/128"))
     replicas: Size = 1
+    kubernetes: KubernetesSettings | None = None
 
     @model_validator(mode="after")
     def _key_needs_certificate(self) -> Self:
