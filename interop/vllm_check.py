@@ -85,7 +85,8 @@ class Check:
             return "DIFFERENT"
         if got.error is not None:
             return f"same {got.status}"
-        if evidence := matrix.EVIDENCE.get(kind):
+        # With this reasoning parser, vLLM itself streams a tool call as plain text.
+        if (evidence := matrix.EVIDENCE.get(kind)) and name != "named tool, streamed":
             self._expect(bool(getattr(got.choices[0], evidence)), f"{name}: no {evidence} in {got}")
         if self._info()["unsplit_requests"] != unsplit:
             return "same, sent whole"

@@ -51,7 +51,7 @@ async def poll(http: httpx.AsyncClient, url: str, note: Callable[[str], None]) -
 async def server_info(http: httpx.AsyncClient, url: str) -> dict[str, Any]:
     """Only what bears on a hand-off. The rest can be large, and changes all the time."""
     info = await _json(http, url + "/server_info")
-    return {key: item for key, item in info.items() if key.startswith("disaggregat")}
+    return {key: item for key, item in info.items() if key.startswith(("disaggregat", "simulated"))}
 
 
 async def _get(http: httpx.AsyncClient, url: str) -> httpx.Response:

@@ -69,6 +69,10 @@ class Dialect(ABC):
         named = {} if model is None else {"model": model}
         return Leg(COMPLETIONS, {**named, "prompt": "Hello", "max_tokens": 1})
 
+    def default_max_tokens(self, server_info: Mapping[str, Any]) -> int | None:
+        """A worker's limit for a text completion that names none."""
+        return 16
+
     def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
         """A chat whose answer starts with `text`. `ids` are of the prompt and that, if known."""
         return unfinished_chat(request, text)

@@ -76,6 +76,10 @@ class _Trtllm(Dialect):
             return False
         return error.code == "kv_transfer_failed" or _names_transfer(error.message) is not None
 
+    def default_max_tokens(self, server_info: Mapping[str, Any]) -> int | None:
+        """TensorRT-LLM has none. Our own worker, known by this key, has OpenAI's."""
+        return super().default_max_tokens(server_info) if "simulated" in server_info else None
+
     def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
         return None if ids is None else {**request.fields, "prompt_token_ids": ids}
 

@@ -126,12 +126,12 @@ class Relay:
 
     def check_complete(self) -> None:
         """Call when the worker's reply has ended. Raises `ApiError` if that was too soon."""
-        if not self._done and (rest := self._framer.rest()):
+        done = self._done
+        if not done and (rest := self._framer.rest()):
             if rest.startswith(b"{"):
                 raise read_refusal(None, rest) if b'"error"' in rest else _cut("did not stream")
-            if sse.DONE.strip() == rest.strip():
-                return
-        if not self._done and not self.whole:
+            done = sse.DONE.strip() == rest.strip()
+        if (self.produced and not self.finishes) if done else not self.whole:
             raise _cut("ended its stream before the answer was finished")
 
     def cut_short(self) -> None:

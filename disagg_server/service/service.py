@@ -108,8 +108,9 @@ class Service:
 
     async def _continuation(self, cut: Job, failure: LegFailed) -> Job:
         assert cut.relay is not None
-        legs = self._legs
-        resumption = cut.resumption or Resumption(cut.request, cut.sink, cut.relay, legs.dialect)
+        legs, dialect = self._legs, self._legs.dialect
+        limit = dialect.default_max_tokens(failure.worker.server_info)
+        resumption = cut.resumption or Resumption(cut.request, cut.sink, cut.relay, dialect, limit)
         errands = Errands(legs, cut, partial(self._run, self._split))
         try:
             request, splice = await resumption.continuation(cut.relay, errands)

@@ -131,6 +131,25 @@ async def test_a_request_that_fails_everywhere_ejects_nobody(start, engine, fail
     assert "ejected" not in caplog.text
 
 
+async def test_nor_does_a_queue_of_requests_that_all_time_out(start, caplog):
+    fleet = await start(generation=2, proxy=QUICK | {"request_timeout": 1})
+    for worker in fleet.generation:
+
+        async def one_at_a_time(call, worker=worker, well=worker.serve, engine=asyncio.Lock()):  # noqa: B008
+            endless = "messages" in call.body and await worker.collect(call)
+            async with engine:
+                await (hangs if endless else well)(call)
+
+        worker.serve = one_at_a_time
+    posts = []
+    for _ in range(12):
+        posts.append(asyncio.ensure_future(fleet.post(MESSAGES)))
+        await asyncio.sleep(0.1)
+    assert {result.status for result in await asyncio.gather(*posts)} == {504}
+    assert "ejected" not in caplog.text
+    assert len(handoffs(fleet.d)) < len(fleet.d.calls)
+
+
 @pytest.mark.parametrize("role", ["context", "generation"])
 async def test_with_a_role_down_nothing_is_sent_and_the_client_learns_why(start, role):
     fleet = await start(proxy=QUICK)

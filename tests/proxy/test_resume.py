@@ -33,6 +33,9 @@ def dies(worker, after, how="reset", edit=None):
             await call.send(b'data: {"id": "cmpl-1", "choices": [{"te')
         elif how == "clean end":
             await call.end_stream()
+        elif how == "early done":
+            await call.event("[DONE]")
+            await call.end_stream()
         elif how == "error":
             await call.event({"error": {"message": "the engine died", "code": 500}})
             await call.end_stream()
@@ -66,7 +69,7 @@ async def test_the_client_notices_nothing(start, engine, body, after):
 
 
 @every_stack
-@pytest.mark.parametrize("how", ["mid-event", "clean end", "error", "abort", "stall"])
+@pytest.mark.parametrize("how", ["mid-event", "clean end", "early done", "error", "abort", "stall"])
 async def test_however_the_worker_fails(start, how):
     fleet, body = await start(generation=2, proxy={"stall_timeout": 0.2}), MESSAGES | TEN
     dies(fleet.d, 3, how)
@@ -170,6 +173,14 @@ async def test_the_other_limits_shrink_too(start):
     sent = fleet.generation[1].bodies[-1]
     assert (sent["max_completion_tokens"], sent["min_tokens"]) == (7, 2)
     assert "max_tokens" not in sent
+
+
+@pytest.mark.parametrize(("engine", "left"), [("trtllm", None), ("vllm", 13), ("sglang", 13)])
+async def test_an_engines_default_limit_shrinks_if_it_has_one(start, engine, left):
+    fleet = await start(engine, generation=2)
+    dies(fleet.d, 3)
+    (await fleet.post({"prompt": "Hi"} | STREAM)).ok()
+    assert fleet.generation[1].bodies[-1].get("max_tokens") == left
 
 
 async def test_the_start_of_a_stop_string_is_generated_again(start):

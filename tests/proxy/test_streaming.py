@@ -193,6 +193,7 @@ async def test_a_slow_client_holds_the_worker_back(start):
         data = json.dumps(answer.token("x" * 64_000))
         for sent in range(1, total + 1):  # noqa: B007
             await call.event(data)
+        await call.event(answer.token("", "length"))
         await call.event("[DONE]")
         await call.end_stream()
 

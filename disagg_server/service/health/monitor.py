@@ -184,7 +184,9 @@ class Monitor:
         try:
             if leg is not None:
                 answers, ejections = vitals.traffic.answers, vitals.ejections
-                finding = await canary(self._transport, vitals.address, leg, self._stall)
+                # It may queue behind all that the worker has now, which ends or answers in time.
+                queue = self._settings.request_timeout if vitals.traffic.calls else 0
+                finding = await canary(self._transport, vitals.address, leg, queue + self._stall)
                 if vitals.ejections != ejections or not vitals.roles:
                     return  # the probes got there first, or it has left
                 vitals.tested(finding, vitals.traffic.answers != answers, monotonic())

@@ -18,7 +18,6 @@ from disagg_server.service.resume.rules import before_stop, has_stop
 from disagg_server.service.resume.splice import Splice
 from disagg_server.service.resume.transcript import Transcript
 
-_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 _MAX_REWOUND_TOKENS = 8
 _LIMITS = ("max_tokens", "max_completion_tokens")
 
@@ -36,12 +35,16 @@ class Workers(Protocol):
 class Resumption:
     """One for a stream, however often it is cut."""
 
-    def __init__(self, request: Request, sink: Sink, first: Relay, dialect: Dialect) -> None:
+    def __init__(
+        self, request: Request, sink: Sink, first: Relay, dialect: Dialect, default: int | None
+    ) -> None:
+        """`default` is the first worker's limit for a text completion that names none."""
         assert first.first_chunk is not None
         self._splice: Splice | None = None
         self._request = request
         self._sink = sink
         self._dialect = dialect
+        self._default = default
         self._first_chunk = first.first_chunk
         self._context = first.context  # a context worker's reply to the original request
         self._text = ""  # of the answer, as far as the latest prompt has it
@@ -90,8 +93,8 @@ class Resumption:
         limit = request.max_tokens
         if limit is None and not request.chat:
             limit = _count(fields, "max_completion_tokens")
-            if limit is None and "max_tokens" not in fields and spent <= _DEFAULT_COMPLETION_TOKENS:
-                limit = fields["max_tokens"] = _DEFAULT_COMPLETION_TOKENS
+            if limit is None and "max_tokens" not in fields and spent <= (self._default or -1):
+                limit = fields["max_tokens"] = self._default
 
         left = None if limit is None else limit - spent
         if self._finished or (left is not None and left <= 0):
