@@ -5,10 +5,11 @@ import click
 from benchmarks.chaos.command import chaos
 from benchmarks.overhead.command import overhead
 from benchmarks.routing.command import routing
+from benchmarks.scale import scale
 from benchmarks.stress import stress
 
 bench = click.Group(
-    commands=[overhead, routing, chaos, stress], help="Run a benchmark on this machine."
+    commands=[overhead, routing, chaos, stress, scale], help="Run a benchmark on this machine."
 )
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ class Contender(ABC):
     name: str
     version: str | None = None
     dialect = "vllm"
+    fleet_size = 1  # workers of each role
     ours = False
     held_to_targets = False
     single_hop = False
@@ -48,8 +49,9 @@ class Contender(ABC):
 class Ours(Contender):
     ours = True
 
-    def __init__(self, transport: str, dialect: str) -> None:
+    def __init__(self, transport: str, dialect: str, **settings: object) -> None:
         self.name = f"{transport}-{dialect}"
+        self.settings = settings
         self.transport = transport
         self.dialect = dialect
         self.held_to_targets = transport == "fast"
@@ -63,11 +65,11 @@ class Ours(Contender):
         settings = {
             "hostname": "127.0.0.1",
             "port": 0,
-            "context_servers": {"urls": [workers.context_url]},
-            "generation_servers": {"urls": [workers.generation_url]},
+            "context_servers": {"urls": workers.context_urls},
+            "generation_servers": {"urls": workers.generation_urls},
             "proxy": {"transport": self.transport, "dialect": self.dialect},
         }
-        config.write_text(json.dumps(settings))
+        config.write_text(json.dumps(settings | self.settings))
 
         def port() -> int | None:
             digits = address.read_text().strip().rpartition(":")[2] if address.exists() else ""
@@ -102,7 +104,7 @@ class VllmRouter(_RustRouter):
     def launch(self, workers: Workers, folder: Path) -> Launch:
         return self._launch(
             *("--log-level", "warning", "--vllm-pd-disaggregation"),
-            *("--prefill", workers.context_url, "--decode", workers.generation_url),
+            *("--prefill", workers.context_urls[0], "--decode", workers.generation_urls[0]),
         )
 
 
@@ -118,7 +120,10 @@ class Smg(_RustRouter):
 
     async def register(self, workers: Workers, proxy: httpx.AsyncClient) -> None:
         engine = {"runtime_type": "vllm", "kv_connector": "NixlConnector"}
-        for role, url in ("prefill", workers.context_url), ("decode", workers.generation_url):
+        for role, url in (
+            ("prefill", workers.context_urls[0]),
+            ("decode", workers.generation_urls[0]),
+        ):
             reply = await proxy.post("/workers", json={"url": url, "worker_type": role, **engine})
             reply.raise_for_status()
 
@@ -165,7 +170,9 @@ class Nginx(Contender):
     def launch(self, workers: Workers, folder: Path) -> Launch:
         (port,) = free_ports(1)
         config = folder / "nginx.conf"
-        config.write_text(_NGINX_CONFIG % (workers.generation_url.removeprefix("http://"), port))
+        config.write_text(
+            _NGINX_CONFIG % (workers.generation_urls[0].removeprefix("http://"), port)
+        )
         command = [self._program, "-p", str(folder), "-c", str(config), "-e", "stderr"]
         return Launch(command, lambda: port)
 

@@ -49,7 +49,9 @@ async def deploy(contender: Contender, core: int) -> AsyncIterator[Deployment]:
     """Start the contender on `core`, and wait until it has answered one request properly."""
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="disagg-bench-")))
-        workers = await stack.enter_async_context(Workers(contender.dialect).serving())
+        workers = await stack.enter_async_context(
+            Workers(contender.dialect).serving(contender.fleet_size)
+        )
         launch = contender.launch(workers, folder)
         # Made ahead of the clock, because making a client takes tens of milliseconds.
         proxy = await stack.enter_async_context(

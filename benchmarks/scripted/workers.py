@@ -1,11 +1,11 @@
-"""A context and a generation worker on loopback, served from the caller's event loop."""
+"""Context and generation workers on loopback, served from the caller's event loop."""
 
 import asyncio
 import socket
 import struct
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from http import HTTPStatus
 from typing import cast
 
@@ -29,11 +29,10 @@ _STREAM_HEAD = (
 
 
 class Workers:
-    context_url: str
-    generation_url: str
-
     def __init__(self, dialect: str) -> None:
         self.ledger = Ledger()
+        self.context_urls: list[str] = []
+        self.generation_urls: list[str] = []
         self._dialect = DIALECTS[dialect](self.ledger)
         self._connections: set[_Connection] = set()
         self._hold_after: int | None = None
@@ -46,11 +45,13 @@ class Workers:
         }
 
     @asynccontextmanager
-    async def serving(self) -> AsyncIterator["Workers"]:
-        async with (
-            self._listening(self._prefill) as self.context_url,
-            self._listening(self._generate) as self.generation_url,
-        ):
+    async def serving(self, count: int = 1) -> AsyncIterator["Workers"]:
+        """With `count` addresses for each role."""
+        async with AsyncExitStack() as stack:
+            enter = stack.enter_async_context
+            for _ in range(count):
+                self.context_urls.append(await enter(self._listening(self._prefill)))
+                self.generation_urls.append(await enter(self._listening(self._generate)))
             yield self
 
     def hold_streams(self, after_tokens: int) -> None:

@@ -22,7 +22,7 @@ def port_of(url):
 
 
 async def test_both_loops_count_what_the_worker_served(workers):
-    with Load(port_of(workers.generation_url), STREAM) as load:
+    with Load(port_of(workers.generation_urls[0]), STREAM) as load:
         assert len(await load.closed_loop(at_once=4, seconds=0)) == 4
         assert len(await load.open_loop(rate=2000, seconds=0.01, lanes=3)) == 20
     assert load.num_answered == 24
@@ -30,13 +30,13 @@ async def test_both_loops_count_what_the_worker_served(workers):
 
 
 async def test_a_bad_reply_stops_the_load(workers):
-    with Load(port_of(workers.context_url), STREAM) as load, pytest.raises(Failed, match="400"):
+    with Load(port_of(workers.context_urls[0]), STREAM) as load, pytest.raises(Failed, match="400"):
         await load.closed_loop(at_once=4, seconds=60)
 
 
 @pytest.mark.parametrize("interval", [0, 0.001])
 async def test_held_streams_finish_only_when_released(workers, interval):
-    with Load(port_of(workers.generation_url), STREAM) as load:
+    with Load(port_of(workers.generation_urls[0]), STREAM) as load:
         workers.hold_streams(after_tokens=2)
         await load.open_streams(70, num_events=3)
         finishing = asyncio.ensure_future(load.finish_streams())
@@ -50,7 +50,7 @@ async def test_held_streams_finish_only_when_released(workers, interval):
 async def test_a_stream_that_breaks_off_is_a_failure():
     async with Workers("vllm").serving() as workers:
         workers.hold_streams(after_tokens=1)
-        load = Load(port_of(workers.generation_url), STREAM)
+        load = Load(port_of(workers.generation_urls[0]), STREAM)
         await load.open_streams(1, num_events=2)
     with load, pytest.raises(Failed, match="connection closed"):
         await load.finish_streams()
@@ -69,7 +69,7 @@ async def test_a_stream_that_breaks_off_is_a_failure():
     ],
 )
 async def test_a_damaged_stream_fails_the_check(workers, damage, complaint):
-    async with httpx.AsyncClient(base_url=workers.generation_url, trust_env=False) as client:
+    async with httpx.AsyncClient(base_url=workers.generation_urls[0], trust_env=False) as client:
         reply = await client.post(STREAM.path.decode(), content=STREAM.body(7))
     events = reply.content.strip().split(b"\n\n")
     STREAM.check(7, 200, b"\n\n".join([b": keep-alive", *events]))

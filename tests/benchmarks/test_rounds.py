@@ -41,7 +41,7 @@ class Relay(Contender):
 
     def launch(self, workers, folder):
         (port,) = free_ports(1)
-        upstream = workers.generation_url.rpartition(":")[2]
+        upstream = workers.generation_urls[0].rpartition(":")[2]
         return Launch([sys.executable, "-c", self.source, str(port), upstream], lambda: port)
 
 

@@ -28,7 +28,7 @@ class Legs:
             fields |= {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
         else:
             fields |= {"disaggregated_params": {"request_type": "context_only"}}
-        reply = (await self.post(self.workers.context_url, workload, serial, fields)).json()
+        reply = (await self.post(self.workers.context_urls[0], workload, serial, fields)).json()
         if self.dialect == "vllm":
             return {"kv_transfer_params": reply["kv_transfer_params"]}
         params = reply["choices"][0]["disaggregated_params"] | {"request_type": "generation_only"}
@@ -36,7 +36,7 @@ class Legs:
         return {"disaggregated_params": params, ids_field: reply["prompt_token_ids"]}
 
     async def generation(self, serial, handoff, workload=CHAT):
-        reply = await self.post(self.workers.generation_url, workload, serial, handoff)
+        reply = await self.post(self.workers.generation_urls[0], workload, serial, handoff)
         workload.check(serial, reply.status_code, reply.content)
 
 
@@ -92,7 +92,7 @@ async def test_swapped_handoffs_are_caught(legs):
 
 
 async def test_a_bad_context_leg_is_the_proxys_failure_and_not_a_refusal(legs):
-    reply = await legs.post(legs.workers.context_url, CHAT, 7, {})
+    reply = await legs.post(legs.workers.context_urls[0], CHAT, 7, {})
     with pytest.raises(Failed, match="status 400") as caught:
         CHAT.check(7, reply.status_code, reply.content)
     assert caught.value.verdict == "failed"

@@ -1,0 +1,247 @@
+"""The proxy as a program in front of scripted workers: `num_workers`, and its signals."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import sys
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from tests.proxy.harness import PROMPT, Fleet, Result, until
+from tests.proxy.test_membership import CLUSTER, EMPTY, admin, held_stream, register, states
+from tests.scripted.model import expected_text
+from tests.scripted.server import Server
+
+# Each request has a connection of its own, so this many reach both processes.
+MANY = 20
+
+
+class Program:
+    def __init__(self, folder):
+        self.folder = folder
+        self.http = httpx.AsyncClient(
+            timeout=60, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
+        )
+
+    def configure(self, config):
+        (self.folder / "config.yaml").write_text(
+            json.dumps({"hostname": "127.0.0.1", "port": 0, **config})
+        )
+
+    async def launch(self):
+        with (self.folder / "log").open("wb") as log:
+            self.process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "disagg_server", "disaggregated", "-c", "config.yaml"),
+                *("--report_addr", "address"),
+                cwd=self.folder,
+                stderr=log,
+            )
+        await until((self.folder / "address").exists, within=30)
+        self.http.base_url = "http://" + (self.folder / "address").read_text().strip()
+
+    async def post(self, body):
+        return Result(await self.http.post("/v1/completions", json=body))
+
+    async def info(self):
+        return (await self.http.get("/cluster_info")).json()
+
+    async def agree(self, condition=lambda _: True):
+        """Until it holds wherever we ask. The asking also flushes what is on its way."""
+        await asyncio.sleep(0.02)
+        async with asyncio.timeout(30):
+            while not all([condition(await self.info()) for _ in range(MANY)]):  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def children(self):
+        started = map(int, re.findall(r"process (\d+) has started", self.log()))
+        return [pid for pid in started if is_running(pid)]
+
+
+def is_running(pid):
+    with suppress(OSError), open(f"/proc/{pid}/cmdline") as command:
+        return "disagg_server" in command.read()
+    return False
+
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks for processes in /proc")
+
+
+@pytest.fixture
+async def run(tmp_path):
+    fleets = []
+
+    async def run(context=1, generation=1, *, processes=2, ready=True, **settings):
+        fleet = Fleet("trtllm", context, generation, {})
+        fleets.append(fleet)
+        for worker in fleet.workers:
+            await worker.start()
+        fleet.proxy, fleet.settings = Program(tmp_path), {"num_workers": processes, **settings}
+        fleet.proxy.configure(fleet.config(fleet.settings))
+        await fleet.proxy.launch()
+        if ready:
+            await fleet.proxy.agree(
+                lambda info: info["is_ready"] and info["processes"] == processes
+            )
+        return fleet
+
+    yield run
+    for fleet in fleets:
+        with suppress(ProcessLookupError):
+            fleet.proxy.process.kill()
+        await fleet.proxy.process.wait()
+        for worker in fleet.workers:
+            await worker.close()
+        await fleet.proxy.http.aclose()
+        await until(lambda fleet=fleet: not fleet.proxy.children(), within=30)
+        assert "Traceback" not in fleet.proxy.log(), fleet.proxy.log()
+
+
+async def served_by(fleet, body):
+    before = [len(worker.calls) for worker in fleet.context]
+    (await fleet.post(body)).ok()
+    return [len(w.calls) > n for w, n in zip(fleet.context, before, strict=True)].index(True)
+
+
+async def test_they_agree_on_cache_placement_and_read_events_once(run):
+    fleet = await run(4, router="kv_cache_aware")
+    prompts = [PROMPT | {"prompt": f"{i} " * 2000} for i in range(4)]
+    homes = [await served_by(fleet, body) for body in prompts]
+    await fleet.proxy.agree()
+    assert [await served_by(fleet, body) for body in prompts * 5] == homes * 5
+
+    # A read takes an event away, and yet both processes must learn of it.
+    tokens = list(range(1024))
+    blocks = [
+        {"block_hash": at, "tokens": [{"token_id": id} for id in tokens[at : at + 32]]}
+        for at in range(0, 1024, 32)
+    ]
+    indexed = (await fleet.proxy.info())["indexed_blocks"]["context"]
+    fleet.context[2].events = [
+        {"event_id": 0, "data": {"type": "stored", "parent_hash": None, "blocks": blocks}}
+    ]
+    await fleet.proxy.agree(lambda info: info["indexed_blocks"]["context"] == indexed + 32)
+    assert await served_by(fleet, PROMPT | {"prompt": [*tokens, 1]}) == 2
+    ids = [b["disaggregated_params"]["disagg_request_id"] for w in fleet.context for b in w.bodies]
+    assert len(set(ids)) == len(ids) == 25
+
+
+async def test_they_agree_on_load_and_on_conversations(run):
+    fleet = await run(3, 2, router="conversation")
+    post, go = await held_stream(fleet, fleet.d)
+    await fleet.proxy.agree(lambda info: info["in_flight"]["generation"][fleet.d.url] == 1)
+    for i in range(MANY):
+        (await fleet.post(PROMPT | {"prompt": str(i)})).ok()
+        await asyncio.sleep(0.02)
+        for _ in range(2):
+            await fleet.proxy.info()
+    assert len(fleet.d.calls) == 1
+    go.set()
+    (await post).ok()
+
+    turn = PROMPT | {"conversation_params": {"conversation_id": "one"}}
+    home = await served_by(fleet, turn)
+    await fleet.proxy.agree()
+    assert {await served_by(fleet, turn) for _ in range(MANY)} == {home}
+
+
+async def test_they_agree_on_health_and_only_one_probes_a_worker(run):
+    fleet = await run(generation=2, proxy={"health_interval": 0.05, "readmission_time": 0})
+    probers = set()
+
+    async def unwell(call):
+        probers.add(call.transport)
+        await call.reply(b"", 503)
+
+    fleet.d.pages["/health"] = unwell
+    await fleet.proxy.agree(lambda info: list(info["ejected"]) == [fleet.d.url])
+    assert len(probers) == fleet.proxy.log().count("is ejected") == 1
+    fleet.d.pages["/health"] = (200, b"")
+    await fleet.proxy.agree(lambda info: not info["ejected"])
+
+
+async def test_they_agree_on_membership(run):
+    fleet = await run(
+        1, 2, ready=False, **EMPTY, disagg_cluster=CLUSTER, proxy={"admin_key": "root"}
+    )
+    for worker in fleet.workers:
+        await register(fleet, worker, ttl=600)
+    await fleet.proxy.agree(lambda info: info["is_ready"] and not info["joining"])
+    assert (await admin(fleet, "drain", url="localhost:1")).status_code == 404
+    await admin(fleet, "drain", fleet.d)
+    assert await states(fleet, fleet.d) == [("generation", "drained")]
+    for _ in range(MANY):
+        (await fleet.post(PROMPT)).ok()
+    assert fleet.d.calls == []
+
+
+async def test_a_process_that_dies_is_replaced_and_counts_still_add_up(run):
+    fleet = await run(generation=2, proxy={"health_interval": 0.05, "max_body_bytes": 1000})
+    for _ in range(MANY):
+        (await fleet.post({"prompt": "x" * 1000})).refused(413)
+    await fleet.d.stop()
+    await fleet.proxy.agree(
+        lambda info: info["ejected"] and info["refusals"]["body_too_large"] == MANY
+    )
+
+    old = fleet.proxy.children()
+    for pid in old:
+        os.kill(pid, signal.SIGKILL)
+    await until(lambda: not any(map(is_running, old)))
+    for _ in range(MANY):  # these wait in the sockets, which the supervisor keeps open
+        assert (await fleet.post(PROMPT)).ok().text == expected_text(PROMPT)
+    info = await fleet.proxy.info()
+    assert (info["refusals"]["body_too_large"], info["retries"]) == (MANY, {})
+    assert len(fleet.proxy.children()) == 2
+
+
+async def test_sigterm_to_all_of_them_is_one_drain(run):
+    fleet = await run(proxy={"shutdown_grace": 0.1})
+    post, go = await held_stream(fleet, fleet.d)
+    for pid in (fleet.proxy.process.pid, *fleet.proxy.children()):
+        os.kill(pid, signal.SIGTERM)
+    await until(lambda: len(fleet.proxy.children()) == 1, within=30)
+    with suppress(httpx.TransportError):  # and then nothing listens, for the supervisor neither
+        for _ in range(1000):
+            await fleet.proxy.http.get("/live")
+    with pytest.raises(httpx.ConnectError):
+        await fleet.post(PROMPT)
+    go.set()
+    assert (await post).ok().text == expected_text(PROMPT)
+    assert await fleet.proxy.process.wait() == 0
+
+
+async def test_missing_workers_end_all_the_processes(run):
+    absent = Server()  # bound, but it never listens
+    lists = {"context_servers": {"urls": [absent.url]}}
+    fleet = await run(ready=False, proxy={"server_start_timeout": 0.5}, **lists)
+    assert await fleet.proxy.process.wait() == 1
+    assert "workers still missing" in fleet.proxy.log()
+    assert fleet.proxy.children() == []
+    await absent.close()
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+async def test_sighup_reloads_the_lists_unless_the_file_is_bad(run, processes):
+    fleet = await run(generation=2, processes=processes)
+    proxy, lists = fleet.proxy, (await fleet.proxy.info())["server_lists"]
+    for count, bad in enumerate([{"port": "eighty"}, {"generation_servers": {}}], 1):
+        proxy.configure(fleet.config(fleet.settings | bad))
+        proxy.process.send_signal(signal.SIGHUP)
+        await until(lambda count=count: proxy.log().count("nothing has changed") == count)
+        assert (await proxy.info())["server_lists"] == lists
+
+    del fleet.generation[0]
+    proxy.configure(fleet.config(fleet.settings | {"max_retries": 5}))
+    proxy.process.send_signal(signal.SIGHUP)
+    await proxy.agree(lambda info: info["server_lists"]["generation"] == lists["generation"][1:])
+    assert "These need a restart to take effect: max_retries\n" in proxy.log()
+    for _ in range(4):
+        (await fleet.post(PROMPT)).ok()
+    assert fleet.d.calls == []
