@@ -1,7 +1,8 @@
-"""Virtual environments for other people's software, made once under `.envs/`."""
+"""Environments for other people's software, made once under `.envs/`."""
 
 import fcntl
 import json
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -26,19 +27,44 @@ def ensure_env(
     It is made again if the recipe has changed, or if the last attempt did not finish.
     """
     env = root / name
+
+    def install() -> None:
+        _run(name, [sys.executable, "-m", "venv", "--clear", str(env)])
+        for arguments in installs:
+            run_python(env, "-m", "pip", "install", *arguments)
+        if finish is not None:
+            finish(env)
+
+    return _ensure(env, {"python": sys.version, "installs": installs}, install)
+
+
+def ensure_conda_env(name: str, *packages: str, root: Path = ENVS) -> Path:
+    """Return the folder of environment `name`, whose `bin` has these programs of conda-forge's."""
+    env = root / name
+
+    def install() -> None:
+        micromamba = shutil.which("micromamba")
+        if micromamba is None:
+            raise InstallError(
+                f"could not install {name}: micromamba is not on PATH. Install it, and try again."
+            )
+        shutil.rmtree(env, ignore_errors=True)
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        _run(name, [micromamba, "create", "--yes", "--prefix", str(env), *channel, *packages])
+
+    return _ensure(env, {"packages": packages}, install)
+
+
+def _ensure(env: Path, ingredients: dict[str, object], install: Callable[[], None]) -> Path:
     stamp = env / "recipe.json"
     # The path is part of the recipe, because an environment does not survive a move.
-    recipe = json.dumps({"path": str(env), "python": sys.version, "installs": installs})
-    root.mkdir(parents=True, exist_ok=True)
-    with (root / f"{name}.lock").open("w") as lock:
+    recipe = json.dumps({"path": str(env), **ingredients})
+    env.parent.mkdir(parents=True, exist_ok=True)
+    with (env.parent / f"{env.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not stamp.exists() or stamp.read_text() != recipe:
-            print(f"Installing {name} into {env}", file=sys.stderr)
-            _run(name, [sys.executable, "-m", "venv", "--clear", str(env)])
-            for arguments in installs:
-                run_python(env, "-m", "pip", "install", *arguments)
-            if finish is not None:
-                finish(env)
+            print(f"Installing {env.name} into {env}", file=sys.stderr)
+            install()
             stamp.write_text(recipe)
     return env
 

@@ -1,0 +1,19 @@
+# Both proxies of docker-compose.yml. The hand-off key comes from the environment.
+hostname: 0.0.0.0
+port: 8000
+
+context_servers:
+  router: kv_cache_aware
+  urls:
+    - context:8000
+
+generation_servers:
+  router: load_balancing
+  urls:
+    - generation:8000
+
+proxy:
+  replicas: 2
+  server_start_timeout: 1800  # the workers may have a model to download
+  shutdown_grace: 5  # HAProxy needs two failed checks, a second apart
+  drain_timeout: 180  # as long as request_timeout, so that no request is cut
