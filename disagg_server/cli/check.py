@@ -5,18 +5,21 @@ from pathlib import Path
 
 import click
 
-from disagg_server.cli.options import config_option
+from disagg_server.cli.options import config_option, metadata_server_option
 
 
 @click.command()
 @config_option(required=True, help="The YAML config.")
+@metadata_server_option("-m", help="Validate this metadata server file too.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def check(config_file: Path, as_json: bool) -> None:
+def check(config_file: Path, metadata_server_config_file: Path | None, as_json: bool) -> None:
     """Validate a config and print what it means."""
     from disagg_server.config.describe import as_data, as_text
-    from disagg_server.config.load import load_config
+    from disagg_server.config.load import load_config, load_metadata_server
 
     loaded = load_config(config_file)
+    if metadata_server_config_file:
+        load_metadata_server(metadata_server_config_file)
     for warning in loaded.warnings:
         click.echo(f"Warning: {warning}", err=True)
     if as_json:

@@ -6,7 +6,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from disagg_server.cli.options import config_option, log_level_option, report_addr_option
+from disagg_server.cli.options import (
+    config_option,
+    log_level_option,
+    metadata_server_option,
+    report_addr_option,
+)
 from disagg_server.telemetry.logs import configure_logging
 
 if TYPE_CHECKING:
@@ -46,9 +51,7 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
 )
 @log_level_option("info")
 @report_addr_option("once it listens")
-@click.option(
-    "-m", "--metadata_server_config_file", metavar="FILE", help="Accepted, but has no effect."
-)
+@metadata_server_option("-m", help="Take the workers from the etcd that this YAML file names.")
 @click.option("--metrics-log-interval", type=int, default=0, help="Accepted, but has no effect.")
 def disaggregated(
     config_file: Path,
@@ -58,12 +61,12 @@ def disaggregated(
     dialect: str | None,
     log_level: str,
     report_addr: Path | None,
-    metadata_server_config_file: str | None,
+    metadata_server_config_file: Path | None,
     metrics_log_interval: int,
 ) -> None:
     """Run the proxy in front of running workers."""
     from disagg_server.config.advice import no_effect
-    from disagg_server.config.load import load_config, override
+    from disagg_server.config.load import load_config, load_metadata_server, override
 
     def read() -> "Config":
         loaded = load_config(config_file)
@@ -75,7 +78,13 @@ def disaggregated(
             request_timeout=request_timeout,
             dialect=dialect,
         )
-        return override(loaded.config, proxy=proxy, schedule_style=schedule_style)
+        file = metadata_server_config_file
+        return override(
+            loaded.config,
+            proxy=proxy,
+            schedule_style=schedule_style,
+            metadata_server=load_metadata_server(file) if file else None,
+        )
 
     configure_logging(log_level)
     config = read()

@@ -24,6 +24,16 @@ def config_option(*, required: bool, help: str) -> Callable[[Command], Command]:
     )
 
 
+def metadata_server_option(*short: str, help: str) -> Callable[[Command], Command]:
+    return click.option(
+        *short,
+        "--metadata_server_config_file",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help=help,
+    )
+
+
 def log_level_option(default: str) -> Callable[[Command], Command]:
     return click.option(
         "-l",

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from disagg_server.cli.options import metadata_server_option
 from disagg_server.telemetry.logs import LEVELS, configure_logging
 
 
@@ -27,8 +28,14 @@ from disagg_server.telemetry.logs import LEVELS, configure_logging
 @click.option(
     "--server_role",
     type=click.Choice(["context", "generation"], case_sensitive=False),
-    help="A label for logs and /server_info. Any worker serves any type of request.",
+    help="The role in which it registers. Any worker serves any type of request.",
 )
+@click.option(
+    "--disagg_cluster_uri",
+    metavar="URI",
+    help="Register at http://PROXY:PORT or etcd://HOST:PORT. Overrides disagg_cluster.cluster_uri.",
+)
+@metadata_server_option(help="Register with the metadata server that this YAML file names.")
 @click.option(
     "--config",
     "--extra_llm_api_options",

@@ -6,6 +6,7 @@ from typing import Any
 from disagg_server.config.errors import key_path
 from disagg_server.config.models import Config, RouterArgs, Settings
 from disagg_server.config.proxy import ProxySettings
+from disagg_server.config.registries import DisaggCluster
 from disagg_server.config.sections import SECTIONS, SectionKeys
 from disagg_server.config.spelling import near_miss
 
@@ -78,6 +79,26 @@ def advise(data: dict[str, Any], config: Config) -> Iterator[str]:
     for key, field in Settings.model_fields.items():
         if key in NO_EFFECT and getattr(config, key) != field.default:
             yield no_effect(key)
+    if config.disagg_cluster is not None:
+        yield from advise_cluster(config.disagg_cluster)
+
+
+def advise_cluster(cluster: DisaggCluster) -> Iterator[str]:
+    if cluster.heartbeat_interval_sec >= cluster.inactive_timeout_sec:
+        yield (
+            "disagg_cluster.heartbeat_interval_sec: is not below inactive_timeout_sec, so "
+            "TensorRT-LLM's workers send no heartbeat, and drop out. Make it half of that."
+        )
+    if cluster.record_auth_key:
+        yield (
+            "disagg_cluster.record_auth_key: is accepted, but has no effect: only the records of "
+            "the metadata server (-m) are signed."
+        )
+    if cluster.user and not cluster.on_etcd:
+        yield (
+            "disagg_cluster.user: is accepted, but has no effect: the built-in store has no "
+            "passwords, and answers the networks in proxy.store_networks."
+        )
 
 
 def _stray_keys(block: dict[str, Any], known: tuple[str, ...], *where: str) -> Iterator[str]:

@@ -12,7 +12,7 @@ _ONLY_WHETHER_SET = ("disagg_cluster", "otlp_config", "disagg_coordinator_url")
 
 def as_data(config: Config) -> dict[str, Any]:
     sections = {"context": _section(config.context), "generation": _section(config.generation)}
-    settings = config.model_dump(mode="json", exclude=set(sections))
+    settings = config.model_dump(mode="json", exclude={*sections, "metadata_server"})
     return sections | settings | {k: getattr(config, k) is not None for k in _ONLY_WHETHER_SET}
 
 

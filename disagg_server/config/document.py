@@ -19,7 +19,9 @@ _MARKS = (
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
-def read_document(path: Path) -> dict[Any, Any]:
+def read_document(
+    path: Path, needs: str = "context_servers and generation_servers"
+) -> dict[Any, Any]:
     """The mapping in a YAML file. Errors give a line's number and never its text."""
     try:
         text = _decode(path.read_bytes())
@@ -33,7 +35,7 @@ def read_document(path: Path) -> dict[Any, Any]:
         raise ConfigError("the file holds control characters. Save it as plain text.") from None
 
     if not documents:
-        raise ConfigError("the file is empty. Add context_servers and generation_servers.")
+        raise ConfigError(f"the file is empty. Add {needs}.")
     if len(documents) > 1:
         raise ConfigError("the file holds several YAML documents. Remove the `---` between them.")
     if not isinstance(documents[0], dict):

@@ -40,7 +40,7 @@ def validate(model: type[Model], data: object, *where: str) -> Model:
         return model.model_validate(data)
     except ValidationError as error:
         problems = [
-            f"{key_path(*where, *problem['loc'])}: {_fix(model, problem)}"
+            f"{key_path(*where, *problem['loc']) or 'the file'}: {_fix(model, problem)}"
             for problem in error.errors()
         ]
         raise ConfigError("\n  ".join(problems)) from None

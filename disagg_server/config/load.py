@@ -9,16 +9,26 @@ from typing import Any, get_args
 
 from pydantic import SecretStr
 
-from disagg_server.config.advice import advise
+from disagg_server.config.advice import advise, advise_cluster
 from disagg_server.config.document import read_document
 from disagg_server.config.errors import ConfigError, Model, validate
 from disagg_server.config.fields import canonical_name
 from disagg_server.config.models import Config, ScheduleStyle, Settings
 from disagg_server.config.proxy import ProxySettings
+from disagg_server.config.registries import DisaggCluster, MetadataServer
 from disagg_server.config.sections import AUTH_KEY, SECTIONS, build_section, inherit, read_keys
 from disagg_server.config.variables import expand
 
-__all__ = ["AUTH_KEY_VARIABLE", "ConfigError", "Loaded", "load_config", "override", "parse_config"]
+__all__ = [
+    "AUTH_KEY_VARIABLE",
+    "ConfigError",
+    "Loaded",
+    "load_config",
+    "load_metadata_server",
+    "override",
+    "parse_config",
+    "parse_worker_cluster",
+]
 
 AUTH_KEY_VARIABLE = "DISAGG_INTERNAL_REQUEST_AUTH_KEY"
 API_KEYS_VARIABLE = "DISAGG_API_KEYS"
@@ -56,6 +66,26 @@ def parse_config(data: dict[str, Any], environ: Mapping[str, str] = MappingProxy
     config = validate(Config, dict(settings) | derived)
     _check_routers(config)
     return Loaded(config, [*warnings, *advise(data, config)])
+
+
+def load_metadata_server(path: Path, environ: Mapping[str, str] = os.environ) -> MetadataServer:
+    """Load the file that `-m` names."""
+    try:
+        data = read_document(path, needs="`server_type: etcd`")
+        return validate(MetadataServer, expand(data, environ))
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def parse_worker_cluster(
+    block: dict[str, Any], cluster_uri: str | None, environ: Mapping[str, str] = os.environ
+) -> tuple[DisaggCluster, list[str]]:
+    """A worker's `disagg_cluster`, with its flag laid over it, and the warnings."""
+    data = expand(block, environ, "disagg_cluster")
+    if cluster_uri is not None:
+        data["cluster_uri"] = cluster_uri
+    cluster = validate(DisaggCluster, data, "disagg_cluster")
+    return cluster, list(advise_cluster(cluster))
 
 
 def override(model: Model, **flags: object) -> Model:

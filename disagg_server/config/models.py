@@ -15,6 +15,8 @@ from disagg_server.config.fields import (
     Urls,
 )
 from disagg_server.config.proxy import ProxySettings
+from disagg_server.config.registries import DisaggCluster, MetadataServer
+from disagg_server.config.registries import MinimalInstances as MinimalInstances
 
 RouterType = Literal["round_robin", "load_balancing", "kv_cache_aware", "conversation"]
 ScheduleStyle = Literal["context_first", "generation_first"]
@@ -62,25 +64,6 @@ class ConditionalDisagg(Block):
     max_local_prefill_length: Count = 0
 
 
-class MinimalInstances(Block):
-    context_servers: Count = 1
-    generation_servers: Count = 1
-
-
-class DisaggCluster(Block):
-    cluster_uri: str
-    cluster_name: str = ""
-    minimal_instances: MinimalInstances = MinimalInstances()
-    heartbeat_interval_sec: Annotated[Number, Field(gt=0)] = 5
-    inactive_timeout_sec: Annotated[Number, Field(gt=0)] = 10
-    user: str | None = None
-    password: Secret | None = None
-    ca_cert: str | None = None
-    cert_key: str | None = None
-    cert_cert: str | None = None
-    record_auth_key: Secret | None = None
-
-
 class Otlp(Block):
     otlp_traces_endpoint: str | None = None
 
@@ -119,3 +102,4 @@ class Config(Settings):
     context: Section = Section()
     generation: Section = Section()
     gen_only: bool = False
+    metadata_server: MetadataServer | None = None  # from the file that -m names

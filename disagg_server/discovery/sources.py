@@ -3,18 +3,26 @@
 import httpx
 
 from disagg_server.config.models import Config
+from disagg_server.discovery.etcd_source import EtcdSource
 from disagg_server.discovery.members import Source
+from disagg_server.discovery.metadata_source import MetadataSource
 from disagg_server.discovery.store import HttpStore
 
 
 def serves_store(config: Config) -> bool:
     cluster = config.disagg_cluster
-    return cluster is not None and cluster.cluster_uri.lower().startswith("http")
+    return cluster is not None and not cluster.on_etcd
 
 
 def make_sources(config: Config, workers: httpx.AsyncClient) -> list[Source]:
     """`workers` carries the workers' key, and so is for nothing else."""
     sources: list[Source] = []
-    if config.disagg_cluster is not None and serves_store(config):
-        sources.append(HttpStore(config.disagg_cluster.cluster_name))
+    if cluster := config.disagg_cluster:
+        sources.append(EtcdSource(cluster) if cluster.on_etcd else HttpStore(cluster.cluster_name))
+    if config.metadata_server is not None:
+        sources.append(MetadataSource(config.metadata_server, workers))
+    if config.proxy.kubernetes is not None:
+        from disagg_server.discovery.kubernetes import KubernetesSource
+
+        sources.append(KubernetesSource(config.proxy.kubernetes))
     return sources

@@ -51,7 +51,9 @@ class HttpStore:
         if call.action == "get_prefix":
             return {k: "" if call.keys_only else v for k, v in values.items() if k.startswith(key)}
         if call.action == "set":
-            if key in values and not call.overwrite_if_exists:
+            # A worker whose heartbeat timed out registers again, and sends none until that works.
+            again = key in self._records and values[key] == call.value
+            if key in values and not (call.overwrite_if_exists or again):
                 return False
             self._set(key, call.value)
         elif key not in values:

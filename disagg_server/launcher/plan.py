@@ -41,6 +41,12 @@ def plan_workers(config: Config, engine: str | None = None) -> list[WorkerPlan]:
             f"{role}_servers.num_instances: is 0, so no request could be served. Make it 1 or more."
         )
 
+    if config.disagg_cluster is not None:
+        least = config.disagg_cluster.minimal_instances
+        _check_enough("generation_servers", len(generation), least.generation_servers)
+        if not config.gen_only:
+            _check_enough("context_servers", len(context), least.context_servers)
+
     plans = list(context)
     positions = {plan.url: index for index, plan in enumerate(context) if plan.url}
     for plan in generation:
@@ -52,9 +58,19 @@ def plan_workers(config: Config, engine: str | None = None) -> list[WorkerPlan]:
     return plans
 
 
+def _check_enough(section: str, started: int, needed: int) -> None:
+    if started < needed:
+        raise StartupError(
+            f"disagg_cluster.minimal_instances.{section}: is {needed}, but `up` would start "
+            f"{started}, so the proxy would not be ready. Raise {section}.num_instances."
+        )
+
+
 def _plan_section(role: str, config: Config, engine: str | None) -> Iterator[WorkerPlan]:
     section: Section = getattr(config, role)
     args = dict(section.worker_args)
+    # `up` lists its workers itself. They must not also join some other proxy's cluster.
+    args.pop("disagg_cluster", None)
     if config.allow_request_chat_template:
         args.setdefault("allow_request_chat_template", True)  # or the workers would refuse them
     configured, model, served_name = (

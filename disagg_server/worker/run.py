@@ -4,6 +4,7 @@ import ipaddress
 import logging
 import os
 import socket
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +34,8 @@ class Options:
     report_addr: Path | None
     served_model_name: str | None
     server_role: str | None
+    disagg_cluster_uri: str | None
+    metadata_server_config_file: Path | None
     config: Path | None
 
 
@@ -43,10 +46,11 @@ def run_worker(options: Options) -> None:
     transfer_sockets = listen(options.host, settings.kv_transfer.port)
     endpoint = _endpoint(transfer_sockets[0], settings.kv_transfer.advertise_host)
     source = options.model or ("sim" if options.engine == "sim" else DEFAULT_MODEL)
+    name = options.served_model_name or _model_name(source)
+    registered = _registration(options, settings, sockets[0], name)
     model, tokenizer = (
         _load_sim(settings) if options.engine == "sim" else _load_cpu(source, settings)
     )
-    name = options.served_model_name or _model_name(source)
     seal = None if settings.internal_request_auth_key else Seal.of_this_user(os.environ)
     _warn(settings, sockets[0])
 
@@ -60,9 +64,22 @@ def run_worker(options: Options) -> None:
         engine = EmbeddedEngine(model, settings, endpoint, seal)
         app = create_app(engine, tokenizer, settings, name, options.server_role)
         async with engine.transferring(transfer_sockets):
-            await serve_http(app, sockets, on_ready)
+            await serve_http(app, sockets, on_ready, registered)
 
     uvloop.run(serve())
+
+
+def _registration(
+    options: Options, settings: Settings, sock: socket.socket, model: str
+) -> AbstractAsyncContextManager[None]:
+    block, uri = settings.disagg_cluster, options.disagg_cluster_uri
+    if not block and uri is None and options.metadata_server_config_file is None:
+        return nullcontext()
+    from disagg_server.worker.registration import Registration, make_entries
+
+    entries = make_entries(block, uri, options.metadata_server_config_file, model)
+    host = settings.kv_transfer.advertise_host
+    return Registration(entries, options.server_role, sock, host).held()
 
 
 def _load_sim(settings: Settings) -> tuple[Model, Tokenizer]:

@@ -52,6 +52,7 @@ class Settings(Struct, frozen=True):
     internal_request_auth_key: Annotated[str, Meta(min_length=1)] | None = None
     allow_request_chat_template: bool = False
     max_body_bytes: Count = 128 << 20  # the proxy's limit, and room for the token ids it adds
+    disagg_cluster: dict[str, Any] | None = None  # checked as the proxy's is, if it is used
     kv_transfer: KvTransfer = KvTransfer()
     sim: SimSpeeds = SimSpeeds()
     benchmark_gen_only: bool = False  # from the environment only

@@ -50,7 +50,7 @@ def test_secrets_are_not_printed(tmp_path, flags):
     data = {
         "internal_request_auth_key": "${KEY}",
         "env_overrides": {"HF_TOKEN": "hunter2"},
-        "disagg_cluster": {"cluster_uri": "etcd://me:hunter2@a:1", "password": "hunter2"},
+        "disagg_cluster": {"cluster_uri": "etcd://a:1", "user": "me", "password": "hunter2"},
     }
     result = check(write(tmp_path, data), *flags, env={"KEY": "hunter2"})
     assert "internal_request_auth_key" in result.stdout

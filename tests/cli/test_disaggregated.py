@@ -17,7 +17,7 @@ def config_for(tmp_path, monkeypatch):
     path = tmp_path / "config.yaml"
     path.write_text("schedule_style: context_first\nproxy: {request_timeout: 7, transport: httpx}")
     given = []
-    monkeypatch.setattr("disagg_server.proxy.server.run", lambda config, _: given.append(config))
+    monkeypatch.setattr("disagg_server.proxy.run.run", lambda config, *_: given.append(config))
     monkeypatch.setattr("disagg_server.cli.disaggregated.configure_logging", lambda level: None)
 
     def invoke(config_flag, *flags):
@@ -53,12 +53,12 @@ def test_it_warns_listens_and_gives_up_on_missing_workers(tmp_path):
         absent.bind(("127.0.0.1", 0))
         url = f"127.0.0.1:{absent.getsockname()[1]}"
         (tmp_path / "c.yaml").write_text(yaml.safe_dump({"port": 0, "urls": [url], "prot": 1}))
-        flags = "-c c.yaml -t 0.3 -l warning -m etcd.yaml --metrics-log-interval 5 --report_addr at"
+        flags = "-c c.yaml -t 0.3 -l warning --metrics-log-interval 5 --report_addr at"
         argv = [sys.executable, "-m", "disagg_server", "disaggregated", *flags.split()]
         result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert result.returncode == 1
     assert url in result.stderr.partition("Error: ")[2]
     assert "Traceback" not in result.stderr
-    for warned in ("c.yaml: prot:", "--metadata_server_config_file:", "--metrics-log-interval:"):
+    for warned in ("c.yaml: prot:", "--metrics-log-interval:"):
         assert warned in result.stderr
     assert (tmp_path / "at").read_text().startswith("127.0.0.1:")

@@ -10,12 +10,12 @@ from pydantic import BaseModel
 
 from disagg_server.config.load import load_config, parse_config
 from disagg_server.config.models import RouterArgs, RouterType, Settings
+from disagg_server.config.registries import MetadataServer
 from disagg_server.config.sections import SectionKeys
 from disagg_server.launcher.plan import DEFAULT_CONFIG
 
 ROOT = Path(__file__).parents[2]
-MANUAL = ROOT / "docs/configuration.md"
-PAGES_WITH_KEYS = [MANUAL, ROOT / "docs/guards.md", ROOT / "docs/faults.md"]
+PAGES = sorted(ROOT.glob("docs/*.md"))
 
 
 def keys_of(model):
@@ -27,17 +27,23 @@ def keys_of(model):
 
 
 def test_the_manual_names_every_key():
-    text = "".join(page.read_text() for page in PAGES_WITH_KEYS)
+    text = "".join(page.read_text() for page in PAGES)
     named = set(re.findall(r"[`.](\w+)(?=[`.:])", text))
-    keys = {key for model in (Settings, SectionKeys, RouterArgs) for key in keys_of(model)}
+    keys = {
+        key
+        for model in (Settings, SectionKeys, RouterArgs, MetadataServer)
+        for key in keys_of(model)
+    }
     assert (keys | set(get_args(RouterType))) - named == set()
 
 
-def test_the_manuals_examples_load_cleanly():
-    examples = re.findall(r"```yaml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["configuration.md", "membership.md"])
+def test_the_manuals_examples_load_cleanly(page):
+    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples
     for example in examples:
-        assert parse_config(yaml.safe_load(example), {"HANDOFF_KEY": "k"}).warnings == []
+        environ = dict.fromkeys(re.findall(r"\$\{(\w+)\}", example), "k")
+        assert parse_config(yaml.safe_load(example), environ).warnings == []
 
 
 @pytest.mark.parametrize(

@@ -31,8 +31,22 @@ REAL_WORKER_ARGS = """
         ({"router": {"typ": "conversation"}}, "router.typ", "Did you mean type?"),
         ({"router": {"colour": "red"}}, "router.colour", "is ignored"),
         ({"schedule_style": "fastest"}, "schedule_style", "acts as context_first"),
-        ({"num_workers": 4}, "num_workers", "no effect"),
-        ({"disagg_cluster": {"cluster_uri": "etcd://a:1"}}, "disagg_cluster", "no effect"),
+        ({"disagg_coordinator_url": "http://a:1"}, "disagg_coordinator_url", "proxy.replicas"),
+        (
+            {"disagg_cluster": {"cluster_uri": "etcd://a:1", "heartbeat_interval_sec": 10}},
+            "disagg_cluster.heartbeat_interval_sec",
+            "not below inactive_timeout_sec",
+        ),
+        (
+            {"disagg_cluster": {"cluster_uri": "etcd://a:1", "record_auth_key": "k"}},
+            "disagg_cluster.record_auth_key",
+            "no effect",
+        ),
+        (
+            {"disagg_cluster": {"cluster_uri": "http://a:1", "user": "me", "password": "p"}},
+            "disagg_cluster.user",
+            "no effect",
+        ),
         (
             {"context_servers": {"router": {"use_harmony": True}}},
             "context_servers.router.use_harmony",
@@ -53,4 +67,6 @@ def test_real_worker_arguments_are_not_near_misses():
 
 
 def test_a_key_left_at_its_default_needs_no_warning():
-    assert parse_config({"num_workers": 1, "return_perf_metrics": False}).warnings == []
+    assert (
+        parse_config({"perf_metrics_max_requests": 0, "return_perf_metrics": False}).warnings == []
+    )

@@ -30,6 +30,11 @@ def test_workers_allow_the_chat_templates_that_the_proxy_allows():
     assert [p.args for p in plan(allowed)] == [allowed, allowed]
 
 
+def test_its_workers_join_no_other_cluster():
+    section = {"disagg_cluster": {"cluster_uri": "etcd://a:1"}, "max_seq_len": 9}
+    assert plan({"context_servers": section})[0].args == {"max_seq_len": 9}
+
+
 def test_an_address_in_both_sections_is_one_worker():
     data = {"context_servers": {"urls": ["a:1"]}, "generation_servers": {"urls": ["a:2", "a:1"]}}
     assert [(p.roles, p.address) for p in plan(data)] == [
@@ -52,6 +57,15 @@ def test_a_generation_only_benchmark_needs_no_context_worker():
         ({"urls": ["a:1"], "context_servers": {"model": "m"}}, "http://a:1 is in both sections"),
         # This range is reserved for examples, and the check only tries to bind it.
         ({"urls": ["192.0.2.1:8001"]}, "192.0.2.1:8001 is not on this machine"),
+        (
+            {
+                "disagg_cluster": {
+                    "cluster_uri": "etcd://a:1",
+                    "minimal_instances": {"context_servers": 2},
+                }
+            },
+            "minimal_instances.context_servers: is 2, but `up` would start 1",
+        ),
         ({"urls": ["https://127.0.0.1:8001"]}, "no TLS"),
     ],
 )

@@ -30,6 +30,12 @@ def test_once_shows_the_workers_own_counters(up):
     assert "simulated" in out
 
 
+def test_a_config_with_a_cluster_store_runs_too(up):
+    launcher = up(SIM | {"disagg_cluster": {"cluster_uri": "http://localhost:8000"}}, "--once")
+    assert launcher.finish() == 0, launcher.stderr
+    assert "generation-0: received the KV cache" in launcher.stdout
+
+
 def test_it_serves_until_interrupted(up):
     launcher = up(SIM | {"port": 1, "served_model_name": "it's mine"}, "--port", "0")
     url = launcher.ready()

@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 import uvicorn
 from starlette.applications import Starlette
@@ -75,13 +76,23 @@ def create_app(
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        on_ready: Callable[[], None],
+        registered: AbstractAsyncContextManager[None],
+    ) -> None:
         super().__init__(config)
         self._on_ready = on_ready
+        self._registered = registered
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._on_ready()
+
+    async def main_loop(self) -> None:
+        async with self._registered:
+            await super().main_loop()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(SHUTDOWN_SECONDS, self._hang_up)
@@ -95,9 +106,12 @@ class _Server(uvicorn.Server):
 
 
 async def serve_http(
-    app: Starlette, sockets: list[socket.socket], on_ready: Callable[[], None]
+    app: Starlette,
+    sockets: list[socket.socket],
+    on_ready: Callable[[], None],
+    registered: AbstractAsyncContextManager[None],
 ) -> None:
-    """Serve until SIGINT or SIGTERM."""
+    """Serve until SIGINT or SIGTERM. `registered` is left while requests are still taken."""
     config = uvicorn.Config(
         app,
         http="httptools",
@@ -109,7 +123,7 @@ async def serve_http(
         backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
-    server = _Server(config, on_ready)
+    server = _Server(config, on_ready, registered)
     # uvicorn raises the signal again once it has stopped. With this handler, that is a clean exit.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
