@@ -9,13 +9,15 @@ import click
 from benchmarks.failures import Failed
 from benchmarks.routing import capacity
 from benchmarks.routing.cost import cost
+from benchmarks.routing.fleet import fleet
 from benchmarks.routing.live import live
 from benchmarks.routing.memory import memory
+from benchmarks.routing.replicas import replicas
 from benchmarks.verdict import Verdict
 from disagg_server.core.errors import StartupError
 from disagg_server.planner.trace.read import read_trace
 
-_PARTS = ("mooncake", "azure", "live", "cost", "memory")
+_PARTS = ("mooncake", "azure", "replicas", "live", "fleet", "cost", "memory")
 _MOONCAKE, _AZURE = "mooncake_conversation.jsonl", "azure_code.csv"
 
 
@@ -36,7 +38,9 @@ def routing(parts: tuple[str, ...], corpus: Path | None, first_half: bool, burst
     \b
     mooncake  Simulated capacity on the second half of that trace, beside the baselines
     azure     The same on a trace with no reuse
+    replicas  Simulated reuse and capacity of 1, 2 and 4 replicas, on the Mooncake half
     live      Tokens reused through the real proxy and sim workers, beside the simulation
+    fleet     Tokens reused through two real processes, and two replicas, beside one (Linux)
     cost      CPU time to choose among 1,000 workers
     memory    The size of an index of a million blocks (Linux)
 
@@ -73,4 +77,5 @@ def _run(part: str, corpus: Path | None, first_half: bool, bursts: bool) -> Iter
     middle = len(trace.requests) // 2
     half = trace.part(0, middle) if first_half else trace.part(middle, len(trace.requests))
     yield f"The {'first' if first_half else 'second'} half of {name}."
-    yield from capacity.mooncake(half) if part == "mooncake" else live(half)
+    parts = {"mooncake": capacity.mooncake, "replicas": replicas, "live": live, "fleet": fleet}
+    yield from parts[part](half)

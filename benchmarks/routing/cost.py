@@ -49,16 +49,19 @@ def cost() -> Iterator[str | Verdict]:
         "index is full. Times are CPU, and medians."
     )
     for kind, encode in (("token ids", _as_ids), ("text", _as_chat)):
-        with closing(PromptReader(32)) as reader:
-            yield from _Trial(reader, encode).verdicts(kind)
+        for replicas, among in ((1, ""), (2, ", with replicas")):
+            with closing(PromptReader(32)) as reader:
+                yield from _Trial(reader, encode, replicas).verdicts(kind + among)
 
 
 class _Trial:
-    def __init__(self, reader: PromptReader, encode: Callable[[list[int]], Body]) -> None:
+    def __init__(
+        self, reader: PromptReader, encode: Callable[[list[int]], Body], replicas: int
+    ) -> None:
         self._reader = reader
         self._encode = encode
         self._clock = SimClock()
-        self._pool = context_pool(_WORKERS, self._clock)
+        self._pool = context_pool(_WORKERS, self._clock, replicas)
         self._pool.backlog.lanes = 1  # as it learns under load: prompts then pass through its queue
         self._random = random.Random(0)
         self._corpus = self._random.choices(range(_VOCABULARY), k=2 * _HUGE_TOKENS)

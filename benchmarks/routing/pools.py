@@ -6,8 +6,9 @@ from disagg_server.routing.prefill_pool import PrefillPool
 from disagg_server.routing.router import make_pool
 
 
-def context_pool(num_workers: int, clock: Clock) -> PrefillPool:
-    config = parse_config({"context_servers": {"router": "kv_cache_aware"}}).config
+def context_pool(num_workers: int, clock: Clock, replicas: int = 1) -> PrefillPool:
+    settings = {"context_servers": {"router": "kv_cache_aware"}, "proxy": {"replicas": replicas}}
+    config = parse_config(settings).config
     urls = [f"http://context-{number}.invalid:1" for number in range(num_workers)]
     pool = make_pool(config, "context", urls, clock)
     assert isinstance(pool, PrefillPool)

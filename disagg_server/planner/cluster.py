@@ -1,5 +1,6 @@
 """The product's router in front of simulated workers."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import MappingProxyType
@@ -8,6 +9,7 @@ from typing import Any, Self, get_args
 from disagg_server.config.errors import ConfigError
 from disagg_server.config.models import Config, RouterType
 from disagg_server.core.address import Address
+from disagg_server.core.kv_events import KvEvent
 from disagg_server.planner.baselines import LeastTokenWork, TrtllmNew, TrtllmOld
 from disagg_server.planner.cache import BlockCache
 from disagg_server.planner.clock import SimClock
@@ -15,7 +17,7 @@ from disagg_server.planner.speeds import WorkerModel, worker_model
 from disagg_server.planner.workers import SimWorker
 from disagg_server.routing.pool import Pool
 from disagg_server.routing.router import Router, make_pool
-from disagg_server.routing.worker import Role, Worker
+from disagg_server.routing.worker import ROLES, Role, Worker
 
 BASELINES = MappingProxyType(
     {"trtllm_old": TrtllmOld, "trtllm_new": TrtllmNew, "least_token_work": LeastTokenWork}
@@ -32,6 +34,7 @@ class Scenario:
     generation: WorkerModel
     policy: str  # of the context pool, in place of the config's
     kv_events: bool = False
+    replicas: int = 1  # how many proxies there are. Each believes the config
 
     @classmethod
     def of(cls, config: Config, *, kv_events: bool = False, **speeds: Any) -> Self:
@@ -43,7 +46,8 @@ class Scenario:
                     "Make it 1 or more."
                 )
         context, generation = (worker_model(config, role, **speeds) for role in get_args(Role))
-        return cls(config, context, generation, config.context.router.type, kv_events)
+        policy = config.context.router.type
+        return cls(config, context, generation, policy, kv_events, config.proxy.replicas)
 
     def with_policy(self, policy: str) -> Self:
         return replace(self, policy=policy)
@@ -53,17 +57,26 @@ class Cluster:
     def __init__(self, scenario: Scenario, tokens_per_block: int) -> None:
         self.clock = SimClock()
         self.workers: dict[Worker, SimWorker] = {}
-        context, generation = (
-            self._context_pool(scenario),
-            self._pool(scenario.config, "generation"),
-        )
-        for pool, model in ((context, scenario.context), (generation, scenario.generation)):
-            index = pool.index if scenario.kv_events else None
-            for worker in pool.workers:
-                publish = None if index is None else partial(index.apply, worker)
+        config = scenario.config
+        self.routers = [
+            Router(
+                config, self._context_pool(scenario), self._pool(config, "generation"), self.clock
+            )
+            for _ in range(scenario.replicas)
+        ]
+        for role in ROLES:
+            model: WorkerModel = getattr(scenario, role)
+            pools = [router.pool(role) for router in self.routers]
+            # Each replica has a `Worker` of its own for the same simulated one.
+            for aliases in zip(*(pool.workers for pool in pools), strict=True):
+                listeners = [
+                    partial(pool.index.apply, worker)
+                    for pool, worker in zip(pools, aliases, strict=True)
+                    if scenario.kv_events and pool.index is not None
+                ]
+                publish = partial(_broadcast, listeners) if listeners else None
                 cache = BlockCache(model.cache_tokens, tokens_per_block, publish)
-                self.workers[worker] = SimWorker(model, cache, self.clock)
-        self.router = Router(scenario.config, context, generation, self.clock)
+                self.workers.update(dict.fromkeys(aliases, SimWorker(model, cache, self.clock)))
 
     def _context_pool(self, scenario: Scenario) -> Pool:
         config, section = scenario.config, scenario.config.context
@@ -81,3 +94,8 @@ class Cluster:
 
 def _urls(config: Config, role: Role) -> list[str]:
     return [f"http://{role}-{n}.invalid:1" for n in range(getattr(config, role).num_instances)]
+
+
+def _broadcast(listeners: Sequence[Callable[[KvEvent], None]], event: KvEvent) -> None:
+    for listener in listeners:
+        listener(event)

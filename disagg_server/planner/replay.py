@@ -1,6 +1,7 @@
 """One replay of a trace: the life of each request, as the proxy would lead it."""
 
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from disagg_server.routing.prompt import Prompt, block_hashes
 
 ON_TIME_PERCENT = 90
 _BYTES_PER_TOKEN = 4
+_BALANCER_SEED = 1
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Simulator:
         return Outcome(
             speed,
             run.cached_tokens / sum(request.prompt_tokens for request in requests),
-            run.router.skipped.total() / len(requests),
+            sum(router.skipped.total() for router in run.routers) / len(requests),
             sorted(run.first_token),
             sorted(run.inter_token),
         )
@@ -88,9 +90,10 @@ class _Run:
         inter_token: bool,
     ) -> None:
         cluster = Cluster(scenario, trace.tokens_per_block)
-        self.clock, self.router, self._workers = cluster.clock, cluster.router, cluster.workers
+        self.clock, self.routers, self._workers = cluster.clock, cluster.routers, cluster.workers
+        self._router_of = random.Random(_BALANCER_SEED).choices(self.routers, k=len(prompts))
         self._requests, self._prompts = trace.requests, prompts
-        self._decodes = inter_token or self.router.reserves
+        self._decodes = inter_token or self.routers[0].reserves
         self.arrivals = [request.arrival / speed for request in trace.requests]
         self.first_token = [math.inf] * len(prompts)
         self.inter_token: list[float] = []
@@ -98,13 +101,13 @@ class _Run:
 
     def arrive(self, number: int) -> None:
         self.clock.run(self.arrivals[number])
-        reserved = None
-        if self.router.reserves:
-            reserved, skip_prefill = self.router.reserve(self._query(number))
+        router, reserved = self._router_of[number], None
+        if router.reserves:
+            reserved, skip_prefill = router.reserve(self._query(number))
             if skip_prefill:
                 self._prefill(number, reserved, reserved)
                 return
-        self.router.context.request(self._query(number), partial(self._prefill, number, reserved))
+        router.context.request(self._query(number), partial(self._prefill, number, reserved))
 
     def _query(self, number: int) -> TraceQuery:
         request = self._requests[number]
@@ -124,7 +127,8 @@ class _Run:
             return
         lease.finish(*counts)
         if self._decodes:
-            self._decode(number, reserved or self.router.generation.lease(self._query(number)), ())
+            generation = self._router_of[number].generation
+            self._decode(number, reserved or generation.lease(self._query(number)), ())
 
     def _decode(self, number: int, lease: Lease, counts: tuple[int, ...]) -> None:
         """`counts` are those that the reply will report, if this worker computed the prompt."""

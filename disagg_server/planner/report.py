@@ -25,6 +25,7 @@ def as_data(study: Study, findings: Sequence[Finding]) -> dict[str, Any]:
         "context": _role(scenario.config.context.num_instances, scenario.context),
         "generation": _role(scenario.config.generation.num_instances, scenario.generation),
         "kv_events": scenario.kv_events,
+        "replicas": scenario.replicas,
         "target_seconds": study.target,
         "policies": {
             each.policy: {
@@ -69,7 +70,7 @@ def describe(study: Study) -> list[str]:
     slowing = ""
     if context.prefill_doubles_at < math.inf:
         slowing = f" (half that at {context.prefill_doubles_at:,.0f} tokens of context)"
-    return [
+    lines = [
         f"Trace: {count:,} request{'s' * (count != 1)} in {_amount(seconds)} s. {reuse}",
         f"Context: {config.context.num_instances} x {_amount(context.prefill_tokens_per_second)} "
         f"tokens/s{slowing}, with caches of {context.cache_tokens:,} tokens and "
@@ -78,6 +79,9 @@ def describe(study: Study) -> list[str]:
         f"{_amount(generation.decode_tokens_per_second)} tokens/s for a sequence alone, "
         f"routed by {config.generation.router.type}.",
     ]
+    if scenario.replicas > 1:
+        lines.append(f"Proxies: {scenario.replicas} replicas, picked at random for each request.")
+    return lines
 
 
 def _amount(value: float) -> str:

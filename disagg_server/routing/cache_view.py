@@ -53,6 +53,10 @@ class CacheView:
     def __len__(self) -> int:
         return len(self._routed) + self._announced_blocks
 
+    @property
+    def announces(self) -> bool:
+        return bool(self._announced)
+
     def resize(self, max_blocks: int) -> None:
         self._max_blocks = self._routed.max_blocks = self._recent.max_blocks = max_blocks
 

@@ -53,6 +53,10 @@ class PrefixIndex:
         self._purge()
         return self._views[worker]
 
+    def announces(self, worker: Worker) -> bool:
+        """Whether its KV events are arriving."""
+        return self._views[worker].announces
+
     def match(self, prompt: Prompt) -> dict[Worker, int]:
         """How many leading blocks each worker holds. Those that hold none are left out."""
         found, workers = {}, self._workers

@@ -7,8 +7,12 @@ from typing import Protocol
 
 from xxhash import xxh3_64_intdigest
 
+from disagg_server.routing.homes import rendezvous
 from disagg_server.routing.query import Query
 from disagg_server.routing.worker import Worker
+
+# A home may have this many times its presumed hit in flight, beyond what the idlest worker has.
+_HOME_WEIGHT = 4
 
 
 class Policy(Protocol):
@@ -58,7 +62,7 @@ class CacheAwareGeneration:
     def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
         loads = [worker.in_flight for worker in candidates]
         per_token = (4 + min(loads) / 4) / max(query.tokens, 1)
-        hit = query.hits().get
+        hit = query.likely_hits().get
         costs = [worker.in_flight - per_token * hit(worker, 0) for worker in candidates]
         return self._cheapest(candidates, costs)
 
@@ -67,8 +71,14 @@ class Conversation:
     """A conversation stays on its worker. It is known by its id, or else by its prefix."""
 
     def __init__(
-        self, match_threshold: float = 0.75, hash_skip_count: int = 0, max_sessions: int = 100_000
+        self,
+        match_threshold: float = 0.75,
+        hash_skip_count: int = 0,
+        max_sessions: int = 100_000,
+        *,
+        replicated: bool = False,
     ) -> None:
+        self._replicated = replicated
         self._threshold = match_threshold
         self._skip = hash_skip_count
         self._max_sessions = max_sessions
@@ -77,10 +87,15 @@ class Conversation:
 
     def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
         if query.conversation is None:
-            return self._balance.pick(query, self._holding(query, candidates) or candidates)
-        worker = self._sessions.get(_session(query.conversation))
+            preferred = self._holding(query, candidates) or self._home(query, candidates)
+            return self._balance.pick(query, preferred or candidates)
+        session = _session(query.conversation)
+        worker = self._sessions.get(session)
         if worker is None or worker not in candidates:
-            worker = self._balance.pick(query, candidates)
+            if self._replicated:  # whatever the load: another replica may have placed it already
+                worker = rendezvous(session, candidates)
+            else:
+                worker = self._balance.pick(query, candidates)
         self.pin(query, worker)
         return worker
 
@@ -99,6 +114,14 @@ class Conversation:
         if best <= self._skip or best - self._skip < self._threshold * (query.tokens - self._skip):
             return []
         return [worker for worker in candidates if hit(worker) == best]
+
+    def _home(self, query: Query, candidates: Sequence[Worker]) -> list[Worker]:
+        home = query.home
+        if home is None or home.worker not in candidates:
+            return []
+        excess = home.worker.bytes_in_flight - min(w.bytes_in_flight for w in candidates)
+        presumed_bytes = query.size * home.hit / max(query.tokens, 1)
+        return [home.worker] if excess <= _HOME_WEIGHT * presumed_bytes else []
 
 
 def _session(conversation: str) -> int:

@@ -7,6 +7,7 @@ from typing import Protocol
 from disagg_server.core.address import Address
 from disagg_server.core.errors import ApiError
 from disagg_server.routing.cache_view import CacheView, Claim
+from disagg_server.routing.homes import Homes
 from disagg_server.routing.index import PrefixIndex
 from disagg_server.routing.policies import Conversation, Policy
 from disagg_server.routing.query import Query
@@ -75,6 +76,7 @@ class PoolOptions:
     index: PrefixIndex | None = None
     track_routed: bool = True  # index what is sent, beside what workers announce
     max_in_flight: float = float("inf")  # a worker with this many is used only if all have
+    homes: Homes | None = None  # where there are replicas to agree with
 
 
 class Pool:
@@ -91,6 +93,7 @@ class Pool:
         self.journal: Journal | None = None
         self.options = options or PoolOptions()
         self.index = self.options.index
+        self._homes = self.options.homes
         self._addresses: Set[Address] = frozenset()  # of the usable
         self._ejected: set[Worker] = set()
         self._rations: dict[Worker, int] = {}  # the most requests for each worker on probation
@@ -166,6 +169,8 @@ class Pool:
     def _usable_changed(self) -> None:
         self.usable = list(filter(self.can_use, self.workers))
         self._addresses = {worker.address for worker in self.usable}
+        if self._homes is not None:
+            self._homes.set_workers(self.usable)
 
     def forget(self, worker: Worker) -> None:
         """Its connection failed, so it may come back with an empty cache."""
@@ -175,6 +180,8 @@ class Pool:
     def match(self, query: Query) -> None:
         if self.index is not None and query.prompt is not None:
             query.matches = self.index.match(query.prompt)
+            if self._homes is not None and not query.mirrored:
+                query.home = self._homes.find(query, query.prompt)
 
     def candidates(self, query: Query) -> Sequence[Worker]:
         """While there is a choice, leave out the ejected, the failed, the other leg, the full."""
@@ -205,6 +212,8 @@ class Pool:
         if self.index is not None and query.prompt is not None:
             view = self.index.view(worker)
             view.expect(query.prompt)
+            if self._homes is not None:
+                self._homes.learn(query, query.prompt)
             # At once, so that a prompt's siblings follow it instead of computing it again.
             if self.role == "context" and self.options.track_routed:
                 lease.claim = view, view.claim(query.prompt, query.matches.get(worker, 0))

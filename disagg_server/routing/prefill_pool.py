@@ -17,6 +17,7 @@ from disagg_server.routing.clock import Clock, Timer
 from disagg_server.routing.policies import Cheapest
 from disagg_server.routing.pool import Lease, Pool, PoolOptions
 from disagg_server.routing.query import Query
+from disagg_server.routing.unseen import UnseenWork
 from disagg_server.routing.worker import Worker
 
 _HIT_WEIGHT = 4
@@ -31,8 +32,9 @@ _TIMER_SLACK = 0.002
 
 
 class EarliestPrefill:
-    def __init__(self, backlog: Backlog, clock: Clock) -> None:
+    def __init__(self, backlog: Backlog, clock: Clock, unseen: UnseenWork | None) -> None:
         self._backlog = backlog
+        self._unseen = unseen
         self._clock = clock
         self._cheapest = Cheapest()
         # During a pass over the queue: what earlier prompts are waiting for.
@@ -46,10 +48,13 @@ class EarliestPrefill:
         if max(loads) >= limit:
             candidates = [w for w, load in zip(candidates, loads, strict=True) if load < limit]
 
-        work, tokens, hits = self._backlog.speed.work, query.tokens, query.hits()
+        work, tokens, hits = self._backlog.speed.work, query.tokens, query.likely_hits()
         cold = work(tokens, 0)
         bonus = {hit: _HIT_WEIGHT * (cold - work(tokens, hit)) for hit in {0, *hits.values()}}
-        waits, queued = self._backlog.waits(candidates, self._clock.time()), self.promised_work.get
+        now = self._clock.time()
+        waits, queued = self._backlog.waits(candidates, now), self.promised_work.get
+        if self._unseen is not None:
+            waits = self._unseen.added_to(waits, candidates, self._backlog.lanes or 1, now)
         costs = [
             wait + queued(worker, 0.0) - bonus[hits.get(worker, 0)]
             for worker, wait in zip(candidates, waits, strict=True)
@@ -68,10 +73,17 @@ class _Waiter:
 
 class PrefillPool(Pool):
     def __init__(
-        self, workers: Sequence[Worker], options: PoolOptions, clock: Clock, *, hold: bool = True
+        self,
+        workers: Sequence[Worker],
+        options: PoolOptions,
+        clock: Clock,
+        *,
+        hold: bool = True,
+        replicas: int = 1,
     ) -> None:
         self.backlog = Backlog()
-        self._rule = EarliestPrefill(self.backlog, clock)
+        self._unseen = UnseenWork(replicas - 1, self.backlog.speed) if replicas > 1 else None
+        self._rule = EarliestPrefill(self.backlog, clock, self._unseen)
         self._clock = clock
         self._hold = hold
         self._queue: list[_Waiter] = []
@@ -82,6 +94,8 @@ class PrefillPool(Pool):
 
     def set_workers(self, workers: Sequence[Worker]) -> None:
         self.backlog.set_workers(workers)
+        if self._unseen is not None:
+            self._unseen.set_workers(workers)
         lookahead = _MAX_COMPARISONS // max(len(workers), 1)
         self._lookahead = min(max(lookahead, _MIN_LOOKAHEAD), _MAX_LOOKAHEAD)
         super().set_workers(workers)
@@ -115,11 +129,15 @@ class PrefillPool(Pool):
         lease = super().charge(worker, query)
         self._charges += 1
         self.backlog.add(lease, self._clock.time())
+        if self._unseen is not None:
+            self._unseen.add(lease, self._clock.time())
         return lease
 
     def discharge(self, lease: Lease) -> None:
         super().discharge(lease)
         self.backlog.remove(lease, self._clock.time())
+        if self._unseen is not None:
+            self._unseen.remove(lease)
         if self._queue:
             self._dispatch()
 

@@ -2,10 +2,18 @@
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from disagg_server.core.address import Address
 from disagg_server.routing.prompt import Prompt
 from disagg_server.routing.worker import Worker
+
+
+class Home(NamedTuple):
+    """Where the other replicas would send a prompt. A guess, and so only ever used to choose."""
+
+    worker: Worker
+    hit: int  # the tokens that it is presumed to hold
 
 
 @dataclass(slots=True)
@@ -18,6 +26,7 @@ class Query:
     mirrored: bool = False  # another process of this proxy has routed it
     # Filled in by a pool that has an index: the leading blocks that each worker holds.
     matches: Mapping[Worker, int] = field(default_factory=dict)
+    home: Home | None = None  # likewise, if there are replicas
 
     @property
     def tokens(self) -> int:
@@ -34,3 +43,10 @@ class Query:
             return {}
         tokens = {blocks: self.prompt.tokens_in(blocks) for blocks in set(self.matches.values())}
         return {worker: tokens[blocks] for worker, blocks in self.matches.items()}
+
+    def likely_hits(self) -> dict[Worker, int]:
+        """`hits`, with what other replicas may have sent to the prompt's home."""
+        hits = self.hits()
+        if self.home is not None:
+            hits[self.home.worker] = self.home.hit
+        return hits

@@ -9,6 +9,7 @@ from disagg_server.config.models import Config, Section
 from disagg_server.core.address import Address
 from disagg_server.routing import policies
 from disagg_server.routing.clock import Clock
+from disagg_server.routing.homes import Homes
 from disagg_server.routing.index import PrefixIndex
 from disagg_server.routing.pool import Lease, Pool, PoolOptions
 from disagg_server.routing.prefill_pool import PrefillPool
@@ -94,11 +95,17 @@ def make_pool(
         return Pool(role, workers, policies.LoadBalancing(bool(args.get("use_tokens"))))
 
     index = PrefixIndex(workers, block_size or block_tokens(config), config.proxy.max_index_blocks)
+    replicated = config.proxy.replicas > 1
+    homes = Homes(index) if replicated else None
     if kind == "conversation":
         given = {name: args[name] for name in _CONVERSATION_ARGS if name in args}
-        return Pool(role, workers, policies.Conversation(**given), PoolOptions(index))
+        policy = policies.Conversation(**given, replicated=replicated)
+        return Pool(role, workers, policy, PoolOptions(index, homes=homes))
     cap = args.get("load_cap", float("inf")) * args.get("max_batch_size", _MAX_BATCH_SIZE)
-    options = PoolOptions(index, args.get("track_routed_blocks", True), cap)
+    track_routed = args.get("track_routed_blocks", True)
+    # Forks are learnt from what was routed. Without them, most prompts would have the same home.
+    options = PoolOptions(index, track_routed, cap, homes if track_routed else None)
     if role == "context":
-        return PrefillPool(workers, options, clock, hold=config.proxy.hold_prefills)
+        hold, replicas = config.proxy.hold_prefills, config.proxy.replicas
+        return PrefillPool(workers, options, clock, hold=hold, replicas=replicas)
     return Pool(role, workers, policies.CacheAwareGeneration(), options)

@@ -11,7 +11,7 @@ def picks(policy, *states, times=1, **args):
     """Each worker's state is the prompt's blocks that it holds, its requests and queued tokens."""
     context = {"num_instances": len(states), "router": {"type": "kv_cache_aware", **args}}
     cluster = Cluster(scenario(context).with_policy(policy), BLOCK)
-    pool = cluster.router.context
+    pool = cluster.routers[0].context
     for worker, (blocks, in_flight, queued) in zip(pool.workers, states, strict=True):
         worker.in_flight = in_flight
         cluster.workers[worker].cache.store(request(0, range(blocks)))
