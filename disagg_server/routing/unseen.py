@@ -24,7 +24,7 @@ class UnseenWork:
         self._sent_at: dict[Lease, float] = {}
         self._clear_at: dict[Worker, float] = {}
         self._last_sent: float | None = None
-        # Decaying sums over our own prompts. In uncached tokens, as the speed is still being learnt.
+        # Decaying sums over our own prompts: of uncached tokens, since the learnt speed changes.
         self._seconds = self._tokens = self._tokens_squared = 0.0
 
     def set_workers(self, workers: Sequence[Worker]) -> None:
