@@ -17,6 +17,8 @@ x-ours: &ours
   tmpfs: [/tmp]
   environment:
     DISAGG_INTERNAL_REQUEST_AUTH_KEY: ${HANDOFF_KEY:?set it to a secret, which signs hand-offs}
+    DISAGG_API_KEYS:  # these two are passed on if they are set
+    HF_TOKEN:
   healthcheck:
     test:
       - CMD

@@ -1,0 +1,65 @@
+"""The deployment files agree with each other, with the proxy, and with the manual."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from disagg_server.config.kubernetes import KubernetesSettings
+from disagg_server.config.load import load_config, parse_config
+
+ROOT = Path(__file__).parents[2]
+COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+MANIFESTS = {
+    (found["kind"], found["metadata"]["name"]): found
+    for path in (ROOT / "deploy/kubernetes").glob("*.yaml")
+    for found in yaml.safe_load_all(path.read_text())
+    if "metadata" in found
+}
+LAST_EVENTS_SECONDS = 2
+
+
+def settings_in(path):
+    loaded = load_config(ROOT / path, {})
+    assert loaded.warnings == []
+    return loaded.config.proxy
+
+
+def time_to_stop(settings):
+    assert settings.drain_timeout >= settings.request_timeout
+    return settings.shutdown_grace + settings.drain_timeout + LAST_EVENTS_SECONDS
+
+
+def test_compose_fits_its_proxies_config():
+    settings = settings_in("deploy/compose/proxy.yaml")
+    proxies = [service for name, service in COMPOSE.items() if name.startswith("proxy-")]
+    assert len(proxies) == settings.replicas
+    for service in proxies:
+        assert int(service["stop_grace_period"].removesuffix("s")) >= time_to_stop(settings)
+    haproxy = (ROOT / "deploy/compose/haproxy.cfg").read_text()
+    assert int(re.search(r"timeout server (\d+)s", haproxy)[1]) > settings.request_timeout
+
+
+def test_compose_publishes_only_the_balancer_and_on_loopback():
+    published = {name: service["ports"] for name, service in COMPOSE.items() if "ports" in service}
+    assert published == {"balancer": ["${PUBLISH:-127.0.0.1:8000}:8000"]}
+
+
+def test_the_manifests_fit_their_proxies_config():
+    settings = settings_in("deploy/kubernetes/config/proxy.yaml")
+    deployment = MANIFESTS["Deployment", "disagg-proxy"]["spec"]
+    assert deployment["replicas"] == settings.replicas
+    assert deployment["template"]["spec"]["terminationGracePeriodSeconds"] >= time_to_stop(settings)
+    for name in (settings.kubernetes.context_service, settings.kubernetes.generation_service):
+        ports = MANIFESTS["Service", name]["spec"]["ports"]
+        assert settings.kubernetes.port_name in [port["name"] for port in ports]
+        pod = MANIFESTS["Deployment", name]["spec"]["template"]["spec"]
+        sleep = pod["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
+        assert pod["terminationGracePeriodSeconds"] > sleep
+
+
+def test_the_manual_has_every_key_and_an_example_that_loads():
+    manual = (ROOT / "docs/operations.md").read_text()
+    assert [key for key in KubernetesSettings.model_fields if f"`{key}`" not in manual] == []
+    [example] = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
+    assert parse_config(yaml.safe_load(example)).config.proxy.kubernetes is not None
