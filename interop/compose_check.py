@@ -59,7 +59,7 @@ def compose() -> None:
 def _validate(program: Path, folder: Path) -> Json:
     """The services of the default profile."""
     key, home = secrets.token_hex(32), {"HOME": str(folder)}
-    command = [program, "--file", _ROOT / "docker-compose.yml", "--env-file", os.devnull]
+    command = [str(program), "--file", str(_ROOT / "docker-compose.yml"), "--env-file", os.devnull]
 
     def config(*flags: str) -> Json:
         text = run(*command, *flags, "config", "--format=json", env=home | {"HANDOFF_KEY": key})
