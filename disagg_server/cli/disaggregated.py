@@ -8,6 +8,7 @@ import click
 
 from disagg_server.cli.options import (
     config_option,
+    log_format_option,
     log_level_option,
     metadata_server_option,
     report_addr_option,
@@ -50,6 +51,7 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
     help="The workers' engine. Overrides proxy.dialect.",
 )
 @log_level_option("info")
+@log_format_option()
 @report_addr_option("once it listens")
 @metadata_server_option("-m", help="Take the workers from the etcd that this YAML file names.")
 @click.option("--metrics-log-interval", type=int, default=0, help="Accepted, but has no effect.")

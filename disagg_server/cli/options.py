@@ -1,12 +1,13 @@
 """Options that several commands share, under TensorRT-LLM's spellings."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import click
 
-from disagg_server.telemetry.logs import LEVELS
+from disagg_server.telemetry.logs import FORMAT_VARIABLE, LEVELS
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -43,6 +44,23 @@ def log_level_option(default: str) -> Callable[[Command], Command]:
         default=default,
         show_default=True,
         help=f"One of {', '.join(LEVELS)}.",
+    )
+
+
+def log_format_option() -> Callable[[Command], Command]:
+    def apply(_context: click.Context, _option: click.Parameter, format: str) -> None:
+        os.environ[FORMAT_VARIABLE] = format
+
+    return click.option(
+        "--log_format",
+        type=click.Choice(["text", "json"], case_sensitive=False),
+        default="text",
+        envvar=FORMAT_VARIABLE,
+        show_default=True,
+        show_envvar=True,
+        expose_value=False,
+        callback=apply,
+        help="json writes one object on each line.",
     )
 
 

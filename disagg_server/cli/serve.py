@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from disagg_server.cli.options import metadata_server_option
+from disagg_server.cli.options import log_format_option, metadata_server_option
 from disagg_server.telemetry.logs import LEVELS, configure_logging
 
 
@@ -49,6 +49,7 @@ from disagg_server.telemetry.logs import LEVELS, configure_logging
     default="info",
     help="How much to log.",
 )
+@log_format_option()
 def serve(log_level: str, **options: Any) -> None:
     """Run one worker.
 

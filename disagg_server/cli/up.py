@@ -5,7 +5,12 @@ from pathlib import Path
 
 import click
 
-from disagg_server.cli.options import config_option, log_level_option, report_addr_option
+from disagg_server.cli.options import (
+    config_option,
+    log_format_option,
+    log_level_option,
+    report_addr_option,
+)
 from disagg_server.core.errors import StartupError
 
 
@@ -25,6 +30,7 @@ from disagg_server.core.errors import StartupError
 @click.option("--demo", is_flag=True, help="Stream one answer, and show which worker did what.")
 @click.option("--once", is_flag=True, help="As --demo, but stop after that answer.")
 @log_level_option("warning")
+@log_format_option()
 @report_addr_option("once the cluster is ready")
 def up(
     config_file: Path | None,

@@ -12,11 +12,7 @@ from disagg_server.config.spelling import near_miss
 
 # What TensorRT-LLM acts on and this version does not, with what happens in its place.
 NO_EFFECT = {
-    "otlp_config": "no traces are sent",
-    "perf_metrics_max_requests": "the proxy keeps no timing records",
-    "perf_metrics_output_dir": "the proxy keeps no timing records",
-    "return_perf_metrics": "the proxy adds no timing headers",
-    "--metrics-log-interval": "no counters are logged",
+    "--metrics-log-interval": "the counters are at /metrics",
     "disagg_coordinator_url": (
         "nothing is sent there. The processes of num_workers share one coordinator of their own, "
         "and separate proxies need none: set proxy.replicas"

@@ -74,6 +74,7 @@ class ProxySettings(Block):
     admin_key: Annotated[Secret, AfterValidator(fits_header)] | None = None
     store_networks: tuple[IPvAnyNetwork, ...] = (IPv4Network("127.0.0.0/8"), IPv6Network("::1/128"))
     replicas: Size = 1
+    access_log: bool = False
     kubernetes: KubernetesSettings | None = None
 
     @model_validator(mode="after")

@@ -10,7 +10,16 @@ from functools import partial
 from disagg_server.config.models import Config
 from disagg_server.coordinator import fit
 from disagg_server.coordinator.feeds import Feeds
-from disagg_server.coordinator.messages import Command, Edit, Fleet, Listing, News, Refresh
+from disagg_server.coordinator.messages import (
+    Command,
+    Edit,
+    Fleet,
+    JoinTimings,
+    Listing,
+    News,
+    Refresh,
+)
+from disagg_server.coordinator.perf_metrics import PerfMetrics
 from disagg_server.coordinator.probes import Description, NotReady, poll, server_info
 from disagg_server.coordinator.roster import Roster, Seat
 from disagg_server.coordinator.startup import wait_for_workers
@@ -53,6 +62,7 @@ class Coordinator:
         self._fleet = Fleet()
         self._dialect: str | None = None
         self._feeds: Feeds | None = None
+        self._perf_metrics = PerfMetrics(clients.http, config.perf_metrics_max_requests)
         self._tasks = Background()
         self._changed = asyncio.Event()
         self._started = False
@@ -60,6 +70,11 @@ class Coordinator:
 
     async def run(self) -> None:
         """Raises `StartupError` if the workers of a static fleet are missing, or do not fit."""
+        if self._config.gen_only:
+            log.warning(
+                "TRTLLM_DISAGG_BENCHMARK_GEN_ONLY=1: NO PROMPT IS PREFILLED, SO EVERY ANSWER IS "
+                "NONSENSE. Use this only to benchmark generation workers."
+            )
         watches = [
             asyncio.create_task(source.watch(partial(self._report, source)))
             for source in self._sources
@@ -94,7 +109,10 @@ class Coordinator:
             self._roster.edit(command)
             log.info("By the admin API: %s %s", command.action, command.url)
         elif isinstance(command, Refresh):
+            self._sync_clock(command.url)
             await self._refresh(command.url)
+        elif isinstance(command, JoinTimings):
+            return await self._perf_metrics.join(command.entries)
         else:
             [store] = [source for source in self._sources if isinstance(source, HttpStore)]
             return store.execute(command)
@@ -120,6 +138,18 @@ class Coordinator:
         self._set_dialect(fit.choose_dialect(self._config, found))
         for (url, _), entry in seats.items():
             entry.found, entry.problem = found[url], None
+        for url in found:
+            self._sync_clock(url)
+
+    def _sync_clock(self, url: str) -> None:
+        config = self._config
+        wanted = (
+            config.perf_metrics_max_requests
+            or config.return_perf_metrics
+            or config.perf_metrics_output_dir
+        )
+        if wanted and self._dialect == "trtllm":
+            self._tasks.start(self._perf_metrics.sync_clock(url))
 
     def _set_dialect(self, name: str) -> None:
         self._dialect = name
@@ -204,6 +234,7 @@ class Coordinator:
                 await asyncio.sleep(_UNFIT_SECONDS)
         log.info("The %s worker %s has %s", role, url, "restarted" if entry.found else "joined")
         entry.found, entry.problem, entry.meeting = found, None, None
+        self._sync_clock(url)
         self._changed.set()
 
     async def _refresh_forever(self) -> None:

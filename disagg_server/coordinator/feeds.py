@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
+from typing import get_args
 
 from disagg_server.config.models import Config
 from disagg_server.coordinator.messages import CacheNews, FeedNews, Listing, News
 from disagg_server.core.kv_events import KvEvent
 from disagg_server.events.follow import follow
+from disagg_server.events.listener import GapReason
 from disagg_server.service.background import Background
 from disagg_server.upstream.clients import WorkerClients
 
@@ -18,19 +20,20 @@ class _Feed:
     task: asyncio.Task[None]
 
     def __init__(self, url: str, tell: Callable[[News], None]) -> None:
-        self.state = FeedNews(url, live=False, gaps=0)
+        self.state = FeedNews(url, live=False, gaps=dict.fromkeys(get_args(GapReason), 0))
         self._tell = tell
 
     def apply(self, event: KvEvent) -> None:
         self._tell(CacheNews(self.state.url, event))
 
-    def gap(self) -> None:
-        self._set(self.state.live, self.state.gaps + 1)
+    def gap(self, reason: GapReason) -> None:
+        gaps = self.state.gaps
+        self._set(self.state.live, gaps | {reason: gaps[reason] + 1})
 
     def connected(self, live: bool) -> None:
         self._set(live, self.state.gaps)
 
-    def _set(self, live: bool, gaps: int) -> None:
+    def _set(self, live: bool, gaps: dict[str, int]) -> None:
         self.state = FeedNews(self.state.url, live, gaps)
         self._tell(self.state)
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from disagg_server.core.kv_events import KvEvent
 from disagg_server.discovery.store import StoreCall
 from disagg_server.routing.worker import Role
+from disagg_server.telemetry.timings import Entry
 
 
 class Listing(Struct, frozen=True):
@@ -36,7 +37,7 @@ class CacheNews(Struct, frozen=True, gc=False):
 class FeedNews(Struct, frozen=True):
     url: str
     live: bool
-    gaps: int
+    gaps: dict[str, int]  # by reason
 
 
 News = Fleet | CacheNews | FeedNews
@@ -57,4 +58,8 @@ class Refresh(Struct, frozen=True):
     url: str
 
 
-Command = Edit | Refresh | StoreCall
+class JoinTimings(Struct, frozen=True):
+    entries: list[Entry]
+
+
+Command = Edit | Refresh | JoinTimings | StoreCall

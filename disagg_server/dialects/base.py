@@ -44,6 +44,8 @@ class Prefill(msgspec.Struct, frozen=True, gc=False):
 class Dialect(ABC):
     name: ClassVar[str]
     needs_server_info: ClassVar[bool] = False
+    # Whether X-Request-Id may become the engine's own id, which no two hand-offs can share.
+    adopts_request_id: ClassVar[bool] = True
     # For resuming: the field that asks for token ids in a stream, and the route that tokenises.
     token_ids_field: ClassVar[str | None] = None
     tokenize_path: ClassVar[str | None] = "/tokenize"  # None: a prefill gives the ids
@@ -68,6 +70,10 @@ class Dialect(ABC):
         """The least request that runs a worker's engine, if its /health does not."""
         named = {} if model is None else {"model": model}
         return Leg(COMPLETIONS, {**named, "prompt": "Hello", "max_tokens": 1})
+
+    def handoff_id(self, leg: Leg) -> object:
+        """What both workers' timing records call a generation leg's hand-off."""
+        return None
 
     def default_max_tokens(self, server_info: Mapping[str, Any]) -> int | None:
         """A worker's limit for a text completion that names none."""

@@ -58,6 +58,7 @@ _names_transfer = re.compile(r"(?i)\bkv[ _]?(?:cache[ _])?transfer|cache transce
 
 class _Trtllm(Dialect):
     name = "trtllm"
+    adopts_request_id = False
     tokenize_path = None
     continues_chat_by_ids = True
 
@@ -75,6 +76,9 @@ class _Trtllm(Dialect):
         if PARAMS not in leg.fields or _failed_validation(body):
             return False
         return error.code == "kv_transfer_failed" or _names_transfer(error.message) is not None
+
+    def handoff_id(self, leg: Leg) -> object:
+        return leg.fields[PARAMS].get("ctx_request_id") if leg.handoff_field else None
 
     def default_max_tokens(self, server_info: Mapping[str, Any]) -> int | None:
         """TensorRT-LLM has none. Our own worker, known by this key, has OpenAI's."""

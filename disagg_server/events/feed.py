@@ -5,7 +5,7 @@ import logging
 from collections.abc import Hashable, Iterable, Sequence
 
 from disagg_server.core.kv_events import Cleared, Label, Removed, Stored
-from disagg_server.events.listener import Listener
+from disagg_server.events.listener import GapReason, Listener
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +58,8 @@ class Feed:
     def warn(self, what: str) -> None:
         self._say(logging.WARNING, what)
 
-    def gap(self) -> None:
-        self._listener.gap()
+    def gap(self, reason: GapReason = "out_of_sequence") -> None:
+        self._listener.gap(reason)
         self.warn("some were missed")
 
     def clear(self) -> None:

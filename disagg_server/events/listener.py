@@ -1,8 +1,11 @@
 """What a reader tells its owner."""
 
-from typing import Protocol
+from typing import Literal, Protocol
 
 from disagg_server.core.kv_events import KvEvent
+
+# A later event's number shows it, or a replay finds the last events before a silence.
+GapReason = Literal["out_of_sequence", "found_by_replay"]
 
 
 class Listener(Protocol):
@@ -14,7 +17,7 @@ class Listener(Protocol):
         reliable only where `parent` is None; other runs have their parent's.
         """
 
-    def gap(self) -> None:
+    def gap(self, reason: GapReason) -> None:
         """Events were missed. `Cleared` follows, unless a replay makes up for them."""
 
     def connected(self, live: bool) -> None:

@@ -55,7 +55,7 @@ class Rank:
         found_more = last is not None and cursor.last != last
         # Not a gap if they were published just now.
         if found_more and not await self._live.has_message(self._pace.idle):
-            self._feed.gap()
+            self._feed.gap("found_by_replay")
 
     async def _catch_up(self) -> None:
         if self._replay_address is None:

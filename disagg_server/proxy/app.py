@@ -21,6 +21,7 @@ from disagg_server.proxy.cluster import Cluster
 from disagg_server.proxy.completions import Completions
 from disagg_server.proxy.gate import Gate, Handler, error_response
 from disagg_server.proxy.info import cluster_info
+from disagg_server.proxy.observe import observe_routes
 from disagg_server.proxy.side_routes import SideRoutes
 from disagg_server.proxy.store_routes import STORE_PATHS, store_routes
 
@@ -109,6 +110,7 @@ def _api(cluster: Cluster, gate: Gate, complete: Handler) -> FastAPI:
         """The workers, their load, the refusals, and whether the proxy is ready."""
         return cluster_info(cluster, await cluster.hub.counts())
 
+    api.router.routes += observe_routes(cluster).routes
     taken = {route.path for route in api.routes if isinstance(route, APIRoute)}
     for path in dict.fromkeys(cluster.config.proxy.relay_paths):
         if path not in taken:

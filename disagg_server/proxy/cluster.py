@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from time import monotonic
+from typing import Any
 
 from disagg_server.config.models import Config, MinimalInstances
 from disagg_server.coordinator.messages import CacheNews, FeedNews, Fleet, News, Refresh
@@ -10,11 +11,11 @@ from disagg_server.core.address import Address
 from disagg_server.core.errors import ApiError
 from disagg_server.dialects.choose import make_dialect
 from disagg_server.proxy.gate import Gate
-from disagg_server.proxy.hub import Alone, Counts, Hub
+from disagg_server.proxy.hub import Alone, Collect, Counts, Hub
 from disagg_server.proxy.members import Members
 from disagg_server.proxy.tokenizing import give_tokenizer
 from disagg_server.routing.router import INDEXED, Router, block_tokens, make_pool
-from disagg_server.routing.worker import Worker
+from disagg_server.routing.worker import ROLES, Worker
 from disagg_server.service.background import Background
 from disagg_server.service.clock import LoopClock
 from disagg_server.service.health.monitor import Monitor
@@ -23,6 +24,7 @@ from disagg_server.service.legs import Legs
 from disagg_server.service.prompts import PromptReader
 from disagg_server.service.redact import hide_addresses
 from disagg_server.service.service import Service
+from disagg_server.telemetry.waterfall import waterfall
 from disagg_server.upstream.clients import WorkerClients
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,7 @@ class Cluster:
         self.by_conversation = "conversation" in routers
         self.prompts = None if routers.isdisjoint(INDEXED) else PromptReader(block_tokens(config))
         self.clients = WorkerClients(config.proxy)
-        self.hub: Hub = hub or Alone(config, self.clients, self.hear, self.counts)
+        self.hub: Hub = hub or Alone(config, self.clients, self)
         self.fleet = Fleet()
         self.feeds: dict[str, FeedNews] = {}
         self.not_ready: str | None = "some workers are still starting"
@@ -94,14 +96,8 @@ class Cluster:
 
     def counts(self) -> Counts:
         """This process's own."""
-        service, admission = self._service, self.gate.admission
-        totals = {
-            "retries": dict(service.retries.counts) if service else {},
-            "resumed_streams": service.resumed if service else 0,
-            "unsplit_requests": dict(service.unsplit) if service else {},
-            "skipped_prefills": dict(self.router.skipped),
-            "refusals": dict(self.gate.refusals.counts),
-        }
+        gate, admission = self.gate, self.gate.admission
+        totals = gate.recorder.metrics.totals() | {"refusals": dict(gate.refusals.counts)}
         now = {
             "processes": 1,
             "in_flight": {
@@ -114,6 +110,17 @@ class Cluster:
             "buffered_bytes": self.gate.bodies.buffered,
         }
         return {"totals": totals, "now": now}
+
+    def collect(self, what: Collect) -> list[Any]:
+        """This process's own."""
+        recorder = self.gate.recorder
+        if what.kind == "timings":
+            entries = list(recorder.unclaimed)
+            recorder.unclaimed.clear()
+            return entries
+        routers: dict[str, str] = {role: getattr(self.config, role).router.type for role in ROLES}
+        found = [one for one in recorder.recent if what.id in (None, one.id.decode())]
+        return [waterfall(record, routers) for record in found[-what.most :]]
 
     # What the hub tells us.
 
@@ -150,6 +157,7 @@ class Cluster:
         self.fleet = fleet
         urls = {listing.url for listing in fleet.listings}
         self.feeds = {url: state for url, state in self.feeds.items() if url in urls}
+        self.gate.recorder.metrics.keep_only(urls)
         if self.prompts is not None:
             self.prompts.base_models = fleet.base_models
         if fleet.dialect is not None:
@@ -169,6 +177,7 @@ class Cluster:
             self._background,
             self.health,
             self.hide_addresses,
+            names_handoffs=config.perf_metrics_max_requests > 0,
         )
         self._service = Service(legs, config.max_retries)
         self.members = Members(self.router, self.health)

@@ -17,6 +17,7 @@ from disagg_server.proxy.bodies import Bodies
 from disagg_server.proxy.client import Client
 from disagg_server.proxy.protocol import SCOPE_KEY
 from disagg_server.proxy.refusals import Refusals
+from disagg_server.telemetry.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,8 @@ def error_response(error: ApiError) -> Response:
 
 
 class Gate:
-    def __init__(self, settings: ProxySettings) -> None:
+    def __init__(self, settings: ProxySettings, recorder: Recorder) -> None:
+        self.recorder = recorder
         self.refusals = Refusals()
         self.admission = Admission(settings, self.refusals)
         self.bodies = Bodies(settings, self.refusals)
@@ -46,6 +48,7 @@ class Gate:
         client: Client | None = None
         direct: Client | None = scope.pop(SCOPE_KEY, None)
         body, failure = None, None
+        record = self.recorder.open(path, scope["headers"])
         self._tasks.add(task)
         try:
             self.admission.check_room()
@@ -54,11 +57,13 @@ class Gate:
             if body is None:
                 return
             client = direct or AsgiClient(receive, send)
+            client.record = record
             client.watch(task.cancel)
             if not self.admission.enter():
                 await self.admission.wait()
             try:
                 await handler(path, scope, body, client)
+                record.status = 200
             finally:
                 self.admission.leave()
         except ApiError as error:
@@ -75,18 +80,25 @@ class Gate:
                     "shutting_down", "The server shut down before the answer was complete."
                 )
         except Exception:
-            log.exception("A request failed inside the proxy")
-            failure = ApiError(500, "The proxy failed; its log has the cause.")
+            log.exception("A request failed inside the proxy", extra=record.log_fields())
+            failure = ApiError(
+                500, "The proxy failed; its log has the cause.", code="internal_error"
+            )
         finally:
             self._tasks.discard(task)
+            if failure is not None:
+                record.status = failure.status
+                record.code = None if failure.code is None else str(failure.code)
             if body is not None:
                 self.bodies.release(body)
                 body = None  # a slow reader may keep us here for long
+            if client is not None and failure is not None:
+                client.fail(failure)
+            self.recorder.close(record)
             if client is not None:
-                if failure is not None:
-                    client.fail(failure)
                 await client.close()
             elif failure is not None:
+                failure.headers += ((b"x-request-id", record.id),)
                 await error_response(failure)(scope, receive, send)
 
     def end_requests(self) -> None:

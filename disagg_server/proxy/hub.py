@@ -1,8 +1,7 @@
 """A serving process's way to its coordinator, and to any other processes of the same proxy."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from disagg_server.config.models import Config
 from disagg_server.coordinator.coordinator import Coordinator
@@ -16,6 +15,20 @@ Counts = dict[Any, Any]
 
 # A tokenizer that takes longer, as a download may, joins in when it is ready.
 _TOKENIZER_WAIT_SECONDS = 3.0
+
+
+class Collect(NamedTuple):
+    kind: Literal["timings", "recent"]
+    id: str | None = None  # only this request
+    most: int = 1
+
+
+class Process(Protocol):
+    def hear(self, news: News) -> None: ...
+
+    def counts(self) -> Counts: ...
+
+    def collect(self, what: Collect) -> list[Any]: ...
 
 
 class Hub(Protocol):
@@ -35,20 +48,17 @@ class Hub(Protocol):
     async def counts(self) -> Counts:
         """Of all the processes together."""
 
+    async def collect(self, what: Collect) -> list[Any]:
+        """From all the processes."""
+
 
 class Alone:
     """The only process, which is its own coordinator."""
 
-    def __init__(
-        self,
-        config: Config,
-        clients: WorkerClients,
-        hear: Callable[[News], None],
-        counts: Callable[[], Counts],
-    ) -> None:
-        self.coordinator = Coordinator(config, clients, hear)
+    def __init__(self, config: Config, clients: WorkerClients, process: Process) -> None:
+        self.coordinator = Coordinator(config, clients, process.hear)
         self.execute = self.coordinator.execute
-        self._counts = counts
+        self._process = process
 
     async def run(self, tokenizer: asyncio.Task[None]) -> None:
         await asyncio.wait([tokenizer], timeout=_TOKENIZER_WAIT_SECONDS)
@@ -64,4 +74,7 @@ class Alone:
         return False
 
     async def counts(self) -> Counts:
-        return self._counts()
+        return self._process.counts()
+
+    async def collect(self, what: Collect) -> list[Any]:
+        return self._process.collect(what)

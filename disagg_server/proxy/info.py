@@ -7,10 +7,11 @@ from disagg_server.discovery.records import as_record
 from disagg_server.proxy.cluster import Cluster
 from disagg_server.proxy.hub import Counts
 from disagg_server.routing.worker import ROLES
+from disagg_server.telemetry.metrics import notes_by_reason
 
 
 def cluster_info(cluster: Cluster, counts: Counts) -> dict[str, Any]:
-    listings = cluster.fleet.listings
+    listings, totals = cluster.fleet.listings, counts["totals"]
     info = {
         "is_ready": not cluster.not_ready,
         "draining": cluster.gate.draining,
@@ -22,9 +23,15 @@ def cluster_info(cluster: Cluster, counts: Counts) -> dict[str, Any]:
         "joining": {one.url: one.problem for one in listings if one.state == "joining"},
         "ejected": _ejected(cluster),
         **counts["now"],
-        **counts["totals"],
+        "refusals": totals["refusals"],
+        "retries": notes_by_reason(totals, "retry") | notes_by_reason(totals, "retry_denied"),
+        "resumed_streams": sum(notes_by_reason(totals, "resume").values()),
+        "unsplit_requests": notes_by_reason(totals, "unsplit"),
+        "skipped_prefills": notes_by_reason(totals, "skipped_prefill"),
         "indexed_blocks": {role: len(cluster.router.pool(role).index or ()) for role in ROLES},
-        "kv_events": {url: {"live": f.live, "gaps": f.gaps} for url, f in cluster.feeds.items()},
+        "kv_events": {
+            url: {"live": f.live, "gaps": sum(f.gaps.values())} for url, f in cluster.feeds.items()
+        },
     }
     if cluster.config.disagg_cluster is not None:
         info["minimal_instances"] = cluster.least.model_dump()

@@ -17,6 +17,8 @@ from disagg_server.proxy.connection import GuardedProtocol
 SCOPE_KEY = "disagg_server.client"
 
 _STREAM_LINES = header_lines(STREAM_HEADERS)
+_LAST_LINE = b"x-request-id: %b\r\n\r\n"
+_LAST_LINES_OF_ALL = b"connection: close\r\n" + _LAST_LINE
 
 
 class DirectClient(Client):
@@ -73,7 +75,7 @@ class DirectClient(Client):
     def _head(self, status: int, lines: bytes) -> bytes:
         cycle = self._cycle
         cycle.response_started = True
-        last = b"\r\n" if cycle.keep_alive else b"connection: close\r\n\r\n"
+        last = (_LAST_LINE if cycle.keep_alive else _LAST_LINES_OF_ALL) % self.record.id
         return b"".join((STATUS_LINE[status], header_lines(cycle.default_headers), lines, last))
 
     def _end(self, data: bytes) -> None:

@@ -17,6 +17,7 @@ from disagg_server.proxy.hub import Alone
 from disagg_server.proxy.processes.supervisor import Supervisor
 from disagg_server.proxy.server import ProxyServer
 from disagg_server.proxy.tuning import tune_process
+from disagg_server.telemetry.timing_files import check_folder
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +31,11 @@ def run(
     async def main() -> None:
         server: Supervisor | ProxyServer
         if config.num_workers > 1:
-            if settings.tls_cert_file:  # a bad one would fail each process in turn, for ever
+            # Either of these would fail each process in turn, for ever.
+            if settings.tls_cert_file:
                 server_tls(settings.tls_cert_file, settings.tls_key_file)
+            if config.perf_metrics_output_dir:
+                check_folder(config.perf_metrics_output_dir)
             server = Supervisor(config)
             coordinator = server.coordinator
             shares = listen_shared(config.hostname, config.port, config.num_workers)

@@ -19,6 +19,7 @@ from disagg_server.proxy.connection import GuardedProtocol
 from disagg_server.proxy.gate import Gate
 from disagg_server.proxy.hub import Hub
 from disagg_server.proxy.protocol import DirectProtocol
+from disagg_server.telemetry.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class ProxyServer(uvicorn.Server):
         self._protocol = DirectProtocol if direct else GuardedProtocol
         cert_file = settings.tls_cert_file
         self.tls = server_tls(cert_file, settings.tls_key_file) if cert_file else None
-        self.gate = Gate(settings)
+        self.gate = Gate(settings, Recorder(config))
         self.cluster = Cluster(config, self.gate, hub)
         super().__init__(
             uvicorn.Config(
@@ -64,6 +65,7 @@ class ProxyServer(uvicorn.Server):
                 task.cancel()
             await asyncio.wait(tasks)
             await self.cluster.close()
+            await self.gate.recorder.stop()
         for task in tasks:
             if not task.cancelled():
                 task.result()

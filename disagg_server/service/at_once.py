@@ -51,14 +51,12 @@ class AtOnceFlow:
             address = job.context_address = lease.worker.address
             context_leg, leg = self._dialect.requests(request, address, lease.worker.server_info)
             generation = legs.generation_lease(job)
-            with generation as worker:
+            with generation:
                 if only_collect:
-                    call = legs.call(job, worker, leg)
+                    call = legs.call(job, generation, leg)
                 else:
-                    call = legs.call_generation(job, worker, leg, None)
-                context = self._start_context(
-                    job, lease, legs.call(job, lease.worker, context_leg), call
-                )
+                    call = legs.call_generation(job, generation, leg, None)
+                context = self._start_context(job, lease, legs.call(job, lease, context_leg), call)
                 answer = await self._generation(job, call, only_collect)
                 generation.finish()
             await self._finish(job, answer, context)
@@ -102,7 +100,7 @@ class AtOnceFlow:
             if relay is None or not relay.produced:
                 generation.exchange.fail(failure)
             return failure
-        self._legs.computed(lease, parts[-1])
+        self._legs.computed(lease, call, parts[-1])
         job.context_reply = parts[-1]
         if relay is not None:
             relay.context = parts[-1]

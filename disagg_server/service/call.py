@@ -1,13 +1,16 @@
 """One leg sent to one worker, with every way that can go wrong turned into a `LegFailed`."""
 
+from time import monotonic
 from typing import Protocol
 
-from disagg_server.core.errors import ApiError, drop_tracebacks
+from disagg_server.core.errors import ApiError, Headers, drop_tracebacks
 from disagg_server.core.fields import BAD_JSON, Fields
 from disagg_server.core.reply import is_error, read_refusal, split_reply
 from disagg_server.dialects.base import Dialect, Leg
 from disagg_server.routing.worker import Worker
 from disagg_server.service.failure import Kind, LegFailed, kind_of_status
+from disagg_server.telemetry import timings
+from disagg_server.telemetry.record import OK, LegRecord
 from disagg_server.upstream.exchange import (
     Exchange,
     Receiver,
@@ -52,6 +55,7 @@ class Call:
         "_abandoned",
         "_connect_timeout",
         "_dialect",
+        "_headers",
         "_leg",
         "_omit",
         "_paused",
@@ -62,6 +66,7 @@ class Call:
         "_transport",
         "exchange",
         "owner",
+        "record",
         "refusal",
         "worker",
     )
@@ -74,9 +79,13 @@ class Call:
         traffic: Traffic,
         owner: Owner | None,
         leg: Leg,
+        headers: Headers,
         connect_timeout: float,
         receiver: Receiver | None = None,
+        record: LegRecord | None = None,
     ) -> None:
+        self.record = record
+        self._headers = headers
         self.worker = worker
         self.owner = owner
         self.refusal = b""  # the body of a reply other than 200
@@ -94,7 +103,7 @@ class Call:
 
     async def body(self) -> bytes:
         """The body of the worker's 200, unless the receiver got it."""
-        traffic = self._traffic
+        traffic, record = self._traffic, self.record
         traffic.calls.add(self)
         try:
             body = await self._negotiate()
@@ -103,7 +112,13 @@ class Call:
             raise
         finally:
             traffic.calls.discard(self)
+            if record is not None:
+                record.ended_at = monotonic()
         traffic.answers += 1
+        if record is not None:
+            record.outcome = OK
+            if self.exchange.headers:
+                record.timing = timings.from_headers(self.exchange.headers)
         return body
 
     async def _negotiate(self) -> bytes:
@@ -183,14 +198,17 @@ class Call:
 
     def _send(self) -> Exchange:
         leg = self._leg
-        return self._transport.send(
+        exchange = self._transport.send(
             self.worker.address,
             leg.path,
-            leg.headers,
+            leg.headers + self._headers,
             leg.body(self._omit),
             connect_timeout=self._connect_timeout,
             receiver=self._receiver,
         )
+        if self.record is not None and self.record.timing is not None:
+            exchange.headers = {}
+        return exchange
 
     def _broken(self, cause: TransportError) -> LegFailed:
         role, kind = self.worker.role, Kind.STALE if self.exchange.stale else Kind.LOST
@@ -203,7 +221,7 @@ class Call:
         elif isinstance(cause, ReplyTooLarge):
             kind = Kind.REFUSED
             error = ApiError(502, f"The {role} worker's {cause}.", code="reply_too_large")
-        return LegFailed(kind, self.worker, error, str(cause))
+        return self._ended(kind, error, str(cause))
 
     def _refused(self, body: bytes) -> LegFailed:
         self.refusal = body
@@ -215,6 +233,11 @@ class Call:
         if self._dialect.transfer_failed(self._leg, error, self.refusal):
             problem = "The KV cache could not be passed from the context worker."
             error = ApiError(502, problem, code="kv_transfer_failed")
-            return LegFailed(Kind.TRANSFER, self.worker, error, "the KV transfer failed")
+            return self._ended(Kind.TRANSFER, error, "the KV transfer failed")
         kind = _FOUND.get(str(error.code)) or kind_of_status(error.status)
+        return self._ended(kind, error, cause)
+
+    def _ended(self, kind: Kind, error: ApiError, cause: str) -> LegFailed:
+        if self.record is not None:
+            self.record.outcome = kind.value
         return LegFailed(kind, self.worker, error, cause)

@@ -7,6 +7,8 @@ from disagg_server.core import sse
 from disagg_server.core.errors import ApiError, Headers
 from disagg_server.core.fields import Fields, encode
 from disagg_server.service.call import Call
+from disagg_server.telemetry import timings
+from disagg_server.telemetry.record import Record
 
 
 class Sink(Protocol):
@@ -28,7 +30,9 @@ class Sink(Protocol):
 class Downstream(ABC):
     """A client's response. No method waits: a slow client pauses the workers that feed it."""
 
-    __slots__ = ("_sources", "active_at", "paused", "streaming")
+    __slots__ = ("_sources", "active_at", "paused", "record", "streaming")
+
+    record: Record  # set before anything is sent
 
     def __init__(self) -> None:
         self.streaming = False  # the 200 has gone out, so an error can only be an event
@@ -49,12 +53,16 @@ class Downstream(ABC):
         """As `write`, and end the response."""
 
     def reply(self, reply: Fields) -> None:
-        self.respond(200, encode(reply))
+        record = self.record
+        record.usage = reply.get("usage")
+        self.respond(200, encode(reply), timings.as_headers(record) if record.wants_timing else ())
 
     def end(self, events: bytes, usage_chunk: Fields | None) -> None:
+        record = self.record
         if usage_chunk is not None:
+            record.usage = usage_chunk.get("usage")
             events += sse.event(encode(usage_chunk))
-        self.finish(events + sse.DONE)
+        self.finish(events + sse.DONE + (timings.as_event(record) if record.wants_timing else b""))
 
     def fail(self, error: ApiError) -> None:
         if self.streaming:

@@ -37,7 +37,7 @@ class InTurnFlow:
         prefill = job.prefill
         if prefill is None or monotonic() >= job.expires_at:
             job.prefill = None
-            prefill = self._verify(job, await self._context(job))
+            prefill = await self._context(job)
             if job.resumption is not None:
                 job.request = job.resumption.limited(prefill.reply)
                 prefill = self._verify(job, prefill.reply)  # one token left is a case of its own
@@ -46,10 +46,10 @@ class InTurnFlow:
                 return
 
         lease = legs.generation_lease(job)
-        with lease as worker:
+        with lease:
             leg = dialect.generation_request(job.request, prefill)
             within = job.expires_at - monotonic()
-            call = legs.call_generation(job, worker, leg, prefill.reply, within)
+            call = legs.call_generation(job, lease, leg, prefill.reply, within)
             try:
                 answer = await generated(job, call)
             except LegFailed as failure:
@@ -65,12 +65,12 @@ class InTurnFlow:
             self._legs.background.start(self._release(job, job.prefill, job.expires_at))
             job.prefill = None
 
-    async def _context(self, job: Job) -> Fields:
+    async def _context(self, job: Job) -> Prefill:
         legs = self._legs
         lease = await legs.context_lease(job)
         try:
             job.context_address, job.generation_address = lease.worker.address, None
-            call = legs.call(job, lease.worker, self._dialect.context_request(job.request))
+            call = legs.call(job, lease, self._dialect.context_request(job.request))
             try:
                 reply = await call.reply()
             except asyncio.CancelledError:
@@ -80,16 +80,22 @@ class InTurnFlow:
         except Exception:
             lease.release()
             raise
-        legs.computed(lease, reply)
+        legs.computed(lease, call, reply)
         lease.release()
-        return reply
+        try:
+            return self._verify(job, reply)
+        except ApiError as error:
+            call.failure(error)  # for the record: another worker would do no better
+            raise
 
     def _verify(self, job: Job, reply: Fields) -> Prefill:
         try:
             prefill = self._dialect.verify(job.request, reply)
         except ApiError as error:
             assert job.context_address is not None
-            log.warning("%s (%s)", error.message, job.context_address.url)
+            log.warning(
+                "%s (%s)", error.message, job.context_address.url, extra=job.record.log_fields()
+            )
             raise
         job.context_reply = reply
         if prefill.handoff is not None:
@@ -119,7 +125,7 @@ class InTurnFlow:
             with suppress(TimeoutError, LegFailed, ApiError):
                 async with asyncio.timeout(_LINGER_SECONDS):
                     reply = await call.reply()
-                self._legs.computed(lease, reply)
+                self._legs.computed(lease, call, reply)
                 self._verify(job, reply)
                 self.clean_up(job)
         finally:
@@ -132,7 +138,7 @@ class InTurnFlow:
         leg, failed = self._dialect.release_request(job.request, prefill), set(job.failed)
         while pool.workers and (within := expires_at - monotonic()) > 0:
             with pool.lease(Query(0, failed=failed, other_leg=job.context_address)) as worker:
-                call = legs.call(None, worker, leg, None, within)
+                call = legs.errand(job, worker, leg, within)
                 try:
                     with suppress(TimeoutError, LegFailed):
                         async with asyncio.timeout(legs.settings.kv_lease_duration):
@@ -144,7 +150,10 @@ class InTurnFlow:
             failed.add(worker.address)
             if not pool.has_other_than(failed):
                 break
-        log.warning("No generation worker took an unused hand-off; its KV is held until it expires")
+        log.warning(
+            "No generation worker took an unused hand-off; its KV is held until it expires",
+            extra=job.record.log_fields(),
+        )
 
 
 def _hide_handoff(error: ApiError, prefill: Prefill) -> None:

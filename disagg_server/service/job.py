@@ -1,7 +1,11 @@
 """The work behind one hand-off, and what its attempts have learnt so far."""
 
+import secrets
+from time import monotonic
+
 from disagg_server.core import sse
 from disagg_server.core.address import Address
+from disagg_server.core.errors import Headers
 from disagg_server.core.fields import Fields, encode
 from disagg_server.core.reply import as_chunks, drop_handoff
 from disagg_server.core.request import Request
@@ -14,17 +18,22 @@ from disagg_server.service.health.monitor import Suspicion
 from disagg_server.service.relay import Relay
 from disagg_server.service.resume.resumption import Resumption
 from disagg_server.service.resume.rules import why_unsound
+from disagg_server.telemetry.record import Note, NoteKind, Record
 
 
 class Job:
     __slots__ = (
+        "attempt",
+        "attempt_at",
         "context_address",
         "context_reply",
         "expires_at",
         "failed",
         "generation_address",
+        "headers",
         "prefill",
         "prompt",
+        "record",
         "relay",
         "request",
         "reserved",
@@ -37,8 +46,17 @@ class Job:
     )
 
     def __init__(
-        self, request: Request, sink: Sink, prompt: Prompt | None, retries: int, resumes: int
+        self,
+        record: Record,
+        request: Request,
+        sink: Sink,
+        prompt: Prompt | None,
+        retries: int,
+        resumes: int,
     ) -> None:
+        self.record = record
+        self.attempt, self.attempt_at = 0, 0.0
+        self.headers: Headers = ()  # for every leg of the latest hand-off
         self.request = request
         self.sink = sink
         self.prompt = prompt
@@ -56,6 +74,19 @@ class Job:
         self.context_address: Address | None = None
         self.context_reply: Fields | None = None
         self.generation_address: Address | None = None
+
+    def begin_attempt(self, *, unique_id: bool) -> None:
+        record = self.record
+        self.attempt = record.attempts = record.attempts + 1
+        self.attempt_at = monotonic()
+        if self.prefill is None:
+            id = record.id
+            if unique_id and not (record.own_id and self.attempt == 1):
+                id += b"-" + secrets.token_hex(4).encode()
+            self.headers = ((b"x-request-id", id), *record.passed_on)
+
+    def note(self, kind: NoteKind, reason: str, role: str = "generation") -> None:
+        self.record.notes.append(Note(kind, role, str(reason)))
 
     @property
     def delivered(self) -> bool:

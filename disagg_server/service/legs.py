@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import monotonic
 
 from msgspec.structs import replace
 
 from disagg_server.config.proxy import ProxySettings
 from disagg_server.core.errors import ApiError
-from disagg_server.core.fields import Fields
+from disagg_server.core.fields import Fields, value
 from disagg_server.core.reply import prompt_counts, was_aborted
 from disagg_server.dialects.base import Dialect, Leg
 from disagg_server.routing.pool import Lease
@@ -24,6 +25,8 @@ from disagg_server.service.job import Job
 from disagg_server.service.prompts import PromptReader
 from disagg_server.service.relay import Relay
 from disagg_server.service.resume.rules import why_unsound
+from disagg_server.telemetry import timings
+from disagg_server.telemetry.record import OK, LegRecord
 from disagg_server.upstream.exchange import Receiver, Transport
 
 
@@ -37,6 +40,7 @@ class Legs:
     background: Background
     health: Monitor
     redact: Callable[[ApiError], None]
+    names_handoffs: bool  # for /perf_metrics
 
     async def context_lease(self, job: Job) -> Lease:
         """Waits, if the pool holds prompts back until a worker has room."""
@@ -79,41 +83,78 @@ class Legs:
         job.generation_address = lease.worker.address
         return lease
 
-    def computed(self, lease: Lease, reply: Fields | None) -> None:
+    def computed(self, lease: Lease, call: Call, reply: Fields | None) -> None:
         """The leased worker has computed the prompt, and routing may learn from its `reply`."""
+        tokens, cached = prompt_counts(reply or {})
+        if call.record is not None:
+            call.record.prompt_tokens, call.record.cached_tokens = tokens, cached
         prompt = lease.query.prompt
         if prompt is not None and self.prompts is not None:
-            tokens, cached = prompt_counts(reply or {})
             if tokens:
                 self.prompts.calibrate(prompt, tokens)
             lease.finish(tokens, cached)
 
     def call(
         self,
-        job: Job | None,
-        worker: Worker,
+        job: Job,
+        lease: Lease,
         leg: Leg,
         receiver: Receiver | None = None,
         within: float = 1e9,
     ) -> Call:
         """`within` shortens the time allowed for connecting."""
+        worker, record, headers = lease.worker, job.record, job.headers
+        entry = _leg_record(job, lease, self.router.pool(worker.role).index is not None)
+        record.legs.append(entry)
+        if record.asks_timing:
+            entry.timing = {}
+        if record.trace is not None:
+            headers += record.trace.leg(entry)
+        if self.names_handoffs and worker.role == "generation":
+            entry.handoff_id = value({"id": self.dialect.handoff_id(leg)}, "id")
         limit = min(self.settings.connect_timeout, within)
         traffic = self.health.vitals[worker.address].traffic
-        return Call(self.transport, self.dialect, worker, traffic, job, leg, limit, receiver)
+        return Call(
+            self.transport, self.dialect, worker, traffic, job, leg, headers, limit, receiver, entry
+        )
+
+    def errand(self, job: Job, worker: Worker, leg: Leg, within: float = 1e9) -> Call:
+        """A call on the proxy's own account, which is no part of the job's answer."""
+        limit = min(self.settings.connect_timeout, within)
+        traffic = self.health.vitals[worker.address].traffic
+        return Call(self.transport, self.dialect, worker, traffic, None, leg, job.headers, limit)
 
     def call_generation(
-        self, job: Job, worker: Worker, leg: Leg, context: Fields | None, within: float = 1e9
+        self, job: Job, lease: Lease, leg: Leg, context: Fields | None, within: float = 1e9
     ) -> Call:
         """A stream flows to the job's sink from here on. Follow this with `generated`."""
         if not job.request.stream:
-            return self.call(job, worker, leg, None, within)
+            return self.call(job, lease, leg, None, within)
         field = self.dialect.token_ids_field
         ask = field is not None and field not in leg.fields and _resumes_by_ids(job)
         if ask:
             leg = replace(leg, fields={**leg.fields, field: True})
         limit = self.settings.max_event_bytes
         relay = job.relay = Relay(job.request, job.sink, context, limit, hide_ids=ask)
-        return self.call(job, worker, leg, relay.feed, within)
+        receiver = relay.feed_to_the_end if job.record.asks_timing else relay.feed
+        return self.call(job, lease, leg, receiver, within)
+
+
+def _leg_record(job: Job, lease: Lease, indexed: bool) -> LegRecord:
+    worker, query = lease.worker, lease.query
+    at_home = query.home is not None and query.home.worker is worker
+    return LegRecord(
+        worker.role,
+        worker.address.url,
+        job.attempt,
+        job.attempt_at,
+        monotonic(),
+        worker.in_flight - 1,
+        query.tokens,
+        lease.hit if indexed else None,
+        len(query.failed),
+        indexed and (query.conversation is not None or at_home),
+    )
 
 
 def _resumes_by_ids(job: Job) -> bool:
@@ -136,6 +177,8 @@ async def generated(job: Job, call: Call) -> Fields | Relay:
 
 
 async def _relay(relay: Relay, sink: Sink, call: Call) -> None:
+    record = call.record
+    assert record is not None
     sink.follow(call)
     try:
         try:
@@ -147,8 +190,12 @@ async def _relay(relay: Relay, sink: Sink, call: Call) -> None:
         if not (relay.produced and relay.whole and failure.kind in (Kind.LOST, Kind.STALLED)):
             relay.cut_short()
             raise
+        record.outcome = OK
     finally:
         sink.unfollow(call)
+        record.first_output_at, record.outputs = relay.produced_at, relay.outputs
+    if relay.tail:
+        record.timing = timings.from_stream_end(relay.tail)
 
 
 def deliver(job: Job, answer: Fields | Relay, context: Fields | None) -> None:

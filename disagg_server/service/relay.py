@@ -5,6 +5,7 @@ good one, and after that only those in which a search finds something that conce
 """
 
 import re
+from time import monotonic
 
 from disagg_server.core import sse
 from disagg_server.core.errors import ApiError
@@ -47,6 +48,7 @@ class Relay:
         "_hide_ids",
         "_is_notable",
         "_max_bytes",
+        "_outputs",
         "_request",
         "_sink",
         "_transcript",
@@ -55,6 +57,8 @@ class Relay:
         "finishes",
         "first_chunk",
         "produced",
+        "produced_at",
+        "tail",
         "usage_chunk",
     )
 
@@ -72,6 +76,8 @@ class Relay:
         self.first_chunk: Fields | None = None  # only what names the stream
         self.delivered = False  # the sink has had an event, so this attempt cannot be repeated
         self.produced = False  # an event has held generated output
+        self.produced_at = 0.0
+        self.tail = b""  # from `[DONE]` on, if that is read
         self.finishes = 0
         self.usage_chunk: Fields | None = None
         self._request = request
@@ -84,6 +90,7 @@ class Relay:
         self._transcript = Transcript()
         self._batch = bytearray()
         self._batched = 0
+        self._outputs = 0  # events in the transcript, less all that had no output
         self._done = False
 
     def feed(self, data: bytes) -> bool:
@@ -106,6 +113,17 @@ class Relay:
             return False
         return self._inspect(events)
 
+    def feed_to_the_end(self, data: bytes) -> bool:
+        """As `feed`, but keep what follows `[DONE]`: a worker may put its timings there."""
+        if self._done or self.feed(data):
+            self.tail += data
+        return len(self.tail) > self._max_bytes
+
+    @property
+    def outputs(self) -> int:
+        """About how many events have held output."""
+        return self._outputs + self._batch.count(b"\n\n") + self._held_raw.count(b"\n\n")
+
     @property
     def progress(self) -> int:
         return self._batched + len(self._batch) if self.produced else 0
@@ -121,6 +139,7 @@ class Relay:
         """All that the sink has had."""
         self._transcript.add(self._batch)
         self._batched += len(self._batch)
+        self._outputs += self._batch.count(b"\n\n")
         self._batch = bytearray()
         return self._transcript
 
@@ -177,7 +196,7 @@ class Relay:
         try:
             chunk = split_reply(data)
             choices = chunk.get("choices", ())
-            self.produced = self.produced or any(map(has_output, choices))
+            output = any(map(has_output, choices))
         except BAD_JSON:
             raise _cut("sent an event that is not a completion chunk") from None
         if is_error(chunk):
@@ -186,6 +205,8 @@ class Relay:
         if was_aborted(chunk):
             raise _cut("aborted the request")
 
+        if output and not self.produced:
+            self.produced, self.produced_at = True, monotonic()
         changed = drop_handoff(chunk)
         for part in (chunk, *choices) if self._hide_ids else ():
             for name in _ID_FIELDS:
@@ -206,6 +227,7 @@ class Relay:
                 return b""
             if self.context is not None:
                 changed |= correct_usage(chunk, self.context, chunk=True)
+        self._outputs -= not output
         return sse.event(encode(chunk)) if changed else whole
 
 

@@ -1,6 +1,5 @@
 """Whether a failed leg is worth another attempt."""
 
-from collections import Counter
 from time import monotonic
 
 from disagg_server.core.address import Address
@@ -39,17 +38,10 @@ class Budget:
 class Retries:
     def __init__(self, router: Router, health: Monitor, budget: Budget) -> None:
         self.budget = budget
-        self.counts: Counter[str] = Counter()  # by the kind of failure, and those denied
         self._router = router
         self._health = health
 
     async def allow(self, job: Job, failure: LegFailed) -> bool:
-        allowed = await self._judge(job, failure)
-        if allowed:
-            self.counts[failure.kind] += 1
-        return allowed
-
-    async def _judge(self, job: Job, failure: LegFailed) -> bool:
         kind, worker = failure.kind, failure.worker
         if kind is Kind.REFUSED:
             return False
@@ -71,7 +63,7 @@ class Retries:
         for address in suspects:
             if await self._health.is_down(address):
                 return True
-        self.counts["over_budget"] += 1
+        job.note("retry_denied", "over_budget", worker.role)
         return False
 
     def _blame(self, job: Job, failure: LegFailed) -> list[Address]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Awaitable
 from functools import partial
 from typing import Protocol
@@ -24,6 +23,7 @@ from disagg_server.service.resume.resumption import Resumption
 from disagg_server.service.retries import Budget, Retries
 from disagg_server.service.single_leg import SingleLegFlow
 from disagg_server.service.watchdog import Watchdog
+from disagg_server.telemetry.record import Note, Record
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,7 @@ class Flow(Protocol):
 
 class Service:
     def __init__(self, legs: Legs, max_retries: int) -> None:
-        self.unsplit: Counter[str] = Counter()  # requests sent whole, by reason
-        self.resumed = 0
+        self._unsplit_reasons: set[str] = set()  # that have been logged
         self.retries = Retries(legs.router, legs.health, Budget(legs.settings.retry_budget))
         self._legs = legs
         self._whole = SingleLegFlow(legs, lambda request: Leg(request.path, request.fields))
@@ -56,13 +55,14 @@ class Service:
     async def complete(self, request: Request, client: Downstream) -> None:
         """Answer the client, or raise `ApiError`. Cancel this when the client leaves."""
         settings = self._legs.settings
+        client.record.stream = request.stream
         heartbeat = settings.heartbeat_interval if request.stream else None
         with Watchdog(client, settings.request_timeout, heartbeat) as watchdog:
             if reason := self._legs.dialect.why_unsplit(request):
-                self._count_unsplit(reason)
+                self._note_unsplit(client.record, reason)
             elif request.n > 1 or request.prompts is not None:
                 return await self._run_parts(request, client)
-            job = self._job(request, client, await self._prompt(request))
+            job = self._job(client.record, request, client, await self._prompt(request))
             try:
                 await self._run(self._whole if reason else self._split, job)
             except asyncio.CancelledError:
@@ -70,18 +70,19 @@ class Service:
                     self._legs.health.timed_out(job.generation_address or job.context_address)
                 raise
 
-    def _job(self, request: Request, sink: Sink, prompt: Prompt | None) -> Job:
+    def _job(self, record: Record, request: Request, sink: Sink, prompt: Prompt | None) -> Job:
         self.retries.budget.requests += 1
-        return Job(request, sink, prompt, self._max_retries, self._max_resumes)
+        return Job(record, request, sink, prompt, self._max_retries, self._max_resumes)
 
     async def _run(self, flow: Flow, job: Job) -> None:
         """The one retry loop. Once the client has part of the answer, a retry continues it."""
         try:
             while (failure := await self._attempt(flow, job)) is not None:
                 again = await self.retries.allow(job, failure)
-                _log_failure(failure, again)
+                _log_failure(job, failure, again)
                 if not again:
                     raise _final_error(job, failure)
+                job.note("retry", failure.kind, failure.worker.role)
                 if job.delivered:
                     flow.clean_up(job)
                     flow, job = self._split, await self._continuation(job, failure)
@@ -95,6 +96,7 @@ class Service:
         self._legs.health.served(job.context_address, job.generation_address, job.suspicions)
 
     async def _attempt(self, flow: Flow, job: Job) -> LegFailed | None:
+        job.begin_attempt(unique_id=self._legs.dialect.adopts_request_id)
         try:
             await self._decide(flow, job).attempt(job)
         except LegFailed as failure:
@@ -116,9 +118,9 @@ class Service:
             request, splice = await resumption.continuation(cut.relay, errands)
         except ApiError as error:
             raise _not_resumed(failure.error.message, error.message) from None
-        self.resumed += 1
+        cut.note("resume", failure.kind)
         prompt = await self._prompt(request)
-        job = Job(request, splice, prompt, self._max_retries, cut.resumes_left - 1)
+        job = Job(cut.record, request, splice, prompt, self._max_retries, cut.resumes_left - 1)
         job.resumption, job.failed, job.suspicions = resumption, cut.failed, cut.suspicions
         return job
 
@@ -131,6 +133,8 @@ class Service:
             return flow  # its limits come from the context worker's count
         router.generation.require()
         job.reserved, skip_prefill = router.reserve(job.query())
+        if skip_prefill:
+            job.note("skipped_prefill", skip_prefill, "context")
         return self._whole if skip_prefill else flow
 
     async def _prompt(self, request: Request) -> Prompt | None:
@@ -150,7 +154,7 @@ class Service:
 
         async def run(index: int, part: Request) -> None:
             async with room:
-                job = self._job(part, merge.sink(index), prompts[index // samples])
+                job = self._job(client.record, part, merge.sink(index), prompts[index // samples])
                 await self._run(self._split, job)
 
         tasks = [asyncio.create_task(run(index, part)) for index, part in enumerate(parts)]
@@ -167,9 +171,10 @@ class Service:
                     drop_tracebacks(error)
         merge.finish()
 
-    def _count_unsplit(self, reason: str) -> None:
-        self.unsplit[reason] += 1
-        level = logging.INFO if self.unsplit[reason] == 1 else logging.DEBUG
+    def _note_unsplit(self, record: Record, reason: str) -> None:
+        record.notes.append(Note("unsplit", "context", reason))
+        level = logging.DEBUG if reason in self._unsplit_reasons else logging.INFO
+        self._unsplit_reasons.add(reason)
         log.log(level, "Requests with %s go whole to a generation worker, with no prefill", reason)
 
 
@@ -193,7 +198,7 @@ def _not_resumed(what: str, why: str) -> ApiError:
     return ApiError(502, f"{what} The stream could not be resumed: {why}", code="resume_failed")
 
 
-def _log_failure(failure: LegFailed, again: bool) -> None:
+def _log_failure(job: Job, failure: LegFailed, again: bool) -> None:
     routine = failure.kind is Kind.STALE or failure.error.status < 500
     log.log(
         logging.DEBUG if routine else logging.WARNING,
@@ -202,4 +207,5 @@ def _log_failure(failure: LegFailed, again: bool) -> None:
         failure.worker.address.url,
         failure,
         "; trying again" if again else "",
+        extra=job.record.log_fields(),
     )

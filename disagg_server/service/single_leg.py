@@ -17,10 +17,12 @@ class SingleLegFlow:
     async def attempt(self, job: Job) -> None:
         job.context_address = None
         lease = self._legs.generation_lease(job)
-        with lease as worker:
-            call = self._legs.call_generation(job, worker, self._make_leg(job.request), None)
+        with lease:
+            call = self._legs.call_generation(job, lease, self._make_leg(job.request), None)
             answer = await generated(job, call)
-            self._legs.computed(lease, answer.usage_chunk if isinstance(answer, Relay) else answer)
+            self._legs.computed(
+                lease, call, answer.usage_chunk if isinstance(answer, Relay) else answer
+            )
         deliver(job, answer, None)
 
     def clean_up(self, job: Job) -> None:

@@ -1,1 +1,1 @@
-"""What an operator sees of the running server."""
+"""Metrics, traces, timings and logs, all read from one `Record` for each request."""

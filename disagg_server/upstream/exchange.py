@@ -68,6 +68,7 @@ class Exchange:
         "_timer",
         "_waiter",
         "_wire",
+        "headers",
         "retry_after",
         "sent",
         "stale",
@@ -79,6 +80,7 @@ class Exchange:
         """`max_bytes` bounds a body that is kept whole."""
         self.status = 0
         self.retry_after: bytes | None = None
+        self.headers: dict[str, str] | None = None  # set it at once to have the reply's kept
         self.sent = False  # some byte was written, so the worker may have acted on the request
         self.stale = False  # a kept-alive connection closed without a byte of reply
         self.truncated = False  # we gave up with some of the request still unwritten

@@ -244,8 +244,11 @@ class _Connection(asyncio.Protocol):
             self._delimited = True
         elif name == b"transfer-encoding":
             self._delimited = b"chunked" in value.lower()
-        elif name == b"retry-after" and self._exchange is not None:
-            self._exchange.retry_after = value.strip()
+        elif (exchange := self._exchange) is not None:
+            if name == b"retry-after":
+                exchange.retry_after = value.strip()
+            elif exchange.headers is not None:
+                exchange.headers[name.decode("latin-1")] = value.decode("latin-1")
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()

@@ -97,6 +97,8 @@ class _Transfer:
                 exchange.status = response.status_code
                 if retry_after := response.headers.get("retry-after"):
                     exchange.retry_after = retry_after.encode()
+                if exchange.headers is not None:
+                    exchange.headers.update(response.headers)
                 async for data in response.aiter_raw():
                     exchange.on_data(data)
                     await self._reading.wait()

@@ -32,7 +32,7 @@ class Mirror:
                 self._blocks[label] = (parent, list(tokens), *scope)
                 parent = label
 
-    def gap(self):
+    def gap(self, reason):
         self.gaps += 1
 
     def connected(self, live):

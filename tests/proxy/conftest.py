@@ -1,8 +1,10 @@
 import logging
+from contextlib import suppress
 
 import pytest
 
-from tests.proxy.harness import EVERY_FORM, PROMPT, Fleet, Proxy
+from tests.proxy.harness import EVERY_FORM, PROMPT, Fleet, Proxy, until
+from tests.proxy.program import Program
 from tests.scripted.model import expected_text
 
 
@@ -62,3 +64,34 @@ async def start(stack, caplog):
                 await worker.close()
             if fleet.proxy is not None:
                 await fleet.proxy.close()
+
+
+@pytest.fixture
+async def run(tmp_path):
+    """As `start`, but the proxy is a program with two processes."""
+    fleets = []
+
+    async def run(context=1, generation=1, *, processes=2, ready=True, **settings):
+        fleet = Fleet("trtllm", context, generation, {})
+        fleets.append(fleet)
+        for worker in fleet.workers:
+            await worker.start()
+        fleet.proxy, fleet.settings = Program(tmp_path), {"num_workers": processes, **settings}
+        fleet.proxy.configure(fleet.config(fleet.settings))
+        await fleet.proxy.launch()
+        if ready:
+            await fleet.proxy.agree(
+                lambda info: info["is_ready"] and info["processes"] == processes
+            )
+        return fleet
+
+    yield run
+    for fleet in fleets:
+        with suppress(ProcessLookupError):
+            fleet.proxy.process.kill()
+        await fleet.proxy.process.wait()
+        for worker in fleet.workers:
+            await worker.close()
+        await fleet.proxy.http.aclose()
+        await until(lambda fleet=fleet: not fleet.proxy.children(), within=30)
+        assert "Traceback" not in fleet.proxy.log(), fleet.proxy.log()

@@ -1,9 +1,7 @@
 """The proxy as a program in front of scripted workers: `num_workers`, and its signals."""
 
 import asyncio
-import json
 import os
-import re
 import signal
 import sys
 from contextlib import suppress
@@ -11,96 +9,13 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from tests.proxy.harness import PROMPT, Fleet, Result, until
+from tests.proxy.harness import PROMPT, until
+from tests.proxy.program import MANY, is_running
 from tests.proxy.test_membership import CLUSTER, EMPTY, admin, held_stream, register, states
 from tests.scripted.model import expected_text
 from tests.scripted.server import Server
 
-# Each request has a connection of its own, so this many reach both processes.
-MANY = 20
-
-
-class Program:
-    def __init__(self, folder):
-        self.folder = folder
-        self.http = httpx.AsyncClient(
-            timeout=60, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
-        )
-
-    def configure(self, config):
-        (self.folder / "config.yaml").write_text(
-            json.dumps({"hostname": "127.0.0.1", "port": 0, **config})
-        )
-
-    async def launch(self):
-        with (self.folder / "log").open("wb") as log:
-            self.process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "disagg_server", "disaggregated", "-c", "config.yaml"),
-                *("--report_addr", "address"),
-                cwd=self.folder,
-                stderr=log,
-            )
-        await until((self.folder / "address").exists, within=30)
-        self.http.base_url = "http://" + (self.folder / "address").read_text().strip()
-
-    async def post(self, body):
-        return Result(await self.http.post("/v1/completions", json=body))
-
-    async def info(self):
-        return (await self.http.get("/cluster_info")).json()
-
-    async def agree(self, condition=lambda _: True):
-        """Until it holds wherever we ask. The asking also flushes what is on its way."""
-        await asyncio.sleep(0.02)
-        async with asyncio.timeout(30):
-            while not all([condition(await self.info()) for _ in range(MANY)]):  # noqa: ASYNC110
-                await asyncio.sleep(0.02)
-
-    def log(self):
-        return (self.folder / "log").read_text()
-
-    def children(self):
-        started = map(int, re.findall(r"process (\d+) has started", self.log()))
-        return [pid for pid in started if is_running(pid)]
-
-
-def is_running(pid):
-    with suppress(OSError), open(f"/proc/{pid}/cmdline") as command:
-        return "disagg_server" in command.read()
-    return False
-
-
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks for processes in /proc")
-
-
-@pytest.fixture
-async def run(tmp_path):
-    fleets = []
-
-    async def run(context=1, generation=1, *, processes=2, ready=True, **settings):
-        fleet = Fleet("trtllm", context, generation, {})
-        fleets.append(fleet)
-        for worker in fleet.workers:
-            await worker.start()
-        fleet.proxy, fleet.settings = Program(tmp_path), {"num_workers": processes, **settings}
-        fleet.proxy.configure(fleet.config(fleet.settings))
-        await fleet.proxy.launch()
-        if ready:
-            await fleet.proxy.agree(
-                lambda info: info["is_ready"] and info["processes"] == processes
-            )
-        return fleet
-
-    yield run
-    for fleet in fleets:
-        with suppress(ProcessLookupError):
-            fleet.proxy.process.kill()
-        await fleet.proxy.process.wait()
-        for worker in fleet.workers:
-            await worker.close()
-        await fleet.proxy.http.aclose()
-        await until(lambda fleet=fleet: not fleet.proxy.children(), within=30)
-        assert "Traceback" not in fleet.proxy.log(), fleet.proxy.log()
 
 
 async def served_by(fleet, body):

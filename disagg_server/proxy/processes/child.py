@@ -17,7 +17,7 @@ import uvloop
 from disagg_server.coordinator.messages import Command
 from disagg_server.core.address import Address
 from disagg_server.core.errors import ApiError
-from disagg_server.proxy.hub import Counts
+from disagg_server.proxy.hub import Collect, Counts
 from disagg_server.proxy.processes.link import Link
 from disagg_server.proxy.processes.messages import (
     AskAnswers,
@@ -79,6 +79,9 @@ class Child:
         counts: Counts = await self._link.call(AskCounts())
         return counts
 
+    async def collect(self, what: Collect) -> list[Any]:
+        return list(await self._link.call(what))
+
     def _hear(self, message: Any) -> None:
         if isinstance(message, Leases):
             if members := self.server.cluster.members:
@@ -98,10 +101,12 @@ class Child:
         else:
             self.server.cluster.hear(message)
 
-    async def _answer(self, question: AskCounts | AskAnswers) -> object:
+    async def _answer(self, question: AskCounts | AskAnswers | Collect) -> object:
         cluster = self.server.cluster
         if isinstance(question, AskCounts):
             return cluster.counts()
+        if isinstance(question, Collect):
+            return cluster.collect(question)
         return cluster.health is not None and cluster.health.answers(question.address)
 
     def _start(self, welcome: Welcome) -> None:

@@ -17,7 +17,7 @@ from disagg_server.coordinator.coordinator import Coordinator
 from disagg_server.coordinator.messages import Fleet, News
 from disagg_server.core.address import Address
 from disagg_server.core.errors import ApiError
-from disagg_server.proxy.hub import Counts
+from disagg_server.proxy.hub import Collect, Counts
 from disagg_server.proxy.processes.link import Link, frame
 from disagg_server.proxy.processes.messages import (
     AskAnswers,
@@ -140,8 +140,11 @@ class Supervisor:
     async def _answer(self, question: Any) -> object:
         if isinstance(question, AskCounts):
             return await self._counts()
-        if isinstance(question, AskAnswers):
-            return any(await asyncio.gather(*(_ask(c, question) for c in self._children.values())))
+        if isinstance(question, AskAnswers | Collect):
+            answers = await asyncio.gather(*(_ask(c, question) for c in self._children.values()))
+            if isinstance(question, AskAnswers):
+                return any(answers)
+            return [item for items in answers for item in items or ()]
         return await self.coordinator.execute(question)
 
     async def _counts(self) -> Counts:

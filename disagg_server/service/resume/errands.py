@@ -22,7 +22,7 @@ class Errands:
     async def prefill(self, request: Request) -> Fields:
         """Through both legs, since no engine computes a prompt's KV without wanting it taken."""
         kept = _Kept()
-        job = Job(request, kept, None, max(self._cut.retries_left, 1), 0)
+        job = Job(self._cut.record, request, kept, None, max(self._cut.retries_left, 1), 0)
         job.failed = self._cut.failed
         await self._run(job)
         return job.context_reply or kept.answer
@@ -32,7 +32,7 @@ class Errands:
         pool, failed = self._legs.router.generation, set(self._cut.failed)
         while True:
             with pool.lease(Query(0, failed=failed)) as worker:
-                call = self._legs.call(None, worker, Leg(path, fields))
+                call = self._legs.errand(self._cut, worker, Leg(path, fields))
                 try:
                     return await call.reply()
                 except LegFailed as failure:

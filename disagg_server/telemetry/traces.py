@@ -1,0 +1,23 @@
+"""Whether there can be traces. OpenTelemetry is imported only if they are asked for."""
+
+import logging
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from disagg_server.telemetry.spans import Tracer
+
+log = logging.getLogger(__name__)
+
+
+def make_tracer(endpoint: str) -> "Tracer | None":
+    try:
+        from disagg_server.telemetry.spans import Tracer
+
+        return Tracer(endpoint)
+    except ImportError as error:
+        log.warning(
+            "otlp_config: no traces are sent, for want of %s. Install the extra `otlp`, as with "
+            "pip install '.[otlp]' in a clone.",
+            error.name,
+        )
+        return None
