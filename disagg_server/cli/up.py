@@ -71,6 +71,7 @@ def up(
         click.echo("\nWithout --once it stays up for:" if once else "\nAsk it yourself:")
         click.echo(f"  {curl_line(cluster)}")
         if not once:
+            click.echo(f"\nWatch it on the status page:\n  {cluster.url}/")
             click.echo("\nPress Ctrl-C to stop.")
             cluster.watch()
 

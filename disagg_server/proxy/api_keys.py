@@ -33,10 +33,16 @@ def require_key(app: ASGIApp, keys: Keys, unlocked: Set[str], refusals: Refusals
     """`app`, with all but `unlocked` closed to requests without a key. Their body is not read."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in unlocked or keys.admit(scope):
+        if scope["type"] != "http" or _route(scope) in unlocked or keys.admit(scope):
             await app(scope, receive, send)
         else:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             await error_response(refusals.refuse("invalid_api_key", message))(scope, receive, send)
 
     return guarded
+
+
+def _route(scope: Scope) -> str:
+    """The path, without the prefix that the app may be mounted under."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))

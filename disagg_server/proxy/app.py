@@ -22,6 +22,7 @@ from disagg_server.proxy.completions import Completions
 from disagg_server.proxy.gate import Gate, Handler, error_response
 from disagg_server.proxy.info import cluster_info
 from disagg_server.proxy.observe import observe_routes
+from disagg_server.proxy.page import PAGE_PATH
 from disagg_server.proxy.side_routes import SideRoutes
 from disagg_server.proxy.store_routes import STORE_PATHS, store_routes
 
@@ -40,7 +41,7 @@ def create_app(cluster: Cluster) -> ASGIApp:
         else:
             await api(scope, receive, send)
 
-    settings, unlocked = cluster.config.proxy, set(OPEN_PATHS)
+    settings, unlocked = cluster.config.proxy, {*OPEN_PATHS, PAGE_PATH}
     if serves_store(cluster.config):
         api.router.routes += store_routes(cluster).routes
         unlocked |= STORE_PATHS

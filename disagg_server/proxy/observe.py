@@ -5,6 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 from fastapi import APIRouter, Query, Response
+from fastapi.responses import HTMLResponse
 
 from disagg_server import __version__
 from disagg_server.coordinator.messages import JoinTimings
@@ -13,6 +14,7 @@ from disagg_server.proxy import openapi
 from disagg_server.proxy.cluster import Cluster
 from disagg_server.proxy.hub import Collect, Counts
 from disagg_server.proxy.info import worker_states
+from disagg_server.proxy.page import PAGE_PATH, page
 from disagg_server.telemetry.metrics import BOUNDS, RELAYED, notes_by_reason
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -42,6 +44,11 @@ def observe_routes(cluster: Cluster) -> APIRouter:
     async def perf_metrics() -> Response:
         """Each finished request once, with its workers' own timings, as in TensorRT-LLM."""
         return _json(await hub.execute(JoinTimings(await hub.collect(Collect("timings")))))
+
+    @routes.api_route(PAGE_PATH, methods=["GET", "HEAD"], include_in_schema=False)
+    async def status_page() -> Response:
+        html, headers = page()
+        return HTMLResponse(html, headers=headers)
 
     @routes.get("/status", openapi_extra=openapi.MAY_FAIL)
     async def status(

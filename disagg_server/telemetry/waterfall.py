@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from disagg_server.telemetry.record import LegRecord, Record
+from disagg_server.telemetry.record import OK, LegRecord, Record
 
 _MAX_LEGS = 24
 
@@ -14,6 +14,7 @@ def waterfall(record: Record, routers: Mapping[str, str]) -> dict[str, Any]:
     start, split = record.arrived_at, {leg.attempt for leg in record.legs if leg.role == "context"}
     legs: list[dict[str, Any]] = []
     begun: set[int] = set()
+    errands = _errands(record)
     for leg in record.legs[:_MAX_LEGS]:
         phases = []
         if leg.attempt not in begun:
@@ -25,6 +26,7 @@ def waterfall(record: Record, routers: Mapping[str, str]) -> dict[str, Any]:
                 "role": leg.role,
                 "worker": leg.worker,
                 "attempt": leg.attempt,
+                "errand": leg.attempt in errands,
                 "outcome": str(leg.outcome),
                 "why": _why(leg, routers[leg.role]),
                 "prompt_tokens": leg.prompt_tokens,
@@ -48,6 +50,14 @@ def waterfall(record: Record, routers: Mapping[str, str]) -> dict[str, Any]:
         "legs": legs,
         "more_legs": len(record.legs) - len(legs),
     }
+
+
+def _errands(record: Record) -> set[int]:
+    """A resumption's own requests: the attempts that succeeded and yet were not the last."""
+    if not any(note.kind == "resume" for note in record.notes):
+        return set()
+    earlier = {leg.attempt for leg in record.legs} - {record.legs[-1].attempt}
+    return earlier - {leg.attempt for leg in record.legs if leg.outcome != OK}
 
 
 def _phases(leg: LegRecord, end: float, split: bool) -> list[tuple[str, float, float]]:

@@ -141,9 +141,11 @@ def test_the_demo_works_behind_a_key_and_tls_and_stops_promptly(up, tmp_path):
     launcher = up(SIM | {"proxy": {"api_keys": ["hush"], "tls_cert_file": str(pem)}}, "--demo")
     url = launcher.ready().replace("http:", "https:")
     assert f"Ready at {url}" in launcher.stdout
+    assert f"status page:\n  {url}/\n" in launcher.stdout
     assert "hush" not in launcher.stdout + launcher.stderr
     with httpx.Client(trust_env=False, verify=False) as idle:
         assert idle.get(f"{url}/health").status_code == 200
+        assert idle.get(f"{url}/").status_code == 200
         assert idle.get(f"{url}/v1/models").status_code == 401
         launcher.process.terminate()
         launcher.process.wait(GRACE_SECONDS - 0.2)  # so nothing had to be killed

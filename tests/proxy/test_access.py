@@ -25,10 +25,10 @@ def bearer(key):
     return {"authorization": f"Bearer {key}"}
 
 
-async def test_only_health_and_live_need_no_key(start):
+async def test_only_health_live_and_the_empty_page_need_no_key(start):
     fleet = await start(environ={"DISAGG_API_KEYS": "first, second"})
     http = fleet.proxy.http
-    for path in ("/health", "/live"):
+    for path in ("/health", "/live", "/"):
         assert (await http.get(path)).status_code == (await http.head(path)).status_code == 200
 
     spec = (await http.get("/openapi.json", headers=bearer("first"))).json()

@@ -1,0 +1,110 @@
+// Polls the proxy, says how it is, and asks for a key when it wants one.
+
+const POLL_MS = 1000;
+
+const timeline = new Timeline();
+const elapsed = () => performance.now() / 1000;
+let heardAt = null;
+
+function drawState(label, tone, problem = "") {
+  setText($("#state"), label);
+  $("#state").className = `badge ${tone}`;
+  setText($("#banner"), problem);
+  $("#banner").className = `banner ${tone}`;
+  $("#banner").hidden = !problem;
+  document.title = tone === "good" ? "disagg-server" : `${label} · disagg-server`;
+}
+
+function drawStatus(status) {
+  const { totals, not_ready: notReady } = status;
+  const unhealthy = new Set(status.workers.filter((w) => w.state === "ejected").map((w) => w.url))
+    .size;
+  if (notReady) drawState("Not ready", "bad", `The proxy is not ready: ${notReady}.`);
+  else if (unhealthy) drawState(`Ready, ${plural(unhealthy, "worker")} unhealthy`, "warn");
+  else drawState("Ready", "good");
+
+  const processes = status.processes > 1 && `${status.processes} processes`;
+  const about = [status.model, status.dialect, processes, `v${status.version}`];
+  setText($("#about"), about.filter(Boolean).join(" · "));
+  const figures = {
+    "In flight": status.in_flight,
+    Queued: status.queued,
+    Completed: totals.requests.ok ?? 0,
+    Failed: failures(totals.requests),
+    Retries: totals.retries,
+    "Resumed streams": totals.resumed_streams,
+  };
+  setChildren(
+    $("#totals"),
+    Object.entries(figures).map(([name, value]) =>
+      el("div", "", el("dt", "", name), el("dd", "", whole(value))),
+    ),
+  );
+  model = status.model;
+  timeline.add(elapsed(), status);
+  drawPools(status);
+  drawRecent(status.recent);
+  $("main").hidden = false;
+  $("#forget-key").hidden = !apiKey;
+}
+
+function drawOutage(error) {
+  const what =
+    error instanceof ApiError
+      ? `The proxy's status failed with ${error.message}`
+      : "The proxy cannot be reached.";
+  const age = heardAt ? ` What is shown is from ${clock(heardAt)}.` : "";
+  drawState("Unreachable", "bad", `${what}${age} Trying again.`);
+}
+
+// Polling waits for this, since the proxy counts each refusal.
+async function askForKey() {
+  drawState("Needs a key", "warn");
+  setText($("#key-error"), apiKey ? "The proxy refused that key." : "");
+  setText($("#about"), "");
+  setKey(null);
+  $("main").hidden = $("#forget-key").hidden = true;
+  $("#key-form").hidden = false;
+  $("#key").focus();
+  await new Promise((resolve) => {
+    $("#key-form").onsubmit = (event) => {
+      event.preventDefault();
+      resolve();
+    };
+  });
+  setKey($("#key").value.trim());
+  $("#key").value = "";
+  $("#key-form").hidden = true;
+}
+
+$("#forget-key").onclick = () => {
+  setKey(null);
+  location.reload();
+};
+
+async function poll() {
+  for (;;) {
+    const status = await getStatus().catch((error) => error);
+    const failed = status instanceof Error;
+    if (failed) {
+      timeline.interrupt(elapsed());
+      if (status.status === 401) {
+        await askForKey();
+        continue;
+      }
+      drawOutage(status);
+    } else {
+      heardAt = new Date();
+      drawStatus(status);
+    }
+    $("main").classList.toggle("stale", failed);
+    drawCharts(timeline);
+    await sleep(POLL_MS);
+  }
+}
+
+// After an upgrade, the data may have a shape that this script does not know.
+poll().catch((error) => {
+  drawState("Stopped", "bad", "This page could not show the proxy's status. Reload it.");
+  throw error;
+});
