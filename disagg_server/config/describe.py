@@ -36,7 +36,7 @@ def as_text(config: Config) -> str:
     for key, value in data["proxy"].items():
         lines += _changed(key, value, defaults["proxy"][key])
     for role in ("context", "generation"):
-        lines += _section_lines(role, data[role])
+        lines += _section_lines(role, data[role], _without_urls(config))
     return "\n".join(lines)
 
 
@@ -44,12 +44,25 @@ def _changed(key: str, value: object, default: object) -> list[str]:
     return [] if value == default else [f"  {key}: {_show(value)}"]
 
 
-def _section_lines(role: str, section: dict[str, Any]) -> list[str]:
+def _without_urls(config: Config) -> str:
+    """What `disaggregated` does about a role that has none."""
+    sources = {
+        "disagg_cluster": config.disagg_cluster,
+        "the metadata server": config.metadata_server,
+        "Kubernetes": config.proxy.kubernetes,
+        "the admin API": config.proxy.admin_key,
+    }
+    if names := [name for name, source in sources.items() if source]:
+        return f"and `disaggregated` takes workers from {' and '.join(names)}"
+    return "but `disaggregated` needs urls"
+
+
+def _section_lines(role: str, section: dict[str, Any], without_urls: str) -> list[str]:
     count = section["num_instances"]
     lines = [f"{role}: {count} worker{'' if count == 1 else 's'}, routed by {section['router']}"]
     lines += [f"  {url}" for url in section["urls"]]
     if count and not section["urls"]:
-        lines.append("  no urls: `up` picks ports, but `disaggregated` needs urls")
+        lines.append(f"  no urls: `up` picks ports, {without_urls}")
     if section["router_args"]:
         args = (f"{key}={_show(value)}" for key, value in section["router_args"].items())
         lines.append(f"  router arguments: {', '.join(args)}")

@@ -66,6 +66,7 @@ class Coordinator:
         self._tasks = Background()
         self._changed = asyncio.Event()
         self._started = False
+        self._reseated = asyncio.Event()  # a worker has been listed, or is no longer
         self._check_lists(config)
 
     async def run(self) -> None:
@@ -103,6 +104,12 @@ class Coordinator:
         self._roster.load(config)
         self._sync()
 
+    def wind_down(self) -> None:
+        """The proxy is about to stop listening, and then no heartbeat can reach its store."""
+        for source in self._sources:
+            if isinstance(source, HttpStore):
+                source.expiring = False
+
     async def execute(self, command: Command) -> object:
         """Raises `ApiError`."""
         if isinstance(command, Edit):
@@ -121,7 +128,8 @@ class Coordinator:
 
     def _is_static(self, config: Config) -> bool:
         """Whether start-up waits for every listed worker. An admin may have yet to add a role."""
-        return not self._sources and (not config.proxy.admin_key or not _empty_role(config))
+        has_admin = self._config.proxy.admin_key  # which a reload cannot change
+        return not self._sources and not (has_admin and _empty_role(config))
 
     def _check_lists(self, config: Config) -> None:
         if self._is_static(config) and (role := _empty_role(config)):
@@ -131,8 +139,14 @@ class Coordinator:
             )
 
     async def _meet_all(self) -> None:
-        seats, limit = dict(self._entries), self._config.proxy.server_start_timeout
-        found = await wait_for_workers(self._clients.http, (url for url, _ in seats), limit)
+        seats, limit = self._entries, self._config.proxy.server_start_timeout
+        found = None
+        while found is None or self._reseated.is_set():
+            self._reseated.clear()
+            urls = [url for url, _ in seats]
+            found = await wait_for_workers(self._clients.http, urls, limit, self._reseated)
+        if not found:
+            return  # an admin has removed them all, so the next to join tells the dialect
         for url, role in seats:
             fit.check_role(url, role, found[url])
         self._set_dialect(fit.choose_dialect(self._config, found))
@@ -170,6 +184,8 @@ class Coordinator:
 
     def _sync(self) -> None:
         wanted, entries = self._roster.wanted(), self._entries
+        if entries.keys() != wanted.keys():
+            self._reseated.set()
         for url, role in entries.keys() - wanted.keys():
             log.info("The %s worker %s has left", role, url)
             if meeting := entries.pop((url, role)).meeting:
@@ -214,9 +230,10 @@ class Coordinator:
         url, role = seat
 
         def note(problem: str) -> None:
-            if problem != entry.problem and entry.found is None:
+            if problem != entry.problem:
                 log.info("The %s worker %s gets no traffic yet: %s", role, url, problem)
-                entry.problem = problem
+                # If it has restarted, what we knew of it, such as its endpoint, no longer holds.
+                entry.found, entry.problem = None, problem
                 self._changed.set()
 
         while True:
@@ -229,7 +246,6 @@ class Coordinator:
                 fit.check_engine(self._config, self._dialect, found)
                 break
             except StartupError as error:
-                entry.found = None
                 note(str(error))
                 await asyncio.sleep(_UNFIT_SECONDS)
         log.info("The %s worker %s has %s", role, url, "restarted" if entry.found else "joined")

@@ -6,7 +6,7 @@ from disagg_server.config.models import Config
 from disagg_server.coordinator.messages import Edit
 from disagg_server.core.errors import ApiError
 from disagg_server.discovery.members import Member, Source
-from disagg_server.routing.worker import Role
+from disagg_server.routing.worker import ROLES, Role
 
 Seat = tuple[str, Role]  # a url in a role
 
@@ -17,6 +17,7 @@ class Roster:
         self.draining: set[Seat] = set()
         self._found: dict[Source, frozenset[Member]] = {}
         self._added: dict[Seat, None] = {}
+        self._moved: dict[Seat, None] = {}  # new seats of workers that are listed in another
         self._removed: set[Seat] = set()
         self.load(config)
 
@@ -38,6 +39,11 @@ class Roster:
                 listed[url, role].update(filter(None, [id]))
         self._removed &= listed.keys()
         wanted = {seat: ids for seat, ids in listed.items() if seat not in self._removed}
+        for seat in list(self._moved):
+            if listings := [listed[seat[0], role] for role in ROLES if (seat[0], role) in listed]:
+                wanted[seat] = set().union(*listings)
+            else:
+                del self._moved[seat]
         for seat in self._added:
             wanted.setdefault(seat, set())
         self.draining &= wanted.keys()
@@ -47,7 +53,7 @@ class Roster:
         """Raises `ApiError`, having changed nothing."""
         if edit.action == "add":
             assert edit.role is not None
-            self._add((edit.url, edit.role))
+            self._add((edit.url, edit.role), self._added)
             return
         seats = [seat for seat in self.wanted() if seat[0] == edit.url]
         if edit.action != "move" and edit.role is not None:
@@ -58,16 +64,18 @@ class Roster:
         if edit.action == "drain":
             self.draining.update(seats)
             return
+        added = any(seat in self._added for seat in seats)
         for seat in seats:
             self._added.pop(seat, None)
+            self._moved.pop(seat, None)
             self._removed.add(seat)
         if edit.action == "move":
             assert edit.role is not None
-            self._add((edit.url, edit.role))
+            self._add((edit.url, edit.role), self._added if added else self._moved)
 
-    def _add(self, seat: Seat) -> None:
+    def _add(self, seat: Seat, edits: dict[Seat, None]) -> None:
         self._removed.discard(seat)
         self.draining.discard(seat)
         # One that is listed anyway is only being let back, and leaves when its listing does.
         if seat not in self.wanted():
-            self._added[seat] = None
+            edits[seat] = None

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import httpx
 
@@ -17,9 +18,12 @@ _REPORT_SECONDS = 10.0
 
 
 async def wait_for_workers(
-    http: httpx.AsyncClient, urls: Iterable[str], limit: float
-) -> dict[str, Description]:
-    """Poll until all are healthy. After `limit` seconds, raise an error that names the rest."""
+    http: httpx.AsyncClient, urls: Iterable[str], limit: float, outdated: asyncio.Event
+) -> dict[str, Description] | None:
+    """Poll until all are healthy. After `limit` seconds, raise an error that names the rest.
+
+    None if `outdated` is set first.
+    """
     missing = dict.fromkeys(urls, "no answer yet")
 
     async def meet(url: str) -> Description:
@@ -33,12 +37,16 @@ async def wait_for_workers(
     loop = asyncio.get_running_loop()
     deadline, pause = loop.time() + limit, _FIRST_REPORT_SECONDS
     polls = {url: asyncio.create_task(meet(url)) for url in list(missing)}
+    everyone = asyncio.gather(*polls.values(), return_exceptions=True)
+    interrupted = asyncio.create_task(outdated.wait())
+    ends: list[asyncio.Future[Any]] = [everyone, interrupted]
     try:
         while True:
-            _, pending = await asyncio.wait(
-                polls.values(), timeout=min(pause, deadline - loop.time())
-            )
-            if not pending:
+            timeout = min(pause, deadline - loop.time())
+            await asyncio.wait(ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            if outdated.is_set():
+                return None
+            if everyone.done():
                 return {url: task.result() for url, task in polls.items()}
             if loop.time() >= deadline:
                 raise StartupError(
@@ -48,6 +56,6 @@ async def wait_for_workers(
             log.info("Waiting for %d of %d workers: %s", len(missing), len(polls), names())
             pause = _REPORT_SECONDS
     finally:
-        for task in polls.values():
+        for task in (interrupted, *polls.values()):
             task.cancel()
-        await asyncio.gather(*polls.values(), return_exceptions=True)
+        await everyone

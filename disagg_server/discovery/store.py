@@ -28,6 +28,7 @@ class HttpStore:
     replaces_static = False
 
     def __init__(self, cluster_name: str) -> None:
+        self.expiring = True
         self._prefix = key_prefix(cluster_name)
         self._values: dict[str, str] = {}
         self._expiries: dict[str, float] = {}
@@ -40,6 +41,8 @@ class HttpStore:
         swept_at = monotonic()
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
+            if not self.expiring:
+                continue
             # By the last sweep's time, so that heartbeats which queued while we stalled are read.
             self._delete([key for key, due in self._expiries.items() if due <= swept_at])
             swept_at = monotonic()

@@ -191,6 +191,8 @@ class Cluster:
         for pool, needed in needs:
             if (count := len(pool.usable)) < needed:
                 self.not_ready = f"{count} {pool.role} workers are healthy, and it needs {needed}"
+        if not self.hub.speaks:
+            return
         if self.not_ready and was_ready:
             log.warning("Not ready: %s", self.not_ready)
         elif not self.not_ready and not was_ready:

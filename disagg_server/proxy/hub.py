@@ -32,6 +32,8 @@ class Process(Protocol):
 
 
 class Hub(Protocol):
+    speaks: bool  # whether this process logs what all of them see
+
     async def run(self, tokenizer: asyncio.Task[None]) -> None:
         """Raises `StartupError` if the cluster cannot become ready."""
 
@@ -54,6 +56,8 @@ class Hub(Protocol):
 
 class Alone:
     """The only process, which is its own coordinator."""
+
+    speaks = True
 
     def __init__(self, config: Config, clients: WorkerClients, process: Process) -> None:
         self.coordinator = Coordinator(config, clients, process.hear)

@@ -25,6 +25,7 @@ class Members:
 
     def update(self, listings: tuple[Listing, ...]) -> None:
         listed = {(one.url, one.role): one for one in listings if one.state != "joining"}
+        known = {url for url, _ in self.workers.keys() - self.leaving}
         joined = []
         for seat, listing in listed.items():
             worker = self.workers.get(seat)
@@ -42,6 +43,10 @@ class Members:
             self.workers[seat].draining = True
         for worker in joined:
             self._health.add(worker, self._router.pool(worker.role))
+        for seat in listed:
+            # Another process may have forgotten it in between, and with it why it was ejected.
+            if seat[0] not in known:
+                self._health.start_afresh(self.workers[seat].address)
         self._fill_pools()
         self._reap()
 

@@ -47,9 +47,13 @@ def run(
             sockets = listen(config.hostname, config.port)
             serve = partial(server.serve, sockets)
 
+        def end(how: Callable[[], None]) -> None:
+            coordinator.wind_down()
+            how()
+
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, server.drain)
-        loop.add_signal_handler(signal.SIGINT, server.stop)
+        loop.add_signal_handler(signal.SIGTERM, end, server.drain)
+        loop.add_signal_handler(signal.SIGINT, end, server.stop)
         if reread is not None:
             loop.add_signal_handler(signal.SIGHUP, _reload, coordinator, config, reread)
         if report_addr is not None:

@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from disagg_server.core.address import Address
+from disagg_server.service.health.vitals import Verdict
 from tests.proxy.harness import PROMPT, STREAM, Result, until
 from tests.scripted import vllm
 from tests.scripted.model import expected_text
@@ -321,3 +323,59 @@ async def test_the_admin_api_has_its_own_key_or_is_not_there(start):
     (await fleet.post(PROMPT, headers={"authorization": "Bearer root"})).refused(401)
     wrong_method = await fleet.proxy.http.get("/admin/workers/add")
     assert (wrong_method.status_code, wrong_method.headers["allow"]) == (405, "POST")
+
+
+async def test_a_restarted_worker_gets_nothing_until_it_has_been_met_again(discovering):
+    fleet = await discovering(1, 2, max_retries=0, proxy={"health_interval": 600})
+    for worker in fleet.workers:
+        await register(fleet, worker)
+    await until(lambda: len(usable(fleet)) == 3)
+    fleet.d.pages["/health"] = (503, b"")
+    await register(fleet, fleet.d, "new")
+    await until(lambda: fleet.d.url not in usable(fleet))
+    for _ in range(2):
+        (await fleet.post(PROMPT)).ok()
+    assert fleet.d.calls == []
+    fleet.d.pages["/health"] = (200, b"")
+    await until(lambda: fleet.d.url in usable(fleet))
+
+
+async def test_a_moved_worker_restarts_and_leaves_with_its_key(discovering):
+    fleet = await discovering(1, 2, proxy=ADMIN)
+    _, (key, record), _ = [await register(fleet, worker) for worker in fleet.workers]
+    await until(lambda: len(usable(fleet)) == 3)
+    await admin(fleet, "drain", fleet.d)
+    await admin(fleet, "move", fleet.d, role="context")
+    assert record | {"role": 0} in (await fleet.proxy.info())["current_workers"]["context_servers"]
+    await fleet.proxy.http.delete("/delete", params={"key": key})
+    await until(lambda: len(fleet.proxy.server.cluster.fleet.listings) == 2)
+    assert await states(fleet, fleet.d) == []
+
+
+async def test_a_worker_that_rejoins_before_its_stream_ends_is_no_longer_ejected(start):
+    fleet = await start(generation=2, proxy=ADMIN | {"health_interval": 600})
+    post, go = await held_stream(fleet, fleet.d)
+    fleet.proxy.server.cluster.adopt(Verdict(Address.parse(fleet.d.url), "unwell", False, False))
+    await admin(fleet, "remove", fleet.d)
+    await admin(fleet, "add", fleet.d, role="generation")
+    try:
+        await until(lambda: fleet.d.url in usable(fleet))
+    finally:
+        go.set()
+    (await post).ok()
+
+
+@pytest.mark.parametrize("everyone", [False, True])
+async def test_start_up_stops_waiting_for_a_worker_that_is_removed(start, everyone):
+    fleet = await start(generation=2, run=False, proxy=ADMIN)
+    present = {fleet.p: "context", fleet.generation[1]: "generation"}
+    for worker in present:
+        await worker.start()
+    fleet.launch()
+    await until(lambda: fleet.proxy.server.cluster.fleet.listings)
+    for worker in [*present, fleet.d] if everyone else [fleet.d]:
+        assert (await admin(fleet, "remove", worker)).status_code == 200
+    for worker, role in present.items():
+        await admin(fleet, "add", worker, role=role)
+    await fleet.proxy.ready()
+    (await fleet.post(PROMPT)).ok()

@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import resource
 import signal
 import sys
+import zlib
 from contextlib import suppress
 
 import httpx
@@ -94,6 +96,10 @@ async def test_they_agree_on_membership(run):
     for _ in range(MANY):
         (await fleet.post(PROMPT)).ok()
     assert fleet.d.calls == []
+    assert fleet.proxy.log().count("Ready, with") == 1
+    await admin(fleet, "drain", fleet.p)
+    await fleet.proxy.agree(lambda info: not info["is_ready"])
+    assert fleet.proxy.log().count("Not ready") == 1
 
 
 async def test_a_process_that_dies_is_replaced_and_counts_still_add_up(run):
@@ -146,7 +152,9 @@ async def test_missing_workers_end_all_the_processes(run):
 async def test_sighup_reloads_the_lists_unless_the_file_is_bad(run, processes):
     fleet = await run(generation=2, processes=processes)
     proxy, lists = fleet.proxy, (await fleet.proxy.info())["server_lists"]
-    for count, bad in enumerate([{"port": "eighty"}, {"generation_servers": {}}], 1):
+    empty = {"generation_servers": {}}
+    not_yet = {"proxy": {"admin_key": "root"}}  # it would allow an empty list, after a restart
+    for count, bad in enumerate([{"port": "eighty"}, empty, empty | not_yet], 1):
         proxy.configure(fleet.config(fleet.settings | bad))
         proxy.process.send_signal(signal.SIGHUP)
         await until(lambda count=count: proxy.log().count("nothing has changed") == count)
@@ -160,3 +168,49 @@ async def test_sighup_reloads_the_lists_unless_the_file_is_bad(run, processes):
     for _ in range(4):
         (await fleet.post(PROMPT)).ok()
     assert fleet.d.calls == []
+
+
+async def test_a_new_process_is_not_told_of_an_ejection_that_a_move_has_ended(run):
+    fleet = await run(generation=2, proxy={"health_interval": 0.05, "admin_key": "root"})
+    fleet.d.pages["/health"] = (503, b"")
+    await fleet.proxy.agree(lambda info: info["ejected"])
+    await admin(fleet, "drain", fleet.d)
+    await admin(fleet, "move", fleet.d, role="context")
+    await fleet.proxy.agree(lambda info: not info["ejected"])
+    fleet.d.pages["/health"] = (200, b"")
+    await fleet.proxy.agree(lambda info: not info["joining"])
+
+    prober = zlib.crc32(f"127.0.0.1:{fleet.d.port}".encode()) % 2
+    other = fleet.proxy.children()[1 - prober]
+    os.kill(other, signal.SIGKILL)
+    await until(lambda: not is_running(other))
+    assert [(await fleet.proxy.info())["ejected"] for _ in range(MANY)] == [{}] * MANY
+
+
+async def test_a_process_that_cannot_be_started_is_tried_again(run):
+    fleet = await run()
+    proxy, files = fleet.proxy, resource.RLIMIT_NOFILE
+    limits = resource.prlimit(proxy.process.pid, files)
+    resource.prlimit(proxy.process.pid, files, (3, limits[1]))
+    os.kill(proxy.children()[0], signal.SIGKILL)
+    await until(lambda: "Too many open files" in proxy.log(), within=30)
+    assert "could not be started" in proxy.log()
+    resource.prlimit(proxy.process.pid, files, limits)
+    await proxy.agree(lambda info: info["processes"] == 2)
+    (await fleet.post(PROMPT)).ok()
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+async def test_no_key_expires_during_shutdown_when_heartbeats_cannot_arrive(run, processes):
+    settings = {"disagg_cluster": CLUSTER, "proxy": {"shutdown_grace": 60}}
+    fleet = await run(processes=processes, ready=False, **EMPTY, **settings)
+    keys = [(await register(fleet, worker, ttl=600))[0] for worker in fleet.workers]
+    await fleet.proxy.agree(lambda info: info["is_ready"])
+    fleet.proxy.process.terminate()
+    await fleet.proxy.agree(lambda info: info["draining"])
+    for key in keys:
+        await fleet.proxy.http.get("/expire", params={"key": key, "ttl": 0.001})
+    await asyncio.sleep(1)  # several sweeps of the store
+    (await fleet.post(PROMPT)).ok()
+    fleet.proxy.process.kill()  # its processes do not sit out the grace
+    await until(lambda: not fleet.proxy.children(), within=30)

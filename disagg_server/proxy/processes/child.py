@@ -41,6 +41,7 @@ class Child:
     """The `Hub` of its server."""
 
     server: ProxyServer
+    speaks: bool
 
     def __init__(self) -> None:
         self._link = Link(self._hear, self._answer)
@@ -60,6 +61,7 @@ class Child:
     async def run(self, tokenizer: asyncio.Task[None]) -> None:
         await self._link.closed.wait()
         self._stop("stop")
+        self.server.should_exit = True  # even in a drain's grace: a new proxy needs the port
 
     async def execute(self, command: Command) -> object:
         return await self._link.call(command)
@@ -111,7 +113,7 @@ class Child:
 
     def _start(self, welcome: Welcome) -> None:
         config = self._config = welcome.config
-        self._number = welcome.number
+        self._number, self.speaks = welcome.number, welcome.number == 0
         configure_logging(welcome.log_level)
         self.server = ProxyServer(config, hub=self)
         cluster = self.server.cluster

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial, reduce
 from time import monotonic
 from typing import Any
@@ -53,6 +53,7 @@ class Supervisor:
         self.coordinator = Coordinator(config, self._clients, self._tell)
         self._children: dict[int, _Child] = {}
         self._sockets: Sequence[list[socket.socket]] = ()
+        self._members: set[str] = set()  # the urls that have joined
         self._ejected: dict[Address, Verdict] = {}
         self._of_the_dead: Counts = {}  # their totals, so that no total ever falls
         self._stopping: Stop | None = None
@@ -89,26 +90,37 @@ class Supervisor:
     async def _keep_running(self, number: int) -> None:
         pause = 0.0
         while not self._stopping:
-            started, child = monotonic(), await self._start(number)
-            await child.link.closed.wait()
-            del self._children[number]
-            self._of_the_dead = add(self._of_the_dead, {"totals": child.counts.get("totals", {})})
-            self._broadcast(Replaced(number))
-            status = await asyncio.to_thread(_reap, child.process)
+            started = monotonic()
+            try:
+                child = await self._start(number)
+            except OSError as error:  # out of memory or files, which may be why the last one died
+                log.error("A proxy process could not be started, and is tried again: %s", error)
+            else:
+                await self._outlive(number, child)
             if self._stopping:
                 return
-            log.error(
-                "Proxy process %d ended with status %d, and is replaced", child.process.pid, status
-            )
             short_lived = monotonic() - started < _MAX_RESTART_PAUSE
             pause = min(2 * pause + 0.1, _MAX_RESTART_PAUSE) if short_lived else 0
             await asyncio.sleep(pause)
 
+    async def _outlive(self, number: int, child: _Child) -> None:
+        await child.link.closed.wait()
+        del self._children[number]
+        self._of_the_dead = add(self._of_the_dead, {"totals": child.counts.get("totals", {})})
+        self._broadcast(Replaced(number))
+        status = await _reap(child.process)
+        if not self._stopping:
+            log.error(
+                "Proxy process %d ended with status %d, and is replaced", child.process.pid, status
+            )
+
     async def _start(self, number: int) -> _Child:
         """Connections to its sockets wait until it is up."""
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, ExitStack() as on_failure:
+            on_failure.enter_context(ours)
             process = _spawn([sock.fileno() for sock in (theirs, *self._sockets[number])])
+            on_failure.pop_all()
         link = Link(partial(self._hear, number), self._answer)
         await link.connect(ours)
         level = logging.getLogger("disagg_server").getEffectiveLevel()
@@ -123,7 +135,7 @@ class Supervisor:
 
     def _tell(self, news: News) -> None:
         if isinstance(news, Fleet):
-            urls = {listing.url for listing in news.listings}
+            urls = self._members = {one.url for one in news.listings if one.state != "joining"}
             self._ejected = {at: one for at, one in self._ejected.items() if at.url in urls}
         self._broadcast(news)
 
@@ -132,7 +144,7 @@ class Supervisor:
             self._broadcast(message, but=number)
             return
         self._ejected.pop(message.address, None)
-        if message.down is not None:
+        if message.down is not None and message.address.url in self._members:
             self._ejected[message.address] = message
         # To its sender too, so that verdicts which cross end up in one order everywhere.
         self._broadcast(message)
@@ -198,8 +210,11 @@ def _spawn(files: list[int]) -> subprocess.Popen[bytes]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _reap(process: subprocess.Popen[bytes]) -> int:
-    with suppress(subprocess.TimeoutExpired):
-        return process.wait(_ANSWER_SECONDS)
-    process.kill()
-    return process.wait()
+async def _reap(process: subprocess.Popen[bytes]) -> int:
+    """By polling, since a machine that is short of processes has no thread to spare either."""
+    due = monotonic() + _ANSWER_SECONDS
+    while (status := process.poll()) is None:
+        if monotonic() >= due:
+            process.kill()
+        await asyncio.sleep(0.01)
+    return status

@@ -13,7 +13,7 @@ from disagg_server.routing.pool import Pool
 from disagg_server.routing.worker import Worker
 from disagg_server.service.background import Background
 from disagg_server.service.health.probe import Finding, State, canary, probe
-from disagg_server.service.health.vitals import Vitals
+from disagg_server.service.health.vitals import Verdict, Vitals
 from disagg_server.upstream.exchange import Transport
 
 _MIN_PROBE_GAP, _MAX_GAP_WHILE_DOWN = 0.05, 0.5
@@ -87,6 +87,10 @@ class Monitor:
             watch = self._watches.pop(worker.address)
             watch.task.cancel()
             watch.next_verdict.set()
+
+    def start_afresh(self, address: Address) -> None:
+        """It has just passed the probe that every newcomer gets."""
+        self.vitals[address].adopt(Verdict(address, None, False, False), monotonic())
 
     def answers(self, address: Address) -> bool:
         vitals, limit = self.vitals.get(address), self._settings.health_timeout
