@@ -26,7 +26,8 @@ from disagg_server.telemetry.record import CANCELLED, OK
 _TIMES = {
     "queue": "From a request's arrival until its first leg is sent",
     "prefill": "A context leg",
-    "handoff": "From sending a hand-off until its first output, in a stream",
+    "handoff": "From sending a hand-off until its first output, in a stream. Where both legs "
+    "start at once, that includes the prefill",
     "first_token": "From a stream's arrival until its first output",
     "inter_token": "Between a stream's events: each gap counts as the mean of its leg",
     "request": "From a request's arrival until the end of its answer",
@@ -47,6 +48,21 @@ _TOKENS = {
 }
 _MODES = {True: "stream", False: "whole", None: "unknown"}
 _RETRIED = [kind.value for kind in Kind if kind is not Kind.REFUSED]
+# Prometheus sees no increase in a series' first sample, so all that are expected start at 0.
+_OUTCOMES = [OK, CANCELLED, *(kind.value for kind in Kind)]
+_UNSPLIT = ["best_of", "beam_search", "prompt_embeds", "prompt_logprobs"]
+_UNREAD_ENDINGS = {
+    "invalid": (400,),
+    "turned_away": (429, 503),
+    "client_left": (499,),
+    "internal_error": (500,),
+}
+_ENDINGS = _UNREAD_ENDINGS | {
+    OK: (200,),
+    "refused_by_worker": (400,),
+    "turned_away": (503, 504),
+    "failed": (429, 500, 502, 503, 504),
+}
 
 
 class _Snapshot(Collector):
@@ -76,12 +92,12 @@ render = generate_latest
 
 
 def _requests(totals: Counts) -> Iterator[Metric]:
-    # A series that starts at 1 has no rate, so the usual ones start at 0.
     rows: dict[tuple[str, ...], float] = {
-        (route, mode, *ending): 0
+        (route, mode, outcome, str(status)): 0
         for route in ("completions", "chat")
-        for mode in ("stream", "whole")
-        for ending in (("ok", "200"), ("failed", "502"), ("failed", "504"))
+        for stream, mode in _MODES.items()
+        for outcome, statuses in (_UNREAD_ENDINGS if stream is None else _ENDINGS).items()
+        for status in statuses
     }
     for (route, stream, outcome, status), count in totals["requests"].items():
         rows[route, _MODES[stream], outcome, str(status)] = count
@@ -98,19 +114,14 @@ def _faults(cluster: Cluster, totals: Counts) -> Iterator[Metric]:
     yield _counter("disagg_retries", "Failed legs that were tried again", "role reason", retries)
     for name, kind, meaning, known in (
         ("denied_retries", "retry_denied", "Retries that were not made", ["over_budget"]),
-        (
-            "resumed_streams",
-            "resume",
-            "Streams that moved to another worker",
-            ["lost", "stalled", "error"],
-        ),
+        ("resumed_streams", "resume", "Streams that moved to another worker", _RETRIED),
         (
             "skipped_prefills",
             "skipped_prefill",
             "Context legs that did not pay",
             ["cached", "overflow"],
         ),
-        ("unsplit_requests", "unsplit", "Requests that the engine cannot split", ["best_of"]),
+        ("unsplit_requests", "unsplit", "Requests that the engine cannot split", _UNSPLIT),
     ):
         found = dict.fromkeys(known, 0) | notes_by_reason(totals, kind)
         yield _counter(f"disagg_{name}", meaning, "reason", {(k,): n for k, n in found.items()})
@@ -134,7 +145,7 @@ def _workers(cluster: Cluster, counts: Counts) -> Iterator[Metric]:
     yield _gauge("disagg_worker_state", "1 for a worker's state", labels + " state", states)
     loads = {seat: each["in_flight"] for seat, each in workers.items()}
     yield _gauge("disagg_worker_in_flight", "A worker's requests from this proxy", labels, loads)
-    legs = {(*seat, OK): 0 for seat in workers}
+    legs = {(*seat, outcome): 0 for seat in workers for outcome in _OUTCOMES}
     legs |= {key: count for key, count in totals["legs"].items() if key[:2] in workers}
     yield _counter("disagg_worker_legs", "Legs, by how they ended", labels + " outcome", legs)
     for kind, meaning in _TOKENS.items():

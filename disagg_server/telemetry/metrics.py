@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Set
 from typing import Any
 
-from disagg_server.telemetry.record import CLIENT_LEFT, OK, LegRecord, Record
+from disagg_server.telemetry.record import CANCELLED, CLIENT_LEFT, OK, LegRecord, Record
 
 # TensorRT-LLM's bounds, in seconds.
 SHORT = (
@@ -57,10 +57,13 @@ class Metrics:
         if not record.legs and not record.notes:
             return
         histograms, arrived_at = self._histograms, record.arrived_at
+        split = None  # every attempt
         for note in record.notes:
             self._notes[note.kind, note.role, note.reason] += 1
+            if split is None and note.kind in ("skipped_prefill", "unsplit"):
+                split = {leg.attempt for leg in record.legs if leg.role == "context"}
         for leg in record.legs:
-            self._add_leg(leg)
+            self._add_leg(leg, split is None or leg.attempt in split)
         self._output_tokens += record.output_tokens
         if record.legs:
             histograms["queue"].observe(record.legs[0].started_at - arrived_at)
@@ -86,20 +89,18 @@ class Metrics:
             "seconds": {name: each.totals() for name, each in self._histograms.items()},
         }
 
-    def _add_leg(self, leg: LegRecord) -> None:
+    def _add_leg(self, leg: LegRecord, handed_off: bool) -> None:
         role, worker, histograms = leg.role, leg.worker, self._histograms
         self._legs[role, worker, leg.outcome] += 1
-        if leg.prompt_tokens:
+        if prompt := leg.prompt_tokens:
             tokens = self._tokens
-            tokens[role, worker, "prompt"] += leg.prompt_tokens
-            if leg.cached_tokens:
-                tokens[role, worker, "cached"] += leg.cached_tokens
+            tokens[role, worker, "prompt"] += prompt
+            if cached := leg.cached_tokens:
+                tokens[role, worker, "cached"] += cached if cached < prompt else prompt
             if leg.predicted:  # as a share, since routing may have had to estimate the length
-                tokens[role, worker, "predicted"] += (
-                    leg.predicted * leg.prompt_tokens // leg.estimate
-                )
+                tokens[role, worker, "predicted"] += leg.predicted * prompt // leg.estimate
         if first := leg.first_output_at:
-            if not leg.prompt_tokens:  # or it computed the prompt itself, and had no hand-off
+            if handed_off:
                 histograms["handoff"].observe(first - leg.started_at)
             if (gaps := leg.outputs - 1) > 0 and leg.outcome is OK:
                 histograms["inter_token"].observe((leg.ended_at - first) / gaps, gaps)
@@ -121,10 +122,16 @@ def notes_by_reason(totals: dict[str, Any], kind: str) -> dict[str, int]:
 
 
 def _outcome(record: Record) -> str:
-    if record.status == CLIENT_LEFT:
+    # A worker may send either of these as its own status or code.
+    if record.status == CLIENT_LEFT and not any(leg.outcome == "refused" for leg in record.legs):
         return "client_left"
-    if record.code == "internal_error":
+    if record.code == "internal_error" and not _a_leg_failed_for_good(record):
         return "internal_error"
     if record.status in (408, 429) or record.status >= 500:
         return "failed" if record.legs else "turned_away"
     return "refused_by_worker" if record.legs else "invalid"
+
+
+def _a_leg_failed_for_good(record: Record) -> bool:
+    failures = sum(leg.outcome not in (OK, CANCELLED) for leg in record.legs)
+    return failures > sum(note.kind == "retry" for note in record.notes)

@@ -5,8 +5,8 @@ import random
 import re
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 from time import monotonic
+from typing import Annotated
 
 import msgspec
 
@@ -32,7 +32,8 @@ _MAX_CODE = 64
 
 
 class _Usage(msgspec.Struct, gc=False):
-    completion_tokens: int
+    # One absurd count would stay in the counter for good.
+    completion_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
 
 _decode_usage = msgspec.json.Decoder(_Usage).decode
@@ -106,11 +107,15 @@ def _output_tokens(record: Record) -> int:
     """A stream without usage is taken to have had one token in each event."""
     usage = record.usage
     if usage is not None:
-        with suppress(*BAD_JSON):
+        try:
             if isinstance(usage, msgspec.Raw):
-                return max(_decode_usage(usage).completion_tokens, 0)
-            return max(msgspec.convert(usage, _Usage).completion_tokens, 0)
-    return sum(leg.outputs for leg in record.legs)
+                return _decode_usage(usage).completion_tokens
+            return msgspec.convert(usage, _Usage).completion_tokens
+        except BAD_JSON:
+            pass
+    outputs = sum(leg.outputs for leg in record.legs)
+    # A context worker's only token makes a stream that no leg relayed.
+    return outputs or (1 if record.stream and record.status == 200 else 0)
 
 
 def _log(record: Record) -> None:

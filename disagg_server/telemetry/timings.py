@@ -22,7 +22,8 @@ _EVENT = b"event: trtllm.perf_metrics"
 _MAX_BYTES = 80 << 10
 _PHASES = {"context": "ctx", "generation": "gen"}
 _is_list = re.compile(r"[\w;=.,+ -]+", re.ASCII).fullmatch
-_items = re.compile(r"server[_-]([\w-]+);(?:dur|ts)=(\d{1,20}(?:\.\d+)?)").findall
+# The name is bounded, or a long one would take time in its square.
+_items = re.compile(r"server[_-]([\w-]{1,32});(?:dur|ts)=(\d{1,20}(?:\.\d+)?)").findall
 
 
 class Entry(NamedTuple):
@@ -38,12 +39,17 @@ class Entry(NamedTuple):
 def from_headers(headers: Mapping[Any, Any]) -> dict[str, str]:
     """A worker's timing headers, out of all that it sent. Names are in any case."""
     found = ((_NAMES.get(str(name).lower()), text) for name, text in headers.items())
-    return {name: text for name, text in found if name and isinstance(text, str) and _is_list(text)}
+    return {
+        name: text
+        for name, text in found
+        if name and isinstance(text, str) and len(text) <= _MAX_BYTES and _is_list(text)
+    }
 
 
 def from_stream_end(tail: bytes) -> dict[str, str]:
     """The same, from what follows a stream's `[DONE]`."""
-    for _, data in sse.event_data(tail.partition(_EVENT)[2]):
+    _, found, rest = tail.rpartition(_EVENT)  # the answer itself may have these words
+    for _, data in sse.event_data(rest) if found else ():
         try:
             return from_headers(msgspec.json.decode(data or b"", type=dict))
         except BAD_JSON:
@@ -60,13 +66,15 @@ def as_event(record: Record) -> bytes:
 
 
 def entries(record: Record) -> Iterator[Entry]:
-    first_token_at, context = record.first_token_at or record.ended_at, ""
+    first_token_at = record.first_token_at or record.ended_at
     by_attempt = {leg.attempt: leg.worker for leg in record.legs if leg.role == "context"}
+    by_id: dict[str, str] = {}  # a hand-off that reached nobody is used by a later attempt
     for leg in record.legs:
-        if leg.role == "generation" and leg.outcome is OK and leg.handoff_id is not None:
-            # A hand-off that reached nobody is used by a later attempt.
-            context = by_attempt[max(attempt for attempt in by_attempt if attempt <= leg.attempt)]
-            yield Entry(context, leg.worker, leg.handoff_id, record.arrived_at, first_token_at)
+        if (id := leg.handoff_id) is not None:
+            key = str(id)
+            context = by_id[key] = by_attempt.get(leg.attempt) or by_id.get(key, "")
+            if leg.outcome is OK:
+                yield Entry(context, leg.worker, id, record.arrived_at, first_token_at)
 
 
 def line(record: Record) -> dict[str, Any]:
@@ -102,16 +110,18 @@ def _lists(record: Record) -> dict[str, str]:
         spans["handoff"] = generation.started_at, first if context else 0
         spans["decode"] = first or generation.started_at, generation.ended_at
     spans |= {"ttft": (start, record.first_token_at or now), "e2e": (start, now)}
-    lists = {
+    ours = {
         _DURATIONS: [f"disagg_{n};dur={(b - a) * 1e3:.3f}" for n, (a, b) in spans.items() if b],
         _STAMPS: [f"disagg-start;ts={start:.6f}", f"disagg-end;ts={now:.6f}"],
     }
+    lists = {name: list(items) for name, items in ours.items()}
     for leg in filter(None, (context, generation)):
         for name, text in (leg.timing or {}).items():
             lists.setdefault(name, []).append(re.sub(r"\bserver(?=[_-])", _PHASES[leg.role], text))
-    joined = {name: ", ".join(items) for name, items in lists.items()}
-    if sum(len(name) + len(text) + 4 for name, text in joined.items()) > _MAX_BYTES:
-        return {name: joined[name] for name in (_DURATIONS, _STAMPS)}
+    for kept in (lists, {name: lists[name] for name in ours}, ours):
+        joined = {name: ", ".join(items) for name, items in kept.items()}
+        if sum(len(name) + len(text) + 4 for name, text in joined.items()) <= _MAX_BYTES:
+            break
     return joined
 
 

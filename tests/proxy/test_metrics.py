@@ -227,3 +227,79 @@ async def test_they_need_a_key_when_keys_are_set(start, path):
     assert (await fleet.proxy.http.get(path)).status_code == 401
     fleet.proxy.http.headers["authorization"] = "Bearer k"
     assert (await fleet.proxy.http.get(path)).status_code == 200
+
+
+@pytest.mark.parametrize("count", [10**400, 2**40, -1, "4", 1.5], ids=lambda n: str(n)[:14])
+@pytest.mark.parametrize("samples", [1, 2])
+async def test_an_absurd_count_of_tokens_is_not_believed(start, count, samples):
+    async def boasts(call):
+        answer = await fleet.d.collect(call)
+        await call.reply(answer.whole() | {"usage": {"completion_tokens": count}})
+
+    fleet = await start()
+    fleet.d.script.extend([boasts] * samples)
+    await fleet.post(PROMPT | {"n": 1 if isinstance(count, str) else samples})
+    fleet.d.script.clear()
+    (await fleet.post(PROMPT)).ok()
+    assert (await scrape(fleet))("disagg_output_tokens_total") == 4
+
+
+async def test_no_more_is_cached_than_the_prompt_has(start):
+    fleet = await start()
+    fleet.p.cached = 10**9
+    (await fleet.post(PROMPT)).ok()
+    assert (await scrape(fleet))("disagg_worker_cached_tokens_total") == 8
+
+
+@pytest.mark.parametrize("extra", [STREAM, {"stream": True}], ids=["usage", "no usage"])
+async def test_a_stream_with_no_context_leg_has_no_handoff(start, extra):
+    fleet = await start(**conditional())
+    for more in ({}, {}, {"best_of": 2}):
+        (await fleet.post(PROMPT | extra | more | {"prompt": [5] * 65})).ok()
+    got = await scrape(fleet)
+    assert got("disagg_skipped_prefills_total") == got("disagg_unsplit_requests_total") == 1
+    assert got("disagg_handoff_seconds_count") == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "outcome"),
+    [(500, "internal_error", "failed"), (499, None, "refused_by_worker")],
+)
+async def test_a_workers_error_does_not_pass_for_ours_or_the_clients(start, status, code, outcome):
+    fleet = await start()
+    fleet.p.script.append(replies({"error": {"message": "No.", "code": code}}, status))
+    (await fleet.post(PROMPT)).refused(status)
+    assert (await scrape(fleet)).by("disagg_requests_total", "outcome") == {outcome: 1}
+
+
+async def test_the_first_fault_of_a_kind_has_a_zero_to_rise_from(start):
+    """Prometheus sees no increase in a series' first sample."""
+    fleet = await start(proxy={"unhealthy_threshold": 99})
+    fleet.may_strand = True
+    before = (await scrape(fleet)).series
+    dies(fleet.d, 2)
+    (await fleet.post(PROMPT | STREAM)).ok()
+    fleet.d.script.append(replies(engine_error("KV cache transfer failed"), 400))
+    (await fleet.post(PROMPT)).ok()
+    for status in (400, 429, 500, 503):
+        fleet.p.script.append(replies(engine_error("No."), status))
+        (await fleet.post(PROMPT)).refused(status)
+    (await fleet.post({"prompt": "Hi", "n": 0})).refused(400)
+    assert (await scrape(fleet)).series - before == set()
+
+
+@every_engine
+async def test_a_stream_of_one_token_counts_it(start, engine):
+    fleet = await start(engine)
+    (await fleet.post(PROMPT | {"stream": True, "max_tokens": 1})).ok()
+    assert (await scrape(fleet))("disagg_output_tokens_total") == 1
+
+
+async def test_our_own_failure_after_a_retry_is_still_ours(start, monkeypatch, caplog):
+    fleet = await start()
+    fleet.may_strand = True
+    fleet.d.script.append(replies(engine_error("KV cache transfer failed"), 400))
+    with monkeypatch.context() as patch, caplog.at_level("CRITICAL", "disagg_server.proxy.gate"):
+        patch.setattr("disagg_server.service.in_turn.deliver", None)
+        (await fleet.post(PROMPT)).refused(500)
+    assert (await scrape(fleet)).by("disagg_requests_total", "outcome") == {"internal_error": 1}

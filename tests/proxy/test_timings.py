@@ -6,7 +6,11 @@ import time
 
 import pytest
 
+from disagg_server.coordinator.perf_metrics import PerfMetrics
 from disagg_server.core.errors import StartupError
+from disagg_server.core.fields import encode
+from disagg_server.telemetry import timings
+from disagg_server.telemetry.record import OK, LegRecord, Record
 from tests.proxy.harness import PROMPT, STREAM, every_stack, until
 from tests.proxy.program import MANY
 from tests.proxy.scrape import scrape
@@ -198,3 +202,87 @@ async def test_a_folder_that_cannot_be_made_is_an_error_at_start(start, tmp_path
     fleet = await start(run=False, perf_metrics_output_dir=str(tmp_path / "file"))
     with pytest.raises(StartupError, match="perf_metrics_output_dir: cannot write in"):
         fleet.launch()
+
+
+def test_a_handoff_that_is_sent_again_keeps_its_context_worker():
+    def leg(role, worker, attempt, outcome=OK, id=None):
+        return LegRecord(role, worker, attempt, 1, 1, 0, 8, None, 0, False, outcome, handoff_id=id)
+
+    legs = [leg("context", "p1", 1), leg("context", "p2", 2)]  # two samples
+    legs += [leg("generation", "d1", 1, "unreachable", 71), leg("generation", "d2", 2, id=72)]
+    legs += [leg("generation", "d2", 3, id=71)]
+    found = timings.entries(Record(b"id", "chat", 1, legs, [], True))
+    assert {entry.ctx_request_id: entry.ctx_server for entry in found} == {71: "p1", 72: "p2"}
+
+
+@pytest.mark.parametrize(
+    "odd",
+    ['"\\ud800"', "[" * 5000 + "]" * 5000, '"%s"' % ("x" * 20_000)],
+    ids=["surrogate", "deep", "large"],
+)
+async def test_one_workers_odd_records_do_not_cost_the_others(start, monkeypatch, odd):
+    async def page(call):
+        await call.reply(f'[{{"ctx_request_id": {fleet.kv.claimed[0]}, "a": {odd}}}]'.encode())
+
+    monkeypatch.setattr("disagg_server.coordinator.perf_metrics._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("disagg_server.coordinator.perf_metrics._MAX_BYTES", 15_000)
+    fleet = await start(perf_metrics_max_requests=9)
+    keeps_records(fleet.p, "ctx")
+    fleet.d.pages["/perf_metrics"] = page
+    (await fleet.post(PROMPT)).ok()
+    [record] = await perf_metrics(fleet)
+    assert (record["ctx_perf_metrics"]["by"], record["gen_perf_metrics"]) == ("ctx", None)
+
+
+async def test_a_mixed_workers_context_record_is_not_taken_for_both(start):
+    fleet = await start()
+    url, found = fleet.p.url, []
+    joiner = PerfMetrics(fleet.proxy.server.cluster.clients.http, 9)
+    for entries, by in (([timings.Entry(url, url, 7, 1, 2)], "ctx"), ([], "gen")):
+        fleet.p.pages["/perf_metrics"] = (200, [{"ctx_request_id": 7, "by": by}])
+        found += json.loads(encode(await joiner.join(entries)))
+    [record] = found
+    assert (record["ctx_perf_metrics"]["by"], record["gen_perf_metrics"]["by"]) == ("ctx", "gen")
+
+
+@pytest.mark.parametrize("stamp", [10**400, float("nan"), "1", None], ids=lambda n: str(n)[:5])
+async def test_a_clock_that_makes_no_sense_is_left_alone(start, stamp):
+    fleet = await start()
+    fleet.p.pages["/steady_clock_offset"] = (200, {"receive_ts": stamp, "transmit_ts": stamp})
+    await PerfMetrics(fleet.proxy.server.cluster.clients.http, 9).sync_clock(fleet.p.url)
+    assert fleet.p.bodies == []
+
+
+@pytest.mark.parametrize("items", [2500, 50_000])
+async def test_no_worker_can_push_the_timings_past_their_limit(start, items):
+    fleet = await start(return_perf_metrics=True)
+
+    async def decode(call):
+        answer = await fleet.d.collect(call)
+        await call.start_stream()
+        for chunk in [*answer.chunks(), "[DONE]"]:
+            await call.event(chunk)
+        timing = json.dumps(dict.fromkeys(TIMING, "server_queue;dur=1.5, " * items))
+        await call.send(f"event: trtllm.perf_metrics\ndata: {timing}\n\n".encode())
+        await call.end_stream()
+
+    fleet.d.script.append(decode)
+    found = await timing_of(fleet, PROMPT | STREAM)
+    assert "disagg_e2e" in found["Server-Timing"]
+    assert sum(map(len, found.values())) <= 80 << 10
+
+
+def test_a_timing_is_found_without_searching_an_endless_name():
+    """A name of any length would take time in its square."""
+    leg = LegRecord("generation", "d", 1, 1, 1, 0, 8, None, 0, False)
+    text = "server-" * 11_000 + "start;ts=5"
+    leg.timing = timings.from_headers({"X-TRTLLM-Start-End-Time": text + ", server-end;ts=6"})
+    line = timings.line(Record(b"id", "chat", 1, [leg], [], True))
+    assert line["gen_perf_metrics"]["perf_metrics"]["timing_metrics"] == {"last_token_time": 6}
+    assert max(len(name) for name, _ in timings._items(text)) <= 32
+
+
+def test_an_answer_that_names_the_timing_event_does_not_hide_it():
+    tail = b'data: {"text": "event: trtllm.perf_metrics"}\n\ndata: [DONE]\n\n'
+    tail += f"event: trtllm.perf_metrics\ndata: {json.dumps(TIMING)}\n\n".encode()
+    assert timings.from_stream_end(tail) == TIMING
