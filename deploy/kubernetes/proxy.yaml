@@ -20,6 +20,10 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: disagg-proxy}
+      annotations:  # each pod has counters of its own, so never scrape through the Service
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8000"
+        prometheus.io/path: /metrics
     spec:
       serviceAccountName: disagg-proxy
       terminationGracePeriodSeconds: 195  # more than shutdown_grace plus drain_timeout
