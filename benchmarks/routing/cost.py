@@ -104,16 +104,21 @@ class _Trial:
             if len(busy) == _BUSY:
                 lease, tokens = busy.popleft()
                 lease.finish(_TOKENS, lease.hit)
-                again, blocks = self._route(tokens[:-_TURN_TOKENS] + self._tokens(_TURN_TOKENS))
-                if again.worker is not lease.worker:
-                    raise Failed("a follow-up was not sent to the worker that holds its prefix")
-                again.release()
-                follow_ups.append(sum(blocks))
+                # A worker's share of the index is one prompt, and a home may have had a later one.
+                if not lease.worker.in_flight:
+                    follow_ups.append(self._follow_up(lease, tokens))
             tokens = self._prompt(_TOKENS)
             lease, blocks = self._route(tokens)
             busy.append((lease, tokens))
             new.append(sum(blocks))
         return new[-_SAMPLES:], follow_ups[-_SAMPLES:]
+
+    def _follow_up(self, first: Lease, tokens: list[int]) -> float:
+        again, blocks = self._route(tokens[:-_TURN_TOKENS] + self._tokens(_TURN_TOKENS))
+        if again.worker is not first.worker:
+            raise Failed("a follow-up was not sent to the worker that holds its prefix")
+        again.release()
+        return sum(blocks)
 
     def _prompt(self, length: int) -> list[int]:
         unique = self._random.choices(range(_VOCABULARY), k=4)
@@ -126,14 +131,22 @@ class _Trial:
 
     def _route(self, tokens: list[int]) -> tuple[Lease, list[float]]:
         leases: list[Lease] = []
+        held: list[tuple[Query, Callable[[], None]]] = []
 
         async def route(path: str, body: bytes) -> None:
             request = parse_request(path, body)
-            self._pool.request(Query(request.size, await self._reader.read(request)), leases.append)
+            query = Query(request.size, await self._reader.read(request))
+            if withdraw := self._pool.request(query, leases.append):
+                held.append((query, withdraw))
 
         blocks = _blocks(route(*self._encode(tokens)))
-        if not leases:
-            raise Failed("a prompt was held back while workers were idle")
+        for query, withdraw in held:
+            if query.home is None:
+                raise Failed("a prompt was held back while workers were idle")
+            withdraw()  # it waits for its home, so the time is that of both choices
+            start = time.thread_time()
+            leases.append(self._pool.lease(query))
+            blocks.append(1000 * (time.thread_time() - start))
         return leases[0], blocks
 
 

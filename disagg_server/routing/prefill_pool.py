@@ -189,7 +189,7 @@ class PrefillPool(Pool):
                 worker = rule.pick(waiter.query, self.candidates(waiter.query))
                 if worker in roomy and waiter.matched_at != self._charges:
                     worker = self._place(waiter)
-                if worker in roomy:
+                if worker in roomy or self._blocks_others(waiter, worker):
                     return waiter, worker
                 rule.promised_work[worker] = rule.promised_work.get(worker, 0.0) + waiter.work
                 rule.promised_requests[worker] += 1
@@ -197,6 +197,14 @@ class PrefillPool(Pool):
             rule.promised_work.clear()
             rule.promised_requests.clear()
         return self._try_stalled(self._queue[0], now)
+
+    def _blocks_others(self, waiter: _Waiter, worker: Worker) -> bool:
+        """Homes are often busy. Prompts that wait for them must not keep those behind unseen."""
+        home = waiter.query.home
+        if home is None or home.worker is not worker or len(self._queue) <= self._lookahead:
+            return False
+        self.match(waiter.query)  # it is about to be charged
+        return True
 
     def _try_stalled(self, waiter: _Waiter, now: float) -> tuple[_Waiter, Worker] | None:
         """Behind short prompts every wait looks short, however long the queue has grown."""

@@ -200,3 +200,12 @@ def test_a_replica_prefers_the_worker_that_it_last_saw_free(replicas, used):
         clock.run(clock.time() + 0.1)
         lease.finish()
     assert len(chosen) == used
+
+
+def test_prompts_that_wait_for_their_homes_hold_up_no_others():
+    pool, leases = replica(urls=[f"http://w{number}.invalid:1" for number in range(500)]), []
+    pool.backlog.lanes = 1
+    for _ in range(300):
+        pool.request(query(blocks(100, prefix=())), leases.append)
+    assert 0 < pool.queued < 5
+    assert len(leases) > 295
