@@ -15,14 +15,15 @@ from disagg_server.cli.options import config_option, metadata_server_option
 def check(config_file: Path, metadata_server_config_file: Path | None, as_json: bool) -> None:
     """Validate a config and print what it means."""
     from disagg_server.config.describe import as_data, as_text
-    from disagg_server.config.load import load_config, load_metadata_server
+    from disagg_server.config.load import load_config, load_metadata_server, override
 
     loaded = load_config(config_file)
-    if metadata_server_config_file:
-        load_metadata_server(metadata_server_config_file)
+    config, file = loaded.config, metadata_server_config_file
+    if file:
+        config = override(config, metadata_server=load_metadata_server(file))
     for warning in loaded.warnings:
         click.echo(f"Warning: {warning}", err=True)
     if as_json:
-        click.echo(json.dumps(as_data(loaded.config), indent=2))
+        click.echo(json.dumps(as_data(config), indent=2))
     else:
-        click.echo(f"{config_file} is valid.\n\n{as_text(loaded.config)}")
+        click.echo(f"{config_file} is valid.\n\n{as_text(config)}")

@@ -1,6 +1,7 @@
 """`disagg-server disaggregated`: the proxy, with the flags of `trtllm-serve disaggregated`."""
 
 import logging
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -67,6 +68,7 @@ def disaggregated(
     metrics_log_interval: int,
 ) -> None:
     """Run the proxy in front of running workers."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     from disagg_server.config.advice import no_effect
     from disagg_server.config.load import load_config, load_metadata_server, override
 

@@ -65,6 +65,14 @@ def test_a_bad_file_gives_one_message_and_no_result(tmp_path):
     assert result.stderr.count("\n") == 1
 
 
+def test_a_metadata_server_makes_urls_needless(tmp_path):
+    (tmp_path / "config.yaml").write_text("port: 8000")
+    (tmp_path / "etcd.yaml").write_text("server_type: etcd")
+    assert "needs urls" in check(tmp_path / "config.yaml").stdout
+    result = check(tmp_path / "config.yaml", "-m", str(tmp_path / "etcd.yaml"))
+    assert (result.exit_code, "needs urls" in result.stdout) == (0, False)
+
+
 def test_tensorrt_llms_own_configs_pass():
     if not (corpus := os.environ.get("DISAGG_CORPUS")):
         pytest.skip("DISAGG_CORPUS does not name a folder with trtllm_configs/*.yaml")
