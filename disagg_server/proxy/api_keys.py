@@ -7,8 +7,7 @@ from hmac import compare_digest
 from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from disagg_server.proxy.gate import error_response
-from disagg_server.proxy.refusals import Refusals
+from disagg_server.proxy.gate import Gate
 
 OPEN_PATHS = frozenset({"/health", "/live"})
 
@@ -29,7 +28,7 @@ class Keys:
         return False
 
 
-def require_key(app: ASGIApp, keys: Keys, unlocked: Set[str], refusals: Refusals) -> ASGIApp:
+def require_key(app: ASGIApp, keys: Keys, unlocked: Set[str], gate: Gate) -> ASGIApp:
     """`app`, with all but `unlocked` closed to requests without a key. Their body is not read."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,7 +36,9 @@ def require_key(app: ASGIApp, keys: Keys, unlocked: Set[str], refusals: Refusals
             await app(scope, receive, send)
         else:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            await error_response(refusals.refuse("invalid_api_key", message))(scope, receive, send)
+            await gate.turn_away(
+                gate.refusals.refuse("invalid_api_key", message), scope, receive, send
+            )
 
     return guarded
 

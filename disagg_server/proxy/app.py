@@ -49,7 +49,7 @@ def create_app(cluster: Cluster) -> ASGIApp:
         api.router.routes += admin_routes(cluster, Keys([settings.admin_key])).routes
         unlocked |= ADMIN_PATHS  # they have a key of their own
     keys = settings.api_keys
-    return require_key(app, Keys(keys), unlocked, gate.refusals) if keys else app
+    return require_key(app, Keys(keys), unlocked, gate) if keys else app
 
 
 class _Gated(Response):

@@ -17,6 +17,7 @@ from disagg_server.proxy.bodies import Bodies
 from disagg_server.proxy.client import Client
 from disagg_server.proxy.protocol import SCOPE_KEY
 from disagg_server.proxy.refusals import Refusals
+from disagg_server.telemetry.record import Record
 from disagg_server.telemetry.recorder import Recorder
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,11 @@ Handler = Callable[[str, Scope, bytes, Client], Awaitable[None]]
 def error_response(error: ApiError) -> Response:
     headers = {name.decode(): value.decode("latin-1") for name, value in error.headers}
     return Response(error.body(), error.status, headers, media_type="application/json")
+
+
+def _unread(error: ApiError, record: Record) -> Response:
+    error.headers += ((b"x-request-id", record.id),)
+    return error_response(error)
 
 
 class Gate:
@@ -87,8 +93,7 @@ class Gate:
         finally:
             self._tasks.discard(task)
             if failure is not None:
-                record.status = failure.status
-                record.code = None if failure.code is None else str(failure.code)
+                record.fail(failure)
             if body is not None:
                 self.bodies.release(body)
                 body = None  # a slow reader may keep us here for long
@@ -98,8 +103,14 @@ class Gate:
             if client is not None:
                 await client.close()
             elif failure is not None:
-                failure.headers += ((b"x-request-id", record.id),)
-                await error_response(failure)(scope, receive, send)
+                await _unread(failure, record)(scope, receive, send)
+
+    async def turn_away(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
+        """Refuse a request before `serve`, and still give it a record."""
+        record = self.recorder.open(scope["path"], scope["headers"])
+        record.fail(error)
+        self.recorder.close(record)
+        await _unread(error, record)(scope, receive, send)
 
     def end_requests(self) -> None:
         """End every request with an error, which for a stream is its last event."""

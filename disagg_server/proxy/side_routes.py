@@ -36,26 +36,27 @@ class SideRoutes:
             content = encode(fields)
         try:
             async with asyncio.timeout(seconds):
-                reply, content_type = await self._ask_any(path, content)
+                reply, content_type = await self._ask_any(path, content, client.record.id)
         except TimeoutError:
             raise ApiError(504, f"No worker answered for {seconds:g} s.", code="timeout") from None
         client.respond(200, reply, content_type=content_type)
 
-    async def _ask_any(self, path: str, content: bytes | None) -> tuple[bytes, bytes]:
+    async def _ask_any(self, path: str, content: bytes | None, id: bytes) -> tuple[bytes, bytes]:
         for url in self._candidates():
             try:
-                return await self._ask(url + path, content)
+                return await self._ask(url + path, content, id)
             except httpx.HTTPError as error:
                 # Its text may quote what the worker sent, and so a prompt.
                 kind = type(error).__name__
                 log.warning("The worker %s failed a request for %s: %s", url, path, kind)
         raise ApiError(503, "No worker could be reached.", code="worker_unreachable")
 
-    async def _ask(self, url: str, content: bytes | None) -> tuple[bytes, bytes]:
+    async def _ask(self, url: str, content: bytes | None, id: bytes) -> tuple[bytes, bytes]:
         """The reply and its content type."""
         limit, reply = self._settings.max_reply_bytes, bytearray()
         method = "GET" if content is None else "POST"
         headers = {b"accept-encoding": b"identity"}  # or a small reply could unpack to any size
+        headers[b"x-request-id"] = id
         if content is not None:
             headers[b"content-type"] = JSON
         async with self._cluster.clients.http.stream(

@@ -199,9 +199,13 @@ class PrefillPool(Pool):
         return self._try_stalled(self._queue[0], now)
 
     def _blocks_others(self, waiter: _Waiter, worker: Worker) -> bool:
-        """Homes are often busy. Prompts that wait for them must not keep those behind unseen."""
+        """Prompts that wait for a busy worker must not keep those behind them unseen.
+
+        That is likely for a home, and in a pool so large that we look only a few prompts ahead.
+        """
         home = waiter.query.home
-        if home is None or home.worker is not worker or len(self._queue) <= self._lookahead:
+        likely = self._lookahead < _MAX_LOOKAHEAD or (home is not None and home.worker is worker)
+        if not likely or len(self._queue) <= self._lookahead:
             return False
         self.match(waiter.query)  # it is about to be charged
         return True

@@ -5,7 +5,7 @@ from typing import Any
 from disagg_server.core import sse
 from disagg_server.core.errors import ApiError
 from disagg_server.core.fields import BAD_JSON, Fields, encode, value
-from disagg_server.core.reply import split_reply, usage_of
+from disagg_server.core.reply import prompt_counts, split_reply, usage_of
 from disagg_server.core.request import Request
 from disagg_server.service.call import Call
 from disagg_server.service.downstream import Downstream
@@ -92,7 +92,7 @@ class Merge:
                         total[name] = _add(total.get(name), count)
         if total:
             counts = (total.get("prompt_tokens"), total.get("completion_tokens"))
-            total["total_tokens"] = sum(count or 0 for count in counts)
+            total["total_tokens"] = sum(count for count in counts if isinstance(count, int))
         return total
 
 
@@ -119,7 +119,7 @@ class _PartSink:
 
 
 def _cached_tokens(usage: Fields) -> int:
-    return (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return prompt_counts({"usage": usage})[1] or 0
 
 
 def _add(total: Any, count: Any) -> Any:

@@ -3,14 +3,17 @@
 Times are on the monotonic clock, and 0 for what never happened.
 """
 
+import re
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from disagg_server.core.errors import Headers
+from disagg_server.core.errors import ApiError, Headers
 
 OK, CANCELLED = "ok", "cancelled"  # any other outcome of a leg is a kind of failure
 CLIENT_LEFT = 499  # nginx's status for it
+
+_is_name = re.compile(r"\w{1,40}", re.ASCII).fullmatch
 
 NoteKind = Literal["retry", "retry_denied", "resume", "skipped_prefill", "unsplit"]
 
@@ -76,6 +79,11 @@ class Record(Struct, gc=False):
         """Only a stream shows it."""
         times = [leg.first_output_at for leg in self.legs if leg.first_output_at]
         return min(times) if times else self.ended_at if self.stream and self.status == 200 else 0
+
+    def fail(self, error: ApiError) -> None:
+        """A worker chooses its own codes, so one that is not a plain name is not kept."""
+        self.status, code = error.status, str(error.code)
+        self.code = code if error.code is not None and _is_name(code) else None
 
     def last_leg(self, role: str) -> LegRecord | None:
         return next((leg for leg in reversed(self.legs) if leg.role == role), None)

@@ -28,7 +28,6 @@ _ROUTES = {COMPLETIONS: "completions", CHAT: "chat"}
 _is_id = re.compile(rb"[\w.:=+/@-]{1,128}").fullmatch
 _is_traceparent = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}").fullmatch
 _is_tracestate = re.compile(rb"[ -~]{1,512}").fullmatch
-_MAX_CODE = 64
 
 
 class _Usage(msgspec.Struct, gc=False):
@@ -78,8 +77,6 @@ class Recorder:
         record.ended_at = monotonic()
         record.output_tokens = _output_tokens(record)
         record.usage = None  # it may keep a whole reply alive
-        if record.code is not None:
-            record.code = record.code[:_MAX_CODE]
         self.metrics.add(record)
         if self._access_log:
             _log(record)

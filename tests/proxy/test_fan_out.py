@@ -174,3 +174,18 @@ async def test_a_field_with_an_item_for_each_prompt_is_shared_out(start):
     (await fleet.post(PROMPT | {"prompt": ["a", "b"], "cache_salt": ["x", "y"], "rid": "r"})).ok()
     assert {sent["prompt"]: sent["cache_salt"] for sent in fleet.d.bodies} == {"a": "x", "b": "y"}
     assert not any("rid" in sent for sent in fleet.d.bodies)
+
+
+@pytest.mark.parametrize("odd", [{"completion_tokens": "4"}, {"prompt_tokens_details": [1]}])
+async def test_a_usage_of_the_wrong_type_costs_no_answer(start, odd):
+    async def answers_oddly(call):
+        reply = (await fleet.d.collect(call)).whole()
+        await call.reply(reply | {"usage": reply["usage"] | odd})
+
+    async def counts_nothing(call):
+        await call.reply(fleet.p.prefill(call.body) | {"usage": None})
+
+    fleet = await start()
+    fleet.p.script.extend([counts_nothing] * 2)
+    fleet.d.script.extend([answers_oddly] * 2)
+    assert len((await fleet.post(PROMPT | {"n": 2})).ok().texts) == 2

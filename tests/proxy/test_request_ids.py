@@ -58,6 +58,26 @@ async def test_an_error_has_it_too(start, prompt, status):
     assert (result.status, result.response.headers["x-request-id"]) == (status, "job-7")
 
 
+async def test_so_has_a_wrong_key_and_a_relayed_request(start):
+    fleet = await start(proxy={"api_keys": "k"})
+    fleet.proxy.http.headers["x-request-id"] = "job-7"
+    refused = await fleet.post(PROMPT)
+    assert (refused.status, refused.response.headers["x-request-id"]) == (401, "job-7")
+    fleet.proxy.http.headers["authorization"] = "Bearer k"
+    fleet.p.script.append(replies({"tokens": []}))
+    relayed = await fleet.proxy.http.post("/tokenize", json={})
+    assert (relayed.headers["x-request-id"], *sent(fleet)) == ("job-7", "job-7")
+
+
+async def test_a_workers_code_that_is_free_text_stays_out_of_the_record(start):
+    fleet = await start()
+    for code in ("context_length_exceeded", "bad prompt: Hi there"):
+        fleet.p.script.append(replies({"error": {"message": "no", "code": code}}, 400))
+        await fleet.post(PROMPT)
+    recent = (await fleet.proxy.http.get("/status")).json()["recent"]
+    assert [each["code"] for each in recent] == [None, "context_length_exceeded"]
+
+
 @pytest.mark.parametrize(("parent", "passed"), [(PARENT, PARENT), ("nonsense", None)])
 async def test_without_traces_a_traceparent_is_passed_on_as_it_came(start, parent, passed):
     fleet = await start()

@@ -252,3 +252,14 @@ def test_prefills_overflow_only_while_a_generation_worker_is_sooner():
     assert router.reserve(world.query(50_000)).skip_prefill is None
     reasons = [router.reserve(world.query(4000)).skip_prefill for _ in range(10)]
     assert reasons == ["overflow"] * 4 + [None] * 6
+
+
+def test_in_a_large_pool_prompts_that_wait_for_a_hit_hold_up_no_others():
+    world = World(workers=1000)
+    world.pool.backlog.lanes = 1
+    prefix = range(300)
+    world.send(30_000, prefix)
+    for _ in range(3):
+        world.send(30_100, prefix)
+    others = [world.send(30_000) for _ in range(50)]
+    assert sum(job.worker is None for job in others) <= 2
