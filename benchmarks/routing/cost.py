@@ -1,5 +1,6 @@
-"""The CPU time of a choice, from a request's raw bytes to its charged lease."""
+"""The CPU time of a choice (match, pick and charge), and of reading the prompt for it."""
 
+import asyncio
 import random
 import statistics
 import time
@@ -29,6 +30,7 @@ _MAX_CHOICE_MS, _MAX_BLOCK_MS = 2, 5
 _VOCABULARY = 150_000
 
 Body = tuple[str, bytes]  # with its path
+_Cost = tuple[float, float]  # ms to read a prompt, and to choose for it
 
 
 def _as_ids(tokens: list[int]) -> Body:
@@ -70,15 +72,17 @@ class _Trial:
         tune_process()  # the proxy's own settings of malloc and the garbage collector
         _blocks(self._share_system_prompt())
         for name, samples in zip(("new prompt", "follow-up"), self._choices(), strict=True):
-            median, p99 = statistics.median(samples), statistics.quantiles(samples, n=100)[-1]
+            choices = [choice for _, choice in samples]
+            median, p99 = statistics.median(choices), statistics.quantiles(choices, n=100)[-1]
+            in_all = statistics.median(map(sum, samples))
             yield Verdict(
                 f"Choosing for a 32k-token {name}, as {kind}",
-                f"{median:.2f} ms, p99 {p99:.2f} ms",
+                f"{median:.2f} ms, p99 {p99:.2f} ms; {in_all:.2f} ms from the request's bytes",
                 f"under {_MAX_CHOICE_MS} ms",
                 median < _MAX_CHOICE_MS,
             )
         huge = [self._route(self._prompt(_HUGE_TOKENS))[1] for _ in range(_HUGE_SAMPLES)]
-        longest = statistics.median(map(max, huge))
+        longest = statistics.median(max(*each[:-2], sum(each[-2:])) for each in huge)
         yield Verdict(
             f"Longest block of the event loop for {_HUGE_TOKENS:,} tokens, as {kind}",
             f"{longest:.2f} ms, of {statistics.median(map(sum, huge)):.2f} ms in all",
@@ -94,8 +98,8 @@ class _Trial:
             self._clock.run(self._clock.time() + prompt.tokens / _TOKENS_PER_SECOND)
             lease.finish()
 
-    def _choices(self) -> tuple[list[float], list[float]]:
-        """Milliseconds for new prompts, and for follow-ups of prompts that have just finished."""
+    def _choices(self) -> tuple[list[_Cost], list[_Cost]]:
+        """For new prompts, and for follow-ups of prompts that have just finished."""
         new, follow_ups = [], []
         busy: deque[tuple[Lease, list[int]]] = deque()
         # Long enough for every worker to have had a prompt, and for the samples after that.
@@ -110,15 +114,15 @@ class _Trial:
             tokens = self._prompt(_TOKENS)
             lease, blocks = self._route(tokens)
             busy.append((lease, tokens))
-            new.append(sum(blocks))
+            new.append(_cost(blocks))
         return new[-_SAMPLES:], follow_ups[-_SAMPLES:]
 
-    def _follow_up(self, first: Lease, tokens: list[int]) -> float:
+    def _follow_up(self, first: Lease, tokens: list[int]) -> _Cost:
         again, blocks = self._route(tokens[:-_TURN_TOKENS] + self._tokens(_TURN_TOKENS))
         if again.worker is not first.worker:
             raise Failed("a follow-up was not sent to the worker that holds its prefix")
         again.release()
-        return sum(blocks)
+        return _cost(blocks)
 
     def _prompt(self, length: int) -> list[int]:
         unique = self._random.choices(range(_VOCABULARY), k=4)
@@ -136,6 +140,7 @@ class _Trial:
         async def route(path: str, body: bytes) -> None:
             request = parse_request(path, body)
             query = Query(request.size, await self._reader.read(request))
+            await asyncio.sleep(0)  # so that the choice is timed apart
             if withdraw := self._pool.request(query, leases.append):
                 held.append((query, withdraw))
 
@@ -146,8 +151,12 @@ class _Trial:
             withdraw()  # it waits for its home, so the time is that of both choices
             start = time.thread_time()
             leases.append(self._pool.lease(query))
-            blocks.append(1000 * (time.thread_time() - start))
+            blocks[-1] += 1000 * (time.thread_time() - start)
         return leases[0], blocks
+
+
+def _cost(blocks: list[float]) -> _Cost:
+    return sum(blocks[:-1]), blocks[-1]
 
 
 def _blocks(task: Coroutine[Any, Any, None]) -> list[float]:

@@ -1,7 +1,7 @@
 """The prefix index of one pool: how much of a prompt each worker is believed to hold."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from disagg_server.core.kv_events import KvEvent, Removed, Stored
@@ -66,6 +66,20 @@ class PrefixIndex:
             while at >= 0:
                 found[workers[len(digits) - at]] = depth
                 at = digits.find("1", at + 1)
+        return found
+
+    def match_few(self, prompt: Prompt, best: int, also: Iterable[Worker]) -> dict[Worker, int]:
+        """As `match`, for the `best` workers that hold most, and for all of `also`."""
+        groups = list(self._holders.depths(prompt.keys, self._live_bits))
+        found: dict[Worker, int] = {}
+        for bits, depth in reversed(groups):
+            while bits and len(found) < best:
+                length = bits.bit_length()
+                found[self._workers[length]] = depth
+                bits ^= 1 << (length - 1)
+        for worker in also:
+            bit = self._views[worker].bit
+            found[worker] = next((depth for bits, depth in groups if bits & bit), 0)
         return found
 
     def apply(self, worker: Worker, event: KvEvent) -> None:

@@ -186,6 +186,8 @@ class Pool:
     def candidates(self, query: Query) -> Sequence[Worker]:
         """While there is a choice, leave out the ejected, the failed, the other leg, the full."""
         workers = self.usable or self.workers
+        if query.shortlisted:
+            workers = list(filter(self.can_use, query.matches)) or workers
         if not workers:
             raise no_worker(self.role)
         if failed := query.failed:
@@ -217,6 +219,7 @@ class Pool:
             # At once, so that a prompt's siblings follow it instead of computing it again.
             if self.role == "context" and self.options.track_routed:
                 lease.claim = view, view.claim(query.prompt, query.matches.get(worker, 0))
+        query.shortlisted = False
         query.matches = {}  # a stream would keep it alive, and it can name every worker
         return lease
 
@@ -238,7 +241,7 @@ class Pool:
         elif lease.finished:
             # Only now, or a request could skip its prefill for KV that has not arrived yet.
             view = self.index.view(worker)
-            claim = view.claim(prompt, self.index.match(prompt).get(worker, 0))
+            claim = view.claim(prompt, self.index.match_few(prompt, 0, [worker])[worker])
         else:
             return
         if lease.prompt_tokens and lease.cached_tokens is not None:

@@ -10,6 +10,7 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from operator import attrgetter
 
 from disagg_server.routing.backlog import STALL_SECONDS, Backlog
@@ -28,6 +29,8 @@ _HANDICAP, _MAX_HANDICAP_SECONDS = 5, 20.0
 _HOT_SPOT = 16
 # Bounds on the work of one pass over the queue.
 _MAX_COMPARISONS, _MIN_LOOKAHEAD, _MAX_LOOKAHEAD = 2048, 2, 32
+# With many workers idle, only so many of them are compared, and so many that hold most of a prompt.
+_MANY_IDLE, _SHORTLIST = 64, 16
 _TIMER_SLACK = 0.002
 
 
@@ -90,6 +93,7 @@ class PrefillPool(Pool):
         self._charges = 0
         self._timer: Timer | None = None
         self._dispatching = False
+        self._idle: dict[Worker, None] = {}  # the usable ones, longest idle first
         super().__init__("context", workers, self._rule, options)
 
     def set_workers(self, workers: Sequence[Worker]) -> None:
@@ -125,8 +129,24 @@ class PrefillPool(Pool):
         wait = min(self.backlog.waits(workers, self._clock.time()), default=0.0)
         return wait + ahead / (len(workers) * (self.backlog.lanes or 1)) + work
 
+    def match(self, query: Query) -> None:
+        index, prompt, idle = self.index, query.prompt, self._idle
+        query.shortlisted = len(idle) > _MANY_IDLE and prompt is not None and not query.mirrored
+        if not query.shortlisted or index is None or prompt is None:
+            super().match(query)
+            return
+        # From both ends: a replica trusts most the workers that it has just seen finish.
+        some = [*islice(idle, _SHORTLIST), *islice(reversed(idle), _SHORTLIST)]
+        query.matches = matches = index.match_few(prompt, _SHORTLIST, some)
+        if self._homes is not None:
+            home = query.home = self._homes.find(query, prompt)
+            if home is not None and home.worker not in matches:
+                matches |= index.match_few(prompt, 0, [home.worker])
+                query.home = home._replace(hit=home.hit + query.hit(home.worker))
+
     def charge(self, worker: Worker, query: Query) -> Lease:
         lease = super().charge(worker, query)
+        self._idle.pop(worker, None)
         self._charges += 1
         self.backlog.add(lease, self._clock.time())
         if self._unseen is not None:
@@ -135,6 +155,8 @@ class PrefillPool(Pool):
 
     def discharge(self, lease: Lease) -> None:
         super().discharge(lease)
+        if not lease.worker.in_flight and self.can_use(lease.worker):
+            self._idle[lease.worker] = None
         self.backlog.remove(lease, self._clock.time())
         if self._unseen is not None:
             self._unseen.remove(lease)
@@ -143,6 +165,8 @@ class PrefillPool(Pool):
 
     def _usable_changed(self) -> None:
         super()._usable_changed()
+        self._idle = {worker: None for worker in self.usable if not worker.in_flight}
+        self._charges += 1  # a waiting prompt's matches may name a worker that has gone
         self._dispatch()
 
     def _rank(self, query: Query) -> tuple[float, float]:
@@ -181,15 +205,17 @@ class PrefillPool(Pool):
         if not self.usable:
             return self._queue[0], self._place(self._queue[0])  # for its owner to refuse
         backlog, rule, now = self.backlog, self._rule, self._clock.time()
-        roomy = backlog.with_room(self.usable, now)
-        if not roomy:
+        if not self._idle and not backlog.with_room(self.usable, now):
             return (self._queue[0], self._place(self._queue[0])) if backlog.probe_due() else None
         try:
             for waiter in self._queue[: self._lookahead]:
-                worker = rule.pick(waiter.query, self.candidates(waiter.query))
-                if worker in roomy and waiter.matched_at != self._charges:
+                if waiter.query.shortlisted and waiter.matched_at != self._charges:
                     worker = self._place(waiter)
-                if worker in roomy or self._blocks_others(waiter, worker):
+                else:
+                    worker = rule.pick(waiter.query, self.candidates(waiter.query))
+                if waiter.matched_at != self._charges and backlog.with_room([worker], now):
+                    worker = self._place(waiter)
+                if backlog.with_room([worker], now) or self._blocks_others(waiter, worker):
                     return waiter, worker
                 rule.promised_work[worker] = rule.promised_work.get(worker, 0.0) + waiter.work
                 rule.promised_requests[worker] += 1
@@ -207,7 +233,8 @@ class PrefillPool(Pool):
         likely = self._lookahead < _MAX_LOOKAHEAD or (home is not None and home.worker is worker)
         if not likely or len(self._queue) <= self._lookahead:
             return False
-        self.match(waiter.query)  # it is about to be charged
+        if not waiter.query.shortlisted:  # which is current already, and has this worker
+            self.match(waiter.query)
         return True
 
     def _try_stalled(self, waiter: _Waiter, now: float) -> tuple[_Waiter, Worker] | None:
@@ -217,7 +244,7 @@ class PrefillPool(Pool):
         stalled = self.backlog.stalled(self.candidates(waiter.query), now)
         if not stalled:
             return None
-        self.match(waiter.query)
+        super().match(waiter.query)
         return waiter, self._rule.pick(waiter.query, stalled)
 
     def _place(self, waiter: _Waiter) -> Worker:

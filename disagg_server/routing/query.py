@@ -26,6 +26,7 @@ class Query:
     mirrored: bool = False  # another process of this proxy has routed it
     # Filled in by a pool that has an index: the leading blocks that each worker holds.
     matches: Mapping[Worker, int] = field(default_factory=dict)
+    shortlisted: bool = False  # `matches` has all the workers worth comparing, and no others
     home: Home | None = None  # likewise, if there are replicas
 
     @property

@@ -1,7 +1,8 @@
 """A generation worker's stream, on its way to the client.
 
 Most events pass as bytes, unread. The first few are parsed, because no 200 may go out before a
-good one, and after that only those in which a search finds something that concerns us.
+good one, and after that only those in which a search finds something that concerns us. Even the
+search is skipped for an event that differs from an earlier one only in its token.
 """
 
 import re
@@ -22,6 +23,7 @@ from disagg_server.core.request import HANDOFF_FIELDS, Request
 from disagg_server.service.corrections import add_prompt_logprobs, correct_usage
 from disagg_server.service.downstream import Sink
 from disagg_server.service.resume.transcript import Transcript
+from disagg_server.service.token_shape import TokenShape
 
 # A match inside generated text does no harm: that event is parsed, and then passed on as it was.
 _NOTABLE_KEYS = [rb'usage":\s*\{', rb'finish_reason":\s*"', b'error"']
@@ -34,11 +36,13 @@ _D = ord("d")
 # Inside a JSON string these quotes would be escaped, so generated text cannot match.
 _replace_ids = re.compile(rb'"token_ids":\[[\d,]*\]').sub
 _ID_FIELDS = ("token_ids", "prompt_token_ids")
+_SHAPE_TRIES = 3  # in a row. With logprobs, no two events have one shape
 _BATCH_BYTES = 4096  # of events that are kept as they came, before they go into the transcript
 
 
 class Relay:
     __slots__ = (
+        "_at_boundary",
         "_batch",
         "_batched",
         "_done",
@@ -50,8 +54,10 @@ class Relay:
         "_max_bytes",
         "_outputs",
         "_request",
+        "_shape",
         "_sink",
         "_transcript",
+        "_tries",
         "context",
         "delivered",
         "finishes",
@@ -92,9 +98,19 @@ class Relay:
         self._batched = 0
         self._outputs = 0  # events in the transcript, less all that had no output
         self._done = False
+        self._shape: TokenShape | None = None
+        self._tries = _SHAPE_TRIES
+        self._at_boundary = False  # the last bytes ended an event
 
     def feed(self, data: bytes) -> bool:
         """Take the worker's next bytes. True at `[DONE]`; raises `ApiError` at an error event."""
+        shape = self._shape
+        if shape is not None:
+            if self._at_boundary and (shown := shape.take(data)):
+                self._sink.write(shown)
+                return False
+            self._keep_tokens()
+        self._at_boundary = data.endswith(b"\n\n")
         events = self._framer.feed(data)
         if not events:
             return False
@@ -110,6 +126,9 @@ class Relay:
             batch += events
             if len(batch) > _BATCH_BYTES:
                 self.transcript()
+            if self._tries:
+                self._tries -= 1
+                self._shape = TokenShape.of(events, self._hide_ids) or shape
             return False
         return self._inspect(events)
 
@@ -122,11 +141,13 @@ class Relay:
     @property
     def outputs(self) -> int:
         """About how many events have held output."""
+        self._keep_tokens()
         return self._outputs + self._batch.count(b"\n\n") + self._held_raw.count(b"\n\n")
 
     @property
     def progress(self) -> int:
-        return self._batched + len(self._batch) if self.produced else 0
+        tokens = 0 if self._shape is None else self._shape.count
+        return self._batched + len(self._batch) + tokens if self.produced else 0
 
     @property
     def whole(self) -> bool:
@@ -137,6 +158,7 @@ class Relay:
 
     def transcript(self) -> Transcript:
         """All that the sink has had."""
+        self._keep_tokens()
         self._transcript.add(self._batch)
         self._batched += len(self._batch)
         self._outputs += self._batch.count(b"\n\n")
@@ -164,6 +186,15 @@ class Relay:
         if self.usage_chunk is not None and self.context is not None:
             correct_usage(self.usage_chunk, self.context, chunk=True)
         self._sink.end(self._held, self.usage_chunk)
+
+    def _keep_tokens(self) -> None:
+        """Move them from the shape to the batch, before anything later goes there."""
+        shape = self._shape
+        if shape is not None and shape.count:
+            self._outputs += shape.count - 1
+            self._batched += shape.count
+            self._batch += shape.as_event()
+            self._tries = _SHAPE_TRIES  # it paid, and may only have met a new time stamp
 
     def _inspect(self, events: bytes) -> bool:
         for whole, data in sse.event_data(events):

@@ -31,7 +31,7 @@ REPLIES = [
 _TOKEN = b'data: {"id":"a","choices":[{"index":0,"delta":{"content":"Hi"},"token_ids":[1]}]}\n\n'
 STREAMS = [
     b'data: {"id":"a","prompt_token_ids":[1],"choices":[{"delta":{"role":"assistant"}}]}\n\n'
-    + _TOKEN * 2
+    + _TOKEN * 3
     + b'data: {"choices":[{"delta":{},"finish_reason":"stop","disaggregated_params":{}}]}\n\n'
     + b'data: {"choices":[],"usage":{"prompt_tokens":3,"completion_tokens":2}}\n\n'
     + b"data: [DONE]\n\n",
@@ -71,6 +71,7 @@ def sse_framing(data, sizes):
 
 def relay(data, sizes):
     """A bad stream is an `ApiError` and never a crash, and a client gets only whole events."""
+    by_event = re.split(rb"(?<=\n\n)", data)  # as they mostly come
     for resumed in (False, True):
         sink = _Sink()
         if resumed:
@@ -78,7 +79,7 @@ def relay(data, sizes):
             sink.repeat = "H"
         relay = Relay(_REQUEST, sink, _CONTEXT, _LIMIT, hide_ids=True)
         with suppress(ApiError):
-            any(map(relay.feed, pieces(data, sizes)))
+            any(map(relay.feed, filter(None, by_event) if sizes[0] % 2 else pieces(data, sizes)))
             relay.check_complete()
             relay.end()
         assert isinstance(relay.transcript().text, str)

@@ -263,3 +263,15 @@ def test_in_a_large_pool_prompts_that_wait_for_a_hit_hold_up_no_others():
         world.send(30_100, prefix)
     others = [world.send(30_000) for _ in range(50)]
     assert sum(job.worker is None for job in others) <= 2
+
+
+def test_a_shortlist_finds_the_hit_and_uses_every_idle_worker():
+    world = World(workers=300)
+    first = [world.send(3000, range(100 * i, 100 * i + 30)) for i in range(300)]
+    assert len({job.worker for job in first}) == 300
+    world.run()
+    gone = first[0].worker
+    world.pool.eject(gone)
+    again = [world.send(3100, range(100 * i, 100 * i + 30)) for i in range(150)]
+    assert again[0].worker is not gone
+    assert sum(a.worker is b.worker for a, b in zip(again, first, strict=False)) >= 148
