@@ -68,7 +68,7 @@ def disaggregated(
     metrics_log_interval: int,
 ) -> None:
     """Run the proxy in front of running workers."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    signal.signal(signal.SIGHUP, lambda *_: None)  # until there is something to reload
     from disagg_server.config.advice import no_effect
     from disagg_server.config.load import load_config, load_metadata_server, override
 

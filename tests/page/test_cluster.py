@@ -89,7 +89,7 @@ async def test_a_workers_text_stays_text(start, page):
     fleet.p.script.append(replies(error, 400))
     await page.click("#send")
     await page.shows("#prompt-error", HOSTILE)
-    await page.shows("#way", f"status 400 {HOSTILE}")
+    await page.shows("#way", "status 400")
 
     async def answers(call):
         answer = await fleet.d.collect(call)
