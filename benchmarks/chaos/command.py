@@ -22,7 +22,7 @@ _SHOWN = 10
 @click.option("--requests", type=click.IntRange(10, 1_000_000), default=10_000, show_default=True)
 @click.option("--rate", type=click.FloatRange(1), default=60, show_default=True, help="A second.")
 @click.option("--seed", default=1, show_default=True)
-@click.option("--max-retries", type=click.IntRange(0), default=3, show_default=True)
+@click.option("--max-retries", type=click.IntRange(0), default=5, show_default=True)
 @click.option("--router", default="kv_cache_aware", show_default=True)
 @click.option("--schedule-style", default="context_first", show_default=True)
 def chaos(requests: int, rate: float, seed: int, **settings: object) -> None:

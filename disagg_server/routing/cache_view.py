@@ -7,13 +7,13 @@ has written `lifetime` tokens more: a figure learnt from the hits that it report
 Each kind has half of the worker's budget to itself, and may borrow what the other leaves unused.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain as join
 from typing import NamedTuple
 
 from disagg_server.core.kv_events import Label, Removed, Stored
 from disagg_server.routing.holders import Holders
-from disagg_server.routing.prompt import Prompt, block_hashes, chain
+from disagg_server.routing.prompt import KEY_MASK, Prompt, block_hashes, chain
 from disagg_server.routing.recent import RecentPrompts
 from disagg_server.routing.routed import Claim, RoutedBlocks
 
@@ -47,7 +47,7 @@ class CacheView:
         self._lifetime = float("inf")
         self._reports_hits = False
         self._routed = RoutedBlocks(holders, bit, max_blocks)
-        self._announced: dict[Label, int | _Block] = {}
+        self._announced: dict[int, int | _Block] = {}
         self._announced_blocks = 0  # one of the worker's may be several of ours
 
     def __len__(self) -> int:
@@ -112,9 +112,9 @@ class CacheView:
         (key, rest), size, new = start, self._block_tokens, []
         announced = self._announced
         block: int | _Block
-        for label, tokens in zip(event.labels, event.blocks, strict=True):
+        for label, tokens in zip(map(_short, event.labels), event.blocks, strict=True):
             if not rest and len(tokens) == size:
-                block = key = hash((key, hash(tuple(tokens))))
+                block = key = hash((key, hash(tuple(tokens)))) & KEY_MASK
                 new.append(key)
             else:
                 rest += tuple(tokens)
@@ -125,7 +125,7 @@ class CacheView:
             if label in announced:
                 if announced[label] == block:
                     continue
-                self.remove(Removed([label]))  # or nothing could ever remove its old keys
+                self._remove([label])  # or nothing could ever remove its old keys
             announced[label] = block
             self._announced_blocks += _size(block)
         self._routed.disown(new)
@@ -133,7 +133,10 @@ class CacheView:
         self._evict(len(new))
 
     def remove(self, event: Removed) -> None:
-        found = (self._announced.pop(label, None) for label in event.labels)
+        self._remove(map(_short, event.labels))
+
+    def _remove(self, labels: Iterable[int]) -> None:
+        found = (self._announced.pop(label, None) for label in labels)
         blocks = [block for block in found if block is not None]
         self._announced_blocks -= sum(map(_size, blocks))
         keys = [key for block in blocks for key in _keys_of(block)]
@@ -144,11 +147,11 @@ class CacheView:
         """The key before an event's blocks, and the tokens between that key and them."""
         if event.parent is None:
             key = self._recent.root_of(event)
-        elif (parent := self._announced.get(event.parent)) is not None:
+        elif (parent := self._announced.get(_short(event.parent))) is not None:
             return (parent, ()) if isinstance(parent, int) else (parent.last_key, parent.rest)
         elif (key := self._recent.parent_of(event)) is not None:
             # It was stored before we listened, as a system prompt will have been.
-            self._announced[event.parent] = key
+            self._announced[_short(event.parent)] = key
             self._announced_blocks += 1
         return None if key is None else (key, ())
 
@@ -166,10 +169,15 @@ class CacheView:
             oldest.append(label)
             if (excess := excess - _size(block)) <= 0:
                 break
-        self.remove(Removed(oldest))
+        self._remove(oldest)
 
 
-def _drain(announced: dict[Label, int | _Block]) -> Iterator[int]:
+def _short(label: Label) -> int:
+    """A third of the memory of a SHA-256."""
+    return hash(label) & KEY_MASK
+
+
+def _drain(announced: dict[int, int | _Block]) -> Iterator[int]:
     """Frees as it goes, since freeing it all at the end would be one long pause."""
     while announced:
         yield from _keys_of(announced.popitem()[1])

@@ -8,6 +8,8 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 # Only this much of a prompt is indexed, which bounds what one prompt can cost the event loop.
 MAX_BLOCKS = 4096
+# Python keeps an integer of up to 60 bits in 32 bytes, and a longer one in 48.
+KEY_MASK = (1 << 60) - 1
 
 # Text is cut finely at first, so that even a short chat has blocks, and then coarsely, for speed.
 _FINE_BYTES, _FINE_BLOCKS, _COARSE_BYTES = 64, 64, 256
@@ -50,7 +52,7 @@ def block_hashes(tokens: Iterable[int], block_tokens: int) -> list[int]:
 
 
 def chain(parent: int, hashes: Iterable[int]) -> list[int]:
-    return [parent := hash((parent, block)) for block in hashes]
+    return [parent := hash((parent, block)) & KEY_MASK for block in hashes]
 
 
 class Prompt(msgspec.Struct, frozen=True, gc=False):
@@ -84,7 +86,7 @@ class Prompt(msgspec.Struct, frozen=True, gc=False):
         state, start, keys = xxh3_64(seed=scope.root), 0, []
         for end in ends:
             state.update(head[start:end])
-            keys.append(state.intdigest() >> 1)
+            keys.append(state.intdigest() & KEY_MASK)
             start = end
         return cls(keys, tokens, scope=scope, text_bytes=size, only_text=only_text)
 

@@ -49,7 +49,8 @@ class Retries:
             job.stale += 1
             return True
         suspects = self._blame(job, failure)
-        untried = self._router.pool(worker.role).has_other_than(job.failed)
+        pool = self._router.pool(worker.role)
+        untried = pool.has_other_than(job.failed)
         if kind is Kind.UNREACHABLE and untried:
             return True  # it cost no worker any work
         if kind in (Kind.ERROR, Kind.OVERLOADED) and not untried and not job.delivered:
@@ -57,6 +58,8 @@ class Retries:
         if not job.can_move():
             return False
         job.retries_left -= 1
+        if not untried:  # then at least not the one that has just failed
+            job.failed -= {each.address for each in pool.workers if each is not worker}
         if self.budget.take():
             return True
         # A worker dies once, however many requests it had. That is no storm.

@@ -49,6 +49,23 @@ async def test_one_bad_probe_ejects_nobody_and_three_do(start):
     assert seen[:10] == [False] * 9 + [True]
 
 
+async def test_a_worker_in_doubt_gets_nothing_new_until_a_probe_passes(start):
+    probes = []
+
+    async def unwell(call):
+        probes.append(call)
+        await call.reply(b"", 503)
+
+    fleet = await start(context=2, proxy=QUICK | {"unhealthy_threshold": 9999})
+    fleet.p.pages["/health"] = unwell
+    await until(lambda: len(probes) > 1)
+    await served(fleet, 4)
+    assert fleet.p.calls == []
+    fleet.p.pages["/health"] = (200, b"")
+    while not fleet.p.calls:
+        await served(fleet, 1)
+
+
 async def test_a_busy_worker_is_not_a_dead_one(start):
     probes = []
 

@@ -1,6 +1,7 @@
 """What is tried again, where, and how often. See also `TestBrokenConnections`."""
 
 import asyncio
+from itertools import pairwise
 
 import pytest
 
@@ -54,6 +55,25 @@ async def test_stale_connections_are_bounded(start):
     (await fleet.post(PROMPT)).refused(502)
     assert len([body for body in fleet.p.bodies if "disaggregated_params" in body]) <= 5
     fleet.p.serve = serve
+
+
+async def test_once_all_have_failed_it_still_avoids_the_latest(start):
+    order = []
+    fleet = await start(
+        context=3, max_retries=7, router="conversation", proxy={"unhealthy_threshold": 99}
+    )
+    for worker in fleet.context:
+
+        async def breaks_off(call, worker=worker):
+            order.append(worker)
+            await call.start_stream()
+
+        worker.serve = breaks_off
+    (await fleet.post(PROMPT, headers={"x-session-id": "sticky"})).refused(502)
+    assert len(order) == 8
+    assert all(one is not after for one, after in pairwise(order))
+    for worker in fleet.context:
+        del worker.serve
 
 
 async def test_one_deadline_covers_all_attempts(start):

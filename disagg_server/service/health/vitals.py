@@ -72,7 +72,8 @@ class Vitals:
 
     def adopt(self, verdict: Verdict, now: float) -> None:
         """Another process has said so already, and so has logged it."""
-        self.silent, self._misses = verdict.silent, 0
+        self.silent = verdict.silent
+        self._clear_doubt()
         if verdict.down is None:
             if self.down is not None:
                 self._put_back(now)
@@ -85,9 +86,11 @@ class Vitals:
         state, answers = finding.state, self.traffic.answers
         active, self._answers_at_probe = answers != self._answers_at_probe, answers
         if state in (State.WELL, State.UNKNOWN) or (state is State.SILENT and active):
-            self._misses, self.silent = 0, False
+            self._clear_doubt()
+            self.silent = False
             return
         self._misses += 1
+        self._ration(0)  # until we know, others get its share
         enough = self._misses >= self._settings.unhealthy_threshold
         was_silent, self.silent = self.silent, enough and state is State.SILENT
         if self.down is None and (enough or state is State.GONE):
@@ -129,7 +132,7 @@ class Vitals:
     def tick(self, now: float) -> None:
         if self._answers_at_tick != self.traffic.answers:
             self._answers_at_tick, self.answered_at = self.traffic.answers, now
-        if self._probation is None:
+        if self._probation is None or self._misses:
             return
         since, answers = self._probation
         if now - since >= (length := self._settings.readmission_time):
@@ -137,8 +140,16 @@ class Vitals:
         else:
             ramp = 2 ** (_DOUBLINGS * (now - since) / length)
             allowance = int(ramp) + self.traffic.answers - answers
+        self._ration(allowance)
+
+    def _clear_doubt(self) -> None:
+        if self._misses:
+            self._misses = 0
+            self._ration(None if self._probation is None else 1)
+
+    def _ration(self, requests: int | None) -> None:
         for worker, pool in self.roles.items():
-            pool.ration(worker, allowance)
+            pool.ration(worker, requests)
 
     def _eject(self, why: str) -> None:
         self._take_out(why)
@@ -158,7 +169,7 @@ class Vitals:
             pool.eject(worker)
 
     def _put_back(self, now: float) -> None:
-        self.down, self.failing = None, False
+        self.down, self.failing, self._misses = None, False, 0
         self._probation = now, self.traffic.answers
         for worker, pool in self.roles.items():
             pool.admit(worker)
