@@ -3,7 +3,7 @@
 from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import groupby, repeat
+from itertools import compress, groupby, repeat
 from typing import NamedTuple
 
 from disagg_server.routing.holders import Holders
@@ -39,10 +39,10 @@ class RoutedBlocks:
         return len(self._stamps)
 
     def claim(self, keys: Sequence[int], matched: int, stamp: int) -> Claim:
-        """`stamp` is later than any before it."""
+        """`stamp` is above 0, and later than any before it."""
         stamps = self._stamps
         before = list(map(stamps.get, keys))
-        used = [*filter(stamps.__contains__, keys), *self._holders.add(keys[matched:], self._bit)]
+        used = [*compress(keys, before), *self._holders.add(keys[matched:], self._bit)]
         if used:
             stamps.update(dict.fromkeys(used, stamp))
             self._uses.append((stamp, array("q", used)))
