@@ -44,6 +44,12 @@ async def states(fleet, worker):
     return [(each["role"], each["state"]) for each in listed if each["url"] == worker.url]
 
 
+def listing(fleet, worker):
+    """Workers that register together are listed in the order of their urls."""
+    listings = fleet.proxy.server.cluster.fleet.listings
+    return next((each for each in listings if each.url == worker.url), None)
+
+
 def usable(fleet):
     cluster = fleet.proxy.server.cluster
     return {worker.address.url for worker in (*cluster.context.usable, *cluster.generation.usable)}
@@ -169,7 +175,8 @@ async def test_a_newcomer_is_probed_before_it_gets_traffic(discovering):
     for _ in range(3):
         (await fleet.post(PROMPT)).ok()
     assert late.calls == []
-    await until(lambda: fleet.proxy.server.cluster.fleet.listings[-1].problem != "no answer yet")
+    await until(lambda: listing(fleet, late))
+    await until(lambda: listing(fleet, late).problem != "no answer yet")
     assert (await fleet.proxy.info())["joining"] == {late.url: "/health answered 503"}
     late.pages["/health"] = (200, b"")
     await until(lambda: late.url in usable(fleet))
@@ -212,7 +219,7 @@ async def test_a_restart_clears_the_index_and_outlives_the_old_key(discovering):
     await register(fleet, fleet.p, "new")
     await until(lambda: len(index) == 0)
     await fleet.proxy.http.delete("/delete", params={"key": old})
-    await until(lambda: fleet.proxy.server.cluster.fleet.listings[0].ids == {"new"})
+    await until(lambda: listing(fleet, fleet.p).ids == {"new"})
     assert fleet.proxy.is_ready()
 
 
