@@ -1,6 +1,7 @@
 """Published rules to compare ours with. Each sees the workers' true caches."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +18,7 @@ class TraceQuery(Query):
     request: TraceRequest = field(kw_only=True)
 
 
-class Baseline:
+class Baseline(ABC):
     def __init__(self, workers: Mapping[Worker, SimWorker], args: Mapping[str, Any]) -> None:
         """`args` are the router's, with TensorRT-LLM's defaults for those left out."""
         self._workers = workers
@@ -36,8 +37,9 @@ class Baseline:
         ]
         return self._choose(candidates, costs)
 
+    @abstractmethod
     def _cost(self, worker: Worker, tokens: int, hit: int) -> float:
-        raise NotImplementedError
+        """The lowest wins."""
 
     def _choose(self, candidates: Sequence[Worker], costs: list[float]) -> Worker:
         return self._cheapest(candidates, costs)

@@ -10,7 +10,7 @@ from disagg_server.config.errors import ConfigError
 from disagg_server.config.models import Config, RouterType
 from disagg_server.core.address import Address
 from disagg_server.core.kv_events import KvEvent
-from disagg_server.planner.baselines import LeastTokenWork, TrtllmNew, TrtllmOld
+from disagg_server.planner.baselines import Baseline, LeastTokenWork, TrtllmNew, TrtllmOld
 from disagg_server.planner.cache import BlockCache
 from disagg_server.planner.clock import SimClock
 from disagg_server.planner.speeds import WorkerModel, worker_model
@@ -19,7 +19,7 @@ from disagg_server.routing.pool import Pool
 from disagg_server.routing.router import Router, make_pool
 from disagg_server.routing.worker import ROLES, Role, Worker
 
-BASELINES = MappingProxyType(
+BASELINES: MappingProxyType[str, type[Baseline]] = MappingProxyType(
     {"trtllm_old": TrtllmOld, "trtllm_new": TrtllmNew, "least_token_work": LeastTokenWork}
 )
 POLICIES: tuple[str, ...] = (*get_args(RouterType), *BASELINES)
