@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from time import monotonic
 from typing import cast
@@ -114,11 +114,11 @@ class ProxyServer(uvicorn.Server):
             sock.close()
         for connection in self._connections():
             connection.shutdown()
-        if not await self._all_done(self._settings.drain_timeout):
+        if not await self._all_done(self._settings.drain_timeout, unless=lambda: self.force_exit):
             if count := self.gate.admission.in_flight + self.gate.admission.queued:
                 log.warning("Requests that did not finish, and end with an error: %d", count)
             self.gate.end_requests()
-            await self._all_done(_LAST_EVENT_SECONDS)
+            await self._all_done(_LAST_EVENT_SECONDS)  # also when forced, or streams are cut
         for connection in self._connections():
             connection.transport.abort()
         if tasks := self.server_state.tasks:
@@ -140,10 +140,10 @@ class ProxyServer(uvicorn.Server):
         else:
             self.should_exit = True
 
-    async def _all_done(self, seconds: float) -> bool:
+    async def _all_done(self, seconds: float, unless: Callable[[], bool] = lambda: False) -> bool:
         due, state = monotonic() + seconds, self.server_state
         while state.connections or state.tasks:
-            if self.force_exit or monotonic() >= due:
+            if unless() or monotonic() >= due:
                 return False
             await asyncio.sleep(0.02)
         return True
