@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from disagg_server.cli.options import config_option
+from disagg_server.core.extras import install_line
 
 if TYPE_CHECKING:
     from disagg_server.planner.trace.model import Trace
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_INSTALL_PLOT = "pip install 'disagg-server[plot]'"
 
 
 class _Number(click.types.FloatParamType):
@@ -194,8 +194,8 @@ def _plot_path(given: Path | None) -> Path | None:
     """Where the plot goes, if there can be one. Checked now, and not after a minute's work."""
     if find_spec("matplotlib") is None:
         if given:
-            raise click.ClickException(f"--plot needs matplotlib: {_INSTALL_PLOT}")
-        click.echo(f"For a plot too: {_INSTALL_PLOT}", err=True)
+            raise click.ClickException(f"--plot needs matplotlib. Run {install_line('plot')}.")
+        click.echo(f"For a plot too, run {install_line('plot')}.", err=True)
         return None
     path = given or Path("simulate.png")
     if path.suffix.lower() not in _PLOT_SUFFIXES:

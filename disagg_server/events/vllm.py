@@ -9,6 +9,7 @@ from typing import Annotated
 import httpx
 import msgspec
 
+from disagg_server.core.extras import install_line
 from disagg_server.events.asking import MALFORMED, UNANSWERED, ask
 from disagg_server.events.endpoints import Unusable, locate
 from disagg_server.events.feed import Feed
@@ -62,7 +63,7 @@ class VllmReader:
         try:
             await asyncio.to_thread(import_module, "zmq.asyncio")  # too slow for the event loop
         except ImportError:
-            self._feed.stopped("reading them needs pyzmq: `pip install 'disagg-server[routing]'`")
+            self._feed.stopped(f"reading them needs pyzmq: run {install_line('routing')}")
             return pace.rare
         try:
             await self._subscribe(sources)

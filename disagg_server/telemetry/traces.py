@@ -3,6 +3,8 @@
 import logging
 from typing import TYPE_CHECKING
 
+from disagg_server.core.extras import install_line
+
 if TYPE_CHECKING:
     from disagg_server.telemetry.spans import Tracer
 
@@ -16,8 +18,8 @@ def make_tracer(endpoint: str) -> "Tracer | None":
         return Tracer(endpoint)
     except ImportError as error:
         log.warning(
-            "otlp_config: no traces are sent, for want of %s. Install the extra `otlp`, as with "
-            "pip install '.[otlp]' in a clone.",
+            "otlp_config: no traces are sent, for want of %s. Run %s.",
             error.name,
+            install_line("otlp"),
         )
         return None

@@ -1,10 +1,10 @@
 """A tokenizer by name, without its model. Importing this needs none of the extras."""
 
 import logging
-from importlib.util import find_spec
 from pathlib import Path
 
 from disagg_server.core.errors import StartupError
+from disagg_server.core.extras import require_extra
 from disagg_server.tokenizer.files import (
     TOKENIZER,
     TOKENIZER_FILES,
@@ -24,11 +24,7 @@ MODULES = ("huggingface_hub", "jinja2", "tokenizers")
 
 def load_tokenizer(name_or_folder: str) -> HubTokenizer:
     """Blocks. One that is cached needs no network."""
-    if missing := [module for module in MODULES if find_spec(module) is None]:
-        raise StartupError(
-            f"a tokenizer needs {', '.join(missing)}. "
-            "Install it with `pip install 'disagg-server[routing]'`."
-        )
+    require_extra("routing", MODULES, needed_by="a tokenizer")
     folder = local_folder(name_or_folder)
     if folder is None:
         with hub_errors(f"the tokenizer of {name_or_folder}", offline_advice="or give a folder"):

@@ -1,10 +1,10 @@
 """Getting the files of a model that the cpu engine can run."""
 
 import logging
-from importlib.util import find_spec
 from pathlib import Path
 
 from disagg_server.core.errors import StartupError
+from disagg_server.core.extras import require_extra
 from disagg_server.tokenizer.files import (
     TOKENIZER,
     TOKENIZER_FILES,
@@ -32,11 +32,7 @@ CPU_MODULES = (
 
 def fetch_model(name_or_folder: str) -> Path:
     """The folder of a model that the cpu engine can run. One that is cached needs no network."""
-    if missing := [module for module in CPU_MODULES if find_spec(module) is None]:
-        raise StartupError(
-            f"the cpu engine needs {', '.join(missing)}. Install it with "
-            "`pip install 'disagg-server[cpu]'`, or use `--engine sim`."
-        )
+    require_extra("cpu", CPU_MODULES, needed_by="the cpu engine", advice="use `--engine sim`")
     folder = local_folder(name_or_folder)
     if folder is None:
         advice = "give a folder, or use `--engine sim`"

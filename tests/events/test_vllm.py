@@ -342,4 +342,4 @@ async def test_pyzmq_is_missed_only_if_the_worker_publishes(worker, following, c
     worker.names(worker.publisher().source)
     await until(lambda: "pyzmq" in caplog.text)
     await asyncio.sleep(0.1)
-    assert caplog.text.count("pip install 'disagg-server[routing]'") == 1
+    assert caplog.text.count("pip install '.[routing]'") == 1

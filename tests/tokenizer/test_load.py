@@ -75,7 +75,7 @@ def test_each_failure_names_its_cause(hub):
 def test_without_the_extra_the_error_says_what_to_install():
     script = "import sys; sys.modules['tokenizers'] = None\n" + LOAD.replace("assert not", "#")
     output = subprocess.check_output([sys.executable, "-c", script, "."], text=True)
-    assert "needs tokenizers. Install it with `pip install 'disagg-server[routing]'`" in output
+    assert "needs tokenizers. Run `pip install '.[routing]'`" in output
 
 
 def test_tools_choose_their_own_template(tmp_path):

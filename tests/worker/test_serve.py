@@ -47,7 +47,7 @@ def test_sim_needs_no_extra(tmp_path, base_install):
 
 
 def test_cpu_names_the_extra_that_it_needs(base_install):
-    assert "pip install 'disagg-server[cpu]'" in failure(env=base_install)
+    assert "pip install '.[cpu]'" in failure(env=base_install)
 
 
 def test_a_port_in_use():
