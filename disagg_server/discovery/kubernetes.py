@@ -22,6 +22,7 @@ import msgspec
 from disagg_server.config.kubernetes import KubernetesSettings
 from disagg_server.config.urls import join_url, normalise_host
 from disagg_server.core.errors import StartupError
+from disagg_server.core.extras import install_line
 from disagg_server.discovery.members import Member, Report
 from disagg_server.routing.worker import ROLES
 
@@ -115,8 +116,7 @@ class KubernetesSource:
             import_module("kubernetes_asyncio")
         except ImportError as error:
             raise StartupError(
-                "proxy.kubernetes needs the package kubernetes-asyncio. Install it, or install "
-                "this project with its `kubernetes` extra."
+                f"proxy.kubernetes needs kubernetes-asyncio. Run {install_line('kubernetes')}."
             ) from error
         self._settings = settings
         self._namespace = ""

@@ -137,7 +137,7 @@ def test_without_matplotlib_only_a_plot_that_was_asked_for_is_an_error(monkeypat
     plain, asked = simulate(*ONE), simulate(*ONE, "--plot", "a.png")
     assert (plain.exit_code, asked.exit_code, asked.stdout) == (0, 1, "")
     assert "round_robin *" in plain.stdout
-    assert all("disagg-server[plot]" in result.stderr for result in (plain, asked))
+    assert all(".[plot]" in result.stderr for result in (plain, asked))
     assert sorted(os.listdir()) == ["config.yaml", "trace"]
 
 

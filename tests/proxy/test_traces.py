@@ -107,7 +107,7 @@ async def test_one_trace_with_a_span_for_each_attempt_and_leg(start, receiver, m
 async def test_without_the_extra_it_says_so_and_serves(start, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "disagg_server.telemetry.spans", None)
     await start(otlp_config={"otlp_traces_endpoint": "grpc://127.0.0.1:1"})
-    assert "Install the extra `otlp`" in caplog.text
+    assert "pip install '.[otlp]'" in caplog.text
 
 
 def test_when_off_nothing_of_it_is_imported():
