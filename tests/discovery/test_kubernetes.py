@@ -310,7 +310,7 @@ async def test_outside_a_pod_it_asks_for_a_kubeconfig():
 
 def test_without_the_library_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "kubernetes_asyncio", None)
-    with pytest.raises(StartupError, match="needs the package kubernetes-asyncio"):
+    with pytest.raises(StartupError, match="needs kubernetes-asyncio"):
         KubernetesSource(KubernetesSettings(**SERVICES))
 
 
