@@ -11,6 +11,7 @@ import yaml
 from msgspec import Meta, Struct
 
 from disagg_server.core.errors import StartupError
+from disagg_server.worker.sim_speeds import SimSpeeds
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +19,6 @@ AUTH_KEY_VARIABLE = "DISAGG_INTERNAL_REQUEST_AUTH_KEY"
 GEN_ONLY_VARIABLE = "TRTLLM_DISAGG_BENCHMARK_GEN_ONLY"
 
 Count = Annotated[int, Meta(gt=0)]
-Speed = Annotated[float, Meta(gt=0)]
 
 
 class KvCacheConfig(Struct, frozen=True):
@@ -35,11 +35,6 @@ class CacheTransceiverConfig(Struct, frozen=True):
 class KvTransfer(Struct, frozen=True):
     advertise_host: str | None = None
     port: Annotated[int, Meta(ge=0, le=65535)] = 0
-
-
-class SimSpeeds(Struct, frozen=True):
-    prefill_tokens_per_second: Speed = 20_000.0
-    decode_tokens_per_second: Speed = 100.0
 
 
 class Settings(Struct, frozen=True):

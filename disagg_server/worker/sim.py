@@ -14,7 +14,7 @@ from typing import Any
 
 from disagg_server.worker.engine import Logprobs, RequestError, Token
 from disagg_server.worker.model import Draw, ModelInfo, pack_tokens
-from disagg_server.worker.settings import SimSpeeds
+from disagg_server.worker.sim_speeds import SimSpeeds
 
 # Ids below 256 are bytes. Each word starts with its only space, so text that was generated
 # encodes to the very tokens that it came from, whatever stands before it.
