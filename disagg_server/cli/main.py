@@ -8,8 +8,19 @@ import click
 from disagg_server import __version__
 from disagg_server.core.errors import StartupError
 
-# Each is the click command of that name in the module of that name.
-COMMANDS = ("up", "disaggregated", "serve", "check", "simulate")
+# Each is the click command of that name in the module of that name, with `_` for `-`.
+COMMANDS = (
+    "up",
+    "disaggregated",
+    "serve",
+    "disaggregated_mpi_worker",
+    "dynamo-worker",
+    "check",
+    "manifest",
+    "simulate",
+    "profile",
+    "plan",
+)
 
 
 class _LazyGroup(click.Group):
@@ -19,8 +30,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = importlib.import_module(f"disagg_server.cli.{cmd_name}")
-        command: click.Command = getattr(module, cmd_name)
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(importlib.import_module(f"disagg_server.cli.{name}"), name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -43,6 +43,12 @@ from disagg_server.telemetry.logs import LEVELS, configure_logging
     metavar="FILE",
     help="YAML file of worker arguments, in TensorRT-LLM's spelling.",
 )
+@click.option("--grpc", is_flag=True, help="Serve trtllm.TrtllmService in place of HTTP.")
+@click.option(
+    "--remote-prefill-endpoint",
+    metavar="URL",
+    help="With --grpc: the context worker that does this one's prefill.",
+)
 @click.option(
     "--log_level",
     type=click.Choice(list(LEVELS), case_sensitive=False),
@@ -58,5 +64,7 @@ def serve(log_level: str, **options: Any) -> None:
     """
     from disagg_server.worker.run import Options, run_worker
 
+    if options["remote_prefill_endpoint"] is not None and not options["grpc"]:
+        raise click.UsageError("--remote-prefill-endpoint needs --grpc.")
     configure_logging(log_level)
-    run_worker(Options(**options))
+    run_worker(Options(log_level=log_level, **options))

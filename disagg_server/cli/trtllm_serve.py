@@ -8,7 +8,7 @@ from disagg_server.cli import main as ours
 
 _THEIR_CLI = "tensorrt_llm.commands.serve"
 # Without this list these would be taken for the names of models.
-_ONLY_THEIRS = ("disaggregated_mpi_worker", "mm_embedding_serve", "embeddings")
+_ONLY_THEIRS = ("mm_embedding_serve", "embeddings")
 
 
 def main() -> None:

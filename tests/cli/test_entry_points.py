@@ -72,6 +72,6 @@ def test_without_tensorrt_llm_an_unknown_word_is_a_model():
 
 
 def test_without_tensorrt_llm_its_own_commands_are_not_models():
-    result = run("trtllm-serve", "disaggregated_mpi_worker", "-c", "f")
+    result = run("trtllm-serve", "mm_embedding_serve", "m")
     assert result.returncode == 1
     assert "Install tensorrt_llm" in result.stderr
