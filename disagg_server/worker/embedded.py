@@ -2,25 +2,30 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import asdict, dataclass
 
+from disagg_server import __version__
 from disagg_server.worker.engine import (
     CacheEvent,
     Delta,
     EngineInfo,
-    FinishReason,
     Handoff,
+    Load,
+    PerfMetrics,
     Request,
     RequestError,
     Token,
 )
 from disagg_server.worker.event_buffer import EventBuffer
+from disagg_server.worker.handoff import ranked_logprobs
 from disagg_server.worker.leases import Leases, Prefilled
-from disagg_server.worker.model import Draw, Model
+from disagg_server.worker.model import Model
 from disagg_server.worker.prefix_cache import PrefixCache
 from disagg_server.worker.seal import Seal
+from disagg_server.worker.sequence import FEATURES, Run
 from disagg_server.worker.settings import Settings
 from disagg_server.worker.transfer import Ticket, Transceiver, prompt_digest
 
@@ -32,71 +37,6 @@ class _Counters:
     prompt_tokens_received: int = 0
     tokens_generated: int = 0
     requests_active: int = 0
-
-
-class _Run:
-    """One request's tokens and KV cache, and the rules for ending it."""
-
-    def __init__(
-        self, request: Request, model: Model, info: EngineInfo, kv: Sequence[bytes]
-    ) -> None:
-        self.request = request
-        self.tokens = list(request.prompt)
-        self._sequence = model.open(kv)
-        self.num_computed = sum(map(len, kv)) // model.info.kv_bytes_per_token
-        self.blocks = list(kv[: self.num_computed // info.tokens_per_block])  # whole ones only
-        self.cached_tokens = 0
-        self._tokens_per_block = info.tokens_per_block
-        sampling = request.sampling
-        room = info.max_seq_len - len(request.prompt)
-        self._max_tokens = min(room, sampling.max_tokens or room)
-        eos = frozenset[int]() if sampling.ignore_eos else model.info.eos_token_ids
-        self._stop_token_ids = sampling.stop_token_ids | eos
-
-    @property
-    def num_generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
-
-    @property
-    def prompt_tokens_left(self) -> int:
-        return max(0, len(self.request.prompt) - self.num_computed)
-
-    def kv(self) -> list[bytes]:
-        start = len(self.blocks) * self._tokens_per_block
-        if start == self.num_computed:
-            return self.blocks
-        return [*self.blocks, self._sequence.export(start, self.num_computed)]
-
-    async def prefill(self, num_tokens: int) -> None:
-        await self._sequence.prefill(
-            self.tokens[self.num_computed : self.num_computed + num_tokens]
-        )
-        self._advance(self.num_computed + num_tokens)
-
-    async def sample(self) -> Token:
-        """Compute every token that is left, and choose the next."""
-        sampling = self.request.sampling
-        too_early = self.num_generated < sampling.min_tokens
-        banned = self._stop_token_ids if too_early else frozenset()
-        draw = Draw(sampling, self.tokens, len(self.request.prompt), banned)
-        token = await self._sequence.sample(self.tokens[self.num_computed :], draw)
-        self._advance(len(self.tokens))
-        return token
-
-    def append(self, token: Token) -> Delta:
-        self.tokens.append(token.id)
-        finish_reason: FinishReason | None = None
-        if token.id in self._stop_token_ids:
-            finish_reason = "stop"
-        elif self.num_generated >= self._max_tokens:
-            finish_reason = "length"
-        return Delta(token, finish_reason, self.cached_tokens)
-
-    def _advance(self, num_computed: int) -> None:
-        self.num_computed = num_computed
-        size = self._tokens_per_block
-        for index in range(len(self.blocks), num_computed // size):
-            self.blocks.append(self._sequence.export(index * size, (index + 1) * size))
 
 
 class EmbeddedEngine:
@@ -113,6 +53,12 @@ class EmbeddedEngine:
             max_batch_size=settings.max_batch_size or model.info.default_batch_size,
             tokens_per_block=cache.tokens_per_block,
             context_endpoint=endpoint if seal is None else seal.put_on(endpoint),
+            features=FEATURES | model.info.features,
+            hidden_size=model.info.hidden_size,
+            num_layers=model.info.num_layers,
+            num_heads=model.info.num_heads,
+            version=__version__,
+            backend=model.info.engine,
         )
         cache_tokens = cache.max_tokens or model.info.default_cache_tokens
         timeout = settings.cache_transceiver_config.kv_transfer_timeout_ms / 1000
@@ -126,6 +72,8 @@ class EmbeddedEngine:
         self._batch = asyncio.Semaphore(self.info.max_batch_size)
         self._prefill_turn = asyncio.Lock()
         self._counters = _Counters()
+        self._running: set[Run] = set()
+        self._num_blocks = max(cache_tokens, self.info.max_seq_len) // cache.tokens_per_block
 
     @asynccontextmanager
     async def transferring(self, sockets: Sequence[socket.socket]) -> AsyncIterator[None]:
@@ -163,23 +111,32 @@ class EmbeddedEngine:
             "prefix_cache_tokens": self._cache.num_tokens,
         }
 
+    def load(self) -> Load:
+        size = self.info.tokens_per_block
+        lengths = [self._leases.num_tokens, *(len(run.tokens) for run in self._running)]
+        used = min(sum(-(-length // size) for length in lengths), self._num_blocks)
+        running = len(self._running)
+        return Load(used, self._num_blocks, running, self._counters.requests_active - running)
+
+    def fault(self) -> str | None:
+        return None  # it lives and dies with the front's own process
+
     async def _whole(self, request: Request) -> AsyncGenerator[Delta, None]:
+        arrival = time.time()
         async with self._batch:
-            run, delta = await self._prefill(request)
-            try:
+            run, delta = await self._prefill(request, arrival)
+            with self._active(run):
                 yield delta
                 while not delta.finish_reason:
                     yield (delta := await self._step(run))
-            finally:
-                self._remember(run)
 
     async def _context(self, request: Request) -> Delta:
-        asked = request.handoff
+        asked, arrival = request.handoff, time.time()
         ticket = Ticket.issue(self.info.context_endpoint, asked)
         await self._leases.reserve(ticket.lease, len(request.prompt))
         try:
             async with self._batch:
-                run, delta = await self._prefill(request)
+                run, delta = await self._prefill(request, arrival)
         except BaseException:
             self._leases.release(ticket.lease)
             raise
@@ -187,28 +144,39 @@ class EmbeddedEngine:
         if delta.finish_reason == "stop" and not asked.generation_first:
             self._leases.release(ticket.lease)
             return delta
+        assert delta.token
         prefilled = Prefilled(prompt_digest(request.prompt), delta.token, run.kv())
         self._leases.fill(ticket.lease, prefilled)
         delta.finish_reason = delta.finish_reason or "length"
-        delta.handoff = Handoff(asked.request_id, delta.token.id, ticket.encode())
+        delta.handoff = Handoff(
+            asked.shared_id,
+            (delta.token.id,),
+            ticket.encode(),
+            disagg_request_id=asked.disagg_request_id,
+            first_logprobs=ranked_logprobs(delta.token),
+        )
         return delta
 
     async def _generation(self, request: Request) -> AsyncGenerator[Delta, None]:
+        arrival = time.time()
         # Pulled before any wait for a place in the batch, during which the lease could expire.
         first_token, kv = self._pretend(request) if self._gen_only else await self._pull(request)
         if request.sampling.logprobs is not None and first_token.logprobs is None:
             raise RequestError("logprobs must be asked of the context worker too", param="logprobs")
-        run = _Run(request, self._model, self.info, kv)
-        try:
+        perf = PerfMetrics(
+            arrival_time=arrival,
+            kv_cache_transfer_start=arrival,
+            kv_cache_transfer_end=time.time(),
+            kv_cache_size=sum(map(len, kv)),
+        )
+        run = Run(request, self._model, self.info, kv, perf)
+        with self._active(run, remember=not self._gen_only):
             yield (delta := run.append(first_token))
             if delta.finish_reason:
                 return
             async with self._batch:
                 while not delta.finish_reason:
                     yield (delta := await self._step(run))
-        finally:
-            if not self._gen_only:
-                self._remember(run)
 
     async def _pull(self, request: Request) -> tuple[Token, list[bytes]]:
         size = self.info.tokens_per_block
@@ -221,32 +189,38 @@ class EmbeddedEngine:
         size, per_token = self.info.tokens_per_block, self._model.info.kv_bytes_per_token
         whole, rest = divmod(len(request.prompt), size)
         kv = [bytes(size * per_token)] * whole + [bytes(rest * per_token)]
-        return Token(request.handoff.first_token or 0), kv
+        return Token(next(iter(request.handoff.first_tokens), 0)), kv
 
-    async def _prefill(self, request: Request) -> tuple[_Run, Delta]:
+    async def _prefill(self, request: Request, arrival: float) -> tuple[Run, Delta]:
         # One prompt at a time, and the cache is read only when its turn has come: so it finds
         # what the prompts ahead of it have just computed.
         async with self._prefill_turn:
             # The last token is always computed, because its scores give the first new one.
             cached = self._cache.match(request.prompt[:-1], request.cache_salt)
-            run = _Run(request, self._model, self.info, cached)
+            run = Run(request, self._model, self.info, cached, PerfMetrics(arrival))
             run.cached_tokens = run.num_computed
             self._counters.prompt_tokens_cached += run.cached_tokens
             chunk = self._model.info.prefill_chunk
-            try:
+            with self._active(run):
                 while run.prompt_tokens_left > chunk:
                     await run.prefill(chunk)
                     self._counters.prompt_tokens_computed += chunk
                 return run, await self._step(run)
-            finally:
-                self._remember(run)
 
-    async def _step(self, run: _Run) -> Delta:
+    async def _step(self, run: Run) -> Delta:
         prompt_tokens = run.prompt_tokens_left
         token = await run.sample()
         self._counters.prompt_tokens_computed += prompt_tokens
         self._counters.tokens_generated += 1
         return run.append(token)
 
-    def _remember(self, run: _Run) -> None:
-        self._cache.store(run.tokens, run.request.cache_salt, run.blocks)
+    @contextmanager
+    def _active(self, run: Run, *, remember: bool = True) -> Iterator[None]:
+        """Count it as running. However it ends, what it has computed is kept for reuse."""
+        self._running.add(run)
+        try:
+            yield
+        finally:
+            self._running.discard(run)
+            if remember:
+                self._cache.store(run.tokens, run.request.cache_salt, run.blocks)

@@ -1,11 +1,26 @@
 """The seam between a front and an engine: token ids in, deltas out."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+import sys
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Protocol
+
+from msgspec import Meta
 
 FinishReason = Literal["stop", "length"]
 RequestType = Literal["context_and_generation", "context_only", "generation_only"]
+GuideKind = Literal["json_object", "json_schema", "regex", "grammar", "structural_tag"]
+
+# `checks.check_request` holds a request to these ranges.
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+NotNegative = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Factor = Annotated[float, Meta(ge=0.01, le=100)]
+NumLogprobs = Annotated[int, Meta(ge=0, le=20)]
+
+KV_TRANSFER_FAILED = "kv_transfer_failed"  # a RequestError's code: a new prefill may succeed
 
 
 class RequestError(Exception):
@@ -17,32 +32,102 @@ class RequestError(Exception):
         self.code = code
 
 
+class Unavailable(Exception):
+    """No fault of the request, which may succeed later or elsewhere. Its client reads this too."""
+
+
+@dataclass(frozen=True, slots=True)
+class BadWord:
+    text: str
+    ids: tuple[int, ...]  # its last token is never drawn right after the others
+
+
+@dataclass(frozen=True, slots=True)
+class Guide:
+    kind: GuideKind
+    text: str = ""  # empty only for `json_object`
+
+
+@dataclass(frozen=True, slots=True)
+class Lookahead:
+    max_window_size: Positive
+    max_ngram_size: Positive
+    max_verification_set_size: Count
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    max_tokens: int | None = None  # None: until the sequence is as long as the model allows
-    min_tokens: int = 0
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0  # 0: every token
-    min_p: float = 0.0
+    max_tokens: Positive | None = None  # None: until the sequence is as long as the model allows
+    min_tokens: Count = 0
+    temperature: NotNegative = 1.0
+    top_p: Fraction = 1.0
+    top_k: Count = 0  # 0: every token
+    min_p: Fraction = 0.0
     seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: Factor = 1.0
     ignore_eos: bool = False
     stop_token_ids: frozenset[int] = frozenset()
-    logprobs: int | None = None  # how many alternatives to report; None: no logprobs at all
+    logprobs: NumLogprobs | None = None  # how many alternatives to report; None: no logprobs at all
+
+    # An engine honours one of the rest only if `EngineInfo.features` names it. None is unset.
+    beam_width: Positive = 1
+    num_beams_returned: Positive = 1  # the best of `beam_width`; not a feature of its own
+    beam_width_array: tuple[Positive, ...] = ()
+    beam_search_diversity_rate: NotNegative | None = None
+    length_penalty: float | None = None
+    early_stopping: Count | None = None
+    top_p_min: Fraction | None = None
+    top_p_reset_ids: Count | None = None
+    top_p_decay: Fraction | None = None
+    prompt_ignore_length: Count | None = None  # leading tokens that the penalties do not see
+    no_repeat_ngram_size: Count | None = None
+    bad_token_ids: frozenset[int] = frozenset()
+    bad_words: tuple[BadWord, ...] = ()
+    embedding_bias: tuple[float, ...] = ()  # added to the logits: one for each token id
+    guided_decoding: Guide | None = None
+    lookahead: Lookahead | None = None
+    prompt_logprobs: NumLogprobs | None = None
+    return_context_logits: bool = False
+    return_generation_logits: bool = False
+    return_encoder_output: bool = False
+    return_perf_metrics: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RankedLogprob:
+    token_id: int
+    logprob: float
+    rank: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    data: bytes
+    shape: tuple[int, ...]
+    dtype: str
 
 
 @dataclass(frozen=True, slots=True)
 class Handoff:
-    """What ties a generation request to its context request."""
+    """What ties a generation request to its context request. `handoff.py` has its wire form."""
 
-    request_id: int | None = None
-    first_token: int | None = None
+    request_id: int | None = None  # TensorRT-LLM's `ctx_request_id`
+    first_tokens: tuple[int, ...] = ()  # one for each beam
     opaque_state: bytes | None = None  # how to reach the KV cache; only engines read it
-    generation_first: bool = False  # both legs start at once, and meet under `request_id`
+    generation_first: bool = False  # both legs start at once, and meet under `shared_id`
     context_endpoint: str | None = None  # where they meet
+    disagg_request_id: int | None = None  # chosen by whoever sends both legs
+    context_dp_rank: int | None = None
+    draft_tokens: tuple[int, ...] | None = None
+    first_logprobs: tuple[float | tuple[RankedLogprob, ...], ...] | None = None
+    first_logits: tuple[Tensor, ...] | None = None
+    other: Mapping[str, Any] = field(default_factory=dict)  # newer fields, by their wire names
+
+    @property
+    def shared_id(self) -> int | None:
+        return self.request_id if self.disagg_request_id is None else self.disagg_request_id
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,8 +135,10 @@ class Request:
     prompt: Sequence[int]
     sampling: Sampling
     type: RequestType = "context_and_generation"
-    handoff: Handoff = Handoff()
+    handoff: Handoff = field(default_factory=Handoff)
     cache_salt: str | None = None
+    lora_id: int | None = None  # the feature `lora`: an adapter that the engine already holds
+    images: tuple[bytes, ...] = ()  # the feature `images`: the bytes of image files
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +154,41 @@ class Token:
     logprobs: Logprobs | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class PerfMetrics:
+    """Times are seconds on one clock of the engine's choice; 0 is unknown."""
+
+    arrival_time: float = 0.0
+    first_scheduled_time: float = 0.0
+    first_token_time: float = 0.0
+    last_token_time: float = 0.0
+    kv_cache_transfer_start: float = 0.0
+    kv_cache_transfer_end: float = 0.0
+    kv_cache_size: int = 0  # bytes that were transferred
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """What a request asked to be told about a sequence, beside its tokens."""
+
+    prompt_logprobs: Sequence[Token] = ()
+    context_logits: bytes | None = None  # little-endian float32, a row for each token
+    generation_logits: bytes | None = None
+    perf_metrics: PerfMetrics | None = None
+    spec_accepted_tokens: int = 0
+    spec_draft_tokens: int = 0
+
+
 @dataclass(slots=True)
 class Delta:
-    token: Token
-    finish_reason: FinishReason | None  # `stop`: this token is an EOS or a stop token
+    token: Token | None  # None only with a `finish_reason`, from an engine that ends apart from it
+    finish_reason: FinishReason | None  # `stop`: the token, if any, is an EOS or a stop token
     cached_tokens: int
     handoff: Handoff | None = None  # the KV cache that a context request left waiting
+    index: int = 0  # of the beam
+    stop_token_id: int | None = None  # the stop token that the engine kept back, if `token` is None
+    # The report so far. It belongs on every delta, since a stop string can make any the last.
+    report: Callable[[], Report] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +200,25 @@ class EngineInfo:
     max_batch_size: int
     tokens_per_block: int
     context_endpoint: str
+    features: frozenset[str] = frozenset()  # of `checks.FEATURES`
+    max_input_len: int | None = None  # None: whatever leaves room for one token
+    max_beam_width: int = 1
+    hidden_size: int = 0  # these three are 0 where unknown
+    num_layers: int = 0
+    num_heads: int = 0
+    version: str = ""
+    backend: str = ""
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    context_parallel_size: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    kv_blocks_used: int  # by requests and hand-offs; not those that are only kept for reuse
+    kv_blocks_total: int
+    requests_running: int
+    requests_waiting: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +253,11 @@ class Engine(Protocol):
     def info(self) -> EngineInfo: ...
 
     def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        """One delta for each token, or RequestError. Closing or cancelling it is the abort."""
+        """One delta for each token of a request that has passed `checks.check_request`.
+
+        Each beam that is returned ends with a `finish_reason`. A generation request starts with
+        the first token again. Raises RequestError or Unavailable. Closing or cancelling aborts.
+        """
 
     def release(self, handoff: Handoff) -> None:
         """Free the KV cache of a hand-off that this engine made and nobody will claim."""
@@ -127,6 +266,11 @@ class Engine(Protocol):
         """The changes to the prefix cache since the last call, oldest first."""
 
     def stats(self) -> Mapping[str, int | str]: ...
+
+    def load(self) -> Load: ...
+
+    def fault(self) -> str | None:
+        """Why the engine cannot serve, or None while it is healthy."""
 
 
 class Tokenizer(Protocol):

@@ -38,6 +38,11 @@ class Leases:
         self._early_claims: dict[str, asyncio.Future[Prefilled | None]] = {}
         self.held = self.claimed = self.expired = 0
 
+    @property
+    def num_tokens(self) -> int:
+        """Of KV cache that waits to be claimed."""
+        return sum(lease.num_tokens for lease in self._leases.values() if lease.filled)
+
     async def reserve(self, key: str, num_tokens: int) -> None:
         """Wait for room. Once this returns, the caller must `fill` or `release` the lease."""
         if key in self._leases:

@@ -25,6 +25,10 @@ class ModelInfo:
     max_seq_len: int
     default_batch_size: int
     default_cache_tokens: int
+    features: frozenset[str] = frozenset()  # what its sampling honours beyond `Draw.banned`
+    hidden_size: int = 0
+    num_layers: int = 0
+    num_heads: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,19 @@
 """From an engine's tokens to text: whole characters, cut at stop strings. For every front."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from disagg_server.worker.engine import Engine, FinishReason, Handoff, Request, Token, Tokenizer
+from disagg_server.worker.engine import (
+    Delta,
+    Engine,
+    FinishReason,
+    Handoff,
+    Report,
+    Request,
+    Token,
+    Tokenizer,
+)
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 MAX_CONTEXT_TOKENS = 8
@@ -15,16 +24,20 @@ class TextOptions:
     stop: tuple[str, ...] = ()
     include_stop: bool = False
     skip_special_tokens: bool = True
+    tokens_only: bool = False  # nobody reads the text, so it is decoded only to find stop strings
 
 
 @dataclass(slots=True)
 class TextDelta:
     text: str  # may be empty, or belong to earlier tokens that had to be held back
-    token: Token
+    token: Token | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None
     cached_tokens: int
     handoff: Handoff | None
+    index: int  # of the beam
+    is_stop_token: bool  # `token` is an EOS or a stop token
+    report: Callable[[], Report] | None
 
 
 class Detokenizer:
@@ -108,35 +121,70 @@ def _possible_start(text: str, stop: str) -> int:
     return next((start for start in starts if stop.startswith(text[start:])), len(text))
 
 
+class _Sequence:
+    """The text of one sequence, and where it stops."""
+
+    def __init__(self, tokenizer: Tokenizer, request: Request, options: TextOptions) -> None:
+        self._sampling = request.sampling
+        self._include_stop = options.include_stop
+        self._stops = StopStrings(options.stop, include_stop=options.include_stop)
+        self._detokenizer: Detokenizer | None = None
+        if options.stop or not options.tokens_only:
+            skip = options.skip_special_tokens
+            self._detokenizer = Detokenizer(tokenizer, request.prompt, skip_special_tokens=skip)
+        self._num_generated = 0
+
+    def add(self, delta: Delta) -> TextDelta:
+        token, finish_reason = delta.token, delta.finish_reason
+        self._num_generated += token is not None
+        is_stop_token = token is not None and finish_reason == "stop"
+        text = ""
+        if self._detokenizer:
+            if token and (self._include_stop or not is_stop_token):
+                text = self._detokenizer.add(token.id)
+            # Half a character is only final if no generation leg is going to complete it.
+            if finish_reason and not delta.handoff:
+                text += self._detokenizer.flush()
+        armed = self._num_generated >= self._sampling.min_tokens
+        stop_reason: str | int | None
+        text, stop_reason = self._stops.add(text, armed=armed)
+        if stop_reason is not None:
+            finish_reason = "stop"
+        elif finish_reason:
+            text += self._stops.flush()
+            last = token.id if token else delta.stop_token_id
+            stop_reason = last if last in self._sampling.stop_token_ids else None
+        return TextDelta(
+            text,
+            token,
+            finish_reason,
+            stop_reason,
+            delta.cached_tokens,
+            delta.handoff,
+            delta.index,
+            is_stop_token,
+            delta.report,
+        )
+
+
 async def generate_text(
     engine: Engine, tokenizer: Tokenizer, request: Request, options: TextOptions
 ) -> AsyncGenerator[TextDelta, None]:
-    """One delta for each token. A stop string, or closing this, aborts the engine's request."""
-    sampling = request.sampling
-    detokenizer = Detokenizer(
-        tokenizer, request.prompt, skip_special_tokens=options.skip_special_tokens
-    )
-    stops = StopStrings(options.stop, include_stop=options.include_stop)
-    num_generated = 0
+    """The engine's deltas with their text. A stop string, or closing this, aborts its request."""
+    beams = range(request.sampling.num_beams_returned)
+    unfinished = {index: _Sequence(tokenizer, request, options) for index in beams}
     async with aclosing(engine.generate(request)) as deltas:
-        async for delta in deltas:
-            num_generated += 1
-            token, finish_reason, handoff = delta.token, delta.finish_reason, delta.handoff
-            silent = finish_reason == "stop" and not options.include_stop
-            text = "" if silent else detokenizer.add(token.id)
-            # Half a character is only final if no generation leg is going to complete it.
-            if finish_reason and not handoff:
-                text += detokenizer.flush()
-            stop_reason: str | int | None
-            text, stop_reason = stops.add(text, armed=num_generated >= sampling.min_tokens)
-            if stop_reason is not None:
-                finish_reason = "stop"
-                if handoff and not request.handoff.generation_first:
-                    engine.release(handoff)
-                    handoff = None
-            elif finish_reason:
-                text += stops.flush()
-                stop_reason = token.id if token.id in sampling.stop_token_ids else None
-            yield TextDelta(text, token, finish_reason, stop_reason, delta.cached_tokens, handoff)
-            if finish_reason:
-                return
+        async for raw in deltas:
+            if raw.index not in unfinished:
+                continue
+            delta = unfinished[raw.index].add(raw)
+            cut = isinstance(delta.stop_reason, str)
+            if cut and delta.handoff and not request.handoff.generation_first:
+                engine.release(delta.handoff)
+                delta.handoff = None
+            yield delta
+            if delta.finish_reason:
+                del unfinished[delta.index]
+                if not unfinished:
+                    return
+    raise RuntimeError("the engine ended a sequence without a finish reason")

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from disagg_server.worker.engine import Handoff, RequestError, Token
+from disagg_server.worker.engine import KV_TRANSFER_FAILED, Handoff, RequestError, Token
 from disagg_server.worker.leases import Leases, Prefilled
 from disagg_server.worker.model import ModelInfo, pack_tokens
 from disagg_server.worker.seal import Seal
@@ -44,7 +44,7 @@ class Ticket(msgspec.Struct, frozen=True):
     def issue(cls, endpoint: str, handoff: Handoff) -> "Ticket":
         # Legs that start at once have nothing in common but the request's id.
         shared = handoff.generation_first
-        return cls(endpoint, f"request-{handoff.request_id}" if shared else secrets.token_hex(16))
+        return cls(endpoint, f"request-{handoff.shared_id}" if shared else secrets.token_hex(16))
 
     @classmethod
     def of(cls, handoff: Handoff) -> "Ticket":
@@ -121,7 +121,7 @@ class Transceiver:
         task = self._keep(asyncio.create_task(claim))
         await asyncio.wait([task])
         first_token, blocks = task.result()
-        if handoff.first_token not in (None, first_token.id):
+        if handoff.first_tokens not in ((), (first_token.id,)):
             raise _failed("first_gen_tokens is not what the context worker produced")
         return first_token, blocks
 
@@ -189,7 +189,7 @@ class Transceiver:
 
 
 def _failed(cause: str) -> RequestError:
-    return RequestError(f"KV cache transfer failed: {cause}", code="kv_transfer_failed")
+    return RequestError(f"KV cache transfer failed: {cause}", code=KV_TRANSFER_FAILED)
 
 
 def _address(endpoint: str) -> tuple[str, int]:

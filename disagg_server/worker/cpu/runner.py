@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from disagg_server.worker.cpu.config import eos_token_ids, read_config
 from disagg_server.worker.cpu.llama import KvCache, Llama
-from disagg_server.worker.cpu.sampling import sample
+from disagg_server.worker.cpu.sampling import FEATURES, sample
 from disagg_server.worker.cpu.weights import Floats, load_weights
 from disagg_server.worker.engine import Token
 from disagg_server.worker.model import Draw, ModelInfo
@@ -45,6 +45,10 @@ class CpuModel:
             max_seq_len=config.max_position_embeddings,
             default_batch_size=16,
             default_cache_tokens=PREFIX_CACHE_BYTES // kv_bytes,
+            features=FEATURES,
+            hidden_size=config.hidden_size,
+            num_layers=config.num_hidden_layers,
+            num_heads=config.num_attention_heads,
         )
         self._thread = ThreadPoolExecutor(1, "model", initializer=_limit_blas_threads)
         self._waiting: list[_Step] = []

@@ -9,12 +9,15 @@ from disagg_server.worker.model import Draw
 
 Scores = NDArray[np.float64]
 
+FEATURES = frozenset(["embedding_bias", "prompt_ignore_length"])
 GREEDY_BELOW = 1e-5  # a temperature that dividing by could overflow
 
 
 def sample(logits: Floats, draw: Draw) -> Token:
     sampling = draw.sampling
     scores = logits.astype(np.float64)
+    if sampling.embedding_bias:
+        scores += sampling.embedding_bias
     _penalize(scores, draw)
     scores[list(draw.banned)] = -np.inf
     if sampling.temperature >= GREEDY_BELOW:
@@ -33,7 +36,8 @@ def sample(logits: Floats, draw: Draw) -> Token:
 def _penalize(scores: Scores, draw: Draw) -> None:
     sampling = draw.sampling
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = np.unique(draw.tokens)
+        ignored = min(sampling.prompt_ignore_length or 0, draw.prompt_length)
+        seen = np.unique(np.array(draw.tokens[ignored:], np.int64))
         scores[seen] *= np.where(scores[seen] > 0, 1 / penalty, penalty)
     if sampling.presence_penalty or sampling.frequency_penalty:
         output = np.array(draw.tokens[draw.prompt_length :], np.int64)

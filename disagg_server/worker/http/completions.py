@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 import msgspec
@@ -12,16 +11,15 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from disagg_server.core.signing import SIGNATURE_HEADER
+from disagg_server.worker.choices import Deltas, generate_choices
 from disagg_server.worker.engine import Engine, RequestError, Tokenizer
 from disagg_server.worker.http.jobs import Job, Translator
 from disagg_server.worker.http.replies import DONE, ChatReply, CompletionReply, Reply, event
 from disagg_server.worker.http.schema import ChatBody, CompletionBody
 from disagg_server.worker.settings import Settings
-from disagg_server.worker.text import TextDelta, generate_text
+from disagg_server.worker.text import TextDelta
 
 logger = logging.getLogger(__name__)
-
-Deltas = AsyncGenerator[tuple[int, TextDelta], None]  # each with the index of its choice
 
 INLINE_BODY_BYTES = 8192  # a larger one is tokenized in a thread
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -78,8 +76,8 @@ class Completions:
 
     async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._reply(job, self._model, self._tokenizer)
-        choices = [self._choice(job, index) for index in range(len(job.requests))]
-        async with aclosing(choices[0] if len(choices) == 1 else _merge(choices)) as deltas:
+        deltas = generate_choices(self._engine, self._tokenizer, job.requests, job.text)
+        async with aclosing(deltas):
             try:
                 # No 200 before the first token, so that a failed KV transfer gets a status.
                 first = await anext(deltas)
@@ -96,12 +94,6 @@ class Completions:
             except Exception as error:
                 response = _failure(error)
         await response(scope, receive, send)
-
-    async def _choice(self, job: Job, index: int) -> Deltas:
-        deltas = generate_text(self._engine, self._tokenizer, job.requests[index], job.text)
-        async with aclosing(deltas):
-            async for delta in deltas:
-                yield index, delta
 
 
 async def _read_body(request: HttpRequest, limit: int) -> bytes | None:
@@ -142,33 +134,6 @@ async def _stream(reply: Reply, first: tuple[int, TextDelta], rest: Deltas, send
         failure = {"message": _message(error), "type": "server_error", "code": None, "param": None}
         ending = event({"error": failure}) + DONE
     await send({"type": "http.response.body", "body": ending})
-
-
-async def _merge(choices: Sequence[Deltas]) -> Deltas:
-    """The deltas of all choices as they come. One failure, or closing this, aborts them all."""
-    queue: asyncio.Queue[tuple[int, TextDelta] | Exception | None] = asyncio.Queue(len(choices))
-
-    async def pump(deltas: Deltas) -> None:
-        try:
-            async with aclosing(deltas):
-                async for delta in deltas:
-                    await queue.put(delta)
-        except Exception as error:
-            await queue.put(error)
-        else:
-            await queue.put(None)
-
-    pumps = [asyncio.create_task(pump(choice)) for choice in choices]
-    try:
-        for _ in pumps:
-            while (item := await queue.get()) is not None:
-                if isinstance(item, Exception):
-                    raise item
-                yield item
-    finally:
-        for task in pumps:
-            task.cancel()
-        await asyncio.wait(pumps)
 
 
 def _message(error: Exception) -> str:

@@ -1,16 +1,17 @@
 """From a request's body to the engine requests that answer it, or to a refusal."""
 
-import base64
 import hmac
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 import msgspec
 
 from disagg_server.core.signing import SIGNATURE_HEADER, sign_handoff
 from disagg_server.tokenizer.hub_tokenizer import TemplateFailed
+from disagg_server.worker.checks import check_ids, check_request
+from disagg_server.worker.choices import MAX_CHOICES, requests_for
 from disagg_server.worker.engine import (
     EngineInfo,
     Handoff,
@@ -19,18 +20,17 @@ from disagg_server.worker.engine import (
     Sampling,
     Tokenizer,
 )
+from disagg_server.worker.handoff import DisaggregatedParams, from_params
 from disagg_server.worker.http.schema import (
     UNSUPPORTED,
     ChatBody,
     CompletionBody,
-    DisaggregatedParams,
     Message,
 )
 from disagg_server.worker.model import unpack_tokens
 from disagg_server.worker.settings import Settings
 from disagg_server.worker.text import TextOptions
 
-MAX_CHOICES = 1024
 DEFAULT_COMPLETION_TOKENS = 16
 WORKER_ID_BITS = 40  # TensorRT-LLM leaves request ids of this size to the workers
 
@@ -51,16 +51,16 @@ class Translator:
         self._settings = settings
 
     def job(self, body: CompletionBody | ChatBody, signature: str | None) -> Job:
-        # Nothing here may depend on the type of request: a context worker must refuse whatever
-        # the generation worker would, or its KV cache would wait in vain.
         _refuse_unsupported(body)
         given = [self._chat_prompt(body)] if isinstance(body, ChatBody) else _prompts(body)
         samples = body.n or 1
         if len(given) * samples > MAX_CHOICES:
             raise RequestError(f"n times the prompts must be at most {MAX_CHOICES}", param="n")
         prompts = [self._tokens(prompt, body) for prompt in given]
-        self._check_ids(body.stop_token_ids or (), "stop_token_ids")
         sampling = _sampling(body)
+        name = "messages" if isinstance(body, ChatBody) else "prompt"
+        for prompt in prompts:
+            check_request(Request(prompt, sampling), self._info, prompt_name=name)
 
         params = body.disaggregated_params
         type = params.request_type if params else "context_and_generation"
@@ -72,12 +72,15 @@ class Translator:
             if type == "context_only" and body.stream:
                 raise RequestError("a context_only request cannot stream", param="stream")
             self._check_signature(params, signature)
-            handoff = self._handoff(params)
+            handoff = _handoff(params)
+            check_ids(handoff.first_tokens, self._info, "first_gen_tokens")
 
         requests = [
-            Request(prompt, _for_sample(sampling, index), type, handoff, body.cache_salt)
+            request
             for prompt in prompts
-            for index in range(samples)
+            for request in requests_for(
+                Request(prompt, sampling, type, handoff, body.cache_salt), samples
+            )
         ]
         stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
         text = TextOptions(
@@ -116,26 +119,10 @@ class Translator:
         return self._tokenizer.encode(text, add_special_tokens=bool(body.add_special_tokens))
 
     def _tokens(self, prompt: str | list[int], body: CompletionBody | ChatBody) -> list[int]:
-        param = "messages" if isinstance(body, ChatBody) else "prompt"
-        if isinstance(prompt, str):
-            special = body.add_special_tokens is not False
-            prompt = self._tokenizer.encode(prompt, add_special_tokens=special)
-        if not prompt:
-            raise RequestError("the prompt is empty", param=param)
-        if len(prompt) >= self._info.max_seq_len:
-            raise RequestError(
-                f"the prompt has {len(prompt)} tokens, which leaves no room for an answer "
-                f"within max_seq_len ({self._info.max_seq_len})",
-                param=param,
-                code="context_length_exceeded",
-            )
-        self._check_ids(prompt, param)
-        return prompt
-
-    def _check_ids(self, ids: Sequence[int], param: str) -> None:
-        if ids and (min(ids) < 0 or max(ids) >= self._info.vocab_size):
-            limit = self._info.vocab_size - 1
-            raise RequestError(f"{param} has a token id outside 0 to {limit}", param=param)
+        if not isinstance(prompt, str):
+            return prompt
+        special = body.add_special_tokens is not False
+        return self._tokenizer.encode(prompt, add_special_tokens=special)
 
     def _echo(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):
@@ -154,29 +141,20 @@ class Translator:
                 "give the proxy and the workers the same internal_request_auth_key"
             )
 
-    def _handoff(self, params: DisaggregatedParams) -> Handoff:
-        generation_first = params.schedule_style == 1
-        request_id = params.disagg_request_id
+
+def _handoff(params: DisaggregatedParams) -> Handoff:
+    handoff = from_params(params)
+    request_id, generation_first = handoff.shared_id, handoff.generation_first
+    if params.request_type == "context_only" and not generation_first:
         if request_id is None:
-            request_id = params.ctx_request_id
-        if params.request_type == "context_only" and not generation_first:
-            return Handoff(secrets.randbits(WORKER_ID_BITS) if request_id is None else request_id)
-        if request_id is None:
-            name = "disagg_request_id" if generation_first else "ctx_request_id"
-            raise RequestError(f"this {params.request_type} request needs {name}", param=name)
-        first_tokens = params.first_gen_tokens or []
-        if len(first_tokens) != 1 and not generation_first:
-            raise RequestError("first_gen_tokens must hold one token", param="first_gen_tokens")
-        self._check_ids(first_tokens, "first_gen_tokens")
-        state = params.encoded_opaque_state
-        try:
-            opaque_state = None if state is None else base64.b64decode(state, validate=True)
-        except ValueError:
-            name = "encoded_opaque_state"
-            raise RequestError(f"{name} is not base64", param=name) from None
-        first_token = first_tokens[0] if first_tokens else None
-        endpoint = params.ctx_info_endpoint
-        return Handoff(request_id, first_token, opaque_state, generation_first, endpoint)
+            request_id = secrets.randbits(WORKER_ID_BITS)
+        return Handoff(request_id, disagg_request_id=handoff.disagg_request_id)
+    if request_id is None:
+        name = "disagg_request_id" if generation_first else "ctx_request_id"
+        raise RequestError(f"this {params.request_type} request needs {name}", param=name)
+    if len(handoff.first_tokens) != 1 and not generation_first:
+        raise RequestError("first_gen_tokens must hold one token", param="first_gen_tokens")
+    return handoff
 
 
 def _unsupported(what: str, param: str) -> RequestError:
@@ -246,8 +224,5 @@ def _sampling(body: CompletionBody | ChatBody) -> Sampling:
         ignore_eos=bool(body.ignore_eos),
         stop_token_ids=frozenset(body.stop_token_ids or ()),
         logprobs=logprobs,
+        bad_token_ids=frozenset(body.bad_token_ids or ()),
     )
-
-
-def _for_sample(sampling: Sampling, index: int) -> Sampling:
-    return sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index)

@@ -1,6 +1,5 @@
 """OpenAI's reply shapes, whole and streamed, with TensorRT-LLM's additions."""
 
-import base64
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -10,9 +9,9 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from disagg_server.worker.engine import Token, Tokenizer
+from disagg_server.worker.engine import Handoff, Token, Tokenizer
+from disagg_server.worker.handoff import DisaggregatedParams, ranked_logprobs, to_params
 from disagg_server.worker.http.jobs import Job
-from disagg_server.worker.http.schema import DisaggregatedParams, RankedLogprob
 from disagg_server.worker.model import pack_tokens
 from disagg_server.worker.text import INCOMPLETE, TextDelta
 
@@ -70,7 +69,7 @@ class Reply(ABC):
         events = b""
         if self._count(index, delta) and (opening := self._opening(index)):
             events += self._chunk(self._choice(index, opening, []))
-        if delta.text or delta.finish_reason or delta.token.logprobs:
+        if delta.text or delta.finish_reason or (delta.token and delta.token.logprobs):
             events += self._chunk(self._choice(index, self._piece(delta.text), [delta]))
         return events
 
@@ -97,7 +96,7 @@ class Reply(ABC):
 
     def _count(self, index: int, delta: TextDelta) -> bool:
         """Add a delta to the usage, and say whether it is the first of its choice."""
-        self._completion_tokens += 1
+        self._completion_tokens += delta.token is not None
         if index in self._started:
             return False
         self._started.add(index)
@@ -107,10 +106,11 @@ class Reply(ABC):
 
     def _choice(self, index: int, content: Json, deltas: Sequence[TextDelta]) -> Json:
         wanted = deltas and self._job.requests[index].sampling.logprobs is not None
+        tokens = [delta.token for delta in deltas if delta.token]
         return {
             "index": index,
             **content,
-            "logprobs": self._logprobs(index, [d.token for d in deltas]) if wanted else None,
+            "logprobs": self._logprobs(index, tokens) if wanted else None,
             "finish_reason": deltas[-1].finish_reason if deltas else None,
             "stop_reason": deltas[-1].stop_reason if deltas else None,
         }
@@ -125,9 +125,8 @@ class Reply(ABC):
         prompt_tokens, cached_tokens = self._prompt_tokens, self._cached_tokens
         params = self._job.body.disaggregated_params
         if params and params.ctx_usage:
-            details = params.ctx_usage.prompt_tokens_details
             prompt_tokens = params.ctx_usage.prompt_tokens
-            cached_tokens = (details.cached_tokens or 0) if details else 0
+            cached_tokens = params.ctx_usage.cached_tokens
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self._completion_tokens,
@@ -212,19 +211,11 @@ class ChatReply(Reply):
 
 def _handoff(asked: DisaggregatedParams, delta: TextDelta) -> DisaggregatedParams:
     """Lists every field, null or not: that is how a proxy learns which ones this worker knows."""
-    params = DisaggregatedParams(
-        request_type="context_only",
-        first_gen_tokens=[delta.token.id],
-        disagg_request_id=asked.disagg_request_id,
-        schedule_style=asked.schedule_style,
-    )
-    if delta.handoff and delta.handoff.opaque_state:
-        params.ctx_request_id = delta.handoff.request_id
-        params.encoded_opaque_state = base64.b64encode(delta.handoff.opaque_state).decode()
-    if logprobs := delta.token.logprobs:
-        ranked = {id: (logprob, rank) for rank, (id, logprob) in enumerate(logprobs.top, 1)}
-        ranked[delta.token.id] = logprobs.logprob, logprobs.rank
-        params.first_gen_log_probs = [
-            [RankedLogprob(token_id=id, logprob=p, rank=rank) for id, (p, rank) in ranked.items()]
-        ]
+    handoff = delta.handoff or Handoff()
+    if delta.handoff is None and delta.token:  # the answer has ended, and no KV cache waits
+        handoff = Handoff(
+            first_tokens=(delta.token.id,), first_logprobs=ranked_logprobs(delta.token)
+        )
+    params = to_params(handoff, "context_only")
+    params.disagg_request_id, params.schedule_style = asked.disagg_request_id, asked.schedule_style
     return params

@@ -1,21 +1,23 @@
 """Request bodies. As on TensorRT-LLM's workers, a field that is not listed here is an error."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from disagg_server.worker.engine import RequestType
-
-Count = Annotated[int, Meta(ge=0)]
-Positive = Annotated[int, Meta(ge=1)]
-Fraction = Annotated[float, Meta(ge=0, le=1)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-NumLogprobs = Annotated[int, Meta(ge=0, le=20)]
+from disagg_server.worker.engine import (
+    Count,
+    Factor,
+    Fraction,
+    NotNegative,
+    NumLogprobs,
+    Penalty,
+    Positive,
+)
+from disagg_server.worker.handoff import DisaggregatedParams
 
 # Fields that we know but do not implement, with the values that ask for nothing. Null always does.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "bad": ([],),
-    "bad_token_ids": ([],),
     "detokenize": (True,),
     "documents": ([],),
     "early_stopping": (False,),
@@ -39,40 +41,6 @@ class Strict(Struct, forbid_unknown_fields=True, kw_only=True):
     pass
 
 
-class TokenDetails(Struct):
-    cached_tokens: Count | None = None
-
-
-class Usage(Struct):
-    prompt_tokens: Count = 0
-    completion_tokens: Count | None = 0
-    total_tokens: Count = 0
-    prompt_tokens_details: TokenDetails | None = None
-
-
-class RankedLogprob(Strict):
-    token_id: int
-    logprob: float
-    rank: int | None = None
-
-
-class DisaggregatedParams(Strict):
-    request_type: RequestType
-    first_gen_tokens: list[int] | None = None
-    first_gen_log_probs: list[float | list[RankedLogprob]] | None = None
-    first_gen_logits: list[Any] | None = None
-    ctx_request_id: int | None = None
-    encoded_opaque_state: str | None = None
-    draft_tokens: list[int] | None = None
-    disagg_request_id: int | None = None
-    ctx_dp_rank: int | None = None
-    ctx_info_endpoint: str | None = None
-    schedule_style: Literal[0, 1] | None = None
-    ctx_usage: Usage | None = None
-    return_prompt_token_ids_b64: bool = False
-    resolved_thinking: bool | None = None
-
-
 class StreamOptions(Strict):
     include_usage: bool | None = True
     continuous_usage_stats: bool | None = False
@@ -89,16 +57,17 @@ class Body(Strict, kw_only=True):
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     min_tokens: Count | None = None
-    temperature: Annotated[float, Meta(ge=0)] | None = None
+    temperature: NotNegative | None = None
     top_p: Fraction | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     min_p: Fraction | None = None
     seed: int | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repetition_penalty: Factor | None = None
     stop: str | Annotated[list[str], Meta(max_length=256)] | None = None
     stop_token_ids: list[int] | None = None
+    bad_token_ids: list[int] | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
@@ -108,7 +77,6 @@ class Body(Strict, kw_only=True):
     disaggregated_params: DisaggregatedParams | None = None
 
     bad: Any = None
-    bad_token_ids: Any = None
     detokenize: Any = None
     documents: Any = None
     early_stopping: Any = None
