@@ -1,11 +1,13 @@
 """The `disagg-server` command."""
 
 import importlib
+import os
 from typing import Any
 
 import click
 
 from disagg_server import __version__
+from disagg_server.config.spelling import near_miss
 from disagg_server.core.errors import StartupError
 
 # Each is the click command of that name in the module of that name, with `_` for `-`.
@@ -21,6 +23,22 @@ COMMANDS = (
     "profile",
     "plan",
 )
+OPTIONS = ("-h", "--help", "--version")
+_SHORTEST_PREFIX = 4
+
+
+def mistyped(word: str, *more: str) -> str | None:
+    """Why this first word is refused, if it is more likely a slip than the name of a model."""
+    names = {name.lstrip("-").replace("-", "_"): name for name in (*COMMANDS, *more, *OPTIONS[1:])}
+    if word in names.values() or word.startswith("-") or "/" in word or os.path.isdir(word):
+        return None
+    begun = (name for name in names if len(word) >= _SHORTEST_PREFIX and name.startswith(word))
+    if not (meant := near_miss(word, names) or next(begun, None)):
+        return None
+    return (
+        f"there is no command `{word}`. Did you mean `{names[meant]}`? "
+        f"For a model of that name, write `serve {word}`."
+    )
 
 
 class _LazyGroup(click.Group):
@@ -34,6 +52,13 @@ class _LazyGroup(click.Group):
         command: click.Command = getattr(importlib.import_module(f"disagg_server.cli.{name}"), name)
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if problem := mistyped(args[0]):
+            ctx.fail(problem)
+        return super().resolve_command(ctx, args if args[0] in COMMANDS else ["serve", *args])
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -44,4 +69,7 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="disagg-server")
 def main() -> None:
-    """An OpenAI-compatible proxy for disaggregated LLM serving."""
+    """An OpenAI-compatible proxy for disaggregated LLM serving.
+
+    A first word that is not a command is a model: `disagg-server MODEL` is `serve MODEL`.
+    """

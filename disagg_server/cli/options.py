@@ -8,6 +8,7 @@ from typing import TypeVar
 import click
 
 from disagg_server.telemetry.logs import FORMAT_VARIABLE, LEVELS
+from disagg_server.worker.flags import ENGINES
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -22,6 +23,14 @@ def config_option(*, required: bool, help: str) -> Callable[[Command], Command]:
         metavar="FILE",
         required=required,
         help=help,
+    )
+
+
+def engine_option(default: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--engine",
+        type=click.Choice(ENGINES, case_sensitive=False),
+        help=f"trtllm runs on GPUs, cpu runs a small model, and sim needs no model. {default}",
     )
 
 

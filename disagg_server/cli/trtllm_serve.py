@@ -1,4 +1,4 @@
-"""The `trtllm-serve` command: our proxy for `disaggregated`, and TensorRT-LLM for the rest."""
+"""The `trtllm-serve` command: our proxy for `disaggregated`, and TensorRT-LLM for its workers."""
 
 import importlib
 import importlib.util
@@ -6,20 +6,28 @@ import sys
 
 from disagg_server.cli import main as ours
 
+# By module: the command of that name on the PATH is this one.
 _THEIR_CLI = "tensorrt_llm.commands.serve"
 # Without this list these would be taken for the names of models.
 _ONLY_THEIRS = ("mm_embedding_serve", "embeddings")
+_BOTH = ("serve", "disaggregated_mpi_worker", *ours.OPTIONS)
+_ONLY_OUR_FLAGS = ("--engine", "--remote-prefill-endpoint")
 
 
 def main() -> None:
     args = sys.argv[1:]
     first = args[0] if args else "--help"
-    if first != "disaggregated" and importlib.util.find_spec("tensorrt_llm"):
+    if problem := ours.mistyped(first, *_ONLY_THEIRS):
+        print(f"Error: {problem}", file=sys.stderr)
+        sys.exit(2)
+    only_ours = first in ours.COMMANDS and first not in _BOTH
+    only_ours |= any(arg.partition("=")[0] in _ONLY_OUR_FLAGS for arg in args)
+    if not only_ours and importlib.util.find_spec("tensorrt_llm"):
         _hand_over()
-    elif first in (*ours.COMMANDS, "-h", "--help", "--version"):
-        ours.main(args)
     elif first in _ONLY_THEIRS:
         sys.exit(f"Error: {first} is TensorRT-LLM's command. Install tensorrt_llm to use it.")
+    elif first in (*ours.COMMANDS, *ours.OPTIONS):
+        ours.main(args)
     else:
         ours.main(["serve", *args])
 

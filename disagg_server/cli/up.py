@@ -7,6 +7,7 @@ import click
 
 from disagg_server.cli.options import (
     config_option,
+    engine_option,
     log_format_option,
     log_level_option,
     report_addr_option,
@@ -22,11 +23,7 @@ from disagg_server.core.errors import StartupError
     metavar="N",
     help="The proxy's port; 0 picks a free one. Overrides port.",
 )
-@click.option(
-    "--engine",
-    type=click.Choice(["cpu", "sim"], case_sensitive=False),
-    help="cpu runs a real model; sim needs none. Overrides engine.",
-)
+@engine_option("Overrides engine.")
 @click.option("--demo", is_flag=True, help="Stream one answer, and show which worker did what.")
 @click.option("--once", is_flag=True, help="As --demo, but stop after that answer.")
 @log_level_option("warning")

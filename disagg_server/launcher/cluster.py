@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Self
 
 import httpx
-import yaml
 from pydantic import SecretStr
 
 from disagg_server.config.load import AUTH_KEY_VARIABLE, override
@@ -19,7 +18,8 @@ from disagg_server.config.models import Config
 from disagg_server.core.errors import StartupError
 from disagg_server.launcher.child import GRACE_SECONDS
 from disagg_server.launcher.console import say
-from disagg_server.launcher.plan import WorkerPlan, check_addresses
+from disagg_server.launcher.gpus import GPU_VARIABLE, assign_gpus
+from disagg_server.launcher.plan import WorkerPlan, check_addresses, serve_args
 from disagg_server.launcher.process import Process, stop_all
 
 
@@ -49,6 +49,7 @@ class Cluster:
             self.proxy_headers["authorization"] = f"Bearer {proxy.api_keys[0].get_secret_value()}"
         self._environ = {**os.environ, AUTH_KEY_VARIABLE: key.get_secret_value()}
         self._plans = plans
+        self._gpus = assign_gpus(plans, os.environ)
         self._log_level = log_level
         self._processes: list[Process] = []
         # It talks only to our own children, for which HTTP_PROXY is not meant, and whose
@@ -89,27 +90,27 @@ class Cluster:
 
     def _start_workers(self, folder: Path) -> None:
         say(f"Starting {', '.join(plan.name for plan in self._plans)} and the proxy.")
-        processes = [self._spawn(plan.name, self._serve_args(plan, folder)) for plan in self._plans]
-        self._wait_for(lambda: [p.name for p in processes if not (folder / p.name).exists()])
+        for plan in self._plans:
+            self._start_worker(plan, folder)
+        self._wait_for(lambda: [p.name for p in self._plans if not self._is_ready(p, folder)])
         self.workers = []
-        for plan, process in zip(self._plans, processes, strict=True):
+        for plan, process in zip(self._plans, self._processes, strict=True):
             url = plan.url or _reported_url(folder / plan.name)
             self.workers.append(RunningWorker(plan, url, process))
-            say(f"{plan.name} is at {url} (engine {plan.engine}, pid {process.pid}).")
+            gpus = f" on GPU {self._gpus[plan.name]}" if plan.name in self._gpus else ""
+            say(f"{plan.name} is at {url} (engine {plan.engine}{gpus}, pid {process.pid}).")
 
-    def _serve_args(self, plan: WorkerPlan, folder: Path) -> list[str]:
-        host, port = plan.address
-        args = ["serve", "--engine", plan.engine, "--host", host, "--port", str(port)]
-        args += ["--report_addr", str(folder / plan.name), "--log_level", self._log_level]
-        if len(plan.roles) == 1:
-            args += ["--server_role", *plan.roles]
-        if plan.served_model_name:
-            args += ["--served_model_name", plan.served_model_name]
-        if plan.args:
-            file = folder / f"{plan.name}.yaml"
-            file.write_text(yaml.safe_dump(plan.args), encoding="utf-8")
-            args += ["--config", str(file)]
-        return [*args, "--", plan.model] if plan.model else args
+    def _start_worker(self, plan: WorkerPlan, folder: Path) -> None:
+        gpus = {GPU_VARIABLE: self._gpus[plan.name]} if plan.name in self._gpus else {}
+        args = serve_args(plan, folder, self._log_level)
+        self._processes.append(Process(plan.name, args, self._environ | gpus))
+
+    def _is_ready(self, plan: WorkerPlan, folder: Path) -> bool:
+        address = folder / plan.name
+        # TensorRT-LLM's server reports its address before it loads the model.
+        return address.exists() and (
+            plan.engine != "trtllm" or self._healthy(plan.url or _reported_url(address))
+        )
 
     def _start_proxy(self, folder: Path) -> None:
         sections = {}
@@ -119,18 +120,20 @@ class Cluster:
             sections[role] = override(section, urls=urls, num_instances=len(urls))
         config = pickle.dumps(override(self._config, **sections))
         address = folder / "proxy"
-        self._proxy = self._spawn("proxy", ["proxy", self._log_level, str(address)], config)
-        self._wait_for(lambda: [] if address.exists() and self._healthy(address) else ["the proxy"])
+        self._proxy = Process(
+            "proxy", ["proxy", self._log_level, str(address)], self._environ, config
+        )
+        self._processes.append(self._proxy)
+
+        def is_ready() -> bool:
+            return address.exists() and self._healthy(_reported_url(address, self.scheme))
+
+        self._wait_for(lambda: [] if is_ready() else ["the proxy"])
         self.url = _reported_url(address, self.scheme)
         say(f"proxy is at {self.url} (pid {self._proxy.pid}).")
 
-    def _spawn(self, name: str, args: list[str], stdin: bytes = b"") -> Process:
-        self._processes.append(Process(name, args, self._environ, stdin))
-        return self._processes[-1]
-
-    def _healthy(self, address_file: Path) -> bool:
+    def _healthy(self, url: str) -> bool:
         try:
-            url = _reported_url(address_file, self.scheme)
             return self.http.get(f"{url}/health", timeout=2).is_success
         except httpx.TransportError:
             return False
@@ -155,11 +158,11 @@ class Cluster:
 
 def _fetch_models(plans: Sequence[WorkerPlan]) -> None:
     """Download each model once, here, where its progress bar can be seen."""
-    if models := {plan.model for plan in plans if plan.engine == "cpu"}:
-        from disagg_server.worker.download import DEFAULT_MODEL, fetch_model
+    for plan in plans:
+        if plan.engine == "cpu":
+            from disagg_server.worker.download import DEFAULT_MODEL, fetch_model
 
-        for model in sorted({model or DEFAULT_MODEL for model in models}):
-            fetch_model(model)
+            fetch_model(plan.model or DEFAULT_MODEL, needs_tokenizer=not plan.args.get("tokenizer"))
 
 
 def _reported_url(address_file: Path, scheme: str = "http") -> str:

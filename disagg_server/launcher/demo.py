@@ -39,12 +39,12 @@ def show_one_answer(cluster: Cluster) -> None:
     ended = time.monotonic()
     click.echo("\n")
 
-    for worker, old, new in zip(cluster.workers, before, _counters(cluster), strict=True):
-        click.echo(f"{worker.plan.name}: {_deeds(old, new)}")
+    for name, after in _counters(cluster).items():
+        click.echo(f"{name}: {_deeds(before[name], after)}")
     click.echo(
         f"First token after {(first or ended) - started:.2f} s, last after {ended - started:.2f} s."
     )
-    if any(counters["engine"] == "sim" for counters in before):
+    if any(counters["engine"] == "sim" for counters in before.values()):
         click.echo("The sim engine runs no model: its text and its speed are simulated.")
 
 
@@ -68,8 +68,12 @@ def _request(cluster: Cluster) -> dict[str, Any]:
     }
 
 
-def _counters(cluster: Cluster) -> list[dict[str, Any]]:
-    return [_get(cluster, f"{worker.url}/stats") for worker in cluster.workers]
+def _counters(cluster: Cluster) -> dict[str, dict[str, Any]]:
+    return {
+        worker.plan.name: _get(cluster, f"{worker.url}/stats")
+        for worker in cluster.workers
+        if worker.plan.engine != "trtllm"  # its server has no such counters
+    }
 
 
 def _get(cluster: Cluster, url: str, headers: dict[str, str] | None = None) -> Any:

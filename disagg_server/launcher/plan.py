@@ -1,18 +1,22 @@
 """Which workers a config asks for, and whether this machine can run them."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import yaml
+
 from disagg_server.config.models import Config, Section
 from disagg_server.core.errors import StartupError
 from disagg_server.listener import listen
+from disagg_server.worker.flags import ENGINES, default_engine, overlay
 
 DEFAULT_CONFIG = Path(__file__).with_name("default.yaml")
-ENGINES = ("cpu", "sim")
+_RANK_FACTORS = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,11 @@ class WorkerPlan:
     def address(self) -> tuple[str, int]:
         parts = urlsplit(self.url or "")
         return parts.hostname or "127.0.0.1", parts.port or 0
+
+    @property
+    def ranks(self) -> int:
+        """With the trtllm engine, each has a GPU."""
+        return math.prod(self.args.get(factor) or 1 for factor in _RANK_FACTORS)
 
 
 def plan_workers(config: Config, engine: str | None = None) -> list[WorkerPlan]:
@@ -77,9 +86,9 @@ def _plan_section(role: str, config: Config, engine: str | None) -> Iterator[Wor
         None if (value := args.pop(key, None)) is None else str(value)
         for key in ("engine", "model", "served_model_name")
     )
-    engine = engine or (configured or "cpu").lower()
+    engine = engine or (configured or default_engine()).lower()
     if engine not in ENGINES:
-        raise StartupError(f"{role}_servers.engine: must be {' or '.join(ENGINES)}.")
+        raise StartupError(f"{role}_servers.engine: must be one of {', '.join(ENGINES)}.")
     urls: Sequence[str | None] = section.urls or [None] * section.num_instances
     for index, url in enumerate(urls):
         yield WorkerPlan(f"{role}-{index}", (role,), url, engine, model, served_name, args)
@@ -95,6 +104,32 @@ def _mixed(name: str, context: WorkerPlan, generation: WorkerPlan) -> WorkerPlan
             "arguments differ. Make them equal, or give each role its own port."
         )
     return first
+
+
+def serve_args(plan: WorkerPlan, folder: Path, log_level: str) -> list[str]:
+    """The worker's command line. It reports its address to the file of its name in `folder`."""
+    host, port = plan.address
+    args = ["serve", "--engine", plan.engine, "--host", host, "--port", str(port)]
+    args += ["--report_addr", str(folder / plan.name), "--log_level", log_level]
+    if len(plan.roles) == 1:
+        args += ["--server_role", *plan.roles]
+    if plan.served_model_name:
+        args += ["--served_model_name", plan.served_model_name]
+    if settings := overlay(_needed_for_handoffs(plan), plan.args):
+        file = folder / f"{plan.name}.yaml"
+        file.write_text(yaml.safe_dump(settings), encoding="utf-8")
+        args += ["--config", str(file)]
+    return [*args, "--", plan.model] if plan.model else args
+
+
+def _needed_for_handoffs(plan: WorkerPlan) -> dict[str, Any]:
+    if plan.engine != "trtllm":
+        return {}
+    needed: dict[str, Any] = {"cache_transceiver_config": {"backend": "DEFAULT"}}
+    if "context" in plan.roles:
+        # With the overlap scheduler, older versions refuse every context request.
+        needed["disable_overlap_scheduler"] = True
+    return needed
 
 
 def check_addresses(config: Config, plans: Sequence[WorkerPlan]) -> None:

@@ -30,29 +30,29 @@ CPU_MODULES = (
 )
 
 
-def fetch_model(name_or_folder: str) -> Path:
+def fetch_model(name_or_folder: str, *, needs_tokenizer: bool = True) -> Path:
     """The folder of a model that the cpu engine can run. One that is cached needs no network."""
     require_extra("cpu", CPU_MODULES, needed_by="the cpu engine", advice="use `--engine sim`")
     folder = local_folder(name_or_folder)
     if folder is None:
         advice = "give a folder, or use `--engine sim`"
         with hub_errors(f"the model {name_or_folder}", offline_advice=advice):
-            folder = _cached(name_or_folder) or _download(name_or_folder)
+            folder = _cached(name_or_folder, needs_tokenizer) or _download(name_or_folder)
     if (folder / "config.json").is_file():
         read_config(folder)
-    if missing := _missing_files(folder):
+    if missing := _missing_files(folder, needs_tokenizer):
         raise StartupError(f"{name_or_folder} has no {', '.join(missing)}, which a model needs.")
     return folder
 
 
-def _missing_files(folder: Path) -> list[str]:
-    needed = ("config.json", TOKENIZER, *weight_files(folder))
+def _missing_files(folder: Path, needs_tokenizer: bool) -> list[str]:
+    needed = ("config.json", *([TOKENIZER] if needs_tokenizer else []), *weight_files(folder))
     return [name for name in needed if not (folder / name).is_file()]
 
 
-def _cached(name: str) -> Path | None:
+def _cached(name: str, needs_tokenizer: bool) -> Path | None:
     folder = cached_folder(name, "config.json")
-    return folder if folder and not _missing_files(folder) else None
+    return folder if folder and not _missing_files(folder, needs_tokenizer) else None
 
 
 def _download(name: str) -> Path:

@@ -12,10 +12,11 @@ from typing import Any
 
 from disagg_server.core.errors import StartupError
 from disagg_server.listener import listen
-from disagg_server.tokenizer.hub_tokenizer import HubTokenizer
+from disagg_server.tokenizer.load import load_tokenizer
 from disagg_server.worker.download import DEFAULT_MODEL, fetch_model
 from disagg_server.worker.embedded import EmbeddedEngine
 from disagg_server.worker.engine import Engine, Tokenizer
+from disagg_server.worker.flags import choose_engine
 from disagg_server.worker.model import Model
 from disagg_server.worker.seal import Seal
 from disagg_server.worker.settings import GEN_ONLY_VARIABLE, Settings, load_settings
@@ -32,6 +33,7 @@ class EngineOptions:
     config: Path | None  # a YAML file, laid over `args`
     # The flags that were given, named and nested as in TensorRT-LLM's LLM API.
     args: Mapping[str, Any] = field(default_factory=dict)
+    log_level: str = "info"  # for TensorRT-LLM's own log
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +47,8 @@ class Loaded:
 
 def load_engine(options: EngineOptions) -> Loaded:
     """Blocks while it downloads and loads the model. Raises StartupError."""
-    name = options.engine or "cpu"
-    settings = load_settings(options.config, name, os.environ)
+    name = choose_engine(options.engine)
+    settings = load_settings(options.config, name, os.environ, options.args)
     # Before the model, so that a port in use does not come to light after a download.
     sockets = listen(options.host, settings.kv_transfer.port)
     endpoint = _endpoint(sockets[0], settings.kv_transfer.advertise_host)
@@ -54,8 +56,7 @@ def load_engine(options: EngineOptions) -> Loaded:
     if name == "sim":
         model, tokenizer = _load_sim(settings)
     else:
-        logger.info("Engine: cpu. Loading %s", source)
-        model, tokenizer = _load_cpu(fetch_model(source), settings)
+        model, tokenizer = _load_cpu(source, settings)
     seal = None if settings.internal_request_auth_key else Seal.of_this_user(os.environ)
     _warn(settings, sockets[0])
 
@@ -77,13 +78,17 @@ def _load_sim(settings: Settings) -> tuple[Model, Tokenizer]:
     return SimModel(settings.sim, settings.max_seq_len), SimTokenizer()
 
 
-def _load_cpu(folder: Path, settings: Settings) -> tuple[Model, Tokenizer]:
+def _load_cpu(source: str, settings: Settings) -> tuple[Model, Tokenizer]:
+    logger.info("Engine: cpu. Loading %s", source)
+    folder = fetch_model(source, needs_tokenizer=not settings.tokenizer)
+    tokenizer = load_tokenizer(settings.tokenizer or str(folder))
+
     from disagg_server.worker.cpu.runner import CpuModel
 
     model = CpuModel(folder)
     if (settings.max_seq_len or 0) > model.info.max_seq_len:
         logger.warning("max_seq_len is cut to the model's limit of %d", model.info.max_seq_len)
-    return model, HubTokenizer(folder)
+    return model, tokenizer
 
 
 def model_name(source: str) -> str:

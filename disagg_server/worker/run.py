@@ -10,13 +10,28 @@ from typing import Any
 
 import uvloop
 
+from disagg_server.core.errors import StartupError
 from disagg_server.core.extras import require_extra
 from disagg_server.listener import host_port, listen, report_address
+from disagg_server.worker.download import DEFAULT_MODEL
 from disagg_server.worker.engines import EngineOptions, load_engine
+from disagg_server.worker.flags import choose_engine
 from disagg_server.worker.http.app import create_app, serve_http
 from disagg_server.worker.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+_REGISTRIES = ("disagg_cluster_uri", "metadata_server_config_file")
+# The options that TensorRT-LLM's server has under the same names.
+_SERVING = (
+    "host",
+    "port",
+    "log_level",
+    "report_addr",
+    "served_model_name",
+    "server_role",
+    *_REGISTRIES,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +54,24 @@ class Options:
 
 def run_worker(options: Options) -> None:
     """Serve in this process until SIGINT or SIGTERM."""
+    engine_name = choose_engine(options.engine)
     if options.grpc:
         require_extra("grpc", ["grpc", "smg_grpc_proto"], needed_by="--grpc")
+        _refuse_registering(options)
+    elif engine_name == "trtllm":
+        _run_trtllm_server(options)
+        return
     # Before the model, so that a port in use does not come to light after a download.
     sockets = listen(options.host, options.port)
     loaded = load_engine(
-        EngineOptions(options.engine, options.model, options.host, options.config, options.args)
+        EngineOptions(
+            engine_name,
+            options.model,
+            options.host,
+            options.config,
+            options.args,
+            options.log_level,
+        )
     )
     name = options.served_model_name or loaded.name
     on_ready = _announcer(options, name, sockets[0])
@@ -62,6 +89,22 @@ def run_worker(options: Options) -> None:
             await serve_http(app, sockets, on_ready, registered)
 
     uvloop.run(serve())
+
+
+def _run_trtllm_server(options: Options) -> None:
+    from disagg_server.worker.trtllm.server import run_server
+
+    registers = options.disagg_cluster_uri is not None or options.metadata_server_config_file
+    if registers and not options.server_role:
+        raise StartupError("a worker that registers needs --server_role context or generation.")
+    serving = {name: getattr(options, name) for name in _SERVING}
+    run_server(options.model or DEFAULT_MODEL, options.args, options.config, serving)
+
+
+def _refuse_registering(options: Options) -> None:
+    for name in _REGISTRIES:
+        if getattr(options, name) is not None:
+            raise StartupError(f"--{name} cannot go with --grpc: the proxy's workers speak HTTP.")
 
 
 def _announcer(options: Options, model: str, sock: socket.socket) -> Callable[[], None]:

@@ -11,6 +11,7 @@ import yaml
 from msgspec import Meta, Struct
 
 from disagg_server.core.errors import StartupError
+from disagg_server.worker.flags import flag_name, overlay
 from disagg_server.worker.sim_speeds import SimSpeeds
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,16 @@ AUTH_KEY_VARIABLE = "DISAGG_INTERNAL_REQUEST_AUTH_KEY"
 GEN_ONLY_VARIABLE = "TRTLLM_DISAGG_BENCHMARK_GEN_ONLY"
 
 Count = Annotated[int, Meta(gt=0)]
+
+_IGNORED_BY = {"cpu": {"benchmark_gen_only", "sim"}, "sim": {"benchmark_gen_only", "tokenizer"}}
+# What the cpu and sim engines do anyway, so that asking for it needs no warning.
+_ALWAYS = {
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "context_parallel_size": 1,
+    "max_beam_width": 1,
+    "num_postprocess_workers": 0,
+}
 
 
 class KvCacheConfig(Struct, frozen=True):
@@ -40,6 +51,7 @@ class KvTransfer(Struct, frozen=True):
 class Settings(Struct, frozen=True):
     """None leaves the choice to the engine."""
 
+    tokenizer: Annotated[str, Meta(min_length=1)] | None = None
     max_batch_size: Count | None = None
     max_seq_len: Annotated[int, Meta(gt=1)] | None = None
     kv_cache_config: KvCacheConfig = KvCacheConfig()
@@ -53,26 +65,47 @@ class Settings(Struct, frozen=True):
     benchmark_gen_only: bool = False  # from the environment only
 
 
-def load_settings(path: Path | None, engine: str, environ: Mapping[str, str]) -> Settings:
-    values = _read(path) if path else {}
-    not_ours = {"benchmark_gen_only"} if engine == "sim" else {"benchmark_gen_only", "sim"}
-    ignored = sorted(not_ours & values.keys())
-    values = {key: value for key, value in values.items() if key not in not_ours}
-    ignored += _unknown_keys(values, Settings())
+def load_settings(
+    path: Path | None,
+    engine: str,
+    environ: Mapping[str, str],
+    flags: Mapping[str, Any] | None = None,
+) -> Settings:
+    """For the cpu or the sim engine. The file is laid over the flags."""
+    given, ignored_flags = _sort(flags or {}, engine)
+    written, ignored_keys = _sort(read_worker_file(path) if path else {}, engine)
+    settings = check_settings(overlay(given, written), path, environ)
+    if ignored_flags:
+        logger.warning("The %s engine ignores %s", engine, ", ".join(map(flag_name, ignored_flags)))
+    if ignored_keys:
+        logger.warning("%s: the %s engine ignores %s", path, engine, ", ".join(ignored_keys))
+    return settings
+
+
+def check_settings(
+    values: Mapping[str, Any], path: Path | None, environ: Mapping[str, str]
+) -> Settings:
+    """Keys that Settings lacks are passed over."""
+    values = _without_nulls(values)
     if key := environ.get(AUTH_KEY_VARIABLE):
         values.setdefault("internal_request_auth_key", key)
     values["benchmark_gen_only"] = environ.get(GEN_ONLY_VARIABLE) == "1"
     try:
-        settings = msgspec.convert(values, Settings, strict=False)
+        return msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$.")
-        raise StartupError(f"{path}: {where.rstrip('`')}: {problem}") from error
-    if ignored:
-        logger.warning("%s: the %s engine ignores %s", path, engine, ", ".join(ignored))
-    return settings
+        raise StartupError(f"{path or 'the flags'}: {where.rstrip('`')}: {problem}") from error
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _sort(values: Mapping[str, Any], engine: str) -> tuple[dict[str, Any], list[str]]:
+    """What is left for `engine`, and the keys that it ignores."""
+    values = {k: v for k, v in _without_nulls(values).items() if v != _ALWAYS.get(k)}
+    ignored = sorted(_IGNORED_BY[engine] & values.keys())
+    values = {key: value for key, value in values.items() if key not in ignored}
+    return values, [*ignored, *_unknown_keys(values, Settings())]
+
+
+def read_worker_file(path: Path) -> dict[str, Any]:
     try:
         document = yaml.safe_load(path.read_bytes())
     except OSError as error:
@@ -85,14 +118,15 @@ def _read(path: Path) -> dict[str, Any]:
         raise StartupError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from error
     if not isinstance(document, dict | None):
         raise StartupError(f"{path}: expected `key: value` lines, such as `max_batch_size: 8`")
+    return {str(key): value for key, value in (document or {}).items()}
+
+
+def _without_nulls(values: Mapping[Any, Any], blocks: bool = True) -> dict[str, Any]:
     return {
-        key: _without_nulls(value) if isinstance(value, dict) else value
-        for key, value in _without_nulls(document or {}).items()
+        str(key): _without_nulls(value, False) if blocks and isinstance(value, dict) else value
+        for key, value in values.items()
+        if value is not None
     }
-
-
-def _without_nulls(values: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(key): value for key, value in values.items() if value is not None}
 
 
 def _unknown_keys(values: Mapping[str, Any], known: Struct, prefix: str = "") -> Iterator[str]:

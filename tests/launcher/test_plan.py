@@ -51,7 +51,7 @@ def test_a_generation_only_benchmark_needs_no_context_worker():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ({"engine": "vllm"}, "engine: must be cpu or sim"),
+        ({"engine": "vllm"}, "engine: must be one of trtllm, cpu, sim"),
         ({"context_servers": {"num_instances": 0}}, "context_servers.num_instances: is 0"),
         ({"generation_servers": {"num_instances": 0}}, "generation_servers.num_instances: is 0"),
         ({"urls": ["a:1"], "context_servers": {"model": "m"}}, "http://a:1 is in both sections"),

@@ -1,0 +1,32 @@
+"""TensorRT-LLM's arguments: the flags, with the YAML file laid over them."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from disagg_server.worker.flags import flag_name, overlay
+from disagg_server.worker.settings import read_worker_file
+
+logger = logging.getLogger(__name__)
+
+# Keys that only the cpu and sim engines know. TensorRT-LLM would refuse to start with them.
+EMBEDDED_KEYS = ("kv_transfer", "max_body_bytes", "sim")
+
+
+def merge_arguments(flags: Mapping[str, Any], config: Path | None) -> dict[str, Any]:
+    """Nulls stay: to TensorRT-LLM, `cuda_graph_config: null` is not the default."""
+    written = read_worker_file(config) if config else {}
+    # Disaggregated configs write this one at the top level.
+    if (fraction := written.pop("free_gpu_memory_fraction", None)) is not None:
+        written = overlay({"kv_cache_config": {"free_gpu_memory_fraction": fraction}}, written)
+    return overlay(flags, written)
+
+
+def drop_keys(
+    arguments: dict[str, Any], keys: Iterable[str], flags: Mapping[str, Any], who: str
+) -> None:
+    """Remove those that `who` cannot honour, and name any that asked for something."""
+    if asked := [key for key in keys if arguments.pop(key, None)]:
+        names = (flag_name(key) if key in flags else key for key in asked)
+        logger.warning("%s ignores %s", who, ", ".join(names))
