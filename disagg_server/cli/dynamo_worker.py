@@ -31,8 +31,8 @@ def _one_task(_context: click.Context, _option: click.Parameter, tasks: tuple[st
 @click.option(
     "--endpoint",
     metavar="NAME",
-    help="What it serves, as dyn://NAMESPACE.COMPONENT.ENDPOINT. By default, "
-    "dyn://dynamo.backend.generate, or for prefill dyn://dynamo.prefill.generate.",
+    help="What the frontend calls, as dyn://NAMESPACE.COMPONENT.ENDPOINT. "
+    "By default, dyn://dynamo.backend.generate.",
 )
 @click.option(
     "--remote-prefill-endpoint",
@@ -84,12 +84,12 @@ def _one_task(_context: click.Context, _option: click.Parameter, tasks: tuple[st
 )
 @log_level_option("info")
 @log_format_option()
-def dynamo_worker(log_level: str, **options: Any) -> None:
+def dynamo_worker(**options: Any) -> None:
     """Run one worker behind NVIDIA Dynamo's frontend.
 
     It finds the frontend through Dynamo's own variables, such as DYN_DISCOVERY_BACKEND.
     """
     from disagg_server.worker.dynamo.run import Options, run_dynamo_worker
 
-    configure_logging(log_level)
+    configure_logging(options["log_level"])
     run_dynamo_worker(Options(**options))

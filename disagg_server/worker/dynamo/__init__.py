@@ -1,0 +1,1 @@
+"""The front for NVIDIA Dynamo, whose frontend does the templating and the text."""
