@@ -5,7 +5,7 @@ import socket
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from disagg_server import __version__
 from disagg_server.worker.engine import (
@@ -161,8 +161,7 @@ class EmbeddedEngine:
         arrival = time.time()
         # Pulled before any wait for a place in the batch, during which the lease could expire.
         first_token, kv = self._pretend(request) if self._gen_only else await self._pull(request)
-        if request.sampling.logprobs is not None and first_token.logprobs is None:
-            raise RequestError("logprobs must be asked of the context worker too", param="logprobs")
+        first_token = _as_asked(first_token, request.sampling.logprobs)
         perf = PerfMetrics(
             arrival_time=arrival,
             kv_cache_transfer_start=arrival,
@@ -224,3 +223,12 @@ class EmbeddedEngine:
             self._running.discard(run)
             if remember:
                 self._cache.store(run.tokens, run.request.cache_salt, run.blocks)
+
+
+def _as_asked(token: Token, num_logprobs: int | None) -> Token:
+    """A context worker may have been asked for more logprobs than this one."""
+    if num_logprobs is None:
+        return Token(token.id)
+    if token.logprobs is None:
+        raise RequestError("logprobs must be asked of the context worker too", param="logprobs")
+    return Token(token.id, replace(token.logprobs, top=token.logprobs.top[:num_logprobs]))

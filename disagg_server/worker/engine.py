@@ -1,11 +1,14 @@
 """The seam between a front and an engine: token ids in, deltas out."""
 
+import logging
 import sys
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import Meta
+
+logger = logging.getLogger(__name__)
 
 FinishReason = Literal["stop", "length"]
 RequestType = Literal["context_and_generation", "context_only", "generation_only"]
@@ -34,6 +37,14 @@ class RequestError(Exception):
 
 class Unavailable(Exception):
     """No fault of the request, which may succeed later or elsewhere. Its client reads this too."""
+
+
+def client_message(error: Exception) -> str:
+    """What a client is told of a failure. One that we did not foresee is for the log alone."""
+    if isinstance(error, RequestError | Unavailable):
+        return str(error)
+    logger.error("A request failed", exc_info=error)
+    return f"the worker failed with {type(error).__name__}; its log has the details"
 
 
 @dataclass(frozen=True, slots=True)

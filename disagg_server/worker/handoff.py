@@ -1,6 +1,7 @@
 """A hand-off on the wire: TensorRT-LLM's `disaggregated_params`, with its bytes in base64."""
 
 import base64
+import hmac
 import secrets
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from disagg_server.core.signing import SIGNATURE_HEADER, sign_handoff
 from disagg_server.worker.engine import (
     Count,
     Handoff,
@@ -118,6 +120,16 @@ def decode_handoff(values: object) -> tuple[Handoff, RequestType]:
     except msgspec.ValidationError as error:
         raise RequestError(f"{name}: {error}", param=name) from None
     return from_params(params, other), params.request_type
+
+
+def check_signature(key: str | None, params: DisaggregatedParams, signature: str | None) -> None:
+    """With a key, an engine pulls from wherever a hand-off says: so a client's must be signed."""
+    expected = sign_handoff(key, msgspec.structs.asdict(params)) if key else None
+    if expected and not hmac.compare_digest(expected.encode(), (signature or "").encode()):
+        raise RequestError(
+            f"the {SIGNATURE_HEADER} header is missing or wrong: "
+            "give the proxy and the workers the same internal_request_auth_key"
+        )
 
 
 def ranked_logprobs(token: Token) -> tuple[tuple[RankedLogprob, ...]] | None:

@@ -13,7 +13,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 from disagg_server.worker.engine import (
@@ -55,6 +55,13 @@ class PrefillTransport(Protocol):
         """
 
 
+@dataclass(frozen=True, slots=True)
+class _Started:
+    rest: Deltas
+    first: Delta | None = None  # already taken from `rest`
+    cached_tokens: int | None = None  # the context worker's
+
+
 class RemotePrefill:
     """An Engine. Close it before the local engine, so that the last hand-offs are released."""
 
@@ -75,19 +82,15 @@ class RemotePrefill:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def generate(self, request: Request) -> Deltas:
-        if self._is_remote(request):
-            first, rest, cached_tokens = await self._start(request)
-        else:
-            first, rest, cached_tokens = None, self._local.generate(request), None
-        if rest is None:
-            assert first
-            yield first
+        start = await self._start(request)
+        if isinstance(start, Delta):
+            yield start
             return
-        async with aclosing(rest):
-            delta = first or await anext(rest, None)
+        async with aclosing(start.rest) as rest:
+            delta = start.first or await anext(rest, None)
             while delta:
-                if cached_tokens is not None:
-                    delta.cached_tokens = cached_tokens
+                if start.cached_tokens is not None:
+                    delta.cached_tokens = start.cached_tokens
                 yield delta
                 delta = await anext(rest, None)
 
@@ -115,8 +118,8 @@ class RemotePrefill:
         whole = request.type == "context_and_generation"
         return whole and not local and self._transport.carries(request)
 
-    async def _start(self, request: Request) -> tuple[Delta | None, Deltas | None, int | None]:
-        """The first delta, the source of the others, and the context worker's cached tokens."""
+    async def _start(self, request: Request) -> _Started | Delta:
+        """A delta alone is the whole answer."""
         failure: Exception | None = None
         for pause in PAUSES:
             if failure:
@@ -130,7 +133,9 @@ class RemotePrefill:
                 failure = error
         raise Unavailable(f"remote prefill failed {len(PAUSES)} times: {failure}") from failure
 
-    async def _attempt(self, request: Request) -> tuple[Delta | None, Deltas | None, int | None]:
+    async def _attempt(self, request: Request) -> _Started | Delta:
+        if not self._is_remote(request):  # asked each time, since a failure can teach a transport
+            return _Started(self._local.generate(request))
         sampling, arrival = request.sampling, time.time()
         reply = await self._prefill(request)
         handoff, token = reply.handoff, reply.token
@@ -138,7 +143,7 @@ class RemotePrefill:
             raise Unavailable("the context worker gave no hand-off; is its transceiver configured?")
         if sampling.logprobs is not None and token and token.logprobs is None:
             self._discard(request, handoff)  # from a context worker too old to hand them over
-            return None, self._local.generate(request), None
+            return _Started(self._local.generate(request))
         last = sampling.max_tokens == 1 or len(request.prompt) + 1 == self.info.max_seq_len
         if handoff is None or reply.finish_reason == "stop" or (last and token):
             self._discard(request, handoff)
@@ -146,9 +151,9 @@ class RemotePrefill:
             if sampling.return_perf_metrics:
                 perf = PerfMetrics(arrival, 0.0, now := time.time(), now)
                 answer.report = lambda: Report(perf_metrics=perf)
-            return answer, None, None
+            return answer
         rest = self._local.generate(replace(request, type="generation_only", handoff=handoff))
-        return await self._claim(rest), rest, reply.cached_tokens
+        return _Started(rest, await self._claim(rest), reply.cached_tokens)
 
     async def _prefill(self, request: Request) -> Delta:
         asked = Handoff(disagg_request_id=new_disagg_request_id())

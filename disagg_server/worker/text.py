@@ -17,6 +17,7 @@ from disagg_server.worker.engine import (
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 MAX_CONTEXT_TOKENS = 8
+MAX_STOP_STRINGS = 256
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,6 @@
 """The two completion routes, in plain ASGI so that a client that leaves is noticed at once."""
 
 import asyncio
-import logging
 from contextlib import aclosing
 
 import msgspec
@@ -12,14 +11,12 @@ from starlette.types import Receive, Scope, Send
 
 from disagg_server.core.signing import SIGNATURE_HEADER
 from disagg_server.worker.choices import Deltas, generate_choices
-from disagg_server.worker.engine import Engine, RequestError, Tokenizer
+from disagg_server.worker.engine import Engine, RequestError, Tokenizer, client_message
 from disagg_server.worker.http.jobs import Job, Translator
 from disagg_server.worker.http.replies import DONE, ChatReply, CompletionReply, Reply, event
 from disagg_server.worker.http.schema import ChatBody, CompletionBody
 from disagg_server.worker.settings import Settings
 from disagg_server.worker.text import TextDelta
-
-logger = logging.getLogger(__name__)
 
 INLINE_BODY_BYTES = 8192  # a larger one is tokenized in a thread
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -131,21 +128,19 @@ async def _stream(reply: Reply, first: tuple[int, TextDelta], rest: Deltas, send
             await write(reply.stream(index, delta))
         ending = reply.end_of_stream()
     except Exception as error:
-        failure = {"message": _message(error), "type": "server_error", "code": None, "param": None}
+        failure = {
+            "message": client_message(error),
+            "type": "server_error",
+            "code": None,
+            "param": None,
+        }
         ending = event({"error": failure}) + DONE
     await send({"type": "http.response.body", "body": ending})
-
-
-def _message(error: Exception) -> str:
-    if isinstance(error, RequestError):
-        return str(error)
-    logger.error("A request failed", exc_info=error)
-    return f"the worker failed with {type(error).__name__}; its log has the details"
 
 
 def _failure(error: Exception) -> Response:
     status, type, param, code = 500, "InternalServerError", None, None
     if isinstance(error, RequestError):
         status, type, param, code = 400, "BadRequestError", error.param, error.code
-    body = {"object": "error", "message": _message(error), "type": type, "param": param}
+    body = {"object": "error", "message": client_message(error), "type": type, "param": param}
     return JSONResponse(body | {"code": code or status}, status)

@@ -1,14 +1,10 @@
 """From a request's body to the engine requests that answer it, or to a refusal."""
 
-import hmac
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-import msgspec
-
-from disagg_server.core.signing import SIGNATURE_HEADER, sign_handoff
 from disagg_server.tokenizer.hub_tokenizer import TemplateFailed
 from disagg_server.worker.checks import check_ids, check_request
 from disagg_server.worker.choices import MAX_CHOICES, requests_for
@@ -20,7 +16,7 @@ from disagg_server.worker.engine import (
     Sampling,
     Tokenizer,
 )
-from disagg_server.worker.handoff import DisaggregatedParams, from_params
+from disagg_server.worker.handoff import DisaggregatedParams, check_signature, from_params
 from disagg_server.worker.http.schema import (
     UNSUPPORTED,
     ChatBody,
@@ -71,7 +67,7 @@ class Translator:
                 raise RequestError(f"a {type} request takes one prompt, and n=1", param=what)
             if type == "context_only" and body.stream:
                 raise RequestError("a context_only request cannot stream", param="stream")
-            self._check_signature(params, signature)
+            check_signature(self._settings.internal_request_auth_key, params, signature)
             handoff = _handoff(params)
             check_ids(handoff.first_tokens, self._info, "first_gen_tokens")
 
@@ -131,15 +127,6 @@ class Translator:
         added = self._tokenizer.encode("", add_special_tokens=True)
         start = len(added) if prompt[: len(added)] == added else 0
         return self._tokenizer.decode(prompt[start:], skip_special_tokens=False)
-
-    def _check_signature(self, params: DisaggregatedParams, signature: str | None) -> None:
-        key = self._settings.internal_request_auth_key
-        expected = sign_handoff(key, msgspec.structs.asdict(params)) if key else None
-        if expected and not hmac.compare_digest(expected.encode(), (signature or "").encode()):
-            raise RequestError(
-                f"the {SIGNATURE_HEADER} header is missing or wrong: "
-                "give the proxy and the workers the same internal_request_auth_key"
-            )
 
 
 def _handoff(params: DisaggregatedParams) -> Handoff:

@@ -14,6 +14,7 @@ from disagg_server.worker.engine import (
     Positive,
 )
 from disagg_server.worker.handoff import DisaggregatedParams
+from disagg_server.worker.text import MAX_STOP_STRINGS
 
 # Fields that we know but do not implement, with the values that ask for nothing. Null always does.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -65,7 +66,7 @@ class Body(Strict, kw_only=True):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Factor | None = None
-    stop: str | Annotated[list[str], Meta(max_length=256)] | None = None
+    stop: str | Annotated[list[str], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     stop_token_ids: list[int] | None = None
     bad_token_ids: list[int] | None = None
     include_stop_str_in_output: bool | None = None

@@ -1,0 +1,109 @@
+"""The server that runs the service."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
+
+import grpc
+import uvloop
+from smg_grpc_proto import trtllm_service_pb2_grpc
+
+from disagg_server.core.address import Address
+from disagg_server.core.errors import StartupError
+from disagg_server.listener import host_port
+from disagg_server.worker.engine import Engine
+from disagg_server.worker.engines import Loaded
+from disagg_server.worker.grpc.service import Service
+from disagg_server.worker.http.prefill import HttpPrefill, context_address
+from disagg_server.worker.remote_prefill import RemotePrefill
+from disagg_server.worker.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+SHUTDOWN_SECONDS = 2
+
+
+def run_grpc(
+    loaded: Loaded,
+    sockets: Sequence[socket.socket],
+    *,
+    name: str,
+    remote_prefill_endpoint: str | None,
+    on_ready: Callable[[], None],
+) -> None:
+    """Serve at the addresses of `sockets`, which are closed, until SIGINT or SIGTERM."""
+    context = None if remote_prefill_endpoint is None else context_address(remote_prefill_endpoint)
+
+    async def serve() -> None:
+        stopping = asyncio.Event()
+        async with _engine(loaded, name, context) as engine:
+            key = loaded.settings.internal_request_auth_key
+            service = Service(
+                engine, loaded.tokenizer, name=name, source=loaded.source, auth_key=key
+            )
+            async with aclosing(service), _serving(service, sockets, loaded.settings):
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+                on_ready()
+                for sock in sockets:
+                    sock.close()
+                await stopping.wait()
+
+    uvloop.run(serve())
+
+
+@asynccontextmanager
+async def _engine(loaded: Loaded, name: str, context: Address | None) -> AsyncIterator[Engine]:
+    async with loaded.running() as local:
+        if context is None:
+            yield local
+            return
+        logger.info("Prompts are computed by %s", context.url)
+        async with (
+            aclosing(HttpPrefill(context, name)) as transport,
+            aclosing(RemotePrefill(local, transport)) as engine,
+        ):
+            yield engine
+
+
+@asynccontextmanager
+async def _serving(
+    service: Service, sockets: Sequence[socket.socket], settings: Settings
+) -> AsyncIterator[None]:
+    server = grpc.aio.server(options=_options(settings.max_body_bytes))
+    trtllm_service_pb2_grpc.add_TrtllmServiceServicer_to_server(service, server)
+    try:
+        for sock in sockets:
+            address = host_port(sock)
+            try:
+                _free_port(sock)
+                server.add_insecure_port(address)
+            except (OSError, RuntimeError) as error:
+                raise StartupError(f"cannot listen on {address}. Choose another port.") from error
+        await server.start()
+        yield
+    finally:
+        await server.stop(SHUTDOWN_SECONDS)
+
+
+def _free_port(sock: socket.socket) -> None:
+    """grpc binds for itself. `sock` lets go of the TCP port, but can still name its address."""
+    with socket.socket(sock.family, socket.SOCK_DGRAM) as stand_in:
+        stand_in.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        stand_in.bind(sock.getsockname())
+        os.dup2(stand_in.fileno(), sock.fileno(), inheritable=False)
+
+
+def _options(max_request_bytes: int) -> list[tuple[str, int]]:
+    return [
+        # By default a second server could bind the port too, and take half of the calls.
+        ("grpc.so_reuseport", 0),
+        ("grpc.max_receive_message_length", min(max_request_bytes, 2**31 - 1)),
+        # Gateways ping idle connections, and by default would be hung up on for it.
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    ]
