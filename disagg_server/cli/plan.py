@@ -1,12 +1,161 @@
 """`disagg-server plan`: how many workers of each role a load needs."""
 
+import json
+import os
+import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
+from disagg_server.cli.traces import FINITE, load_trace, trace_options
+from disagg_server.core.errors import StartupError
+
+TARGETS_MISSED = 3  # the exit status
+
+_TOKENS = click.IntRange(1, 10**9)
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_CONFIG, _REPORT, _MANIFEST = "config.yaml", "report.html", "manifest.yaml"
+
+
+def _between(low: float, high: float) -> dict[str, Any]:
+    def check(context: click.Context, option: click.Parameter, value: float) -> float:
+        if not low <= value <= high:  # NaN too
+            raise click.BadParameter(f"must be a number from {low:g} to {high:g}.")
+        return value
+
+    return {"type": float, "callback": check, "metavar": "NUMBER"}
+
 
 @click.command()
-@click.argument("profiles", nargs=-1, required=True, type=click.Path(path_type=Path))
-def plan(profiles: tuple[Path, ...]) -> None:
-    """Work out how many workers a load needs."""
-    raise click.ClickException("plan is not available yet.")
+@click.argument("files", metavar="PROFILE...", nargs=-1, required=True, type=_FILE)
+@click.option("--rate", type=FINITE, help="Requests a second.")
+@click.option("--prompt_tokens", "--isl", type=_TOKENS, metavar="N", help="Of each request.")
+@click.option("--output_tokens", "--osl", type=_TOKENS, metavar="N", help="Of each request.")
+@click.option("--trace", "trace_file", type=_FILE, help="In their place: Mooncake or Azure.")
+@click.option("--speed", type=FINITE, default=1.0, help="Replay the trace this much faster.")
+@trace_options
+@click.option("--ttft_ms", type=FINITE, required=True, help="The first-token target.")
+@click.option("--itl_ms", type=FINITE, required=True, help="The inter-token target.")
+@click.option(
+    "--percentile",
+    default=90,
+    **_between(50, 100),
+    help="The percentage of requests that must meet each. By default, 90.",
+)
+@click.option("--gpus", type=click.IntRange(1), metavar="N", help="The budget. By default, none.")
+@click.option(
+    "--headroom", default=0, **_between(0, 1000), help="Plan for this percentage more load."
+)
+@click.option(
+    "--handoff_ms",
+    default=0,
+    **_between(0, 100_000),
+    help="What the KV transfer adds to a first token. By default, 0.",
+)
+@click.option("--manifest", "manifest_file", type=_FILE, help="A DynamoGraphDeployment to size.")
+@click.option(
+    "--gpus_per_node",
+    "--gpus-per-node",
+    type=click.IntRange(1),
+    metavar="N",
+    help="For --manifest.",
+)
+@click.option(
+    "-o",
+    "--output",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="plan",
+    help="The folder for the config, the report and the manifest. By default, plan.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def plan(
+    files: Sequence[Path],
+    rate: float | None,
+    prompt_tokens: int | None,
+    output_tokens: int | None,
+    trace_file: Path | None,
+    speed: float,
+    ttft_ms: float,
+    itl_ms: float,
+    percentile: float,
+    gpus: int | None,
+    headroom: float,
+    handoff_ms: float,
+    manifest_file: Path | None,
+    gpus_per_node: int | None,
+    folder: Path,
+    as_json: bool,
+    **trace_flags: Any,
+) -> None:
+    """Work out how many workers a load needs, from profiles."""
+    from disagg_server.planner.manifest import Manifest
+    from disagg_server.planner.profile.file import read_profile, write_whole
+    from disagg_server.planner.sizing import outputs, page, summary
+    from disagg_server.planner.sizing.curves import Curves
+    from disagg_server.planner.sizing.load import Load, Targets
+    from disagg_server.planner.sizing.search import make_plan
+    from disagg_server.planner.sizing.trials import Bench
+
+    targets = Targets(ttft_ms / 1000, itl_ms / 1000, percentile, handoff_ms / 1000)
+    if trace_file and not (rate or prompt_tokens or output_tokens):
+        load = Load.of_trace(load_trace(trace_file, **trace_flags), speed)
+    elif rate and prompt_tokens and output_tokens and not trace_file:
+        load = Load.of_rate(rate * speed, prompt_tokens, output_tokens, targets)
+    else:
+        raise click.UsageError(
+            "Give the load either as --rate, --prompt_tokens and --output_tokens, or as --trace."
+        )
+    profiles = [Curves(click.format_filename(f), read_profile(f)) for f in dict.fromkeys(files)]
+    manifest = Manifest.load(manifest_file) if manifest_file else None
+    if manifest:
+        outputs.check_roles(manifest, str(manifest_file))
+    _check_folder(folder, manifest_file)
+
+    with click.progressbar(
+        iter(int, 1), label="Simulating", show_pos=True, file=sys.stderr
+    ) as replays:
+        bench = Bench(load, targets, lambda: replays.update(1))
+        answer = make_plan(profiles, bench, gpus, 1 + headroom / 100)
+        texts = {}
+        if answer.roles:
+            texts = {_CONFIG: outputs.proxy_config(answer), _REPORT: page.as_html(answer, profiles)}
+    click.echo(
+        json.dumps(summary.as_data(answer), indent=2) if as_json else summary.as_text(answer)
+    )
+    if texts:
+        if manifest:
+            texts[_MANIFEST] = outputs.sized_manifest(answer, manifest, gpus_per_node).text
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StartupError(f"cannot make the folder {folder}: {error.strerror}") from None
+        for name, text in texts.items():
+            write_whole(folder / name, text)
+        click.echo(f"\nWrote {', '.join(str(folder / name) for name in texts)}", err=True)
+    if not answer.meets:
+        raise SystemExit(TARGETS_MISSED)
+
+
+def _check_folder(folder: Path, manifest_file: Path | None) -> None:
+    """Only what an earlier plan wrote may be replaced."""
+    from disagg_server.planner.sizing.outputs import SIGNATURE
+
+    def is_ours(name: str) -> bool:
+        try:
+            return SIGNATURE.encode() in (folder / name).read_bytes()[:100]
+        except OSError:
+            return False
+
+    taken = [
+        name for name in (_CONFIG, _REPORT) if os.path.exists(folder / name) and not is_ours(name)
+    ]
+    # A manifest has no mark of its own, since nothing is added to it.
+    edited = folder / _MANIFEST
+    exists = os.path.exists(edited)
+    if manifest_file and exists and (edited.samefile(manifest_file) or not is_ours(_CONFIG)):
+        taken.append(_MANIFEST)
+    if taken:
+        raise StartupError(f"{folder / taken[0]} would be overwritten. Give -o another folder.")

@@ -1,11 +1,166 @@
 """`disagg-server profile`: measure how fast a worker prefills and decodes."""
 
+import contextlib
+import re
+import signal
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
 import click
+
+from disagg_server.cli.options import config_option
+from disagg_server.cli.traces import FINITE
+from disagg_server.core.errors import StartupError
+
+if TYPE_CHECKING:
+    from disagg_server.config.models import Config
+    from disagg_server.launcher.plan import WorkerPlan
+    from disagg_server.planner.profile.model import Phase
+
+_COUNT = click.IntRange(1, 10**12)
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_say = partial(click.echo, err=True)
 
 
 @click.command()
-@click.option("--url", help="A running worker with the OpenAI API.")
-@click.option("--gpus", type=click.IntRange(1), metavar="N", help="The GPUs that it uses.")
-def profile(url: str | None, gpus: int | None) -> None:
+@click.option("--url", help="A running worker with the OpenAI API, such as localhost:8001.")
+@config_option(required=False, help="In place of --url: start this config's workers here.")
+@click.option(
+    "-o", "--output", type=_FILE, default="profile.json", help="By default, profile.json."
+)
+@click.option("--gpus", type=_COUNT, metavar="N", help="How many the worker uses.")
+@click.option(
+    "--parallelism",
+    type=click.Choice(["tp", "tep", "dep"], case_sensitive=False),
+    help="How it spreads the model over them. By default, tp.",
+)
+@click.option("--model", help="By default, the first that the worker lists.")
+@click.option("--context_limit", type=_COUNT, metavar="N", help="If the worker does not tell.")
+@click.option("--kv_tokens", type=_COUNT, metavar="N", help="Its KV capacity, over all ranks.")
+@click.option("--log", "log_file", type=_FILE, help="Its log, to read the KV capacity from.")
+@click.option(
+    "--phase",
+    type=click.Choice(["prefill", "decode", "both"], case_sensitive=False),
+    help="By default, both.",
+)
+@click.option(
+    "--max_prompt_tokens",
+    type=_COUNT,
+    metavar="N",
+    help="By default, prompts grow to the context limit, or until one takes 4 s.",
+)
+@click.option("--max_concurrency", type=_COUNT, metavar="N", default=256, help="By default, 256.")
+@click.option("--api_key", envvar="DISAGG_WORKER_API_KEY", show_envvar=True, help="The worker's.")
+@click.option("--ca_file", type=_FILE, help="The certificates to trust for https.")
+@click.option(
+    "--timeout", type=FINITE, default=600, help="Seconds for one request. By default, 600."
+)
+def profile(
+    url: str | None,
+    config_file: Path | None,
+    output: Path,
+    log_file: Path | None,
+    phase: "Phase | None",
+    max_prompt_tokens: int | None,
+    max_concurrency: int,
+    api_key: str | None,
+    ca_file: Path | None,
+    timeout: float,
+    **flags: Any,
+) -> None:
     """Measure how fast a worker prefills and decodes."""
-    raise click.ClickException("profile is not available yet.")
+    from disagg_server.config.load import override
+    from disagg_server.config.proxy import ProxySettings
+    from disagg_server.launcher.signals import Stopped
+    from disagg_server.planner.profile.model import PHASES
+    from disagg_server.planner.profile.run import Interrupted, Run
+    from disagg_server.planner.profile.sweep import Limits
+
+    if (url is None) == (config_file is None):
+        raise click.UsageError("Give either --url, for a running worker, or -c, to start one.")
+    settings = override(
+        ProxySettings(), worker_api_key=api_key, worker_ca_file=ca_file, request_timeout=timeout
+    )
+    given = {key: value for key, value in flags.items() if value is not None}
+    limits = Limits(
+        [each for each in PHASES if each == phase] or PHASES, max_prompt_tokens, max_concurrency
+    )
+    try:
+        if config_file is None:
+            Run(output, limits, _say).measure(_address(url or ""), settings, given)
+            click.echo(f"The profile is in {output}")
+            return
+        config, workers = _workers(config_file)
+        for role, worker in workers.items():
+            file, own = output, limits
+            if len(workers) > 1 and phase in PHASES:
+                if role != phase:
+                    continue
+            elif len(workers) > 1:
+                file = output.with_stem(f"{output.stem}.{role}")
+                own = limits if phase else replace(limits, phases=[role])
+            run = Run(file, own, _say)
+            with _started(config, worker) as address:
+                run.measure(address, settings, _facts(worker) | given)
+            click.echo(f"The profile is in {file}")
+    except Interrupted as stop:
+        raise SystemExit(128 + stop.signal_number) from None
+    except Stopped:
+        raise SystemExit(128 + signal.SIGINT) from None
+
+
+def _address(url: str) -> str:
+    from disagg_server.config.urls import normalise_url
+
+    try:
+        return normalise_url(re.sub(r"/v1(/(chat/)?completions)?/?\s*$", "", url))
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.", param_hint="--url") from None
+
+
+def _workers(config_file: Path) -> tuple["Config", dict["Phase", "WorkerPlan"]]:
+    """One of each section's workers, or just one if they are alike."""
+    from disagg_server.config.load import load_config
+    from disagg_server.launcher.plan import plan_workers
+
+    loaded = load_config(config_file)
+    for warning in loaded.warnings:
+        _say(f"Warning: {warning}")
+    if loaded.config.gen_only:
+        raise StartupError("TRTLLM_DISAGG_BENCHMARK_GEN_ONLY is set. Unset it to profile.")
+    plans = plan_workers(loaded.config)
+    # In no role, a worker takes whole requests.
+    context, generation = (
+        replace(plan, name="worker", url=None, roles=("context", "generation"))
+        for plan in (plans[0], next(each for each in plans if "generation" in each.roles))
+    )
+    if context == generation:
+        return loaded.config, {"prefill": context}
+    return loaded.config, {"prefill": context, "decode": generation}
+
+
+def _facts(worker: "WorkerPlan") -> dict[str, Any]:
+    from disagg_server.planner.profile.launch import facts_of, kept_args
+
+    args = kept_args(worker.args)
+    launch = {"model": worker.model, "args": args}
+    return facts_of(args) | {"engine": worker.engine, "launch": launch}
+
+
+@contextlib.contextmanager
+def _started(config: "Config", worker: "WorkerPlan") -> Iterator[str]:
+    from disagg_server.config.load import parse_config
+    from disagg_server.launcher.cluster import Cluster
+    from disagg_server.launcher.signals import stop_on_signals
+
+    # Not the user's own: its port may be taken, and its registries must not hear of this worker.
+    waiting = {"server_start_timeout": config.proxy.server_start_timeout}
+    private = parse_config({"hostname": "127.0.0.1", "port": 0, "proxy": waiting}).config
+    cluster = Cluster(private, [worker], "error")
+    cluster.prepare()
+    with stop_on_signals(), cluster:
+        cluster.start()
+        yield cluster.workers[0].url

@@ -1,46 +1,18 @@
 """`disagg-server simulate`: replay a trace through the routing code, on simulated time."""
 
 import json
-import math
 import os
-import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import click
 
 from disagg_server.cli.options import config_option
+from disagg_server.cli.traces import FINITE, POSITIVE, load_trace, trace_options
 from disagg_server.core.extras import install_line
 
-if TYPE_CHECKING:
-    from disagg_server.planner.trace.model import Trace
-
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-class _Number(click.types.FloatParamType):
-    """Unlike `click.FloatRange`, it refuses NaN and gives its bounds in plain words."""
-
-    name = "number"
-
-    def __init__(self, most: float = math.inf) -> None:
-        self._most = most
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            number = float(value)
-        except ValueError:
-            self.fail(f"{value!r} must be a number, with no unit or separator.", param, ctx)
-        if not 0.001 <= number <= self._most:
-            end = "up" if self._most == math.inf else f"to {self._most:,.0f}"
-            self.fail(f"{value} must be a number from 0.001 {end}.", param, ctx)
-        return number
-
-
-_FINITE = _Number(1e6)
-_POSITIVE = _Number()
 
 
 @click.command()
@@ -60,42 +32,23 @@ _POSITIVE = _Number()
     help="Context routers and baselines to compare, with commas between. By default, all.",
 )
 @click.option(
-    "--slice",
-    "part",
-    metavar="FROM:TO",
-    default=":",
-    help="Only these requests, by number or share: :4000, or 50%: for the second half.",
+    "--speed", type=FINITE, default=1.0, help="Compare all at this replay speed. By default, 1."
 )
 @click.option(
-    "--speed", type=_FINITE, default=1.0, help="Compare all at this replay speed. By default, 1."
-)
-@click.option(
-    "--target", type=_FINITE, default=2.0, help="Seconds to the first token. By default, 2."
+    "--target", type=FINITE, default=2.0, help="Seconds to the first token. By default, 2."
 )
 @click.option("--no_capacity", is_flag=True, help="Replay only at --speed, which is quicker.")
 @click.option("--kv_events", is_flag=True, help="Workers publish KV events to the router.")
-@click.option("--bursts", is_flag=True, help="Requests that share a timestamp come at once.")
-@click.option("--prefill_tokens_per_second", type=_POSITIVE, help="Uncached tokens, on one worker.")
+@click.option("--prefill_tokens_per_second", type=POSITIVE, help="Uncached tokens, on one worker.")
 @click.option(
-    "--prefill_doubles_at", type=_POSITIVE, help="The context length at which a token costs double."
+    "--prefill_doubles_at", type=POSITIVE, help="The context length at which a token costs double."
 )
-@click.option("--decode_tokens_per_second", type=_POSITIVE, help="For a sequence alone.")
+@click.option("--decode_tokens_per_second", type=POSITIVE, help="For a sequence alone.")
 @click.option(
-    "--decode_doubles_at", type=_POSITIVE, help="How many more sequences double a step's time."
+    "--decode_doubles_at", type=POSITIVE, help="How many more sequences double a step's time."
 )
 @click.option("--cache_tokens", type=click.IntRange(0), metavar="N", help="Each worker's cache.")
-@click.option(
-    "--time_unit",
-    type=click.Choice(["us", "ms", "s", "days"]),
-    help="Of timestamps that are plain numbers. Mooncake's are in ms.",
-)
-@click.option(
-    "--trace_block_size",
-    type=click.IntRange(1),
-    metavar="N",
-    default=512,
-    help="The tokens under each of the hash_ids. By default, 512.",
-)
+@trace_options
 @click.option(
     "--plot",
     "plot_file",
@@ -131,7 +84,6 @@ def simulate(
     from disagg_server.planner.cluster import Scenario
     from disagg_server.planner.parallel import usable_cores
     from disagg_server.planner.study import Study
-    from disagg_server.planner.trace.read import read_trace
 
     names = _policy_names(policies)
     plot_file = None if no_plot else _plot_path(plot_file)
@@ -139,12 +91,7 @@ def simulate(
     for warning in loaded.warnings:
         click.echo(f"Warning: {warning}", err=True)
     scenario = Scenario.of(loaded.config, kv_events=kv_events, **speeds)
-    trace = read_trace(trace_file, time_unit=time_unit, tokens_per_block=trace_block_size)
-    recorded, trace = trace, trace if bursts else trace.spread()
-    if trace != recorded:
-        note = "Requests that share a timestamp are spread out. --bursts keeps them together."
-        click.echo(note, err=True)
-    trace = _sliced(trace, part)
+    trace = load_trace(trace_file, part, bursts, time_unit, trace_block_size)
 
     study = Study(scenario, trace, names, speed, None if no_capacity else target)
     with click.progressbar(length=study.steps, label="Simulating", file=sys.stderr) as bar:
@@ -172,22 +119,6 @@ def _policy_names(text: str) -> list[str]:
             raise click.BadParameter(message, param_hint="--policies")
         names += POLICIES if name == "all" else [name]
     return list(dict.fromkeys(names))
-
-
-def _sliced(trace: "Trace", text: str) -> "Trace":
-    end = r"\s*(\d{1,12}|\d{1,3}(?:\.\d+)?%|)\s*"
-    if not (found := re.fullmatch(f"{end}:{end}", text)):
-        message = "must be FROM:TO, as in :4000, 1000:2000 or 50%:"
-        raise click.BadParameter(message, param_hint="--slice")
-    count = len(trace.requests)
-    start, stop = (
-        int(count * float(each[:-1]) / 100) if each.endswith("%") else int(each)
-        for each in (found[1] or "0", found[2] or str(count))
-    )
-    if start >= min(stop, count):
-        message = f"{text} holds none of the trace's requests, which are 0:{count}."
-        raise click.BadParameter(message, param_hint="--slice")
-    return trace.part(start, stop)
 
 
 def _plot_path(given: Path | None) -> Path | None:

@@ -1,1 +1,1 @@
-"""Answers about a cluster that is not running: traces, and their replay on simulated time."""
+"""Answers about a cluster that is not running: replays of traces, profiles and plans."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Self, get_args
+from typing import Any, Generic, Self, TypeVar, get_args
 
 from disagg_server.config.errors import ConfigError
 from disagg_server.config.models import Config, RouterType
@@ -13,7 +13,7 @@ from disagg_server.core.kv_events import KvEvent
 from disagg_server.planner.baselines import Baseline, LeastTokenWork, TrtllmNew, TrtllmOld
 from disagg_server.planner.cache import BlockCache
 from disagg_server.planner.clock import SimClock
-from disagg_server.planner.speeds import WorkerModel, worker_model
+from disagg_server.planner.speeds import Speeds, WorkerModel, worker_model
 from disagg_server.planner.workers import SimWorker
 from disagg_server.routing.pool import Pool
 from disagg_server.routing.router import Router, make_pool
@@ -24,20 +24,23 @@ BASELINES: MappingProxyType[str, type[Baseline]] = MappingProxyType(
 )
 POLICIES: tuple[str, ...] = (*get_args(RouterType), *BASELINES)
 
+Model = TypeVar("Model", bound=Speeds, covariant=True)
+
 
 @dataclass(frozen=True)
-class Scenario:
+class Scenario(Generic[Model]):
     """All that a replay needs, but for the trace and its speed."""
 
     config: Config
-    context: WorkerModel
-    generation: WorkerModel
+    context: Model
+    generation: Model
     policy: str  # of the context pool, in place of the config's
     kv_events: bool = False
     replicas: int = 1  # how many proxies there are. Each believes the config
+    aggregated: bool = False  # the generation workers compute every prompt themselves
 
-    @classmethod
-    def of(cls, config: Config, *, kv_events: bool = False, **speeds: Any) -> Self:
+    @staticmethod
+    def of(config: Config, *, kv_events: bool = False, **speeds: Any) -> "Scenario[WorkerModel]":
         """`speeds` are fields of `WorkerModel`, for both roles. None leaves the config's."""
         for role in get_args(Role):
             if not getattr(config, role).num_instances:
@@ -47,14 +50,14 @@ class Scenario:
                 )
         context, generation = (worker_model(config, role, **speeds) for role in get_args(Role))
         policy = config.context.router.type
-        return cls(config, context, generation, policy, kv_events, config.proxy.replicas)
+        return Scenario(config, context, generation, policy, kv_events, config.proxy.replicas)
 
     def with_policy(self, policy: str) -> Self:
         return replace(self, policy=policy)
 
 
 class Cluster:
-    def __init__(self, scenario: Scenario, tokens_per_block: int) -> None:
+    def __init__(self, scenario: Scenario[Speeds], tokens_per_block: int) -> None:
         self.clock = SimClock()
         self.workers: dict[Worker, SimWorker] = {}
         config = scenario.config
@@ -65,7 +68,7 @@ class Cluster:
             for _ in range(scenario.replicas)
         ]
         for role in ROLES:
-            model: WorkerModel = getattr(scenario, role)
+            model: Speeds = getattr(scenario, role)
             pools = [router.pool(role) for router in self.routers]
             # Each replica has a `Worker` of its own for the same simulated one.
             for aliases in zip(*(pool.workers for pool in pools), strict=True):
@@ -78,7 +81,7 @@ class Cluster:
                 cache = BlockCache(model.cache_tokens, tokens_per_block, publish)
                 self.workers.update(dict.fromkeys(aliases, SimWorker(model, cache, self.clock)))
 
-    def _context_pool(self, scenario: Scenario) -> Pool:
+    def _context_pool(self, scenario: Scenario[Speeds]) -> Pool:
         config, section = scenario.config, scenario.config.context
         if baseline := BASELINES.get(scenario.policy):
             workers = [Worker(Address.parse(url), "context") for url in _urls(config, "context")]

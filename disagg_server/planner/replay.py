@@ -2,12 +2,13 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from disagg_server.planner.baselines import TraceQuery
 from disagg_server.planner.cluster import Cluster, Scenario
+from disagg_server.planner.speeds import Speeds
 from disagg_server.planner.trace.model import Trace
 from disagg_server.routing.pool import Lease
 from disagg_server.routing.prompt import Prompt, block_hashes
@@ -28,6 +29,17 @@ class Outcome:
     inter_token: Sequence[float]  # the mean of each answer that has two tokens or more
 
 
+@dataclass(frozen=True)
+class Timeline:
+    """Times are in seconds, for each request by its number in the trace."""
+
+    reused: float
+    skipped: float
+    first_token: Sequence[float]
+    inter_token: Mapping[int, float]
+    peak_batch_size: int
+
+
 def percentile(ordered: Sequence[float], percent: float) -> float:
     """By nearest rank: the least value that so many are within."""
     return ordered[max(math.ceil(len(ordered) * percent / 100) - 1, 0)]
@@ -36,7 +48,7 @@ def percentile(ordered: Sequence[float], percent: float) -> float:
 class Simulator:
     """Replays one trace through one scenario. Every replay starts with empty caches."""
 
-    def __init__(self, scenario: Scenario, trace: Trace) -> None:
+    def __init__(self, scenario: Scenario[Speeds], trace: Trace) -> None:
         self.scenario = scenario
         self.trace = trace
         self._prompts = [
@@ -48,17 +60,22 @@ class Simulator:
 
     def replay(self, speed: float, *, inter_token: bool = True) -> Outcome:
         """Without `inter_token`, answers are simulated only if first tokens depend on them."""
+        times = self.timeline(speed, inter_token=inter_token)
+        first, inter = sorted(times.first_token), sorted(times.inter_token.values())
+        return Outcome(speed, times.reused, times.skipped, first, inter)
+
+    def timeline(self, speed: float, *, inter_token: bool = True) -> Timeline:
         run = _Run(self.scenario, self.trace, self._prompts, speed, inter_token)
         for number in range(len(self._prompts)):
             run.arrive(number)
         run.clock.run(math.inf)
         requests = self.trace.requests
-        return Outcome(
-            speed,
+        return Timeline(
             run.cached_tokens / sum(request.prompt_tokens for request in requests),
             sum(router.skipped.total() for router in run.routers) / len(requests),
-            sorted(run.first_token),
-            sorted(run.inter_token),
+            run.first_token,
+            run.inter_token,
+            max(worker.batch.peak_size for worker in run.workers.values()),
         )
 
     def meets(self, speed: float, target: float) -> bool:
@@ -83,25 +100,30 @@ class _Run:
 
     def __init__(
         self,
-        scenario: Scenario,
+        scenario: Scenario[Speeds],
         trace: Trace,
         prompts: Sequence[Prompt],
         speed: float,
         inter_token: bool,
     ) -> None:
         cluster = Cluster(scenario, trace.tokens_per_block)
-        self.clock, self.routers, self._workers = cluster.clock, cluster.routers, cluster.workers
+        self.clock, self.routers, self.workers = cluster.clock, cluster.routers, cluster.workers
         self._router_of = random.Random(_BALANCER_SEED).choices(self.routers, k=len(prompts))
         self._requests, self._prompts = trace.requests, prompts
         self._decodes = inter_token or self.routers[0].reserves
+        self._aggregated = scenario.aggregated
         self.arrivals = [request.arrival / speed for request in trace.requests]
         self.first_token = [math.inf] * len(prompts)
-        self.inter_token: list[float] = []
+        self.inter_token: dict[int, float] = {}
         self.cached_tokens = 0
 
     def arrive(self, number: int) -> None:
         self.clock.run(self.arrivals[number])
         router, reserved = self._router_of[number], None
+        if self._aggregated:
+            lease = router.generation.lease(self._query(number))
+            self._prefill(number, lease, lease)
+            return
         if router.reserves:
             reserved, skip_prefill = router.reserve(self._query(number))
             if skip_prefill:
@@ -116,7 +138,7 @@ class _Run:
 
     def _prefill(self, number: int, reserved: Lease | None, lease: Lease) -> None:
         done = partial(self._prefilled, number, reserved, lease)
-        self._workers[lease.worker].prefill(self._requests[number], done)
+        self.workers[lease.worker].prefill(self._requests[number], done)
 
     def _prefilled(self, number: int, reserved: Lease | None, lease: Lease, cached: int) -> None:
         self.first_token[number] = self.clock.time() - self.arrivals[number]
@@ -132,13 +154,13 @@ class _Run:
 
     def _decode(self, number: int, lease: Lease, counts: tuple[int, ...]) -> None:
         """`counts` are those that the reply will report, if this worker computed the prompt."""
-        request, worker = self._requests[number], self._workers[lease.worker]
+        request, worker = self._requests[number], self.workers[lease.worker]
         steps, started = request.output_tokens - 1, self.clock.time()
 
         def done() -> None:
             if steps:
-                self.inter_token.append((self.clock.time() - started) / steps)
+                self.inter_token[number] = (self.clock.time() - started) / steps
             worker.cache.store(request)
             lease.finish(*counts)
 
-        worker.batch.add(steps, done)
+        worker.batch.add(steps, request.prompt_tokens + request.output_tokens // 2, done)

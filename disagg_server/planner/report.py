@@ -40,8 +40,11 @@ def as_data(study: Study, findings: Sequence[Finding]) -> dict[str, Any]:
 
 
 def _role(count: int, model: WorkerModel) -> dict[str, Any]:
+    fields = asdict(model)
+    if model.decode_doubles_at_tokens == math.inf:
+        del fields["decode_doubles_at_tokens"]
     # JSON has no infinity.
-    return {"workers": count} | {k: None if v == math.inf else v for k, v in asdict(model).items()}
+    return {"workers": count} | {k: None if v == math.inf else v for k, v in fields.items()}
 
 
 def _outcome(outcome: Outcome | None) -> dict[str, Any] | None:

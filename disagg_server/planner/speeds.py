@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 from pydantic import ConfigDict, Field
 
@@ -12,12 +12,31 @@ from disagg_server.config.models import Config
 from disagg_server.routing.worker import Role
 
 
+class Speeds(Protocol):
+    """What a replay needs to know of a worker."""
+
+    @property
+    def cache_tokens(self) -> int: ...
+
+    def prefill_seconds(self, tokens: int, cached: int) -> float:
+        """How long a prompt keeps the worker from the next."""
+
+    def prefill_delay(self, tokens: int, cached: int) -> float:
+        """How much later than that its first token comes."""
+
+    def step_seconds(self, batch_size: int, batch_tokens: float) -> float: ...
+
+    def holds(self, batch_size: int, batch_tokens: float) -> bool:
+        """Whether such a batch can decode at once."""
+
+
 @dataclass(frozen=True)
 class WorkerModel:
     prefill_tokens_per_second: float = 20_000.0
     prefill_doubles_at: float = math.inf  # tokens of context
     decode_tokens_per_second: float = 100.0  # of a sequence alone
     decode_doubles_at: float = 64.0  # other sequences in the batch
+    decode_doubles_at_tokens: float = math.inf  # of context, over the whole batch
     cache_tokens: int = 1_000_000
     max_batch_size: int | None = None
 
@@ -27,8 +46,16 @@ class WorkerModel:
         slowdown = 1 + mean_context / self.prefill_doubles_at
         return uncached * slowdown / self.prefill_tokens_per_second
 
-    def step_seconds(self, batch_size: int) -> float:
-        return (1 + (batch_size - 1) / self.decode_doubles_at) / self.decode_tokens_per_second
+    def prefill_delay(self, tokens: int, cached: int) -> float:
+        return 0.0
+
+    def step_seconds(self, batch_size: int, batch_tokens: float) -> float:
+        others = (batch_size - 1) / self.decode_doubles_at
+        slowdown = 1 + others + batch_tokens / self.decode_doubles_at_tokens
+        return slowdown / self.decode_tokens_per_second
+
+    def holds(self, batch_size: int, batch_tokens: float) -> bool:
+        return self.max_batch_size is None or batch_size <= self.max_batch_size
 
 
 _Speed = Annotated[Number, Field(ge=0.001)]  # as for the flags; far less overflows a float
@@ -40,7 +67,10 @@ class _Keys(Block):
 
 class _Sim(Block):
     prefill_tokens_per_second: _Speed | None = None
+    prefill_doubles_at: _Speed | None = None
     decode_tokens_per_second: _Speed | None = None
+    decode_doubles_at: _Speed | None = None
+    decode_doubles_at_tokens: _Speed | None = None
 
 
 class _KvCache(_Keys):

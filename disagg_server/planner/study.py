@@ -9,6 +9,7 @@ from disagg_server.planner.capacity import find_capacity
 from disagg_server.planner.cluster import Scenario
 from disagg_server.planner.parallel import run_all
 from disagg_server.planner.replay import ON_TIME_PERCENT, Outcome, Simulator, percentile
+from disagg_server.planner.speeds import WorkerModel
 from disagg_server.planner.trace.model import Trace
 from disagg_server.routing.router import INDEXED
 
@@ -28,7 +29,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Study:
-    scenario: Scenario
+    scenario: Scenario[WorkerModel]
     trace: Trace
     policies: Sequence[str]
     speed: float | None = 1.0  # at which all are replayed alike

@@ -10,6 +10,7 @@ import re
 import time
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from disagg_server.worker.engine import Logprobs, RequestError, Token
@@ -72,9 +73,18 @@ class SimTokenizer:
         return text + "<|assistant|>" if add_generation_prompt else text
 
 
+@dataclass(slots=True)
+class _Batch:
+    """The sequences that are in a decode step now."""
+
+    size: int = 0
+    tokens: int = 0
+
+
 class SimModel:
     def __init__(self, speeds: SimSpeeds, max_seq_len: int | None) -> None:
         self._speeds = speeds
+        self._batch = _Batch()
         self.info = ModelInfo(
             engine="sim",
             simulated=True,
@@ -89,24 +99,25 @@ class SimModel:
         )
 
     def open(self, kv: Sequence[bytes]) -> "SimSequence":
-        return SimSequence(self._speeds, b"".join(kv))
+        return SimSequence(self._speeds, self._batch, b"".join(kv))
 
 
 class SimSequence:
-    def __init__(self, speeds: SimSpeeds, kv: bytes) -> None:
+    def __init__(self, speeds: SimSpeeds, batch: _Batch, kv: bytes) -> None:
         self._speeds = speeds
+        self._batch = batch
         self._kv = bytearray(kv)
         self._checksum = zlib.crc32(kv)
         self._due = time.monotonic()
 
     async def prefill(self, tokens: Sequence[int]) -> None:
-        await self._compute(tokens, self._speeds.prefill_tokens_per_second)
+        await self._compute(tokens, self._speeds.prefill_seconds(len(tokens), len(self._kv) // 4))
 
     async def sample(self, tokens: Sequence[int], draw: Draw) -> Token:
         if len(draw.tokens) == draw.prompt_length:
             await self.prefill(tokens)
         else:
-            await self._compute(tokens, self._speeds.decode_tokens_per_second)
+            await self._decode(tokens)
         return self._choose(draw)
 
     def export(self, start: int, end: int) -> bytes:
@@ -132,10 +143,20 @@ class SimSequence:
         top = tuple(scored[: sampling.logprobs])
         return Token(ranked[index], Logprobs(scored[index][1], index + 1, top))
 
-    async def _compute(self, tokens: Sequence[int], tokens_per_second: float) -> None:
+    async def _decode(self, tokens: Sequence[int]) -> None:
+        batch, context = self._batch, len(self._kv) // 4
+        batch.size += 1
+        batch.tokens += context
+        try:
+            await self._compute(tokens, self._speeds.step_seconds(batch.size, batch.tokens))
+        finally:
+            batch.size -= 1
+            batch.tokens -= context
+
+    async def _compute(self, tokens: Sequence[int], seconds: float) -> None:
         # Paced against a deadline, since timers are too coarse to add up to the right speed.
         now = time.monotonic()
-        self._due = max(self._due, now - MAX_CATCH_UP) + len(tokens) / tokens_per_second
+        self._due = max(self._due, now - MAX_CATCH_UP) + seconds
         await asyncio.sleep(self._due - now)
         packed = pack_tokens(tokens)
         self._kv += packed

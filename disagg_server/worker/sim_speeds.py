@@ -1,12 +1,26 @@
 """The `sim` section of a worker's arguments."""
 
+import math
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-Speed = Annotated[float, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0)]
 
 
 class SimSpeeds(Struct, frozen=True):
-    prefill_tokens_per_second: Speed = 20_000.0
-    decode_tokens_per_second: Speed = 100.0
+    prefill_tokens_per_second: Positive = 20_000.0
+    prefill_doubles_at: Positive = math.inf  # tokens of context
+    decode_tokens_per_second: Positive = 100.0  # of a sequence alone
+    decode_doubles_at: Positive = math.inf  # other sequences in the batch
+    decode_doubles_at_tokens: Positive = math.inf  # of context, over the whole batch
+
+    def prefill_seconds(self, tokens: int, context: int) -> float:
+        """For `tokens` that follow `context` others."""
+        slowdown = 1 + (context + tokens / 2) / self.prefill_doubles_at
+        return tokens * slowdown / self.prefill_tokens_per_second
+
+    def step_seconds(self, batch_size: int, batch_tokens: int) -> float:
+        others = (batch_size - 1) / self.decode_doubles_at
+        slowdown = 1 + others + batch_tokens / self.decode_doubles_at_tokens
+        return slowdown / self.decode_tokens_per_second

@@ -56,10 +56,14 @@ class Trace:
 
     def reusable_share(self) -> float:
         """The share of prompt tokens that one cache of no limit would reuse."""
+        return sum(self.reusable_tokens()) / sum(each.prompt_tokens for each in self.requests)
+
+    def reusable_tokens(self) -> list[int]:
+        """For each request."""
         seen: set[int] = set()
-        reused = 0
+        reused = []
         for request in self.requests:
             known = len(seen.intersection(request.blocks))
-            reused += min(known * self.tokens_per_block, request.prompt_tokens - 1)
+            reused.append(min(known * self.tokens_per_block, request.prompt_tokens - 1))
             seen.update(request.blocks)
-        return reused / sum(request.prompt_tokens for request in self.requests)
+        return reused

@@ -1,0 +1,1 @@
+"""Measuring one worker, and the file that keeps the result."""

@@ -1,0 +1,85 @@
+"""A plan as a proxy config and as a manifest."""
+
+from typing import Any
+
+import yaml
+
+from disagg_server.core.errors import StartupError
+from disagg_server.planner.manifest import Manifest, Parallelism
+from disagg_server.planner.profile.launch import kept_args
+from disagg_server.planner.profile.model import EMBEDDED_ENGINES, PHASES, Profile
+from disagg_server.planner.sizing import summary
+from disagg_server.planner.sizing.fit import sim_settings
+from disagg_server.planner.sizing.search import Plan
+from disagg_server.planner.sizing.trials import CONTEXT_ROUTER, GENERATION_ROUTER
+
+SIGNATURE = "Written by `disagg-server plan`."
+
+_SECTIONS = {
+    "prefill": ("context_servers", CONTEXT_ROUTER),
+    "decode": ("generation_servers", GENERATION_ROUTER),
+}
+
+
+def proxy_config(plan: Plan) -> str:
+    sections = {}
+    for phase, role in plan.roles.items():
+        name, router = _SECTIONS[phase]
+        own = {"num_instances": role.count, "router": {"type": router}}
+        sections[name] = own | _worker_args(role.curves.profile)
+    comments = [SIGNATURE, *summary.question(plan), summary.headline(plan)]
+    if not all(_launches(role.curves.profile) for role in plan.roles.values()):
+        comments.append("Start the workers, then list them under each section's `urls`.")
+    body = yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
+    return "".join(f"# {line}\n" for line in comments) + body
+
+
+def _launches(profile: Profile) -> bool:
+    return profile.worker.launch is not None or profile.worker.engine in EMBEDDED_ENGINES
+
+
+def _worker_args(profile: Profile) -> dict[str, Any]:
+    worker = profile.worker
+    if worker.launch is not None:
+        model = {"model": worker.launch.model} if worker.launch.model else {}
+        args = model | kept_args(worker.launch.args)
+        if worker.model != worker.launch.model:
+            args["served_model_name"] = worker.model
+    elif worker.engine in EMBEDDED_ENGINES:
+        args = {
+            "served_model_name" if worker.engine == "sim" else "model": worker.model,
+            "max_batch_size": worker.max_batch_size,
+            "max_seq_len": worker.context_limit,
+            "kv_cache_config": worker.kv_tokens and {"max_tokens": worker.kv_tokens},
+            "sim": sim_settings(profile) if worker.engine == "sim" else None,
+        }
+    else:
+        experts = worker.parallelism != "tp"
+        return {"tensor_parallel_size": worker.gpus} | {
+            key: value
+            for key, value in (
+                ("moe_expert_parallel_size", experts and worker.gpus),
+                ("enable_attention_dp", worker.parallelism == "dep"),
+            )
+            if value
+        }
+    if worker.engine == "sim" and "model" in args:
+        # Only a name. As `model`, the router would look for its tokenizer.
+        args["served_model_name"] = worker.model
+        del args["model"]
+    return {k: v for k, v in ({"engine": worker.engine} | args).items() if v is not None}
+
+
+def check_roles(manifest: Manifest, name: str) -> None:
+    roles = {worker.role for worker in manifest.info().workers}
+    if missing := [phase for phase in PHASES if phase not in roles]:
+        raise StartupError(f"{name}: has no {missing[0]} worker. Give a disaggregated deployment.")
+
+
+def sized_manifest(plan: Plan, manifest: Manifest, gpus_per_node: int | None) -> Manifest:
+    for phase, role in plan.roles.items():
+        worker = role.curves.worker
+        layout = Parallelism(worker.parallelism, worker.gpus)
+        manifest = manifest.with_parallelism(layout, role=phase, gpus_per_node=gpus_per_node)
+        manifest = manifest.with_replicas(role.count, role=phase)
+    return manifest

@@ -1,0 +1,219 @@
+"""The choice of a profile and a count for each role, within the budget."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from disagg_server.core.errors import StartupError
+from disagg_server.planner.profile.model import Phase
+from disagg_server.planner.sizing.curves import Curves
+from disagg_server.planner.sizing.trials import (
+    NEAR,
+    AggregatedTrials,
+    Bench,
+    DecodeTrials,
+    Latency,
+    PrefillTrials,
+    Trials,
+)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One profile in one role."""
+
+    trials: Trials
+    count: int  # the fewest workers that meet the target, or else that come near their best
+    reaches: bool
+
+    @property
+    def curves(self) -> Curves:
+        return self.trials.curves
+
+    @property
+    def gpus(self) -> int:
+        return self.count * self.curves.worker.gpus
+
+    @property
+    def latency(self) -> Latency:
+        return self.trials.latency(self.count)
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        """The lowest is the best."""
+        strain = self.trials.bench.strain(self.latency)
+        return (0, self.gpus, strain) if self.reaches else (1, strain, self.gpus)
+
+
+@dataclass(frozen=True)
+class Role:
+    option: Option
+    count: int
+    top_speed: float  # how many times the load it carries within its target
+    one_fewer: Latency | None
+
+    @property
+    def curves(self) -> Curves:
+        return self.option.curves
+
+    @property
+    def gpus(self) -> int:
+        return self.count * self.curves.worker.gpus
+
+
+@dataclass(frozen=True)
+class Plan:
+    bench: Bench
+    budget: int | None
+    options: dict[Phase, list[Option]]  # the best first
+    roles: dict[Phase, Role]  # empty if the budget does not hold two workers
+    latency: Latency | None  # of both roles in one replay
+    aggregated: Option | None  # on no more GPUs than the targets take otherwise
+
+    @property
+    def gpus(self) -> int:
+        return sum(role.gpus for role in self.roles.values())
+
+    @property
+    def needed_gpus(self) -> int:
+        return sum(options[0].gpus for options in self.options.values())
+
+    @property
+    def meets(self) -> bool:
+        if self.latency is None or self.bench.strain(self.latency) > 1:
+            return False
+        return all(role.top_speed >= 1 for role in self.roles.values())
+
+    @property
+    def tighter(self) -> Phase:
+        def slack(phase: Phase) -> tuple[float, float]:
+            role = self.roles[phase]
+            return role.top_speed, -self.bench.strain(role.option.trials.latency(role.count))
+
+        return min(self.roles, key=slack)
+
+
+def make_plan(
+    profiles: Sequence[Curves], bench: Bench, budget: int | None, speed: float = 1.0
+) -> Plan:
+    """The counts are for `speed` times the load."""
+    _check_alike(profiles)
+    prefills = [PrefillTrials(bench, each) for each in _able(profiles, "prefill", bench)]
+    decoders = _able(profiles, "decode", bench)
+    prefill = sorted((_option(each, speed) for each in prefills), key=lambda each: each.rank)
+    handed_off = PrefillTrials(bench, prefill[0].curves).handed_off(prefill[0].count)
+    decode = sorted(
+        (_option(DecodeTrials(handed_off, each), speed) for each in decoders),
+        key=lambda each: each.rank,
+    )
+    options: dict[Phase, list[Option]] = {"prefill": prefill, "decode": decode}
+
+    needed = prefill[0].gpus + decode[0].gpus
+    chosen: Sequence[tuple[Option, int]] = [(each[0], each[0].count) for each in options.values()]
+    if budget is not None and needed > budget:
+        chosen = _within(budget, prefill, decode)
+    roles = {phase: _role(*each) for phase, each in zip(options, chosen, strict=False)}
+    latency = None
+    if roles:
+        context, generation = ((role.curves, role.count) for role in roles.values())
+        latency = bench.latency(bench.replay(context, generation), bench.targets.handoff)
+    aggregated = _aggregated([each.curves for each in prefill], decoders, bench, needed, speed)
+    return Plan(bench, budget, options, roles, latency, aggregated)
+
+
+def _check_alike(profiles: Sequence[Curves]) -> None:
+    for field in ("model", "engine", "simulated"):
+        told = [(each.name, getattr(each.worker, field)) for each in profiles]
+        for (name, value), (other, differing) in itertools.pairwise(
+            each for each in told if each[1] is not None
+        ):
+            if value != differing:
+                raise StartupError(
+                    f"{name} has worker.{field} {value!r}, but {other} has {differing!r}. "
+                    "Workers can hand off only to their like, so give profiles of one kind."
+                )
+
+
+def too_long(curves: Curves, phase: Phase, bench: Bench) -> int:
+    """How many requests such a worker would refuse."""
+    limit = curves.worker.longest_sequence or math.inf
+    return sum(
+        each.prompt_tokens + (each.output_tokens if phase == "decode" else 1) > limit
+        for each in bench.load.trace.requests
+    )
+
+
+def _able(profiles: Sequence[Curves], phase: Phase, bench: Bench) -> list[Curves]:
+    measured = [each for each in profiles if getattr(each.profile, phase)]
+    if not measured:
+        raise StartupError(f"no profile has {phase} measurements. Add one from `profile`.")
+    spare = len(bench.load.trace.requests) * (1 - bench.targets.percentile / 100)
+    if able := [each for each in measured if too_long(each, phase, bench) <= spare]:
+        return able
+    best = min(measured, key=lambda each: too_long(each, phase, bench))
+    share = too_long(best, phase, bench) / len(bench.load.trace.requests)
+    raise StartupError(
+        f"{share:.0%} of the requests are too long for {phase}: the worker of {best.name} takes "
+        f"{best.worker.longest_sequence:,} tokens. Profile one with a higher context limit, or "
+        "with more GPUs for its KV cache."
+    )
+
+
+def _option(trials: PrefillTrials | DecodeTrials, speed: float) -> Option:
+    most, least_strain = trials.most(speed), trials.bench.strain(trials.unloaded)
+    if most <= trials.demand * speed and trials.bench.load.steady:
+        raise StartupError(
+            f"that load needs over {most:,} workers of {trials.curves.name}. Plan for a part of it."
+        )
+    if least_strain <= 1:
+        if count := trials.fewest(speed, most):
+            return Option(trials, count, reaches=True)
+        least_strain = trials.bench.strain(trials.latency(most, speed))
+    return Option(trials, trials.fewest(speed, most, NEAR * least_strain) or most, reaches=False)
+
+
+def _within(
+    budget: int, prefill: Sequence[Option], decode: Sequence[Option]
+) -> Sequence[tuple[Option, int]]:
+    """The split in which the worse-off role has the largest share of what it needs."""
+
+    def splits() -> Iterator[list[tuple[Option, int]]]:
+        for first, second in itertools.product(prefill, decode):
+            for count in range(1, first.count + 1):
+                left = budget - count * first.curves.worker.gpus
+                if (other := min(left // second.curves.worker.gpus, second.count)) > 0:
+                    yield [(first, count), (second, other)]
+
+    def merit(split: list[tuple[Option, int]]) -> tuple[float, ...]:
+        shares = sorted(count / option.count for option, count in split)
+        return sum(option.reaches for option, _ in split), *shares
+
+    return max(splits(), key=merit, default=[])
+
+
+def _role(option: Option, count: int) -> Role:
+    trials = option.trials
+    fewer = trials.latency(count - 1) if count > 1 else None
+    return Role(option, count, trials.top_speed(count), fewer)
+
+
+def _aggregated(
+    prefills: Sequence[Curves], decoders: Sequence[Curves], bench: Bench, gpus: int, speed: float
+) -> Option | None:
+    """A layout's two phases may come from two profiles."""
+    pairs = [(first, first) for first in prefills if first in decoders]
+    pairs += [
+        (first, second)
+        for first, second in itertools.product(prefills, decoders)
+        if first.worker.layout == second.worker.layout
+        and not (first.profile.decode and second.profile.prefill)
+    ]
+    options = []
+    for first, second in pairs:
+        if most := gpus // second.worker.gpus:
+            both = second.profile.model_copy(update={"prefill": first.profile.prefill})
+            trials = AggregatedTrials(bench, Curves(second.name, both))
+            count = trials.fewest(speed, most) if trials.meets(most, speed) else None
+            options.append(Option(trials, count or most, reaches=count is not None))
+    return min(options, key=lambda each: each.rank, default=None)

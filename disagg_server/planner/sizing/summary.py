@@ -1,0 +1,274 @@
+"""A plan in words and tables, for the terminal and the report alike."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from disagg_server.planner.profile.model import Phase
+from disagg_server.planner.sizing.search import Option, Plan, Role, too_long
+from disagg_server.planner.sizing.trials import MOST_SPEED, Latency
+
+Table = Sequence[Sequence[str]]
+
+MEASURES: dict[Phase, str] = {"prefill": "first token", "decode": "inter-token"}
+_THIN = 1.1  # of the load
+_BEYOND = 1.1  # times the last point measured
+
+
+def ms(seconds: float) -> str:
+    return f"{1000 * seconds:,.{int(seconds < 0.1)}f} ms"
+
+
+def seconds_of(latency: Latency, phase: Phase) -> float:
+    return latency.first_token if phase == "prefill" else latency.inter_token
+
+
+def target_of(plan: Plan, phase: Phase) -> float:
+    targets = plan.bench.targets
+    return targets.first_token if phase == "prefill" else targets.inter_token
+
+
+def _gpus(count: int) -> str:
+    return f"{count:,} GPU{'s' * (count != 1)}"
+
+
+def _workers(option: Option, count: int | None = None) -> str:
+    return f"{count or option.count:,} x {option.curves.worker.layout}"
+
+
+def question(plan: Plan) -> list[str]:
+    load, targets = plan.bench.load, plan.bench.targets
+    requests = load.trace.requests
+    lengths = (
+        f"{fmean(each.prompt_tokens for each in requests):,.0f} prompt and "
+        f"{fmean(each.output_tokens for each in requests):,.0f} output tokens"
+    )
+    if load.steady:
+        what = f"{load.rate:,.4g} requests/s, arriving at random, of {lengths}."
+    else:
+        what = f"{len(requests):,} requests in {load.trace.duration:,.0f} s, averaging {lengths}."
+    if load.has_prefixes and plan.latency:
+        what += f" Caches serve {plan.latency.reused:.0%} of the prompt tokens."
+    budget = "" if plan.budget is None else f" Budget: {_gpus(plan.budget)}."
+    return [
+        f"Load: {what}",
+        f"Targets at p{targets.percentile:g}: first token {ms(targets.first_token)}, "
+        f"inter-token {ms(targets.inter_token)}.{budget}",
+    ]
+
+
+def headline(plan: Plan) -> str:
+    if not plan.roles:
+        return "No plan: the budget does not hold one worker of each role."
+    roles = (f"{_workers(role.option, role.count)} for {p}" for p, role in plan.roles.items())
+    what = f"{' and '.join(roles)}, on {_gpus(plan.gpus)}."
+    return f"Plan: {what}" if plan.meets else f"The targets cannot be met. The nearest is {what}"
+
+
+def roles_table(plan: Plan) -> Table:
+    rows = [["role", "workers", "GPUs", "measure", "expected", "target", "headroom", "one fewer"]]
+    for phase, role in plan.roles.items():
+        assert plan.latency is not None
+        fewer = ms(seconds_of(role.one_fewer, phase)) if role.one_fewer else "-"
+        if (
+            role.one_fewer
+            and plan.bench.load.steady
+            and role.option.trials.demand >= role.count - 1
+        ):
+            fewer = "overloaded"
+        rows.append(
+            [
+                phase,
+                _workers(role.option, role.count),
+                str(role.gpus),
+                MEASURES[phase],
+                ms(seconds_of(plan.latency, phase)),
+                ms(target_of(plan, phase)),
+                _headroom(role),
+                fewer,
+            ]
+        )
+    return rows
+
+
+def _headroom(role: Role) -> str:
+    if not role.top_speed:
+        return "none"
+    return f"{'over ' * (role.top_speed >= MOST_SPEED)}{role.top_speed - 1:+.0%}"
+
+
+def options_table(plan: Plan) -> Table:
+    return [
+        ["role", "profile", "workers", "GPUs", "expected", "meets target"],
+        *(
+            [
+                phase,
+                option.curves.name,
+                _workers(option),
+                str(option.gpus),
+                ms(seconds_of(option.latency, phase)),
+                "yes" if option.reaches else "no",
+            ]
+            for phase, options in plan.options.items()
+            for option in options
+        ),
+    ]
+
+
+def findings(plan: Plan) -> list[str]:
+    return [*_verdict(plan), _aggregated(plan)]
+
+
+def _verdict(plan: Plan) -> Iterator[str]:
+    best = {phase: options[0] for phase, options in plan.options.items()}
+    for phase, option in best.items():
+        if not option.reaches:
+            within_reach = ms(1.005 * seconds_of(option.latency, phase))  # rounded up
+            yield (
+                f"No number of workers meets the {MEASURES[phase].replace(' ', '-')} target. "
+                f"{_workers(option)} would meet one of {within_reach}. "
+                "For less, profile a faster worker, such as one with more GPUs."
+            )
+    if plan.budget is not None and plan.needed_gpus > plan.budget:
+        what = "The headroom asked for needs" if plan.meets else "The targets need"
+        if not all(option.reaches for option in best.values()):
+            what = "That needs"
+        roles = " and ".join(f"{_workers(option)} for {phase}" for phase, option in best.items())
+        yield f"{what} {_gpus(plan.needed_gpus)}: {roles}."
+    if plan.roles and (speed := plan.roles[plan.tighter].top_speed):
+        rate = plan.bench.load.rate
+        load = f"{speed:.2f} times the load"
+        if plan.bench.load.steady:
+            load += f", or {speed * rate:,.3g} requests/s"
+        if speed < MOST_SPEED:
+            yield f"{plan.tighter.capitalize()} is tighter: the targets hold up to {load}."
+        else:
+            yield f"The targets hold even at {load}."
+
+
+def _aggregated(plan: Plan) -> str:
+    option = plan.aggregated
+    if option is None:
+        return (
+            "Aggregated serving was not compared: that needs both phases of one layout that fits."
+        )
+    latency = option.latency
+    times = f"first token {ms(latency.first_token)}, inter-token {ms(latency.inter_token)}"
+    what = f"{_workers(option)} on {_gpus(option.gpus)}"
+    if not option.reaches:
+        return f"Aggregated serving is not cheaper: {what} would not keep to the targets ({times})."
+    verdict = "would be cheaper" if option.gpus < plan.needed_gpus else "would cost the same"
+    if not all(options[0].reaches for options in plan.options.values()):
+        verdict = "would do better"
+    prompts = [each.prompt_tokens for each in plan.bench.load.trace.requests]
+    pause = option.curves.prefill_seconds(round(plan.bench.at_percentile(prompts)), 0)
+    return (
+        f"Aggregated serving {verdict}: {what} meet the targets ({times}), "
+        f"though an uncached prompt pauses its worker's streams for about {ms(pause)}."
+    )
+
+
+def caveats(plan: Plan) -> list[str]:
+    notes = [note for phase, role in plan.roles.items() for note in _doubts(plan, phase, role)]
+    if plan.meets and plan.roles[plan.tighter].top_speed < _THIN:
+        notes.append("The headroom is thin. --headroom 20 plans for 20% more load.")
+    if not plan.bench.load.settles:
+        notes.append(
+            "The load is too large for the replay to fill the batches. The decode count holds "
+            "for its mean, but the expected inter-token time may be too low."
+        )
+    return list(dict.fromkeys(notes))
+
+
+def _doubts(plan: Plan, phase: Phase, role: Role) -> Iterator[str]:
+    curves, load = role.curves, plan.bench.load
+    name, requests = curves.name, load.trace.requests
+    if curves.worker.simulated:
+        yield "The workers were simulated, so this says nothing of real hardware."
+    if not curves.profile.complete:
+        yield f"{name} is from a run that was cut short."
+    if refused := too_long(curves, phase, plan.bench):
+        yield f"{refused:,} requests are too long for {name}, but are counted as served."
+    if not load.steady and role.option.trials.demand > role.count and plan.meets:
+        yield f"{phase.capitalize()} keeps up only because the trace ends. Try a longer one."
+    if phase == "prefill":
+        what, measured = "prompts", curves.measured_prompt
+        lengths = [each.prompt_tokens for each in requests]
+    else:
+        what, measured = "contexts", curves.measured_context
+        lengths = [each.prompt_tokens + each.output_tokens // 2 for each in requests]
+    if beyond := sum(length > _BEYOND * measured for length in lengths):
+        yield (
+            f"Extrapolated: {name} has {what} up to {measured:,} tokens, and "
+            f"{max(beyond / len(lengths), 0.01):.0%} of the load's are longer, "
+            f"up to {max(lengths):,}."
+        )
+    if phase == "decode" and plan.latency:
+        size = plan.latency.peak_batch_size
+        tokens = min(size * load.mean_context, curves.worker.kv_tokens or float("inf"))
+        if size > _BEYOND * curves.measured_batch or tokens > _BEYOND * curves.measured_tokens:
+            yield (
+                f"Extrapolated: batches reach {size:,} sequences and about {tokens:,.0f} tokens, "
+                f"and {name} goes up to {curves.measured_batch:,} and {curves.measured_tokens:,}."
+            )
+    needs_capacity = phase == "decode" or load.has_prefixes
+    if needs_capacity and not curves.worker.kv_tokens:
+        yield (
+            f"{name} has no KV capacity, so any batch is taken to fit, and the prefix cache to "
+            f"hold {curves.cache_tokens:,} tokens. Set worker.kv_tokens in it."
+        )
+
+
+def as_text(plan: Plan) -> str:
+    parts = [question(plan), [headline(plan)]]
+    if plan.roles:
+        parts.append(_aligned(roles_table(plan)))
+    parts += [findings(plan), [f"Note: {note}" for note in caveats(plan)]]
+    if any(len(options) > 1 for options in plan.options.values()):
+        parts.append(["What each profile would need:", "", *_aligned(options_table(plan))])
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+
+def _aligned(table: Table) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in table]
+
+
+def as_data(plan: Plan) -> dict[str, object]:
+    def entry(option: Option, count: int) -> dict[str, object]:
+        worker = option.curves.worker
+        return {
+            "profile": option.curves.name,
+            "parallelism": worker.parallelism,
+            "gpus_per_worker": worker.gpus,
+            "workers": count,
+        }
+
+    def times(latency: Latency | None) -> dict[str, float] | None:
+        if latency is None:
+            return None
+        return {
+            "first_token_seconds": latency.first_token,
+            "inter_token_seconds": latency.inter_token,
+        }
+
+    other = plan.aggregated
+    return {
+        "meets_targets": plan.meets,
+        "gpus": plan.gpus,
+        "needed_gpus": plan.needed_gpus,
+        "tighter": plan.tighter if plan.roles else None,
+        "expected": times(plan.latency),
+        **{
+            phase: entry(role.option, role.count)
+            | {
+                "headroom": role.top_speed - 1,
+                "one_fewer_seconds": role.one_fewer and seconds_of(role.one_fewer, phase),
+            }
+            for phase, role in plan.roles.items()
+        },
+        "aggregated": other
+        and entry(other, other.count)
+        | {"meets_targets": other.reaches, "expected": times(other.latency)},
+        "findings": findings(plan),
+        "notes": caveats(plan),
+    }
