@@ -6,16 +6,19 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 
 from disagg_server.core.errors import StartupError
 from disagg_server.core.extras import require_extra
 from disagg_server.worker.download import DEFAULT_MODEL
-from disagg_server.worker.engines import EngineOptions, load_engine
+from disagg_server.worker.engines import EngineOptions, Loaded, load_engine
 from disagg_server.worker.flags import overlay
 from disagg_server.worker.settings import read_worker_file
+
+if TYPE_CHECKING:
+    from disagg_server.worker.dynamo.server import Role
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +43,13 @@ class Options:
 
 
 def run_dynamo_worker(options: Options) -> None:
+    loaded, role = load_worker(options)
+    from disagg_server.worker.dynamo.server import serve_until_signalled
+
+    uvloop.run(serve_until_signalled(loaded, role))
+
+
+def load_worker(options: Options) -> tuple[Loaded, "Role"]:
     endpoint, prefill_endpoint = _endpoints(options, os.environ)
     publishes = options.publish_events_and_metrics
     if publishes and options.task == "prefill":
@@ -49,7 +59,7 @@ def run_dynamo_worker(options: Options) -> None:
         )
         publishes = False
     require_extra("dynamo", ["dynamo"], needed_by="dynamo-worker")
-    from disagg_server.worker.dynamo.server import Role, serve_until_signalled
+    from disagg_server.worker.dynamo.server import Role
 
     # Even the sim engine needs a real model's name: the frontend loads its tokenizer.
     model = options.model_path or DEFAULT_MODEL
@@ -60,8 +70,7 @@ def run_dynamo_worker(options: Options) -> None:
         EngineOptions(options.engine, model, options.host, file, args, options.log_level)
     )
     name = options.model_name or loaded.name
-    role = Role(options.task, endpoint, prefill_endpoint, name, publishes)
-    uvloop.run(serve_until_signalled(loaded, role))
+    return loaded, Role(options.task, endpoint, prefill_endpoint, name, publishes)
 
 
 def _endpoints(options: Options, environ: Mapping[str, str]) -> tuple[str, str | None]:

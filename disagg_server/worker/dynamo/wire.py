@@ -3,10 +3,10 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from disagg_server.worker.engine import (
     Guide,
@@ -20,7 +20,7 @@ from disagg_server.worker.engine import (
     Tokenizer,
 )
 from disagg_server.worker.handoff import decode_handoff, encode_handoff
-from disagg_server.worker.text import TextDelta, TextOptions
+from disagg_server.worker.text import MAX_STOP_STRINGS, TextDelta, TextOptions
 
 Chunk = dict[str, Any]
 
@@ -36,7 +36,7 @@ class _Stops(Struct):
     max_tokens: int | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
-    stop: list[str] | None = None
+    stop: Annotated[list[str], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     stop_token_ids: list[int] | None = None
     stop_token_ids_visible: list[int] | None = None
     stop_token_ids_hidden: list[int] | None = None
