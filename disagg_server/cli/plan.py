@@ -126,15 +126,16 @@ def plan(
         json.dumps(summary.as_data(answer), indent=2) if as_json else summary.as_text(answer)
     )
     if texts:
-        if manifest:
-            texts[_MANIFEST] = outputs.sized_manifest(answer, manifest, gpus_per_node).text
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise StartupError(f"cannot make the folder {folder}: {error.strerror}") from None
         for name, text in texts.items():
             write_whole(folder / name, text)
-        click.echo(f"\nWrote {', '.join(str(folder / name) for name in texts)}", err=True)
+        click.echo(f"\nWrote {' and '.join(str(folder / name) for name in texts)}", err=True)
+        if manifest:
+            outputs.sized_manifest(answer, manifest, gpus_per_node).save(folder / _MANIFEST)
+            click.echo(f"Wrote {folder / _MANIFEST}", err=True)
     if not answer.meets:
         raise SystemExit(TARGETS_MISSED)
 

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -40,7 +40,12 @@ _say = partial(click.echo, err=True)
 @click.option("--model", help="By default, the first that the worker lists.")
 @click.option("--context_limit", type=_COUNT, metavar="N", help="If the worker does not tell.")
 @click.option("--kv_tokens", type=_COUNT, metavar="N", help="Its KV capacity, over all ranks.")
-@click.option("--log", "log_file", type=_FILE, help="Its log, to read the KV capacity from.")
+@click.option(
+    "--manifest", "manifest_file", type=_FILE, help="Its deployment, for GPUs and parallelism."
+)
+@click.option(
+    "--log", "log_file", type=_FILE, help="With --manifest: its log, for the KV capacity."
+)
 @click.option(
     "--phase",
     type=click.Choice(["prefill", "decode", "both"], case_sensitive=False),
@@ -62,6 +67,7 @@ def profile(
     url: str | None,
     config_file: Path | None,
     output: Path,
+    manifest_file: Path | None,
     log_file: Path | None,
     phase: "Phase | None",
     max_prompt_tokens: int | None,
@@ -81,13 +87,22 @@ def profile(
 
     if (url is None) == (config_file is None):
         raise click.UsageError("Give either --url, for a running worker, or -c, to start one.")
-    settings = override(
-        ProxySettings(), worker_api_key=api_key, worker_ca_file=ca_file, request_timeout=timeout
-    )
+    if log_file and not manifest_file:
+        raise click.UsageError(
+            "--log needs --manifest, which says how many ranks have such a cache. "
+            "Without one, give the total as --kv_tokens."
+        )
+    try:
+        settings = override(
+            ProxySettings(), worker_api_key=api_key, worker_ca_file=ca_file, request_timeout=timeout
+        )
+    except StartupError as error:
+        raise click.UsageError(str(error).replace("worker_", "--")) from None
     given = {key: value for key, value in flags.items() if value is not None}
-    limits = Limits(
-        [each for each in PHASES if each == phase] or PHASES, max_prompt_tokens, max_concurrency
-    )
+    phases = [each for each in PHASES if each == phase] or PHASES
+    if manifest_file:
+        given = _deployed(manifest_file, log_file, phases) | given
+    limits = Limits(phases, max_prompt_tokens, max_concurrency)
     try:
         if config_file is None:
             Run(output, limits, _say).measure(_address(url or ""), settings, given)
@@ -119,6 +134,28 @@ def _address(url: str) -> str:
         return normalise_url(re.sub(r"/v1(/(chat/)?completions)?/?\s*$", "", url))
     except ValueError as error:
         raise click.BadParameter(f"{error}.", param_hint="--url") from None
+
+
+def _deployed(
+    manifest_file: Path, log_file: Path | None, phases: Sequence["Phase"]
+) -> dict[str, Any]:
+    from disagg_server.planner.manifest import Manifest, files
+
+    manifest = Manifest.load(manifest_file)
+    info = manifest.info()
+    workers = [each for each in info.workers if each.role in (*phases, "aggregated")]
+    if len({each.parallelism for each in workers}) != 1:
+        raise StartupError(
+            f"{manifest_file}: its workers differ. Say which one it is with --phase."
+        )
+    facts: dict[str, Any] = {"engine": info.backend}
+    if layout := workers[0].parallelism:
+        facts |= {"gpus": layout.gpus, "parallelism": layout.kind}
+    if log_file:
+        log, _ = files.read(log_file, errors="replace")
+        role = workers[0].role
+        facts["kv_tokens"] = manifest.kv_capacity(log, role=None if role == "aggregated" else role)
+    return facts
 
 
 def _workers(config_file: Path) -> tuple["Config", dict["Phase", "WorkerPlan"]]:

@@ -75,7 +75,7 @@ class Run:
             f"Context limit: {limit}. KV capacity: {kv}."
         )
         if not facts.kv_tokens:
-            self._say("With --kv_tokens or --log, batches would go up to the KV capacity.")
+            self._say("With --kv_tokens, batches would go up to the KV capacity.")
 
     def _measured(self, profile: Profile, point: Point) -> None:
         if not self._points and self._output.exists():

@@ -51,7 +51,7 @@ class Role:
     option: Option
     count: int
     top_speed: float  # how many times the load it carries within its target
-    one_fewer: Latency | None
+    one_fewer: Latency | None  # None: with one worker fewer, the queue would grow without end
 
     @property
     def curves(self) -> Curves:
@@ -194,7 +194,8 @@ def _within(
 
 def _role(option: Option, count: int) -> Role:
     trials = option.trials
-    fewer = trials.latency(count - 1) if count > 1 else None
+    least = trials.busy if trials.bench.load.steady else 0
+    fewer = trials.latency(count - 1) if count - 1 > least else None
     return Role(option, count, trials.top_speed(count), fewer)
 
 

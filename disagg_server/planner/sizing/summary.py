@@ -68,13 +68,9 @@ def roles_table(plan: Plan) -> Table:
     rows = [["role", "workers", "GPUs", "measure", "expected", "target", "headroom", "one fewer"]]
     for phase, role in plan.roles.items():
         assert plan.latency is not None
-        fewer = ms(seconds_of(role.one_fewer, phase)) if role.one_fewer else "-"
-        if (
-            role.one_fewer
-            and plan.bench.load.steady
-            and role.option.trials.demand >= role.count - 1
-        ):
-            fewer = "overloaded"
+        fewer = "overloaded" if role.count > 1 else "-"
+        if role.one_fewer:
+            fewer = ms(seconds_of(role.one_fewer, phase))
         rows.append(
             [
                 phase,

@@ -94,7 +94,12 @@ class Trials(ABC):
     @property
     @abstractmethod
     def demand(self) -> float:
-        """How many workers the load's mean keeps fully busy."""
+        """How many workers the load's mean takes, with no room for its swings."""
+
+    @property
+    def busy(self) -> float:
+        """The same, whatever the target."""
+        return self.demand
 
     @abstractmethod
     def _replay(self, count: int, speed: float) -> Latency: ...
@@ -191,12 +196,19 @@ class PrefillTrials(Trials):
 class DecodeTrials(Trials):
     @cached_property
     def demand(self) -> float:
-        load = self.bench.load
-        steps = load.rate * fmean(each.output_tokens - 1 for each in load.trace.requests)
         # Where the target is out of reach, the search is for what comes near it.
         limit = self.bench.targets.inter_token
         if self.unloaded.inter_token > limit:
             limit = NEAR * self.unloaded.inter_token
+        return self._workers(limit)
+
+    @property
+    def busy(self) -> float:
+        return self._workers(math.inf)
+
+    def _workers(self, limit: float) -> float:
+        load = self.bench.load
+        steps = load.rate * fmean(each.output_tokens - 1 for each in load.trace.requests)
         return steps / self.curves.decode_tokens_per_second(load.mean_context, limit)
 
     @cached_property

@@ -1,0 +1,248 @@
+import json
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from disagg_server.cli.main import main
+from disagg_server.planner.manifest import Manifest
+from disagg_server.planner.sizing import load
+from tests.planner.profiles import saved, saved_trace
+
+# Six at once. Each takes 1 s to prefill, so a worker has time for two.
+BURST = [(0, 1000, 1001)] * 6
+TARGETS = ("--ttft_ms", "2100", "--itl_ms", "35", "--percentile", "100")
+MANIFEST = """\
+apiVersion: nvidia.com/v1alpha1
+kind: DynamoGraphDeployment
+metadata: {name: demo}  # stays
+spec:
+  services:
+""" + "".join(
+    f"""\
+    {role}:
+      componentType: worker
+      subComponentType: {role}
+      replicas: 1
+      resources:
+        limits:
+          gpu: "1"
+      extraPodSpec:
+        mainContainer:
+          command: [python3, -m, dynamo.vllm]
+          args: [--model, m]
+"""
+    for role in ("prefill", "decode")
+)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(load, "_MOST_REQUESTS", 200)
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, arguments, catch_exceptions=False)
+
+
+def plan(*flags, rows=BURST):
+    trace = ("--trace", saved_trace(rows), "--bursts") if rows else ()
+    return invoke("plan", *trace, *TARGETS, *flags)
+
+
+def data(*flags, **how):
+    result = plan("--json", *flags, **how)
+    found = json.loads(result.stdout, parse_constant=pytest.fail)
+    assert result.exit_code == (0 if found["meets_targets"] else 3), result.stderr
+    return found
+
+
+def counts(found):
+    return found["prefill"]["workers"], found["decode"]["workers"]
+
+
+def steady(rate, *flags):
+    return data("--rate", str(rate), "--isl", "1000", "--osl", "101", *flags, rows=None)
+
+
+def test_the_fewest_workers_that_meet_the_targets():
+    lines = [" ".join(line.split()) for line in plan(saved()).stdout.splitlines()]
+    assert "Plan: 3 x tp1 for prefill and 2 x tp1 for decode, on 5 GPUs." in lines
+    prefill, decode = (line for line in lines if re.match(r"\w+ \d x", line))
+    assert re.fullmatch(r"prefill 3 x tp1 3 first token 2,000 ms 2,100 ms .* 3,000 ms", prefill)
+    assert re.fullmatch(r"decode 2 x tp1 2 inter-token 29.\d ms 35.0 ms .* 59.\d ms", decode)
+
+
+def test_queueing_takes_more_workers_than_the_mean_does():
+    flags = (saved(), "--percentile", "90", "--itl_ms", "500")
+    patient, hurried = (steady(2.5, *flags, "--ttft_ms", ms) for ms in ("60000", "1200"))
+    assert counts(patient)[0] == 3
+    assert counts(hurried)[0] > 3
+    assert hurried["expected"]["first_token_seconds"] <= 1.2
+    assert hurried["prefill"]["one_fewer_seconds"] > 1.2
+
+
+def test_a_steady_load_never_gets_workers_that_only_fall_behind_slowly():
+    found = steady(3.01, saved(), "--ttft_ms", "1000000", "--itl_ms", "1000")
+    assert counts(found) == (4, 4)
+    assert found["prefill"]["headroom"] == pytest.approx(4 / 3.01 - 1, abs=0.04)
+    assert found["prefill"]["one_fewer_seconds"] is None
+
+
+@pytest.mark.parametrize(("step", "tighter"), [(1e-4, "prefill"), (0.009, "decode")])
+def test_the_tighter_role_and_more_headroom(step, tighter):
+    file = saved(first=lambda n: n / 1500, step=lambda size, _: step * size)
+    flags = (file, "--ttft_ms", "1000000", "--itl_ms", "1000", "--percentile", "50")
+    found = steady(1, *flags)
+    assert (counts(found), found["tighter"]) == ((1, 1), tighter)
+    assert steady(1, *flags, "--headroom", "60")[tighter]["workers"] == 2
+
+
+def test_cache_hits_count():
+    shared = [(2 + n / 4, 2048, 2, [1, 2, 3, 10 + n]) for n in range(40)]
+    cold = [
+        (at, tokens, output, [100 * ids[3] + n for n in range(4)])
+        for at, tokens, output, ids in shared
+    ]
+    flags = (saved(), "--ttft_ms", "2500", "--percentile", "50")
+    assert counts(data(*flags, rows=shared))[0] <= 4 < 7 <= counts(data(*flags, rows=cold))[0]
+
+
+def test_the_kv_capacity_bounds_a_batch():
+    flat = {"step": lambda size, _: 0.03}
+    assert counts(data(saved(**flat)))[1] == 1
+    assert counts(data(saved(**flat, kv_tokens=3100)))[1] == 3
+
+
+def test_each_role_gets_the_profile_with_the_fewest_gpus_and_so_do_the_files():
+    wide = saved("wide.json", gpus=2, parallelism="dep", step=lambda *_: 0.01, first=None)
+    fast = saved("fast.json", gpus=2, first=lambda n: n / 4000, step=None)
+    Path("in.yaml").write_text(MANIFEST)
+    found = data(
+        saved(), wide, fast, "--itl_ms", "25", "--manifest", "in.yaml", "--gpus_per_node", "8"
+    )
+    assert (found["prefill"]["profile"], found["decode"]["profile"]) == (fast, wide)
+    assert (counts(found), found["gpus"]) == ((1, 1), 4)
+    workers = Manifest.load("plan/manifest.yaml").info().workers
+    assert [(each.role, str(each.parallelism)) for each in workers] == [
+        ("prefill", "tp2"),
+        ("decode", "dep2"),
+    ]
+    assert yaml.safe_load(Path("plan/config.yaml").read_text())["generation_servers"] == {
+        "num_instances": 1,
+        "router": {"type": "load_balancing"},
+        "tensor_parallel_size": 2,
+        "moe_expert_parallel_size": 2,
+        "enable_attention_dp": True,
+    }
+    checked = invoke("check", "-c", "plan/config.yaml")
+    assert (checked.exit_code, checked.stderr) == (0, "")
+
+
+def test_the_manifest_gets_the_counts_and_its_source_is_safe():
+    Path("in.yaml").write_text(MANIFEST)
+    data(saved(), "--manifest", "in.yaml")
+    sized = Manifest.load("plan/manifest.yaml")
+    assert [each.replicas for each in sized.info().workers] == [3, 2]
+    assert "# stays" in sized.text
+    assert "would be overwritten" in plan("p.json", "--manifest", "plan/manifest.yaml").stderr
+
+
+@pytest.mark.parametrize(("budget", "expected"), [(4, (1, 1)), (7, (2, 1)), (9, (2, 2))])
+def test_the_budget_is_never_exceeded(budget, expected):
+    found = data(saved(gpus=2), "--gpus", str(budget))
+    assert (counts(found), found["meets_targets"]) == (expected, False)
+    assert (
+        "The targets need 10 GPUs: 3 x tp2 for prefill and 2 x tp2 for decode." in found["findings"]
+    )
+
+
+def test_a_budget_below_two_workers_writes_nothing():
+    result = plan(saved(gpus=2), "--gpus", "3")
+    assert result.exit_code == 3
+    assert "No plan" in result.stdout
+    assert "The targets need 10 GPUs" in result.stdout
+    assert not Path("plan").exists()
+
+
+@pytest.mark.parametrize("flag", ["--ttft_ms", "--itl_ms"])
+def test_a_target_out_of_reach_is_answered_with_one_that_is_not(flag):
+    found = data(saved(), flag, "5")
+    assert not found["meets_targets"]
+    offer = re.search(r"No number of workers.* one of ([\d,.]+) ms", found["findings"][0])
+    assert data("p.json", flag, offer[1].replace(",", ""))["meets_targets"]
+
+
+def test_the_hand_off_counts_against_the_first_token():
+    assert counts(data(saved(), "--handoff_ms", "200"))[0] == 6
+
+
+def test_aggregated_serving_pays_for_its_prefills():
+    # Each answer of 10 steps stands still for the 1 s of the next prompt.
+    rows = [(1.05 * n, 1000, 11) for n in range(5)]
+    strict, lax = (data(saved(), "--itl_ms", ms, rows=rows) for ms in ("35", "500"))
+    assert (counts(strict), strict["aggregated"]["workers"]) == ((1, 1), 2)
+    assert "would cost the same" in strict["findings"][-1]
+    assert lax["aggregated"]["workers"] == 1
+    assert lax["aggregated"]["expected"]["inter_token_seconds"] > 0.1
+    assert "would be cheaper" in lax["findings"][-1]
+
+
+def test_what_the_profile_does_not_cover_is_said():
+    assert "Extrapolated" not in plan(saved()).stdout
+    notes = " ".join(
+        data(saved(lengths=(100, 200), sizes=(1, 2), kv_tokens=None, complete=False))["notes"]
+    )
+    for words in ("prompts up to 200", "contexts up to 200", "reach 3 seq", "no KV", "cut short"):
+        assert words in notes
+
+
+def test_a_sim_worker_that_was_only_measured_is_launched_at_its_speeds():
+    data(saved(engine="sim", simulated=True, step=lambda size, _: 0.009 + 0.001 * size))
+    section = yaml.safe_load(Path("plan/config.yaml").read_text())["context_servers"]
+    assert section["engine"] == "sim"
+    assert section["sim"] == {
+        "prefill_tokens_per_second": 1000,
+        "decode_tokens_per_second": 100,
+        "decode_doubles_at": 10,
+    }
+
+
+def test_the_report_is_one_file_and_escapes_what_it_was_given():
+    class Tags(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            seen.append(tag)
+            assert not {"src", "href", "onload"} & dict(attributes).keys()
+
+    seen = []
+    data(saved('"><img onload=x>.json', model="<script>m</script>"))
+    Tags().feed(text := Path("plan/report.html").read_text())
+    assert seen.count("svg") == 6
+    assert not {"script", "img", "link"} & set(seen)
+    assert "&lt;script&gt;m" in text
+
+
+def test_a_config_of_the_users_own_is_not_overwritten():
+    Path("config.yaml").write_text("port: 1")
+    assert "config.yaml would be overwritten" in plan(saved(), "-o", ".").stderr
+    assert Path("config.yaml").read_text() == "port: 1"
+
+
+@pytest.mark.parametrize(
+    ("profiles", "flags", "problem"),
+    [
+        ([{"step": None}], (), "no profile has decode"),
+        ([{}, {"model": "other"}], (), "1.json has 'other'"),
+        ([{"context_limit": 1500}], (), "100% of the requests are too long for decode"),
+        ([{}], ("--rate", "1"), "Give the load either"),
+        ([{}], ("--percentile", "nan"), "from 50 to 100"),
+    ],
+)
+def test_bad_input(profiles, flags, problem):
+    result = plan(*(saved(f"{n}.json", **how) for n, how in enumerate(profiles)), *flags)
+    assert result.exit_code in (1, 2)
+    assert problem in result.stderr
