@@ -21,6 +21,8 @@ from disagg_server.worker.model import Model
 from disagg_server.worker.seal import Seal
 from disagg_server.worker.settings import GEN_ONLY_VARIABLE, Settings, load_settings
 from disagg_server.worker.sim import SimModel, SimTokenizer
+from disagg_server.worker.trtllm.load import LlmTokenizer, load_llm
+from disagg_server.worker.trtllm.runtime import explained
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,8 @@ class Loaded:
 def load_engine(options: EngineOptions) -> Loaded:
     """Blocks while it downloads and loads the model. Raises StartupError."""
     name = choose_engine(options.engine)
+    if name == "trtllm":
+        return _load_trtllm(options)
     settings = load_settings(options.config, name, os.environ, options.args)
     # Before the model, so that a port in use does not come to light after a download.
     sockets = listen(options.host, settings.kv_transfer.port)
@@ -67,6 +71,20 @@ def load_engine(options: EngineOptions) -> Loaded:
             yield engine
 
     return Loaded(settings, model_name(source), source, tokenizer, running)
+
+
+def _load_trtllm(options: EngineOptions) -> Loaded:
+    source = options.model or DEFAULT_MODEL
+    llm, settings = load_llm(source, options.args, options.config, options.log_level)
+    try:
+        with explained():
+            from disagg_server.worker.trtllm.adapter import TrtllmEngine
+
+            engine = TrtllmEngine(llm)
+    except StartupError:
+        llm.shutdown()
+        raise
+    return Loaded(settings, model_name(source), source, LlmTokenizer(llm), engine.running)
 
 
 def _load_sim(settings: Settings) -> tuple[Model, Tokenizer]:

@@ -60,6 +60,15 @@ def test_trtllm_serve_keeps_disaggregated(install_tensorrt_llm):
     assert result.stderr.startswith("Error: absent.yaml: cannot read the file")
 
 
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [("check -h", "Usage"), ("m --engine=sim -h", "Usage"), ("embedings m", "`embeddings`")],
+)
+def test_trtllm_serve_keeps_what_tensorrt_llm_would_misread(install_tensorrt_llm, args, said):
+    result = run("trtllm-serve", *args.split(), **install_tensorrt_llm(THEIR_CLI))
+    assert said in result.stdout + result.stderr
+
+
 def test_a_broken_tensorrt_llm_is_reported(install_tensorrt_llm):
     result = run("trtllm-serve", "m", **install_tensorrt_llm("raise ImportError('no libcuda')"))
     assert result.returncode == 1
@@ -68,7 +77,8 @@ def test_a_broken_tensorrt_llm_is_reported(install_tensorrt_llm):
 
 def test_without_tensorrt_llm_an_unknown_word_is_a_model():
     assert run("trtllm-serve", "org/m", "--help").stdout.startswith("Usage: trtllm-serve serve ")
-    assert run("trtllm-serve", "check", "--help").stdout.startswith("Usage: trtllm-serve check ")
+    ours = run("trtllm-serve", "disaggregated_mpi_worker", "--help").stdout
+    assert ours.startswith("Usage: trtllm-serve disaggregated_mpi_worker ")
 
 
 def test_without_tensorrt_llm_its_own_commands_are_not_models():

@@ -4,6 +4,7 @@ import pytest
 
 from disagg_server.config.load import parse_config
 from disagg_server.core.errors import StartupError
+from disagg_server.launcher.gpus import assign_gpus
 from disagg_server.launcher.plan import check_addresses, plan_workers
 
 
@@ -81,3 +82,46 @@ def test_a_workers_port_in_use_is_refused():
         config = parse_config({"port": 0, "generation_servers": {"urls": [url]}}).config
         with pytest.raises(StartupError, match=f"generation-0 cannot listen on {url}"):
             check_addresses(config, plan_workers(config))
+
+
+THREE = {
+    "engine": "trtllm",
+    "context_servers": {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+    "generation_servers": {"num_instances": 2},
+}
+
+
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    def install(script):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    return install
+
+
+def test_each_trtllm_worker_gets_gpus_of_its_own(nvidia_smi):
+    nvidia_smi("for n in 0 1 2 3 4 5 6; do echo GPU $n: H100; echo '  MIG 1g'; done")
+    gpus = {"context-0": "0,1,2,3", "generation-0": "4", "generation-1": "5"}
+    assert assign_gpus(plan(THREE), {}) == gpus
+    visible = {"CUDA_VISIBLE_DEVICES": "7, 5,GPU-ab,3,2,1"}
+    assert list(assign_gpus(plan(THREE), visible).values()) == ["7,5,GPU-ab,3", "2", "1"]
+    assert assign_gpus(plan(THREE, "sim"), {"CUDA_VISIBLE_DEVICES": ""}) == {}
+
+
+@pytest.mark.parametrize(
+    ("script", "visible", "message"),
+    [
+        ("echo GPU 0: H100", None, r"need 6 GPUs \(4 for context-0, .*nvidia-smi finds 1"),
+        ("exit 9", None, "nvidia-smi cannot list any: .*status 9"),
+        (None, None, "nvidia-smi cannot list any: No such file"),
+        (None, "", "CUDA_VISIBLE_DEVICES lists 0"),
+        (None, "0,1,1,-1,2,3,4,5", "CUDA_VISIBLE_DEVICES lists 2"),
+    ],
+)
+def test_too_few_gpus(nvidia_smi, script, visible, message):
+    if script:
+        nvidia_smi(script)
+    with pytest.raises(StartupError, match=message):
+        assign_gpus(plan(THREE), {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})

@@ -4,12 +4,14 @@ import re
 import signal
 import socket
 import subprocess
+from collections import Counter
 
 import httpx
 import pytest
 import trustme
 
 from disagg_server.launcher.child import GRACE_SECONDS
+from tests.fake_trtllm import Fake
 from tests.launcher.conftest import wait_until
 
 SIM = {"port": 0, "engine": "sim", "sim": {"decode_tokens_per_second": 5000}}
@@ -150,3 +152,34 @@ def test_the_demo_works_behind_a_key_and_tls_and_stops_promptly(up, tmp_path):
         launcher.process.terminate()
         launcher.process.wait(GRACE_SECONDS - 0.2)  # so nothing had to be killed
     assert launcher.finish() == 0
+
+
+def test_trtllm_workers_get_their_gpus_and_arguments(up, tmp_path, monkeypatch):
+    fake = Fake(tmp_path)
+    fake.script(healthy=False)
+    for name, value in {**fake.env, "CUDA_VISIBLE_DEVICES": "4,5,6,7"}.items():
+        monkeypatch.setenv(name, value)
+    context = {"tensor_parallel_size": 2, "cache_transceiver_config": {"backend": "UCX"}}
+    config = {"model": "org/m", "port": 0, "context_servers": context}
+    launcher = up(config | {"generation_servers": {"max_batch_size": 9}}, "--once")
+
+    def probes():
+        return Counter(call["port"] for call in fake.calls("health"))
+
+    # Their addresses are known, and they are asked again and again while their models load.
+    wait_until(lambda: sum(count > 1 for count in probes().values()) == 2, "the probes")
+    assert " is at " not in launcher.stderr
+    fake.script()
+    assert launcher.finish() == 0, launcher.stderr
+    assert "Rayleigh." in launcher.stdout
+    assert "(engine trtllm on GPU 4,5," in launcher.stderr
+    calls = {call["flags"]["server_role"]: call for call in fake.calls("serve")}
+    first, second = calls["context"], calls["generation"]
+    assert (first["gpus"], first["flags"]["tensor_parallel_size"]) == ("4,5", 2)
+    assert (second["gpus"], second["flags"]["max_batch_size"]) == ("6", 9)
+    key = {"internal_request_auth_key": second["yaml"]["internal_request_auth_key"]}
+    assert second["yaml"] == {"cache_transceiver_config": {"backend": "DEFAULT"}} | key
+    assert first["yaml"] == key | {
+        "cache_transceiver_config": {"backend": "UCX"},
+        "disable_overlap_scheduler": True,
+    }

@@ -11,7 +11,8 @@ import pytest
 from disagg_server.core.errors import StartupError
 from disagg_server.worker.settings import load_settings
 from tests.worker.legs import abandoned
-from tests.worker.process import running, sim
+from tests.worker.process import cpu, running, sim
+from tests.worker.tiny_models import write_model
 
 
 def settings_from(tmp_path, content, engine="cpu"):
@@ -48,6 +49,16 @@ def test_sim_needs_no_extra(tmp_path, base_install):
 
 def test_cpu_names_the_extra_that_it_needs(base_install):
     assert "pip install '.[cpu]'" in failure(env=base_install)
+
+
+def test_cpu_takes_its_tokenizer_from_elsewhere(tmp_path):
+    model = write_model(tmp_path / "model", "f32-untied")
+    (apart := tmp_path / "apart").mkdir()
+    (model / "tokenizer.json").rename(apart / "tokenizer.json")
+    with running(tmp_path, cpu(model, "--tokenizer", apart, "--tp_size", 2)) as (worker,):
+        assert worker.ask({"prompt": "hello", "max_tokens": 1})["usage"]["completion_tokens"] == 1
+        assert "The engine defaults to cpu, since TensorRT-LLM is not installed" in worker.log()
+        assert "The cpu engine ignores --tp_size (tensor_parallel_size)\n" in worker.log()
 
 
 def test_a_port_in_use():

@@ -1,0 +1,4 @@
+from tensorrt_llm.llmapi import LLM
+
+__all__ = ["LLM"]
+__version__ = "1.3.0"

@@ -1,0 +1,1 @@
+"""Only versions that check a hand-off's signature have this module."""
