@@ -44,6 +44,7 @@ async def _check(env: Path, folder: Path) -> None:
     cases = json.loads(_REFERENCE.read_text(encoding="utf-8"))["cases"]
     with Deployment(env, folder / "fronts", ports) as deployment:
         expected = _other_fronts(deployment, cases)
+        _without_etcd(deployment)
     with Deployment(env, folder / "serving", ports) as deployment:
         frontend = deployment.frontend("frontend")
         prefill, spare = (deployment.worker(f"prefill-{n}", "--task", "prefill") for n in (1, 2))
@@ -91,6 +92,13 @@ def _other_fronts(deployment: Deployment, cases: Json) -> dict[str, str]:
             same = found == texts[name] == case["text"]
             confirm(same, f"{name}: HTTP, gRPC and transformers agree", (found, texts[name]))
     return texts
+
+
+def _without_etcd(deployment: Deployment) -> None:
+    worker = deployment.worker("alone", "--engine", "sim", discovery="etcd")
+    worker.until(lambda: "Joining Dynamo" in worker.log.read_text(), "it looks for etcd")
+    ending = worker.stop(signal.SIGINT)
+    confirm(ending.startswith("ended with signal 2"), "Ctrl-C ends the wait for etcd", ending)
 
 
 def _greedy(

@@ -32,7 +32,6 @@ _ENV = {
     "DYN_EVENT_PLANE_HOST": "127.0.0.1",
     "DYN_SYSTEM_HOST": "127.0.0.1",
     "HF_HUB_OFFLINE": "1",
-    "NO_COLOR": "1",
     "DISAGG_INTERNAL_REQUEST_AUTH_KEY": "interop",
 }
 
@@ -144,12 +143,13 @@ class Deployment(ExitStack):
         command = [self._python, "-m", "dynamo.frontend", "--http-host", "127.0.0.1"]
         return self._start(name, port, [*command, "--http-port", str(port), *flags], {})
 
-    def worker(self, name: str, *flags: str, **args: object) -> Server:
+    def worker(self, name: str, *flags: str, discovery: str = "file", **args: object) -> Server:
         port, file = next(self._ports), self._folder / f"{name}.yaml"
         file.write_text(json.dumps(args))
         command = [self._python, "-m", "disagg_server", "dynamo-worker", "--engine", "cpu", *flags]
         command += ["--extra-engine-args", str(file)]
-        return self._start(name, port, command, {"DYN_SYSTEM_PORT": str(port)})
+        env = {"DYN_SYSTEM_PORT": str(port), "DYN_DISCOVERY_BACKEND": discovery}
+        return self._start(name, port, command, env)
 
     def plain(self, name: str, *flags: str) -> Server:
         """`serve`, from this environment, with no Dynamo in it."""

@@ -35,7 +35,8 @@ async def start(tmp_path):
         given = {"engine": "sim", "host": "127.0.0.1", "extra_engine_args": file, **dict(flags)}
         loaded, role = load_worker(Options(task, **given))
         stop, joined = asyncio.Event(), standin.DistributedRuntime.joined
-        number, serving = len(joined), asyncio.create_task(serve(loaded, role, stop))
+        number = len(joined)
+        serving = asyncio.create_task(serve(loaded, role, stop, on_ready=lambda: None))
 
         def is_listed():
             if serving.done():

@@ -121,7 +121,7 @@ class _Rank:
             # In a thread, so that signals are heard however long the engine stays in native code.
             self._work = _in_thread(self._engine.run) if self._engine else None
             self._watch(signalled)
-            self._stop()
+            self._stop(folder)
         finally:
             if self._server:
                 self._server.kill()
@@ -144,11 +144,14 @@ class _Rank:
                 return  # its leader heard of the stop first
             time.sleep(WATCH_SECONDS)
 
-    def _stop(self) -> None:
+    def _stop(self, folder: Path) -> None:
         self._world.announce_stop()
         deadline = time.monotonic() + STOP_SECONDS
         if self._server:
             self._server.terminate()
+            # The worker's arguments may hold secrets, and mpirun's SIGKILL follows in a second.
+            for file in folder.glob("*.yaml"):
+                file.unlink()
             while not self._server.ending() and time.monotonic() < deadline:
                 time.sleep(WATCH_SECONDS)
         steps = [self._work, _in_thread(self._engine.close)] if self._engine and self._work else []

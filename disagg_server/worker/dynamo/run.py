@@ -14,7 +14,7 @@ from disagg_server.core.errors import StartupError
 from disagg_server.core.extras import require_extra
 from disagg_server.worker.download import DEFAULT_MODEL
 from disagg_server.worker.engines import EngineOptions, Loaded, load_engine
-from disagg_server.worker.flags import overlay
+from disagg_server.worker.flags import choose_engine, overlay
 from disagg_server.worker.settings import read_worker_file
 
 if TYPE_CHECKING:
@@ -63,12 +63,11 @@ def load_worker(options: Options) -> tuple[Loaded, "Role"]:
 
     # Even the sim engine needs a real model's name: the frontend loads its tokenizer.
     model = options.model_path or DEFAULT_MODEL
-    file, args = options.extra_engine_args, _engine_args(options)
+    engine = choose_engine(options.engine)
+    file, args = options.extra_engine_args, _engine_args(options, engine)
     if publishes:
         file, args = _with_events(file, args)
-    loaded = load_engine(
-        EngineOptions(options.engine, model, options.host, file, args, options.log_level)
-    )
+    loaded = load_engine(EngineOptions(engine, model, options.host, file, args, options.log_level))
     name = options.model_name or loaded.name
     return loaded, Role(options.task, endpoint, prefill_endpoint, name, publishes)
 
@@ -108,12 +107,16 @@ def _endpoint(name: str, source: str) -> str:
     return f"dyn://{path}"
 
 
-def _engine_args(options: Options) -> dict[str, Any]:
-    args = {
+def _engine_args(options: Options, engine: str) -> dict[str, Any]:
+    args: dict[str, object] = {
         "tensor_parallel_size": options.tensor_parallel_size,
         "max_seq_len": options.context_length,
         "kv_cache_config": options.kv_block_size and {"tokens_per_block": options.kv_block_size},
     }
+    if engine == "trtllm" and options.task != "prefill_and_decode":
+        args["cache_transceiver_config"] = {"backend": "DEFAULT"}
+        # With the overlap scheduler, older versions refuse every context request.
+        args["disable_overlap_scheduler"] = options.task == "prefill"
     return {key: value for key, value in args.items() if value}
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -38,12 +39,19 @@ class Role:
 
 async def serve_until_signalled(loaded: Loaded, role: Role) -> None:
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await serve(loaded, role, stop)
+
+    def on_ready() -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    # Until then Ctrl-C just ends it. No handler could run while the runtime waits for etcd.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    await serve(loaded, role, stop, on_ready)
 
 
-async def serve(loaded: Loaded, role: Role, stop: asyncio.Event) -> None:
+async def serve(
+    loaded: Loaded, role: Role, stop: asyncio.Event, on_ready: Callable[[], None]
+) -> None:
     runtime = _connect()
     async with AsyncExitStack() as stack:
         stack.callback(runtime.shutdown)
@@ -65,6 +73,7 @@ async def serve(loaded: Loaded, role: Role, stop: asyncio.Event) -> None:
             await _register(endpoint, engine, loaded.source, role)
         duties.append(asyncio.ensure_future(endpoint.serve_endpoint(handler.generate)))
         duties.append(asyncio.ensure_future(_watch(engine, stop)))
+        on_ready()
         logger.info(
             "Serving %s as a %s worker on %s, with the id %d",
             *(role.model_name, role.task, role.endpoint, endpoint.connection_id()),
