@@ -26,7 +26,7 @@ It has the real classes' names and fields, and raises for any other. It computes
     finish_reason, omit_eos, cached_tokens, healthy
     events, stats   lists that are handed out once
     exit       its HTTP server returns as soon as it has bound its port
-    gpus, vision, old   read at the start. `old` lacks what came after TensorRT-LLM 1.2
+    gpus, vision, old   read at the start. `old` lacks the later flags and fields
 
 The tokenizer has one token for each byte. As in the real one, guides, LoRA and beams must be
 turned on: `ALL_FEATURES` is a worker config that does so. Images need `script(vision=True)`.

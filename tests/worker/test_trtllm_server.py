@@ -119,7 +119,8 @@ def test_registration_role_address_and_key_are_passed_on(fake, tmp_path):
 def test_an_older_version(fake, tmp_path, caplog):
     fake.script(exit=True, old=True)
     address, env = tmp_path / "address", {AUTH_KEY_VARIABLE: "hush"}
-    result = serve(fake, "--tensor_parallel_size", 2, "--report_addr", address, env=env)
+    flags = ["--tensor_parallel_size", 2, "--allow_request_chat_template"]
+    result = serve(fake, *flags, "--report_addr", address, env=env)
     assert result.exit_code == 0
     (call,) = fake.calls("serve")
     assert address.read_text() == f"127.0.0.1:{call['flags']['port']}\n"

@@ -26,6 +26,7 @@ from disagg_server.worker.trtllm.runtime import count_gpus, explained, load_modu
 logger = logging.getLogger(__name__)
 
 _AUTH_KEY = "internal_request_auth_key"
+_TEMPLATES = "allow_request_chat_template"
 
 
 def run_server(
@@ -59,6 +60,8 @@ def run_server(
             report_address(path, sockets[0])
     if missing := [f"--{name}" for name in serving if f"--{name}" not in options]:
         raise StartupError(f"{version} has no {', '.join(missing)}. Upgrade it.")
+    if f"--{_TEMPLATES}" not in options and arguments.get(_TEMPLATES):
+        del arguments[_TEMPLATES]  # a version from before that switch always allows them
     words = _take_flags(arguments, options) + [f"--{k}={v}" for k, v in serving.items()]
     for sock in sockets:
         sock.close()

@@ -29,7 +29,8 @@ _SHORT = {
 def _params():
     yield click.Argument(["model"])
     yield click.Option(["--log_level"], type=click.Choice(LEVELS))
-    yield click.Option(["--trust_remote_code"], is_flag=True, default=None)
+    for name in ["trust_remote_code"] + ([] if OLD else ["allow_request_chat_template"]):
+        yield click.Option([f"--{name}"], is_flag=True, default=None)
     for name in [*_NUMBERS.split(), "num_postprocess_workers"]:
         yield click.Option([f"--{name}"], type=int)
     for name in _TEXTS.split() + ([] if OLD else ["report_addr", "served_model_name"]):
