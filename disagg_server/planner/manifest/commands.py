@@ -72,6 +72,18 @@ class Command:
 
 
 def commands_of(container: Container) -> list[Command]:
+    memo = container.document.memo
+    if container.where not in memo:
+        memo[container.where] = _commands(container)
+    commands: list[Command] = memo[container.where]
+    return commands
+
+
+def command_at(container: Container, index: int) -> Command:
+    return commands_of(container)[index]
+
+
+def _commands(container: Container) -> list[Command]:
     document, variables = container.document, container.variables()
     items: list[Argument] = []
     for key in ("command", "args"):

@@ -1,9 +1,10 @@
 """A DynamoGraphDeployment: its services, its backend, and which worker does what."""
 
 import re
+from functools import partial
 from typing import cast
 
-from disagg_server.planner.manifest.commands import commands_of
+from disagg_server.planner.manifest.commands import command_at, commands_of
 from disagg_server.planner.manifest.container import objects
 from disagg_server.planner.manifest.document import Document
 from disagg_server.planner.manifest.engines import ENGINES
@@ -66,9 +67,8 @@ class Deployment:
         stated = {
             service.name: role
             for service in self._engine_services()
-            if (role := self._role(service))
+            if (role := self._role(service)) in ("prefill", "decode", "worker")
         }
-        stated = {name: role for name, role in stated.items() if role != "encode"}
         if not stated:
             raise ManifestError("The deployment has no worker.")
         # With nothing to hand over to it, a decode worker does both phases.
@@ -88,7 +88,7 @@ class Deployment:
 
     def frontend_flags(self) -> list[Flags]:
         return [
-            Flags(lambda main=service.main, at=index: commands_of(main)[at], [_HTTP_PORT])  # type: ignore[misc]
+            Flags(partial(command_at, service.main, index), [_HTTP_PORT])
             for service in self.services()
             if service.is_a("frontend")
             for index in range(len(commands_of(service.main)))
@@ -118,11 +118,12 @@ class Deployment:
         for said in (*service.types, mode):
             if said in ("prefill", "decode", "encode"):
                 return said
-        if not service.launches() and commands_of(service.container):
-            # A router or a processor may be typed as a worker too.
-            return None if any(each.launches() for each in self.services()) else "worker"
-        named = re.findall(r"prefill|decode|encode", service.name.lower())
-        return named[0] if len(named) == 1 and mode is None else "worker"
+        named = re.findall(r"prefill|decode|encode|processor", service.name.lower())
+        if len(named) == 1 and mode is None:
+            return str(named[0])
+        # A router may be typed as a worker too.
+        is_other = not service.launches() and any(each.launches() for each in self.services())
+        return None if is_other else "worker"
 
     def _backend(self) -> BackendName:
         """By what the workers run, else by the deployment's word, else by images and names."""

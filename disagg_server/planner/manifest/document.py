@@ -27,6 +27,8 @@ class Document:
         self._source = self._source.replace(self._newline, "\n")
         self._is_json = self._source.lstrip().startswith("{")
         self._root = parse(self._source)
+        # For what is costly to work out from the text. An edit empties it.
+        self.memo: dict[Where, Any] = {}
 
     @property
     def text(self) -> str:
@@ -176,7 +178,7 @@ class Document:
             elif node.target:
                 alias = node
             else:
-                alias = next((each for each in self._root.walk() if each.target is node), None)
+                alias = next((each for each in self._root.aliases if each.target is node), None)
             if alias:
                 self._write_out(alias)
                 return self._unshared(where, copy=copy)
@@ -184,7 +186,7 @@ class Document:
 
     def _alias_into(self, node: Node) -> Node | None:
         inside = set(node.walk())
-        outside = (each for each in self._root.walk() if each not in inside)
+        outside = (each for each in self._root.aliases if each not in inside)
         return next((each for each in outside if each.target in inside), None)
 
     def _write_out(self, node: Node) -> None:
@@ -222,7 +224,7 @@ class Document:
             except ManifestError:
                 continue
             if root.value == wanted:
-                self._source, self._root = source, root
+                self._source, self._root, self.memo = source, root, {}
                 return
         raise ManifestError(
             f"What starts near line {self._line(node)} cannot be edited without changing something "

@@ -40,14 +40,15 @@ class Flags:
     def __init__(self, command: Callable[[], Command], known: Sequence[Flag] = ()) -> None:
         """`command` is called again after each edit, since places in the text have moved."""
         self.command = command
-        self._known = known
+        self._names = [(name, flag) for flag in known for name in flag.names]
+        self._by_name: dict[str, Flag | None] = dict(self._names)  # and abbreviations, as met
 
     def lookup(self, name: str) -> Flag | None:
         name = name.replace("_", "-")
-        matches = [flag for flag in self._known if name in flag.names]
-        if not matches and name.startswith("--") and len(name) > 3:
-            matches = [f for f in self._known if any(each.startswith(name) for each in f.names)]
-        return matches[0] if len(matches) == 1 else None
+        if name not in self._by_name and name.startswith("--") and len(name) > 3:
+            matches = {flag for full, flag in self._names if full.startswith(name)}
+            self._by_name[name] = matches.pop() if len(matches) == 1 else None
+        return self._by_name.get(name)
 
     def uses(self, flag: Flag) -> list[Use]:
         arguments = self.command().arguments

@@ -4,7 +4,7 @@ PyYAML's own composer resolves aliases and so forgets where they stood. Hence th
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ MERGE = "<<"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_DEPTH = 100
 _ANCHOR_AND_TAG = re.compile(r"(?:[&!]\S*(?:\s+(?:#.*)?)*)*")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(\.[0-9]+)?")
 _WORDS = {
     **dict.fromkeys(("", "~", "null", "Null", "NULL")),
     **dict.fromkeys(("true", "True", "TRUE", "yes", "on"), True),
@@ -34,6 +35,7 @@ class Node:
     value: Any = None
     children: list["Node"] = field(default_factory=list)  # a map's keys and values, in turn
     target: "Node | None" = None  # of an alias
+    aliases: Sequence["Node"] = ()  # of the root: all in the text
 
     @property
     def in_flow(self) -> bool:
@@ -84,6 +86,8 @@ def parse(text: str) -> Node:
         elif isinstance(event, yaml.NodeEvent):
             node = _open(text, event, top, anchors)
             top.children.append(node)
+            if node.target:
+                root.aliases = [*root.aliases, node]
             if isinstance(event, yaml.CollectionStartEvent):
                 top, depth = node, depth + 1
                 if depth > _MAX_DEPTH:
@@ -151,8 +155,6 @@ def _close(node: Node, end: int) -> None:
 
 
 def typed(plain: str) -> Any:
-    if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", plain):
-        return int(plain)
-    if re.fullmatch(r"-?[0-9]+\.[0-9]+", plain):
-        return float(plain)
+    if number := _NUMBER.fullmatch(plain):
+        return float(plain) if number[1] else int(plain)
     return _WORDS.get(plain, plain)

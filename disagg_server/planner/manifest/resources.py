@@ -29,8 +29,8 @@ def node_count(service: Service) -> int:
 
 def node_size(service: Service, workers: list[Service], gpus: int) -> int:
     """The GPUs on a node, as far as the deployment shows: one that spans nodes fills them."""
-    own = gpus_per_pod(service) or 0
-    filled = [gpus_per_pod(each) or 0 for each in workers if node_count(each) > 1]
+    own = _pod_size(service)
+    filled = [_pod_size(each) for each in workers if node_count(each) > 1]
     if own and node_count(service) > 1:
         return own
     if any(filled):
@@ -83,6 +83,12 @@ def allocate(service: Service, per_pod: int, nodes: int, others: list[Service]) 
 
 def whole(value: object) -> int | None:
     return int(str(value)) if re.fullmatch(r"[0-9]{1,9}", str(value)) else None
+
+
+def _pod_size(service: Service) -> int:
+    # Some generators give each pod of a multi-node worker the GPUs of all, which no node has.
+    gpus = gpus_per_pod(service) or 0
+    return 0 if node_count(service) > 1 and gpus > 2 * _LARGEST_NODE else gpus
 
 
 def _resources(service: Service) -> list[Where]:

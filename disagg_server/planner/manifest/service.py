@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from disagg_server.planner.manifest.commands import Command, commands_of
+from disagg_server.planner.manifest.commands import Command, command_at, commands_of
 from disagg_server.planner.manifest.container import Container, named
 from disagg_server.planner.manifest.document import Document, Where
 from disagg_server.planner.manifest.values import ManifestError
 
 _ENGINE = re.compile(
-    r"(?:^| )(?:-m ?dynamo\.(vllm|sglang|trtllm)\b|-m ?(sglang)\.launch_server|\S*(vllm) serve)"
+    r"(?:^| )(?:-m ?dynamo\.(vllm|sglang|trtllm)(?:\.main|\.worker|\.decode_worker)?"
+    r"|-m ?(sglang)\.launch_server|\S*(vllm) serve)(?: |$)"
 )
 _MODEL_FLAG = re.compile(r"(?:^| )--model(?:[-_]path)?[ =]")
 
@@ -35,12 +36,10 @@ class Service:
 
     def is_a(self, kind: str) -> bool:
         """Whether it is the frontend, or the planner. Older files have no type for them."""
-        module = re.compile(rf"-m (dynamo\.)?{kind}")
-        return (
-            kind in self.types
-            or self.name.lower() == kind
-            or any(module.search(line) for line in _lines(self.main))
-        )
+        if kind in self.types or self.name.lower() == kind:
+            return True
+        runs_it = any(re.search(rf"-m (dynamo\.)?{kind}", line) for line in _lines(self.main))
+        return runs_it and not self.engine_name()
 
     def engine_name(self) -> str | None:
         return _engine_name(self.container)
@@ -54,7 +53,7 @@ class Service:
             for index, line in enumerate(lines)
             if _MODEL_FLAG.search(line) and (len(lines) == 1 or "python" in line)
         ]
-        return [partial(_command, self.container, index) for index in found]
+        return [partial(command_at, self.container, index) for index in found]
 
     def label_as_decode(self) -> None:
         if self.is_component:
@@ -92,10 +91,6 @@ class Service:
             return main, main if _engine_name(main) else next(filter(_engine_name, others), main)
         except ManifestError as error:
             raise ManifestError(f"{self.name}: {error}") from None
-
-
-def _command(container: Container, index: int) -> Command:
-    return commands_of(container)[index]
 
 
 def _lines(container: Container) -> list[str]:

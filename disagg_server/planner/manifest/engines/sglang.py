@@ -3,6 +3,7 @@
 from disagg_server.planner.manifest.document import Document
 from disagg_server.planner.manifest.engines.base import Engine, Shape, experts_spread
 from disagg_server.planner.manifest.flags import Flag
+from disagg_server.planner.manifest.scalars import difference
 from disagg_server.planner.manifest.values import ManifestError, Parallelism, Phase
 
 TP = Flag("--tp", "--tp-size", "--tensor-parallel-size")
@@ -50,6 +51,10 @@ class Sglang(Engine):
     def aggregate(self, phase: Phase, moe: bool) -> None:
         self.drop_mode("null")
         self.flags.remove(*HAND_OFF)
+        for argument in self.flags.command().arguments:
+            if argument.text == "dynamo.sglang.decode_worker":  # old, and it only decodes
+                change = difference(argument.text, "dynamo.sglang.worker")
+                self.flags.command().rewrite(argument, change)
         if phase == "prefill":
             self._switch_off(TIERED_CACHE)  # it needs the radix cache
             self._switch_on(NO_CACHE)
