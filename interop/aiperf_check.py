@@ -57,7 +57,7 @@ _CASES = (Case("prefill", 5, 1000, 20), Case("decode", 5, 200, 100))
 @click.option("--seed", default=0, show_default=True, help="Of aiperf's arrivals.")
 def aiperf(requests: int, seed: int) -> None:
     """Check that a plan meets its targets under aiperf's load, and that one worker fewer fails."""
-    env = ensure_env("aiperf", [f"aiperf=={VERSION}"])
+    env = ensure_env(f"aiperf-{VERSION}", [f"aiperf=={VERSION}"])
     folder = Path(tempfile.mkdtemp(prefix="interop-aiperf-"))
     click.echo(f"aiperf {VERSION}; logs in {folder}")
     problems = list(_profile(folder))

@@ -35,6 +35,13 @@ def _between(low: float, high: float) -> dict[str, Any]:
 @click.option("--output_tokens", "--osl", type=_TOKENS, metavar="N", help="Of each request.")
 @click.option("--trace", "trace_file", type=_FILE, help="In their place: Mooncake or Azure.")
 @click.option("--speed", type=FINITE, default=1.0, help="Replay the trace this much faster.")
+@click.option(
+    "--max_requests",
+    type=click.IntRange(2),
+    metavar="N",
+    default=4000,
+    help="Of a longer trace, plan for the busiest stretch of so many. By default, 4000.",
+)
 @trace_options
 @click.option("--ttft_ms", type=FINITE, required=True, help="The first-token target.")
 @click.option("--itl_ms", type=FINITE, required=True, help="The inter-token target.")
@@ -78,6 +85,7 @@ def plan(
     output_tokens: int | None,
     trace_file: Path | None,
     speed: float,
+    max_requests: int,
     ttft_ms: float,
     itl_ms: float,
     percentile: float,
@@ -101,7 +109,7 @@ def plan(
 
     targets = Targets(ttft_ms / 1000, itl_ms / 1000, percentile, handoff_ms / 1000)
     if trace_file and not (rate or prompt_tokens or output_tokens):
-        load = Load.of_trace(load_trace(trace_file, **trace_flags), speed)
+        load = Load.of_trace(load_trace(trace_file, **trace_flags), speed, max_requests)
     elif rate and prompt_tokens and output_tokens and not trace_file:
         load = Load.of_rate(rate * speed, prompt_tokens, output_tokens, targets)
     else:

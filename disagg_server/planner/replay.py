@@ -45,18 +45,23 @@ def percentile(ordered: Sequence[float], percent: float) -> float:
     return ordered[max(math.ceil(len(ordered) * percent / 100) - 1, 0)]
 
 
+def prompts_of(trace: Trace) -> list[Prompt]:
+    return [
+        Prompt.of_blocks(block_hashes(each.blocks, 1), trace.tokens_per_block, each.prompt_tokens)
+        for each in trace.requests
+    ]
+
+
 class Simulator:
     """Replays one trace through one scenario. Every replay starts with empty caches."""
 
-    def __init__(self, scenario: Scenario[Speeds], trace: Trace) -> None:
+    def __init__(
+        self, scenario: Scenario[Speeds], trace: Trace, prompts: Sequence[Prompt] = ()
+    ) -> None:
+        """Simulators of one trace can share its `prompts_of`."""
         self.scenario = scenario
         self.trace = trace
-        self._prompts = [
-            Prompt.of_blocks(
-                block_hashes(each.blocks, 1), trace.tokens_per_block, each.prompt_tokens
-            )
-            for each in trace.requests
-        ]
+        self._prompts = prompts or prompts_of(trace)
 
     def replay(self, speed: float, *, inter_token: bool = True) -> Outcome:
         """Without `inter_token`, answers are simulated only if first tokens depend on them."""

@@ -6,6 +6,29 @@ from pathlib import Path
 from disagg_server.planner.profile.model import Profile
 from disagg_server.planner.sizing.curves import Curves
 
+MANIFEST = """\
+apiVersion: nvidia.com/v1alpha1
+kind: DynamoGraphDeployment
+metadata: {name: demo}  # stays
+spec:
+  services:
+""" + "".join(
+    f"""\
+    {role}:
+      componentType: worker
+      subComponentType: {role}
+      replicas: 1
+      resources:
+        limits:
+          gpu: "1"
+      extraPodSpec:
+        mainContainer:
+          command: [python3, -m, dynamo.vllm]
+          args: [--model, m]
+"""
+    for role in ("prefill", "decode")
+)
+
 
 def profile(
     first=lambda tokens: tokens / 1000,

@@ -10,33 +10,11 @@ from click.testing import CliRunner
 from disagg_server.cli.main import main
 from disagg_server.planner.manifest import Manifest
 from disagg_server.planner.sizing import load
-from tests.planner.profiles import saved, saved_trace
+from tests.planner.profiles import MANIFEST, saved, saved_trace
 
 # Six at once. Each takes 1 s to prefill, so a worker has time for two.
 BURST = [(0, 1000, 1001)] * 6
 TARGETS = ("--ttft_ms", "2100", "--itl_ms", "35", "--percentile", "100")
-MANIFEST = """\
-apiVersion: nvidia.com/v1alpha1
-kind: DynamoGraphDeployment
-metadata: {name: demo}  # stays
-spec:
-  services:
-""" + "".join(
-    f"""\
-    {role}:
-      componentType: worker
-      subComponentType: {role}
-      replicas: 1
-      resources:
-        limits:
-          gpu: "1"
-      extraPodSpec:
-        mainContainer:
-          command: [python3, -m, dynamo.vllm]
-          args: [--model, m]
-"""
-    for role in ("prefill", "decode")
-)
 
 
 @pytest.fixture(autouse=True)
@@ -110,6 +88,13 @@ def test_cache_hits_count():
     ]
     flags = (saved(), "--ttft_ms", "2500", "--percentile", "50")
     assert counts(data(*flags, rows=shared))[0] <= 4 < 7 <= counts(data(*flags, rows=cold))[0]
+
+
+def test_a_long_trace_is_planned_for_its_busiest_stretch():
+    calm = [(100 * n, 1000, 1001) for n in range(1, 30)]
+    found = data(saved(), "--max_requests", "6", rows=[*calm, *[(1550, 1000, 1001)] * 6])
+    assert counts(found) == (3, 2)
+    assert "busiest 6 requests in a row, of the trace's 35" in found["notes"][-1]
 
 
 def test_the_kv_capacity_bounds_a_batch():

@@ -10,8 +10,10 @@ import yaml
 from click.testing import CliRunner
 
 from disagg_server.cli.main import main
+from disagg_server.cli.profile import _deployed
+from disagg_server.planner.manifest import Manifest, Parallelism
 from disagg_server.planner.profile.file import read_profile
-from tests.planner.profiles import saved_trace
+from tests.planner.profiles import MANIFEST, saved_trace
 from tests.worker.process import running, sim, wait_for
 
 COMMAND = [sys.executable, "-m", "disagg_server"]
@@ -82,6 +84,16 @@ def test_a_signal_or_a_dead_worker_leaves_what_was_measured(tmp_path):
         assert (profile.worker.context_limit, profile.worker.kv_tokens) == (2**20, None)
         assert profile.prefill[0].prompt_tokens == 128
     assert Path("0.json.bak").read_text() == "an earlier profile"
+
+
+def test_a_manifest_and_its_log_give_the_layout_and_the_capacity():
+    Manifest(MANIFEST).with_parallelism(Parallelism("dep", 2), role="decode", gpus_per_node=8).save(
+        "m"
+    )
+    Path("log").write_text("INFO GPU KV cache size: 1,500 tokens")
+    facts = _deployed(Path("m"), Path("log"), ["decode"])
+    assert facts == {"engine": "vllm", "gpus": 2, "parallelism": "dep", "kv_tokens": 3000}
+    assert "with --phase" in invoke("profile", "-c", "c.yaml", "--manifest", "m").stderr
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def chart(
         parts.append(_text(x(tick), _BOTTOM + 16, "middle", _number(tick)))
     for tick in y.ticks():
         parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{_RIGHT}"/>')
-        parts.append(_text(_LEFT - 6, y(tick) + 4, "end", _number(tick)))
+        parts.append(_text(_LEFT - 6, y(tick) + 4, "end", _short(tick)))
     parts.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 8, "middle", axes[0]))
     upright = _text(-(_TOP + _BOTTOM) / 2, 12, "middle", axes[1])
     parts.append(f'<g transform="rotate(-90)">{upright}</g>')
@@ -76,6 +76,12 @@ def chart(
 
 def _text(x: float, y: float, anchor: str, text: str) -> str:
     return f'<text x="{x}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+
+
+def _short(tick: float) -> str:
+    return (
+        f"{tick / 1e6:g}M" if tick >= 1e6 else f"{tick / 1e3:g}k" if tick >= 1e4 else _number(tick)
+    )
 
 
 def _number(value: float) -> str:

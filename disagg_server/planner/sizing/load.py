@@ -4,11 +4,14 @@ import itertools
 import math
 import random
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
+from disagg_server.planner.replay import prompts_of
 from disagg_server.planner.trace.model import Trace, TraceRequest
+from disagg_server.routing.prompt import Prompt
 
-_FEWEST_REQUESTS, _MOST_REQUESTS = 5000, 30_000
+_FEWEST_REQUESTS, _MOST_REQUESTS = 4000, 30_000
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,11 @@ class Targets:
 @dataclass(frozen=True)
 class Load:
     trace: Trace
+    rate: float  # requests a second. 0 if they all come at once
     judged: range  # the requests whose times count
     steady: bool  # it goes on for ever, so the workers must keep up with its mean
     settles: bool = True  # the replay is long enough for the batches to fill
+    recorded: int = 0  # the requests of the trace that this is a stretch of
 
     @classmethod
     def of_rate(cls, rate: float, prompt_tokens: int, output_tokens: int, targets: Targets) -> Self:
@@ -38,20 +43,26 @@ class Load:
         scale = (count - 1) / rate / times[-1]
         requests = tuple(TraceRequest(at * scale, prompt_tokens, output_tokens) for at in times)
         edge = min(running, count // 5)
-        return cls(Trace(requests), range(2 * edge, count - edge), True, running <= count / 3)
+        judged = range(2 * edge, count - edge)
+        return cls(Trace(requests), rate, judged, steady=True, settles=running <= count / 3)
 
     @classmethod
-    def of_trace(cls, trace: Trace, speed: float = 1.0) -> Self:
+    def of_trace(cls, trace: Trace, speed: float, max_requests: int) -> Self:
+        """Of a longer trace, its busiest stretch."""
+        recorded = len(trace.requests)
+        if recorded > max_requests:
+            start = _busiest(trace, max_requests)
+            trace = trace.part(start, start + max_requests)
         requests = tuple(each._replace(arrival=each.arrival / speed) for each in trace.requests)
-        return cls(replace(trace, requests=requests), range(len(requests)), steady=False)
+        trace = replace(trace, requests=requests)
+        rate = (len(requests) - 1) / trace.duration if trace.duration else 0.0
+        return cls(trace, rate, range(len(requests)), steady=False, recorded=recorded)
 
-    @property
-    def rate(self) -> float:
-        """Requests a second. 0 if they all come at once."""
-        seconds = self.trace.duration - self.trace.requests[0].arrival
-        return (len(self.trace.requests) - 1) / seconds if seconds else 0.0
+    @cached_property
+    def prompts(self) -> list[Prompt]:
+        return prompts_of(self.trace)
 
-    @property
+    @cached_property
     def has_prefixes(self) -> bool:
         return any(request.blocks for request in self.trace.requests)
 
@@ -61,3 +72,18 @@ class Load:
         requests = self.trace.requests
         total = sum(r.output_tokens * (r.prompt_tokens + r.output_tokens / 2) for r in requests)
         return total / sum(request.output_tokens for request in requests)
+
+
+def _busiest(trace: Trace, count: int) -> int:
+    """Where so many requests bring work the fastest, with both phases weighing the same."""
+    requests = trace.requests
+    prompts = sum(each.prompt_tokens for each in requests)
+    outputs = sum(each.output_tokens for each in requests)
+    shares = (each.prompt_tokens / prompts + each.output_tokens / outputs for each in requests)
+    before = list(itertools.accumulate(shares, initial=0.0))
+
+    def seconds_for_work(start: int) -> float:
+        seconds = requests[start + count - 1].arrival - requests[start].arrival
+        return seconds / (before[start + count] - before[start])
+
+    return min(range(len(requests) - count + 1), key=seconds_for_work)

@@ -101,12 +101,9 @@ def make_plan(
     _check_alike(profiles)
     prefills = [PrefillTrials(bench, each) for each in _able(profiles, "prefill", bench)]
     decoders = _able(profiles, "decode", bench)
-    prefill = sorted((_option(each, speed) for each in prefills), key=lambda each: each.rank)
+    prefill = _options(prefills, speed)
     handed_off = PrefillTrials(bench, prefill[0].curves).handed_off(prefill[0].count)
-    decode = sorted(
-        (_option(DecodeTrials(handed_off, each), speed) for each in decoders),
-        key=lambda each: each.rank,
-    )
+    decode = _options([DecodeTrials(handed_off, each) for each in decoders], speed)
     options: dict[Phase, list[Option]] = {"prefill": prefill, "decode": decode}
 
     needed = prefill[0].gpus + decode[0].gpus
@@ -158,6 +155,20 @@ def _able(profiles: Sequence[Curves], phase: Phase, bench: Bench) -> list[Curves
         f"{best.worker.longest_sequence:,} tokens. Profile one with a higher context limit, or "
         "with more GPUs for its KV cache."
     )
+
+
+def _options(candidates: Sequence[PrefillTrials | DecodeTrials], speed: float) -> list[Option]:
+    """The best first. Once one meets the target, others get twice its GPUs at most."""
+    options: list[Option] = []
+    for trials in sorted(candidates, key=lambda each: each.bench.strain(each.unloaded)):
+        if gpus := min((each.gpus for each in options if each.reaches), default=0):
+            most = min(2 * gpus // trials.curves.worker.gpus + 1, trials.most(speed))
+            hopeless = trials.bench.strain(trials.unloaded) > 1
+            count = None if hopeless else trials.fewest(speed, most)
+            options.append(Option(trials, count or most, reaches=count is not None))
+        else:
+            options.append(_option(trials, speed))
+    return sorted(options, key=lambda each: each.rank)
 
 
 def _option(trials: PrefillTrials | DecodeTrials, speed: float) -> Option:

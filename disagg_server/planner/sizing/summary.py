@@ -18,6 +18,11 @@ def ms(seconds: float) -> str:
     return f"{1000 * seconds:,.{int(seconds < 0.1)}f} ms"
 
 
+def _ms_or_more(seconds: float) -> str:
+    per_second = 10_000 if seconds < 0.1 else 1000
+    return ms((int(seconds * per_second) + 1) / per_second)
+
+
 def seconds_of(latency: Latency, phase: Phase) -> float:
     return latency.first_token if phase == "prefill" else latency.inter_token
 
@@ -118,7 +123,7 @@ def _verdict(plan: Plan) -> Iterator[str]:
     best = {phase: options[0] for phase, options in plan.options.items()}
     for phase, option in best.items():
         if not option.reaches:
-            within_reach = ms(1.005 * seconds_of(option.latency, phase))  # rounded up
+            within_reach = _ms_or_more(seconds_of(option.latency, phase))
             yield (
                 f"No number of workers meets the {MEASURES[phase].replace(' ', '-')} target. "
                 f"{_workers(option)} would meet one of {within_reach}. "
@@ -167,6 +172,11 @@ def caveats(plan: Plan) -> list[str]:
     notes = [note for phase, role in plan.roles.items() for note in _doubts(plan, phase, role)]
     if plan.meets and plan.roles[plan.tighter].top_speed < _THIN:
         notes.append("The headroom is thin. --headroom 20 plans for 20% more load.")
+    if plan.bench.load.recorded > (kept := len(plan.bench.load.trace.requests)):
+        notes.append(
+            f"The plan is for the busiest {kept:,} requests in a row, of the trace's "
+            f"{plan.bench.load.recorded:,}. --max_requests takes more."
+        )
     if not plan.bench.load.settles:
         notes.append(
             "The load is too large for the replay to fill the batches. The decode count holds "

@@ -60,7 +60,7 @@ class Bench:
         scenario = Scenario(
             config, context[0], generation[0], routers[0], aggregated=not context[1]
         )
-        simulator = Simulator(scenario, self.load.trace)
+        simulator = Simulator(scenario, self.load.trace, self.load.prompts)
         timeline = simulator.timeline(speed, inter_token=generation[0] is not _INSTANT)
         self.replayed()
         return timeline
@@ -142,6 +142,7 @@ class Trials(ABC):
     def top_speed(self, count: int) -> float:
         """How many times the load so many workers carry. 0 if not even a trickle."""
         speed, stride = 1.0, _FIRST_STRIDE
+        full = count / self.demand if self.demand else math.inf
         good, bad = 0.0, math.inf
         while bad > good * _PRECISION:
             if self.meets(count, speed):
@@ -150,13 +151,14 @@ class Trials(ABC):
                 bad = speed
             if good >= MOST_SPEED or bad <= 1 / MOST_SPEED:
                 break
-            if good and bad < math.inf:
+            if not good:
+                speed = max(bad / stride, 1 / MOST_SPEED)
+            elif bad < math.inf:
                 speed = math.sqrt(good * bad)
             else:
-                speed = (
-                    min(good * stride, MOST_SPEED) if good else max(bad / stride, 1 / MOST_SPEED)
-                )
-                stride *= stride
+                # Replays far into overload are the slowest.
+                speed = min(full if full > good * _PRECISION else good * stride, MOST_SPEED)
+            stride = min(stride * _FIRST_STRIDE, MOST_SPEED)
         return good
 
 
