@@ -63,6 +63,7 @@ def check_request(request: Request, info: EngineInfo, *, prompt_name: str = "pro
         raise RequestError(message, param=lacking[0])
     check_ids(sampling.stop_token_ids, info, "stop_token_ids")
     check_ids(sampling.bad_token_ids, info, "bad_token_ids")
+    check_ids([id for word in sampling.bad_words for id in word.ids], info, "bad")
     check_ids(request.handoff.first_tokens, info, "first_gen_tokens")
     _check_beams(sampling, info)
     _check_bias(sampling.embedding_bias, info)

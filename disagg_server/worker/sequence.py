@@ -1,5 +1,6 @@
 """One request in the embedded engine: its tokens and KV cache, and the rules for ending it."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -42,6 +43,8 @@ class Run:
         self._max_tokens = min(room, sampling.max_tokens or room)
         eos = frozenset[int]() if sampling.ignore_eos else model.info.eos_token_ids
         self._stop_token_ids = sampling.stop_token_ids | eos
+        ruled_out = {id for id, bias in enumerate(sampling.embedding_bias) if bias == -math.inf}
+        self._never = sampling.bad_token_ids | ruled_out
 
     @property
     def num_generated(self) -> int:
@@ -87,7 +90,7 @@ class Run:
 
     def _banned(self) -> frozenset[int]:
         sampling, tokens = self.request.sampling, self.tokens
-        banned = sampling.bad_token_ids
+        banned = self._never
         if self.num_generated < sampling.min_tokens:
             banned |= self._stop_token_ids
         for word in sampling.bad_words:
@@ -98,7 +101,7 @@ class Run:
             start = tokens[len(tokens) - size + 1 :]
             ends = range(size - 1, len(tokens))
             banned |= {tokens[end] for end in ends if tokens[end - size + 1 : end] == start}
-        if len(banned) >= self._vocab_size:
+        if len(banned) >= self._vocab_size:  # sampling would fail, and the whole batch with it
             raise RequestError("the request rules out every token")
         return banned
 

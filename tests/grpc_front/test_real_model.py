@@ -66,7 +66,8 @@ def test_a_bias_holds_from_the_first_token(real):
     assert split.ask(PROMPT, max_tokens=2, embedding_bias=bias).ids == [1234, 1234]
     assert "49152" in split.refusal(PROMPT, embedding_bias=bias[1:])[1]
     assert "NaN" in split.refusal(PROMPT, embedding_bias=[float("nan"), *bias[1:]])[1]
-    assert "every token" in split.refusal(PROMPT, bad_token_ids=range(VOCABULARY))[1]
+    only = [0 if value else float("-inf") for value in bias]
+    assert "every token" in split.refusal(PROMPT, embedding_bias=only, bad_token_ids=[1234])[1]
 
 
 def test_the_models_shape(real):

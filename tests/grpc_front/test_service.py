@@ -34,7 +34,6 @@ def test_health_and_facts(plain):
     ("rpc", "status"),
     [
         ("Embed", "UNIMPLEMENTED"),
-        ("SubscribeKvEvents", "UNIMPLEMENTED"),
         ("GetTokenizer", "NOT_FOUND"),
     ],
 )

@@ -49,3 +49,13 @@ def test_logprobs_are_those_of_the_model_before_any_cut():
     assert (token.id, token.logprobs.rank) == (2, 3)
     assert token.logprobs.logprob == pytest.approx(np.log(0.2))
     assert [id for id, _ in token.logprobs.top] == [1, 3]
+
+
+def test_the_repetition_penalty_can_ignore_the_start_of_the_prompt():
+    logits = np.array([3, 2.9, 2], np.float32)
+
+    def drawn(ignored):
+        sampling = Sampling(temperature=0, repetition_penalty=2, prompt_ignore_length=ignored)
+        return sample(logits, Draw(sampling, [0, 1], 2, frozenset())).id
+
+    assert [drawn(None), drawn(1), drawn(9)] == [2, 0, 0]

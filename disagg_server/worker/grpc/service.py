@@ -22,6 +22,7 @@ from disagg_server.worker.engine import (
     client_message,
 )
 from disagg_server.worker.grpc.jobs import Job, Message, read_job
+from disagg_server.worker.grpc.kv_events import KvEvents
 from disagg_server.worker.grpc.replies import Reply
 from disagg_server.worker.grpc.tokenizer_zip import tokenizer_zip
 from disagg_server.worker.handoff import check_signature, to_params
@@ -44,6 +45,7 @@ class Service:
         self._name = name
         self._source = source
         self._auth_key = auth_key
+        self._kv_events = KvEvents(engine)
         self._answering: dict[str, asyncio.Task[None]] = {}
 
     async def aclose(self) -> None:
@@ -113,13 +115,15 @@ class Service:
             piece = common_pb2.GetTokenizerChunk(data=data[start : start + PIECE_BYTES])
             if start + PIECE_BYTES >= len(data):
                 piece.sha256 = hashlib.sha256(data).hexdigest()
-            await context.write(piece)
+            await _write(context, piece)
 
     async def Embed(self, message: Message, context: Context) -> None:
         await context.abort(StatusCode.UNIMPLEMENTED, "this worker only generates")
 
     async def SubscribeKvEvents(self, message: Message, context: Context) -> None:
-        await context.abort(StatusCode.UNIMPLEMENTED, "this worker sends no KV events over gRPC")
+        async with aclosing(self._kv_events.batches(message.start_sequence_number)) as batches:
+            async for batch in batches:
+                await _write(context, batch)
 
     async def _answer(self, request_id: str, message: Message, context: Context) -> None:
         try:
