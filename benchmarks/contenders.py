@@ -1,5 +1,6 @@
 """The proxies that can be measured: how each is installed, configured and started."""
 
+import copy
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Self
 
 import httpx
 
@@ -33,6 +35,12 @@ class Contender(ABC):
     held_to_targets = False
     single_hop = False
     slow = False
+    by_cache = False  # it routes by KV cache, and not round robin
+
+    def routing_by_cache(self) -> Self:
+        variant = copy.copy(self)
+        variant.by_cache, variant.fleet_size = True, 8
+        return variant
 
     @abstractmethod
     def install(self) -> None:
@@ -69,6 +77,8 @@ class Ours(Contender):
             "generation_servers": {"urls": workers.generation_urls},
             "proxy": {"transport": self.transport, "dialect": self.dialect},
         }
+        if self.by_cache:
+            settings["router"] = {"type": "kv_cache_aware"}
         config.write_text(json.dumps(settings | self.settings))
 
         def port() -> int | None:
@@ -92,7 +102,8 @@ class _RustRouter(Contender):
             *(self._program, *arguments),
             *("--host", "127.0.0.1", "--port", str(port)),
             *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port)),
-            *("--policy", "round_robin", "--worker-startup-check-interval", "1"),
+            *("--policy", "cache_aware" if self.by_cache else "round_robin"),
+            *("--worker-startup-check-interval", "1"),
         ]
         return Launch(command, lambda: port)
 
@@ -104,7 +115,8 @@ class VllmRouter(_RustRouter):
     def launch(self, workers: Workers, folder: Path) -> Launch:
         return self._launch(
             *("--log-level", "warning", "--vllm-pd-disaggregation"),
-            *("--prefill", workers.context_urls[0], "--decode", workers.generation_urls[0]),
+            *(word for url in workers.context_urls for word in ("--prefill", url)),
+            *(word for url in workers.generation_urls for word in ("--decode", url)),
         )
 
 
@@ -120,12 +132,10 @@ class Smg(_RustRouter):
 
     async def register(self, workers: Workers, proxy: httpx.AsyncClient) -> None:
         engine = {"runtime_type": "vllm", "kv_connector": "NixlConnector"}
-        for role, url in (
-            ("prefill", workers.context_urls[0]),
-            ("decode", workers.generation_urls[0]),
-        ):
-            reply = await proxy.post("/workers", json={"url": url, "worker_type": role, **engine})
-            reply.raise_for_status()
+        for role, urls in (("prefill", workers.context_urls), ("decode", workers.generation_urls)):
+            for url in urls:
+                worker = {"url": url, "worker_type": role, **engine}
+                (await proxy.post("/workers", json=worker)).raise_for_status()
 
 
 _NGINX_CONFIG = """

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks import workloads
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.deployment import Deployment
 from benchmarks.failures import TooSlow
 from benchmarks.workloads import Workload
@@ -17,6 +17,8 @@ BASELINE = "vllm-router"
 NUM_HELD_STREAMS = 5000
 
 _SMALL = workloads.chat(1024)
+_LARGE = workloads.chat(128 * 1024)
+_INDEX_FILLING = 2500  # requests
 _WARM_UP_SECONDS = 0.1
 _OPENING_SECONDS = 5  # For each fifth of the held streams.
 _SATURATED = 0.9  # The share of a core above which it counts as the bottleneck.
@@ -45,6 +47,12 @@ class Measure:
     max_value: float | None = None
     fresh_process: bool = False
     ours_only: bool = False
+    by_cache: bool = False
+
+    def applies_to(self, contender: Contender) -> bool:
+        if self.by_cache and contender.single_hop:
+            return False
+        return contender.ours or not self.ours_only
 
 
 async def _cpu_at_rest(deployment: Deployment) -> float:
@@ -60,6 +68,14 @@ async def _request_cpu(workload: Workload, at_once: int, trial: Trial) -> Sample
         num_requests = len(await load.closed_loop(at_once, 0.5 * trial.scale))
         spent = await _cpu_at_rest(trial.deployment) - before
     return Sample(spent / num_requests * 1e6)
+
+
+async def _routed_cpu(trial: Trial) -> Sample:
+    """No two prompts start alike, so each is indexed whole, and pushes an older one out."""
+    with trial.deployment.load(_LARGE) as load:
+        while load.num_answered < _INDEX_FILLING * trial.scale**2:
+            await load.closed_loop(16, _WARM_UP_SECONDS)
+    return await _request_cpu(_LARGE, 16, trial)
 
 
 async def _chunk_cpu(trial: Trial) -> Sample:
@@ -159,7 +175,7 @@ MEASURES = {
             "cpu-128kb",
             "CPU, 128 KB request, 16 at once",
             "µs",
-            partial(_request_cpu, workloads.chat(128 * 1024), 16),
+            partial(_request_cpu, _LARGE, 16),
             max_ratio=0.7,
         ),
         Measure(
@@ -182,6 +198,15 @@ MEASURES = {
             _stream_memory,
             max_ratio=0.5,
             fresh_process=True,  # A used heap would hide growth in its free space.
+        ),
+        Measure(
+            "cpu-routed",
+            "CPU, 128 KB chat routed by cache, 8 + 8 workers",
+            "µs",
+            _routed_cpu,
+            max_ratio=1.0,
+            fresh_process=True,
+            by_cache=True,
         ),
         Measure(
             "startup",

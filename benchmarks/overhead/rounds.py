@@ -34,7 +34,7 @@ async def run_rounds(plan: Plan, progress: Callable[[str], None]) -> Results:
         measure.name: {
             contender.name: Series()
             for contender in plan.contenders
-            if contender.ours or not measure.ours_only
+            if measure.applies_to(contender)
         }
         for measure in plan.measures
     }
@@ -80,10 +80,11 @@ class _Entrant:
 
     async def take(self, measure: Measure, peaks: Mapping[str, float]) -> Sample:
         if measure.fresh_process:
+            contender = self._contender.routing_by_cache() if measure.by_cache else self._contender
             async with AsyncExitStack() as stack:
-                return await self._trial(measure, await self._start(stack), peaks)
+                return await self._trial(measure, await self._start(contender, stack), peaks)
         try:
-            self._warm = self._warm or await self._start(self._stack)
+            self._warm = self._warm or await self._start(self._contender, self._stack)
             sample = await self._trial(measure, self._warm, peaks)
         except Failed:
             await self.stop()  # It may be left with a backlog, on the core that the others need.
@@ -97,12 +98,10 @@ class _Entrant:
         self._warm = None
         await self._stack.aclose()
 
-    async def _start(self, stack: AsyncExitStack) -> Deployment:
+    async def _start(self, contender: Contender, stack: AsyncExitStack) -> Deployment:
         if self._start_failure is None:
             try:
-                return await stack.enter_async_context(
-                    deploy(self._contender, self._plan.proxy_core)
-                )
+                return await stack.enter_async_context(deploy(contender, self._plan.proxy_core))
             except Failed as failure:
                 self._start_failure = failure
         raise self._start_failure
