@@ -10,6 +10,7 @@ from msgspec import Raw
 TOO_DEEP = "json_too_deep"
 
 _WINDOW = 1 << 16  # bounds the memory of a scan
+_SHORT = 2048
 _QUOTE = ord('"')
 _split_at_quotes = re.compile(rb'"(?<!\\")').split
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -29,7 +30,9 @@ def nests_deeper(body: bytes, values: Iterable[Raw], limit: int) -> bool:
 
 
 def _opens_more(text: bytes, limit: int) -> bool:
-    """Depth needs brackets. `find` is memchr, and many times faster than `count`."""
+    """Depth needs brackets. `find` is memchr, which over long gaps is far faster than `count`."""
+    if len(text) < _SHORT:
+        return text.count(b"{") + text.count(b"[") > limit
     find = text.find
     for bracket in b"{[":
         at = find(bracket)

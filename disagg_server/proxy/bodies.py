@@ -39,6 +39,12 @@ class Bodies:
         finally:
             self.buffered -= size
 
+    def keep(self, body: bytes) -> bytes:
+        """As `read`, for a body that has arrived."""
+        self._check(len(body), len(body))
+        self.buffered += len(body)
+        return body
+
     def release(self, body: bytes) -> None:
         self.buffered -= len(body)
 

@@ -1,7 +1,7 @@
 """uvicorn's HTTP protocol, with limits on what a client's connection may cost.
 
-A request sets no timer here and reads no clock. The server calls `sweep` on every connection about
-once a second, and a time limit starts when a sweep first finds the connection waiting.
+A request sets no timer here. The server calls `sweep` on every connection about once a second, and
+a limit on sending or reading starts when a sweep first finds the connection waiting.
 
 A socket that is closed with input unread is reset, and the client loses the error that we sent it.
 So a connection that ends early "lingers": it drops its input until the client closes, or the time
@@ -14,9 +14,11 @@ import struct
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 from typing import Any, cast
 
 import httptools
+from msgspec import Struct
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
     HttpToolsProtocol,
@@ -62,13 +64,15 @@ class GuardedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         # A pool may open a connection long before it needs it: that is idle, not slow.
-        self._idle_for(max(self.timeout_keep_alive, self._settings.receive_timeout))
+        patience = max(self.timeout_keep_alive, self._settings.receive_timeout)
+        self._input.idle_until = monotonic() + patience
 
     def data_received(self, data: bytes) -> None:
         state = self._input
         if state.ignored:
             return
-        self._unset_keepalive_if_required()
+        if state.in_body or data != b"\r\n":  # which some clients send after a body
+            state.idle_until = None
         state.head_bytes += len(data)
         try:
             self.parser.feed_data(data)
@@ -95,7 +99,8 @@ class GuardedProtocol(HttpToolsProtocol):
             self._take_no_more()
             raise _StopParsing
         HttpToolsProtocol.on_headers_complete(self)
-        state.head_bytes, state.in_body, state.due = 0, True, None
+        state.head_bytes, state.in_body = 0, True
+        state.due = state.idle_until = None
 
     def on_body(self, body: bytes) -> None:
         state = self._input
@@ -110,8 +115,8 @@ class GuardedProtocol(HttpToolsProtocol):
         if not cycle.response_complete:
             cycle.more_body = False
             cycle.message_event.set()
-        elif self.timeout_keep_alive_task is None:  # it was answered early, and is idle from now
-            self._idle_for(self.timeout_keep_alive)
+        else:  # it was answered early, and is idle from now
+            state.idle_until = monotonic() + self.timeout_keep_alive
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._active = cycle
@@ -121,15 +126,18 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._active = None
-        if self._input.lingering:
+        if self._input.lingering or self.transport.is_closing():
             return
-        HttpToolsProtocol.on_response_complete(self)
-        if self._output.last_words and self._active is None:
+        self.flow.resume_reading()
+        if self.pipeline:
+            self._start_asgi_task(*self.pipeline.pop())
+        elif self._output.last_words:
             self._linger()
+        else:
+            self._input.idle_until = monotonic() + self.timeout_keep_alive
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._unset_keepalive_if_required()
         self._drop_active()
         self.pipeline.clear()
         if self.cycle is not None:
@@ -152,7 +160,9 @@ class GuardedProtocol(HttpToolsProtocol):
             self._check_reader(unsent, now)
         else:
             self._output.due = None
-        if self._awaits_input():
+        if (idle_until := self._input.idle_until) is not None and now >= idle_until:
+            self.transport.close()
+        elif self._awaits_input():
             self._check_sender(now)
         else:
             self._input.due = None
@@ -176,14 +186,9 @@ class GuardedProtocol(HttpToolsProtocol):
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's has
         self.data_received(b"POST / HTTP/1.1\r\n%b\r\n%b" % (header_lines(tuple(lines)), rest))
 
-    def _idle_for(self, seconds: float) -> None:
-        self.timeout_keep_alive_task = self.loop.call_later(
-            seconds, self.timeout_keep_alive_handler
-        )
-
     def _awaits_input(self) -> bool:
         if self._active is None:
-            return self._input.in_body or self.timeout_keep_alive_task is None
+            return self._input.in_body or self._input.idle_until is None
         return self._input.in_body and self._active is self.cycle and not self.flow.read_paused
 
     def _check_sender(self, now: float) -> None:
@@ -255,8 +260,7 @@ class GuardedProtocol(HttpToolsProtocol):
         if state.lingering or self.transport.is_closing():
             return
         state.ignored = state.lingering = True
-        state.due = None
-        self._unset_keepalive_if_required()
+        state.due = state.idle_until = None
         self.flow.resume_reading()
         self.transport.write(self._output.last_words)
         if self.transport.can_write_eof():
@@ -300,25 +304,21 @@ class _AfterFirstHead:
             self._protocol._input.head_bytes = 0
 
 
-class _Input:
-    __slots__ = ("body_bytes", "due", "head_bytes", "ignored", "in_body", "lingering")
-
-    def __init__(self) -> None:
-        self.head_bytes = 0  # read since the parser last got anywhere, so trailers count too
-        self.body_bytes = 0  # since the last sweep
-        self.in_body = False
-        self.ignored = False
-        self.lingering = False
-        self.due: float | None = None
+class _Input(Struct, gc=False):
+    head_bytes: int = 0  # read since the parser last got anywhere, so trailers count too
+    body_bytes: int = 0  # since the last sweep
+    in_body: bool = False
+    ignored: bool = False
+    lingering: bool = False
+    due: float | None = None
+    idle_until: float | None = None  # set between requests
 
 
-class _Output:
-    __slots__ = ("acked", "due", "last_words", "unsent")
-
-    def __init__(self) -> None:
-        self.acked = self.unsent = 0  # at the last sweep
-        self.last_words = b""
-        self.due: float | None = None
+class _Output(Struct, gc=False):
+    acked: int = 0  # these two, at the last sweep
+    unsent: int = 0
+    last_words: bytes = b""
+    due: float | None = None
 
 
 def _bytes_acked(sock: Any) -> int:

@@ -15,7 +15,7 @@ from disagg_server.proxy.admission import Admission
 from disagg_server.proxy.asgi_client import AsgiClient
 from disagg_server.proxy.bodies import Bodies
 from disagg_server.proxy.client import Client
-from disagg_server.proxy.protocol import SCOPE_KEY
+from disagg_server.proxy.protocol import SCOPE_KEY, DirectClient
 from disagg_server.proxy.refusals import Refusals
 from disagg_server.telemetry.record import Record
 from disagg_server.telemetry.recorder import Recorder
@@ -52,15 +52,17 @@ class Gate:
         task = asyncio.current_task()
         assert task is not None
         client: Client | None = None
-        direct: Client | None = scope.pop(SCOPE_KEY, None)
+        direct: DirectClient | None = scope.pop(SCOPE_KEY, None)
         body, failure = None, None
         record = self.recorder.open(path, scope["headers"])
         self._tasks.add(task)
         try:
             self.admission.check_room()
             # The body comes first: a slow sender holds no place, and one that leaves is seen to.
-            body = await self.bodies.read(scope["headers"], receive)
-            if body is None:
+            if direct is not None and (whole := direct.take_body()) is not None:
+                body = self.bodies.keep(whole)
+                del whole
+            elif (body := await self.bodies.read(scope["headers"], receive)) is None:
                 return
             client = direct or AsgiClient(receive, send)
             client.record = record

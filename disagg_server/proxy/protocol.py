@@ -6,7 +6,7 @@ its version is bound. Under any other server, `asgi_client.py` does the same job
 
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
@@ -16,6 +16,7 @@ from disagg_server.proxy.connection import GuardedProtocol
 
 SCOPE_KEY = "disagg_server.client"
 
+_CHUNK = b"%x\r\n%b\r\n"
 _STREAM_LINES = header_lines(STREAM_HEADERS)
 _LAST_LINE = b"x-request-id: %b\r\n\r\n"
 _LAST_LINES_OF_ALL = b"connection: close\r\n" + _LAST_LINE
@@ -30,6 +31,15 @@ class DirectClient(Client):
         self._cycle = cycle
         self._transport = cycle.transport  # `cycle`'s may become a stand-in that closes gently
         self._chunked = cycle.scope["http_version"] != "1.0"
+
+    def take_body(self) -> bytes | None:
+        """The request's body, if it is all here. Most come with their head."""
+        cycle = self._cycle
+        if cycle.more_body or cycle.disconnected:
+            return None
+        body = bytes(cycle.body)
+        cycle.body.clear()
+        return body
 
     def watch(self, on_leave: Callable[[], object]) -> None:
         self.on_leave = on_leave
@@ -51,8 +61,12 @@ class DirectClient(Client):
 
     def write(self, events: bytes) -> None:
         self.active_at = monotonic()
+        if self.streaming and self._chunked:
+            events = _CHUNK % (len(events), events)
+        else:
+            events = self._frame(events)
         if not self._transport.is_closing():
-            self._transport.write(self._frame(events))
+            self._transport.write(events)
 
     def finish(self, events: bytes) -> None:
         self._end(self._frame(events) + (b"0\r\n\r\n" if self._chunked else b""))
@@ -65,7 +79,7 @@ class DirectClient(Client):
 
     def _frame(self, events: bytes) -> bytes:
         if self._chunked:
-            events = b"%x\r\n%b\r\n" % (len(events), events)
+            events = _CHUNK % (len(events), events)
         if self.streaming:
             return events
         self.streaming = True
@@ -76,7 +90,9 @@ class DirectClient(Client):
         cycle = self._cycle
         cycle.response_started = True
         last = (_LAST_LINE if cycle.keep_alive else _LAST_LINES_OF_ALL) % self.record.id
-        return b"".join((STATUS_LINE[status], header_lines(cycle.default_headers), lines, last))
+        for header in cycle.default_headers:
+            lines += b"%b: %b\r\n" % header
+        return STATUS_LINE[status] + lines + last
 
     def _end(self, data: bytes) -> None:
         cycle = self._cycle
@@ -92,12 +108,13 @@ class DirectProtocol(GuardedProtocol):
     _client: DirectClient | None = None
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._client = cast(dict[str, Any], cycle.scope)[SCOPE_KEY] = DirectClient(cycle)
-        super()._start_asgi_task(cycle, app)
+        scope: Any = cycle.scope
+        self._client = scope[SCOPE_KEY] = DirectClient(cycle)
+        GuardedProtocol._start_asgi_task(self, cycle, app)
 
     def on_response_complete(self) -> None:
         self._client = None
-        super().on_response_complete()
+        GuardedProtocol.on_response_complete(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

@@ -1,8 +1,9 @@
 """What routing is told about one leg of a request."""
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from disagg_server.core.address import Address
 from disagg_server.routing.prompt import Prompt
@@ -16,8 +17,7 @@ class Home(NamedTuple):
     hit: int  # the tokens that it is presumed to hold
 
 
-@dataclass(slots=True)
-class Query:
+class Query(Struct):
     size: int  # bytes of the request
     prompt: Prompt | None = None  # only where some policy needs it
     conversation: str | None = None
@@ -25,7 +25,7 @@ class Query:
     other_leg: Address | None = None
     mirrored: bool = False  # another process of this proxy has routed it
     # Filled in by a pool that has an index: the leading blocks that each worker holds.
-    matches: Mapping[Worker, int] = field(default_factory=dict)
+    matches: Mapping[Worker, int] = {}
     shortlisted: bool = False  # `matches` has all the workers worth comparing, and no others
     home: Home | None = None  # likewise, if there are replicas
 

@@ -106,7 +106,17 @@ class Call:
         traffic, record = self._traffic, self.record
         traffic.calls.add(self)
         try:
-            body = await self._negotiate()
+            while True:
+                try:
+                    body = await self.exchange.result()
+                except TransportError as error:
+                    drop_tracebacks(error)  # the exchange keeps it, and its frames lead back here
+                    raise self._broken(error) from None
+                except ApiError as error:  # the receiver found it in the stream
+                    raise self.failure(error) from None
+                if self.exchange.status == 200:
+                    break
+                self._negotiate(body)
         except LegFailed:
             self.worker.unknown_fields = frozenset()  # it may have come back as another version
             raise
@@ -115,38 +125,24 @@ class Call:
             if record is not None:
                 record.ended_at = monotonic()
         traffic.answers += 1
+        # Remember only what a success confirms, or a client could teach us a lie by getting a
+        # field's name quoted in a refusal.
+        self.worker.unknown_fields = self._omit
         if record is not None:
             record.outcome = OK
             if self.exchange.headers:
                 record.timing = timings.from_headers(self.exchange.headers)
         return body
 
-    async def _negotiate(self) -> bytes:
+    def _negotiate(self, refusal: bytes) -> None:
         """Send again without the fields that an older worker rejects, before its engine runs."""
-        while True:
-            exchange = self.exchange
-            try:
-                body = await exchange.result()
-            except TransportError as error:
-                drop_tracebacks(error)  # the exchange keeps it, and its frames lead back here
-                raise self._broken(error) from None
-            except ApiError as error:  # the receiver found it in the stream
-                raise self.failure(error) from None
-            if exchange.status == 200:
-                # Remember only what a success confirms, or a client could teach us a lie by
-                # getting a field's name quoted in a refusal.
-                self.worker.unknown_fields = self._omit
-                return body
-            rejected = self._dialect.rejected_fields(self._leg, exchange.status, body)
-            if rejected <= self._omit or self._abandoned:
-                raise self._refused(body)
-            self._omit |= rejected
-            self.exchange = self._send()
-            if self._paused:
-                self.exchange.pause()
-
-    async def reply(self) -> Fields:
-        return self.read(await self.body())
+        rejected = self._dialect.rejected_fields(self._leg, self.exchange.status, refusal)
+        if rejected <= self._omit or self._abandoned:
+            raise self._refused(refusal)
+        self._omit |= rejected
+        self.exchange = self._send()
+        if self._paused:
+            self.exchange.pause()
 
     def read(self, body: bytes) -> Fields:
         """Split an unstreamed reply, or one chunk of a stream."""

@@ -72,7 +72,7 @@ class InTurnFlow:
             job.context_address, job.generation_address = lease.worker.address, None
             call = legs.call(job, lease, self._dialect.context_request(job.request))
             try:
-                reply = await call.reply()
+                reply = call.read(await call.body())
             except asyncio.CancelledError:
                 call.abandon()
                 legs.background.start(self._linger(job, call, lease))
@@ -124,7 +124,7 @@ class InTurnFlow:
         try:
             with suppress(TimeoutError, LegFailed, ApiError):
                 async with asyncio.timeout(_LINGER_SECONDS):
-                    reply = await call.reply()
+                    reply = call.read(await call.body())
                 self._legs.computed(lease, call, reply)
                 self._verify(job, reply)
                 self.clean_up(job)

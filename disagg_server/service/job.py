@@ -3,6 +3,8 @@
 import secrets
 from time import monotonic
 
+from msgspec import Struct
+
 from disagg_server.core import sse
 from disagg_server.core.address import Address
 from disagg_server.core.errors import Headers
@@ -21,59 +23,29 @@ from disagg_server.service.resume.rules import why_unsound
 from disagg_server.telemetry.record import Note, NoteKind, Record
 
 
-class Job:
-    __slots__ = (
-        "attempt",
-        "attempt_at",
-        "context_address",
-        "context_reply",
-        "expires_at",
-        "failed",
-        "generation_address",
-        "headers",
-        "prefill",
-        "prompt",
-        "record",
-        "relay",
-        "request",
-        "reserved",
-        "resumes_left",
-        "resumption",
-        "retries_left",
-        "sink",
-        "stale",
-        "suspicions",
-    )
+class Job(Struct, eq=False):
+    record: Record
+    request: Request
+    sink: Sink
+    prompt: Prompt | None
+    retries_left: int
+    resumes_left: int
 
-    def __init__(
-        self,
-        record: Record,
-        request: Request,
-        sink: Sink,
-        prompt: Prompt | None,
-        retries: int,
-        resumes: int,
-    ) -> None:
-        self.record = record
-        self.attempt, self.attempt_at = 0, 0.0
-        self.headers: Headers = ()  # for every leg of the latest hand-off
-        self.request = request
-        self.sink = sink
-        self.prompt = prompt
-        self.retries_left = retries
-        self.resumes_left = resumes
-        self.stale = 0  # retries that cost nothing
-        self.failed: set[Address] = set()
-        self.suspicions: list[Suspicion] | None = None
-        self.resumption: Resumption | None = None  # set if this continues a cut stream
-        self.reserved: Lease | None = None  # a generation worker picked before the context leg
-        self.relay: Relay | None = None  # of the latest attempt, if the client wants a stream
-        # Set for just as long as a context worker holds KV that no generation worker was sent.
-        self.prefill: Prefill | None = None
-        self.expires_at = 0.0
-        self.context_address: Address | None = None
-        self.context_reply: Fields | None = None
-        self.generation_address: Address | None = None
+    attempt: int = 0
+    attempt_at: float = 0.0
+    headers: Headers = ()  # for every leg of the latest hand-off
+    stale: int = 0  # retries that cost nothing
+    failed: set[Address] = set()
+    suspicions: list[Suspicion] | None = None
+    resumption: Resumption | None = None  # set if this continues a cut stream
+    reserved: Lease | None = None  # a generation worker picked before the context leg
+    relay: Relay | None = None  # of the latest attempt, if the client wants a stream
+    # Set for just as long as a context worker holds KV that no generation worker was sent.
+    prefill: Prefill | None = None
+    expires_at: float = 0.0
+    context_address: Address | None = None
+    context_reply: Fields | None = None
+    generation_address: Address | None = None
 
     def begin_attempt(self, *, unique_id: bool) -> None:
         record = self.record

@@ -166,7 +166,7 @@ async def generated(job: Job, call: Call) -> Fields | Relay:
     """Wait for a generation leg: its reply, or its stream with all but the end relayed."""
     try:
         if job.relay is None:
-            reply = await call.reply()
+            reply = call.read(await call.body())
             if was_aborted(reply):
                 raise call.failure(ApiError(502, "The generation worker aborted the request."))
             return reply

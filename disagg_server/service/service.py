@@ -22,7 +22,7 @@ from disagg_server.service.resume.errands import Errands
 from disagg_server.service.resume.resumption import Resumption
 from disagg_server.service.retries import Budget, Retries
 from disagg_server.service.single_leg import SingleLegFlow
-from disagg_server.service.watchdog import Watchdog
+from disagg_server.service.watchdog import Watchdogs
 from disagg_server.telemetry.record import Note, Record
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ class Service:
         self._unsplit_reasons: set[str] = set()  # that have been logged
         self.retries = Retries(legs.router, legs.health, Budget(legs.settings.retry_budget))
         self._legs = legs
+        self._watchdogs = Watchdogs(legs.settings.request_timeout, legs.settings.heartbeat_interval)
         self._whole = SingleLegFlow(legs, lambda request: Leg(request.path, request.fields))
         self._split = _flow_for(legs)
         self._max_retries = max_retries
@@ -54,10 +55,8 @@ class Service:
 
     async def complete(self, request: Request, client: Downstream) -> None:
         """Answer the client, or raise `ApiError`. Cancel this when the client leaves."""
-        settings = self._legs.settings
         client.record.stream = request.stream
-        heartbeat = settings.heartbeat_interval if request.stream else None
-        with Watchdog(client, settings.request_timeout, heartbeat) as watchdog:
+        with self._watchdogs.watch(client, request.stream) as watchdog:
             if reason := self._legs.dialect.why_unsplit(request):
                 self._note_unsplit(client.record, reason)
             elif request.n > 1 or request.prompts is not None:

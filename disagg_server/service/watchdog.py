@@ -1,60 +1,80 @@
-"""A request's one timer, which keeps its deadline and sends its heartbeats."""
+"""Requests' deadlines and heartbeats, kept by one timer for all of them."""
 
 import asyncio
 from time import monotonic
 from typing import Any, Self
 
+from msgspec import Struct
+
 from disagg_server.core import sse
 from disagg_server.core.errors import ApiError
 from disagg_server.service.downstream import Downstream
 
-# The event loop's timers count whole milliseconds, and may fire that much early.
-_SLACK = 0.002
+# A deadline or a heartbeat is late by this share of its time at the most, and by at most a second.
+_PRECISION = 0.05
 
 
-class Watchdog:
-    """Turns a silence of `timeout` seconds into a 504, by cancelling the task inside it.
+class Watchdog(Struct, eq=False):
+    """Turns a silence of `timeout` seconds into a 504, by cancelling the task inside it."""
 
-    A chunk only notes its time. The timer finds that out when it fires, and sets itself again.
-    """
-
-    __slots__ = ("_beat_at", "_client", "_heartbeat", "_task", "_timeout", "_timer", "expired")
-
+    _watched: set["Watchdog"]
+    _client: Downstream
     _task: asyncio.Task[Any]
-    _timer: asyncio.TimerHandle
-
-    def __init__(self, client: Downstream, timeout: float, heartbeat: float | None) -> None:
-        self._client = client
-        self._timeout = timeout
-        self._heartbeat = timeout if heartbeat is None else min(heartbeat, timeout)
-        self._beat_at = 0.0
-        self.expired = False
+    _timeout: float
+    _heartbeat: float | None
+    _beat_at: float = 0.0
+    expired: bool = False
 
     def __enter__(self) -> Self:
-        task = asyncio.current_task()
-        assert task is not None
-        self._task = task
         self._client.active_at = monotonic()
-        self._timer = task.get_loop().call_later(self._heartbeat, self._check)
+        self._watched.add(self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._timer.cancel()
+        self._watched.discard(self)
         if self.expired and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
             late = "The client read nothing" if self._client.paused else "No worker answered"
             raise ApiError(504, f"{late} for {self._timeout:g} s.", code="timeout")
 
-    def _check(self) -> None:
-        client, now = self._client, monotonic() + _SLACK
-        active_at = client.active_at
+    def check(self, now: float) -> None:
+        """A chunk only notes its time, which this finds."""
+        client, active_at = self._client, self._client.active_at
         if now >= active_at + self._timeout:
+            self._watched.discard(self)
             self.expired = True
             self._task.cancel()
-            return
-        if now >= max(active_at, self._beat_at) + self._heartbeat:
+        elif self._heartbeat and now >= max(active_at, self._beat_at) + self._heartbeat:
             self._beat_at = now
             if not client.paused:
                 client.write(sse.HEARTBEAT)
                 client.active_at = active_at  # a heartbeat is no sign of life from a worker
-        due = min(active_at + self._timeout, max(active_at, self._beat_at) + self._heartbeat)
-        self._timer = self._task.get_loop().call_later(due - now + _SLACK, self._check)
+
+
+class Watchdogs:
+    def __init__(self, timeout: float, heartbeat: float | None) -> None:
+        self._timeout = timeout
+        self._heartbeat = heartbeat
+        self._interval = min(_PRECISION * min(timeout, heartbeat or timeout), 1)
+        self._watched: set[Watchdog] = set()
+        self._ticking = False
+
+    def watch(self, client: Downstream, stream: bool) -> Watchdog:
+        """For a `with` block in the request's own task."""
+        task = asyncio.current_task()
+        assert task is not None
+        if not self._ticking:
+            self._tick_later()
+        heartbeat = self._heartbeat if stream else None
+        return Watchdog(self._watched, client, task, self._timeout, heartbeat)
+
+    def _tick_later(self) -> None:
+        self._ticking = True
+        asyncio.get_running_loop().call_later(self._interval, self._tick)
+
+    def _tick(self) -> None:
+        self._ticking = False
+        if self._watched:
+            self._tick_later()
+        now = monotonic()
+        for watchdog in list(self._watched):
+            watchdog.check(now)

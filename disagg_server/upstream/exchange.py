@@ -8,6 +8,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
+from msgspec import Struct
+
 from disagg_server.core.address import Address
 from disagg_server.core.errors import Headers
 
@@ -57,49 +59,31 @@ class Wire(Protocol):
     def abort(self) -> None: ...
 
 
-class Exchange:
-    __slots__ = (
-        "_chunks",
-        "_error",
-        "_paused",
-        "_receiver",
-        "_room",
-        "_settled",
-        "_timer",
-        "_waiter",
-        "_wire",
-        "headers",
-        "retry_after",
-        "sent",
-        "stale",
-        "status",
-        "truncated",
-    )
+class Exchange(Struct, eq=False):
+    _receiver: Receiver | None
+    _room: int  # the bytes left for a body that is kept whole
 
-    def __init__(self, receiver: Receiver | None, max_bytes: int) -> None:
-        """`max_bytes` bounds a body that is kept whole."""
-        self.status = 0
-        self.retry_after: bytes | None = None
-        self.headers: dict[str, str] | None = None  # set it at once to have the reply's kept
-        self.sent = False  # some byte was written, so the worker may have acted on the request
-        self.stale = False  # a kept-alive connection closed without a byte of reply
-        self.truncated = False  # we gave up with some of the request still unwritten
-        self._receiver = receiver
-        self._chunks: list[bytes] = []
-        self._room = max_bytes
-        self._wire: Wire | None = None
-        self._paused = False
-        self._settled = False
-        self._error: Exception | None = None
-        self._waiter: asyncio.Future[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+    status: int = 0
+    retry_after: bytes | None = None
+    headers: dict[str, str] | None = None  # set it at once to have the reply's kept
+    sent: bool = False  # some byte was written, so the worker may have acted on the request
+    stale: bool = False  # a kept-alive connection closed without a byte of reply
+    truncated: bool = False  # we gave up with some of the request still unwritten
+
+    _chunks: list[bytes] = []
+    _wire: Wire | None = None
+    _paused: bool = False
+    _settled: bool = False
+    _error: Exception | None = None
+    _waiter: asyncio.Future[None] | None = None
+    _timer: asyncio.TimerHandle | None = None
 
     # The service's side.
 
     async def result(self) -> bytes:
         """Wait for the reply's end. The body is empty if it went to the receiver."""
         if not self._settled:
-            self._waiter = asyncio.get_running_loop().create_future()
+            self._waiter = asyncio.Future()
             await self._waiter
         if self._error is not None:
             raise self._error

@@ -134,13 +134,14 @@ class _Connection(asyncio.Protocol):
         self._open = open_connections
         self._exchange: Exchange | None = None
         self._pieces: list[bytes] = []
-        # httptools calls this for each piece of a body. A built-in spares a Python frame a chunk.
+        self._headers: dict[bytes, bytes] = {}
+        # httptools calls these for each header and piece of body. Built-ins spare a Python frame.
+        self.on_header = self._headers.__setitem__
         self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
         self._framing = 0
         self._used = False
         self._answered = False
-        self._delimited = False
         self._complete = False
         self._reusable = True
         self._paused = False
@@ -151,7 +152,8 @@ class _Connection(asyncio.Protocol):
     def send(self, exchange: Exchange, message: tuple[bytes, bytes]) -> None:
         self._exchange = exchange
         self._framing = 0
-        self._answered = self._delimited = self._complete = False
+        self._answered = self._complete = False
+        self._headers.clear()
         exchange.sent = True
         exchange.attach(self)
         self._transport.writelines(message)
@@ -223,7 +225,7 @@ class _Connection(asyncio.Protocol):
         exchange, self._exchange = self._exchange, None
         if exchange is None:
             return
-        if error is None and exchange.status and not self._delimited:
+        if error is None and exchange.status and not self._delimited():
             exchange.on_end()  # a body with no stated length ends with its connection
             return
         if self._used and not self._answered and self._reusable:
@@ -238,27 +240,29 @@ class _Connection(asyncio.Protocol):
         if self._complete:
             raise TransportError("two replies to one request")
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        name = name.lower()
-        if name == b"content-length":
-            self._delimited = True
-        elif name == b"transfer-encoding":
-            self._delimited = b"chunked" in value.lower()
-        elif (exchange := self._exchange) is not None:
-            if name == b"retry-after":
-                exchange.retry_after = value.strip()
-            elif exchange.headers is not None:
-                exchange.headers[name.decode("latin-1")] = value.decode("latin-1")
-
     def on_headers_complete(self) -> None:
-        status = self._parser.get_status_code()
-        if status >= 200 and self._exchange is not None:  # a 1xx is followed by the real reply
-            self._exchange.status = status
+        status, exchange = self._parser.get_status_code(), self._exchange
+        if status < 200 or exchange is None:  # a 1xx is followed by the real reply
+            self._headers.clear()
+            return
+        exchange.status = status
+        if exchange.headers is not None:
+            for name, value in self._headers.items():
+                exchange.headers[name.lower().decode("latin-1")] = value.decode("latin-1")
+        if status != 200:
+            exchange.retry_after = self._header(b"retry-after")
 
     def on_message_complete(self) -> None:
         if self._exchange is not None and self._exchange.status:
             self._complete = True
             self._reusable = self._reusable and self._parser.should_keep_alive()
+
+    def _header(self, name: bytes) -> bytes | None:
+        return next((v.strip() for key, v in self._headers.items() if key.lower() == name), None)
+
+    def _delimited(self) -> bool:
+        coding = self._header(b"transfer-encoding") or b""
+        return b"chunked" in coding.lower() or self._header(b"content-length") is not None
 
     def _release(self, exchange: Exchange) -> None:
         self._exchange = None

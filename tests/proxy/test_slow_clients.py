@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from contextlib import suppress
 
 import pytest
@@ -27,7 +28,6 @@ async def test_senders_that_stop_or_trickle(start):
     fleet = await start(proxy=QUICK)
     ways = [
         (b"POST /v1/comp", b""),
-        (b"", b"\r\n"),
         (head()[:-2], b"x: y\r\n"),
         (request(PROMPT)[:-1], b""),
         (chunked(PROMPT)[:-5], b"1\r\n \r\n"),
@@ -63,11 +63,12 @@ async def test_a_refused_client_cannot_keep_its_connection_by_sending_on(start):
 
 
 async def test_an_idle_connection_is_no_slow_sender(start):
-    fleet = await start(server_keep_alive_timeout=1, proxy=QUICK)
+    fleet = await start(server_keep_alive_timeout=2, proxy=QUICK)
     port = fleet.proxy.port
     async with connect(port) as used, connect(port) as unused, connect(port) as never_used:
         used.send(request(PROMPT))
         (await used.answer()).ok()
+        used.send(b"\r\n")
         await asyncio.sleep(0.5)
         for wire in (used, unused):
             wire.send(request(PROMPT))
@@ -79,8 +80,10 @@ async def test_by_default_an_idle_connection_outlasts_a_load_balancers(start):
     fleet = await start()
     (await fleet.post(PROMPT)).ok()
     (connection,) = fleet.proxy.server.server_state.connections
-    left = connection.timeout_keep_alive_task.when() - asyncio.get_running_loop().time()
-    assert 70 < left <= 75
+    connection.sweep(time.monotonic() + 61)
+    assert not connection.transport.is_closing()
+    connection.sweep(time.monotonic() + 75)
+    assert connection.transport.is_closing()
 
 
 def streams_without_end(worker):

@@ -34,7 +34,7 @@ class Errands:
             with pool.lease(Query(0, failed=failed)) as worker:
                 call = self._legs.errand(self._cut, worker, Leg(path, fields))
                 try:
-                    return await call.reply()
+                    return call.read(await call.body())
                 except LegFailed as failure:
                     kind, status = failure.kind, failure.error.status
                     drop_tracebacks(failure)
