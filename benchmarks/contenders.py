@@ -62,7 +62,8 @@ class Ours(Contender):
         self.settings = settings
         self.transport = transport
         self.dialect = dialect
-        self.held_to_targets = transport == "fast"
+        # The targets are for our defaults, on the exchange that the peers make too.
+        self.held_to_targets = (transport, dialect) == ("fast", "vllm")
         self.slow = transport == "httpx"
 
     def install(self) -> None:

@@ -20,7 +20,7 @@ from benchmarks.overhead.measures import MEASURES, NUM_HELD_STREAMS
 from benchmarks.overhead.results import Results
 from benchmarks.overhead.rounds import Plan, run_rounds
 
-_DEFAULT_CONTENDERS = "fast-vllm,fast-trtllm,httpx-vllm,httpx-trtllm,vllm-router"
+_DEFAULT_CONTENDERS = "fast-vllm,fast-trtllm,httpx-vllm,httpx-trtllm,vllm-router,smg"
 
 
 def _names_from(known: Collection[str]) -> Callable[[click.Context, object, str], set[str]]:
@@ -61,16 +61,29 @@ def _names_from(known: Collection[str]) -> Callable[[click.Context, object, str]
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="Also write the results, with every sample, to this file.",
 )
+@click.option(
+    "--chart",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also draw the ratios into this .png file.",
+)
 def overhead(
-    contenders: set[str], measures: set[str], rounds: int, scale: float, json_path: Path | None
+    contenders: set[str],
+    measures: set[str],
+    rounds: int,
+    scale: float,
+    json_path: Path | None,
+    chart: Path | None,
 ) -> None:
     """Measure what the proxy costs, beside its peers.
 
     Needs Linux and two idle cores. Prints a Markdown table. Exits with 1 if a contender crashed,
     gave a wrong answer or did not make its hand-offs; a missed target is only reported.
     """
-    if json_path and not json_path.parent.is_dir():
-        raise click.BadParameter(f"there is no folder {json_path.parent}", param_hint="--json")
+    for flag, path in (("--json", json_path), ("--chart", chart)):
+        if path and not path.parent.is_dir():
+            raise click.BadParameter(f"there is no folder {path.parent}", param_hint=flag)
+    if chart and chart.suffix != ".png":
+        raise click.BadParameter("it must end in .png", param_hint="--chart")
     if "p99" in measures:
         measures.add("peak")  # It sets the offered load.
     load_core, proxy_core = two_cores()
@@ -96,6 +109,10 @@ def overhead(
     click.echo(report.markdown(document))
     if json_path:
         json_path.write_text(json.dumps(document, indent=2) + "\n")
+    if chart:
+        from benchmarks.overhead.chart import save_chart
+
+        save_chart(document, chart)
     if any(type(series.failure) is Failed for row in results.values() for series in row.values()):
         sys.exit(1)
 

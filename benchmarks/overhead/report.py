@@ -13,7 +13,6 @@ Json = dict[str, Any]
 
 
 def document(plan: Plan, results: Results) -> Json:
-    # The targets are for our defaults. The plain transport and the peers are there to compare.
     held_to_targets = {each.name for each in plan.contenders if each.held_to_targets}
     return {
         "machine": _machine(),
@@ -77,7 +76,11 @@ def markdown(report: Json) -> str:
         cells = [_cell(name, measure["results"].get(name), notes) for name in names]
         rows.append([f"{measure['title']} ({measure['unit']})", _target(measure), *cells])
     machine, rounds = report["machine"], report["rounds"]
-    fewer = f" ({report['slow_rounds']} for memory, start-up and httpx)" if rounds > 1 else ""
+    fewer = (
+        f" ({report['slow_rounds']} for httpx, and where each needs a new process)"
+        if rounds > 1
+        else ""
+    )
     lines = [
         *(f"| {' | '.join(row)} |" for row in rows),
         "",

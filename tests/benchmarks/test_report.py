@@ -1,6 +1,7 @@
 from benchmarks.contenders import CONTENDERS
 from benchmarks.failures import Refused
 from benchmarks.overhead import report
+from benchmarks.overhead.chart import draw
 from benchmarks.overhead.measures import MEASURES, Sample, offered_rate
 from benchmarks.overhead.results import Series
 from benchmarks.overhead.rounds import Plan
@@ -37,8 +38,17 @@ def test_nothing_is_judged_against_a_baseline_that_failed():
 
 
 def test_start_up_is_judged_in_seconds_and_only_on_the_default_transport():
-    row = {"fast-vllm": series(1.4), "fast-trtllm": series(1.6), "httpx-vllm": series(1.7)}
-    assert "| 1.40 met | 1.60 **missed** | 1.70 |" in render("startup", row)[1]
+    assert "| 1.40 met |" in render("startup", {"fast-vllm": series(1.4)})[1]
+    row = {"fast-vllm": series(1.6), "httpx-vllm": series(1.7)}
+    assert "| 1.60 **missed** | 1.70 |" in render("startup", row)[1]
+
+
+def test_the_chart_has_a_bar_for_each_ratio_and_none_for_a_failure():
+    refused = series(failure=Refused("no"))
+    row = {"fast-vllm": series(50), "smg": refused, "vllm-router": series(200)}
+    plan = Plan([CONTENDERS[name] for name in row], [MEASURES["cpu-ids"]], 1, 1.0, proxy_core=0)
+    (axes,) = draw(report.document(plan, {"cpu-ids": row})).axes
+    assert [bar.get_width() for bar in axes.patches] == [0.25]
 
 
 def test_a_slow_bystander_does_not_lower_the_offered_load():
