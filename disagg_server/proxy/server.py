@@ -34,6 +34,7 @@ class ProxyServer(uvicorn.Server):
         self._protocol = DirectProtocol if direct else GuardedProtocol
         cert_file = settings.tls_cert_file
         self.tls = server_tls(cert_file, settings.tls_key_file) if cert_file else None
+        self._stopped = asyncio.Event()
         self.gate = Gate(settings, Recorder(config))
         self.cluster = Cluster(config, self.gate, hub)
         super().__init__(
@@ -94,6 +95,14 @@ class ProxyServer(uvicorn.Server):
         ]
         self.started = True
 
+    async def main_loop(self) -> None:
+        """uvicorn's own, which keeps the Date header, sees the end only at its next tick."""
+        ticking = asyncio.create_task(super().main_loop())
+        try:
+            await self._stopped.wait()
+        finally:
+            ticking.cancel()
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals are left to `run.py`: uvicorn would raise them again, and skip our clean-up."""
@@ -106,6 +115,10 @@ class ProxyServer(uvicorn.Server):
     def stop(self) -> None:
         """Stop listening, and give requests `drain_timeout`. Called again, do not wait for them."""
         self._end(0)
+
+    def stop_listening(self) -> None:
+        """Cut short a drain's grace."""
+        self._stopped.set()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for server in self.servers:
@@ -126,7 +139,8 @@ class ProxyServer(uvicorn.Server):
 
     def _end(self, grace: float) -> None:
         if self.gate.draining:
-            self.should_exit = self.force_exit = True
+            self.force_exit = True
+            self.stop_listening()
             self.gate.end_requests()
             return
         self.gate.draining = True
@@ -136,9 +150,9 @@ class ProxyServer(uvicorn.Server):
             connection.retire(grace)
         if grace:
             log.info("Shutting down; new requests are served for %g s more", grace)
-            asyncio.get_running_loop().call_later(grace, setattr, self, "should_exit", True)
+            asyncio.get_running_loop().call_later(grace, self.stop_listening)
         else:
-            self.should_exit = True
+            self.stop_listening()
 
     async def _all_done(self, seconds: float, unless: Callable[[], bool] = lambda: False) -> bool:
         due, state = monotonic() + seconds, self.server_state
@@ -162,4 +176,4 @@ class ProxyServer(uvicorn.Server):
 
     def _stop_on_failure(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and task.exception():
-            self.should_exit = True
+            self.stop_listening()

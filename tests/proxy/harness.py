@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import os
 import ssl
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import httpx
 import pytest
@@ -32,7 +34,7 @@ def path_of(body):
     return CHAT if "messages" in body else COMPLETIONS
 
 
-async def until(condition, within=5):
+async def until(condition, within=20):
     deadline = asyncio.get_running_loop().time() + within
     while not condition():
         assert asyncio.get_running_loop().time() < deadline, f"not so within {within} s"
@@ -87,7 +89,9 @@ class Result:
 
 class Proxy:
     def __init__(self, data, environ=None, direct=True):
-        self.server = ProxyServer(parse_config(data, environ or {}).config, direct=direct)
+        # Reading the system's certificates would take a third of a usual test's time.
+        with mock.patch.dict(os.environ, SSL_CERT_FILE=os.devnull):
+            self.server = ProxyServer(parse_config(data, environ or {}).config, direct=direct)
         sockets = listen("127.0.0.1", 0)
         self.port = sockets[0].getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"

@@ -105,8 +105,10 @@ async def test_a_crowd_that_leaves_at_random_moments(start, engine, seed):
 
     async def visit(serial):
         await asyncio.sleep(chance.uniform(0, 0.5))
-        async with fleet.proxy.leaving(PROMPT | STREAM | {"prompt": f"{serial} " * 50}):
+        async with fleet.proxy.leaving(PROMPT | STREAM | {"prompt": f"{serial} " * 50}) as answer:
             await asyncio.sleep(chance.uniform(0, 0.08))
+            if serial % 20 == 0:  # however slow the machine, some stay until there is output
+                await answer.readuntil(b"data:")
 
     await asyncio.gather(*map(visit, range(200)))
     await fleet.settled()

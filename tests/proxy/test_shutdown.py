@@ -53,7 +53,7 @@ async def test_what_cannot_finish_ends_with_an_error(start, impatient):
         await asyncio.sleep(0.05)
         for _ in range(1 + impatient):
             server.stop()
-        if impatient:  # as if uvicorn's tick came at once, before any request has seen its error
+        if impatient:  # at once, before any request has seen its error
             await server.shutdown()
         assert "shut down" in (await streaming.answer()).cut()
         for wire in (queued, sending):
