@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from disagg_server.core import sse
-from disagg_server.core.errors import ApiError
+from disagg_server.core.errors import ApiError, drop_tracebacks
 from disagg_server.core.fields import (
     BAD_JSON,
     NULL,
@@ -29,6 +29,8 @@ _USAGE_WAIT_SECONDS = 0.25
 
 # The context leg's outcome: its reply, or each chunk of it, or why there is none.
 _Context = asyncio.Task[list[Fields] | LegFailed]
+# If both legs are silent, the watchdog must end the request before this one fails and is retried.
+_AFTER_WATCHDOG = 1.2
 
 
 class _EndedAtContext(Exception):
@@ -86,7 +88,7 @@ class AtOnceFlow:
         relay = job.relay
         try:
             try:
-                async with asyncio.timeout(self._legs.settings.request_timeout):
+                async with asyncio.timeout(_AFTER_WATCHDOG * self._legs.settings.request_timeout):
                     parts = _read_parts(call, await call.body())
                 if any(map(was_aborted, parts)):
                     raise ApiError(502, "The context worker aborted the request.")
@@ -96,6 +98,7 @@ class AtOnceFlow:
             except ApiError as error:
                 raise call.failure(error) from None
         except LegFailed as failure:
+            drop_tracebacks(failure)
             # Output proves that the KV arrived, and then the context worker has done its part.
             if relay is None or not relay.produced:
                 generation.exchange.fail(failure)
