@@ -26,20 +26,23 @@ _EMPTY = (NULL, Raw(b'""'), Raw(b"[]"))
 def split_reply(body: bytes) -> Fields:
     """Split a reply, and each of its choices, into fields. Raises one of `BAD_JSON`."""
     reply: Fields = split_object(body)
-    if reply.get("choices", NULL) != NULL:
-        reply["choices"] = split_objects(reply["choices"])
+    if (choices := reply.get("choices", NULL)) != NULL:
+        reply["choices"] = split_objects(choices)
     else:
         reply.pop("choices", None)
     return reply
 
 
 def is_error(reply: Fields) -> bool:
-    return is_set(reply, "error") or ("choices" not in reply and "message" in reply)
+    return reply.get("error", NULL) != NULL or ("choices" not in reply and "message" in reply)
 
 
 def was_aborted(reply: Fields) -> bool:
     """As an engine that is shutting down ends its requests."""
-    return any(choice.get("finish_reason") in _ABORTED for choice in reply.get("choices", ()))
+    for choice in reply.get("choices", ()):  # noqa: SIM110 (a generator costs more)
+        if choice.get("finish_reason") in _ABORTED:
+            return True
+    return False
 
 
 def drop_handoff(reply: Fields) -> bool:
@@ -68,14 +71,15 @@ def usage_of(reply: Fields) -> dict[str, Any] | None:
 
 def prompt_counts(reply: Fields) -> tuple[int | None, int | None]:
     """The prompt's tokens and how many of them were cached, where the worker says."""
-    usage = usage_of(reply) or {}
+    usage = value(reply, "usage")
+    if type(usage) is not dict:
+        return None, None
     tokens, details = usage.get("prompt_tokens"), usage.get("prompt_tokens_details")
-    cached = details.get("cached_tokens") if isinstance(details, dict) else None
-    return tokens if _is_count(tokens) else None, cached if _is_count(cached) else None
-
-
-def _is_count(found: object) -> bool:
-    return isinstance(found, int) and 0 <= found < 2**32
+    cached = details.get("cached_tokens") if type(details) is dict else None
+    return (
+        tokens if type(tokens) is int and 0 <= tokens < 2**32 else None,
+        cached if type(cached) is int and 0 <= cached < 2**32 else None,
+    )
 
 
 def as_chunks(reply: Fields, *, chat: bool) -> tuple[list[Fields], Fields | None]:

@@ -1,8 +1,8 @@
 """A client's request: split into fields, with the few that steer the proxy checked and parsed."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec import Meta, Raw
@@ -12,6 +12,7 @@ from disagg_server.core.fields import (
     BAD_JSON,
     NULL,
     Fields,
+    encode,
     is_set,
     split_array,
     split_object,
@@ -76,30 +77,34 @@ class _StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-def _check(kind: Any, expected: str) -> tuple[Callable[[Raw], Any], str]:
-    # As lax as the workers are: "16" and 16.0 are both 16 to them.
-    return msgspec.json.Decoder(kind | None, strict=False).decode, expected
+_Flag = Annotated[bool, Meta(description="true or false")]
+_Number = Annotated[float, Meta(description="a number")]
+_Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
+_Positive = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
+_Options = Annotated[_StreamOptions, Meta(description='an object such as {"include_usage": true}')]
 
 
-_FLAG = _check(bool, "true or false")
-_NUMBER = _check(float, "a number")
-_COUNT = _check(Annotated[int, Meta(ge=0)], "a whole number, 0 or more")
-_POSITIVE = _check(Annotated[int, Meta(ge=1)], "a whole number, 1 or more")
-_CHECKS = {
-    "model": _check(str, "a string"),
-    "stream": _FLAG,
-    "stream_options": _check(_StreamOptions, 'an object such as {"include_usage": true}'),
-    "max_tokens": _COUNT,
-    "max_completion_tokens": _COUNT,
-    "min_tokens": _COUNT,
-    "n": _POSITIVE,
-    "best_of": _POSITIVE,
-    "use_beam_search": _FLAG,
-    "echo": _FLAG,
-    "seed": _check(int, "a whole number"),
-    "temperature": _NUMBER,
-    "top_p": _NUMBER,
-}
+class _Known(msgspec.Struct, gc=False):
+    """The fields that are checked here. Each description ends the message for a bad value."""
+
+    model: Annotated[str, Meta(description="a string")] | None = None
+    stream: _Flag | None = None
+    stream_options: _Options | None = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    min_tokens: _Count | None = None
+    n: _Positive | None = None
+    best_of: _Positive | None = None
+    use_beam_search: _Flag | None = None
+    echo: _Flag | None = None
+    seed: Annotated[int, Meta(description="a whole number")] | None = None
+    temperature: _Number | None = None
+    top_p: _Number | None = None
+
+
+_KNOWN = frozenset(_Known.__struct_fields__)
+# As lax as the workers are: "16" and 16.0 are both 16 to them.
+_decode_known = msgspec.json.Decoder(_Known, strict=False).decode
 
 # Only the first bytes of a long value are looked at; the worker validates the rest.
 _is_prompt = re.compile(rb'"|\[\s*\d').match
@@ -135,40 +140,35 @@ def parse_request(
 ) -> Request:
     """`headers` are only for the conversation's id. Without them, none is looked for."""
     fields = client_fields(body, max_depth)
-    known: dict[str, Any] = {}
-    for name, raw in fields.items():
-        if check := _CHECKS.get(name):
-            try:
-                known[name] = check[0](raw)
-            except BAD_JSON:
-                raise _invalid(name, check[1]) from None
+    try:
+        known = _decode_known(encode({name: fields[name] for name in _KNOWN.intersection(fields)}))
+    except BAD_JSON:
+        raise _first_invalid(fields) from None
 
-    prompts = None
-    max_tokens = known.get("max_tokens")
+    prompts, max_tokens = None, known.max_tokens
     if path == CHAT:
         if not _is_object_list(fields.get("messages", NULL)):
             raise _invalid("messages", "a list of one or more message objects")
-        if known.get("max_completion_tokens") is not None:
-            max_tokens = known["max_completion_tokens"]
+        if known.max_completion_tokens is not None:
+            max_tokens = known.max_completion_tokens
     elif not _is_prompt(fields.get("prompt", NULL)):
         prompts = _prompt_list(fields)
 
-    options = known.get("stream_options")
-    n = known.get("n") or 1
+    options, n = known.stream_options, known.n or 1
     return Request(
         path=path,
         fields=fields,
         size=len(body),
-        stream=bool(known.get("stream")),
+        stream=known.stream is True,
         # TensorRT-LLM takes a bare `stream_options: {}` as asking for usage.
         include_usage=options is not None and options.include_usage is not False,
-        continuous_usage=options is not None and bool(options.continuous_usage_stats),
+        continuous_usage=options is not None and options.continuous_usage_stats is True,
         max_tokens=max_tokens,
         n=n,
-        best_of=known.get("best_of") or n,
-        beam_search=bool(known.get("use_beam_search")),
-        echo=bool(known.get("echo")),
-        seed=known.get("seed"),
+        best_of=known.best_of or n,
+        beam_search=known.use_beam_search is True,
+        echo=known.echo is True,
+        seed=known.seed,
         prompts=prompts,
         conversation=None if headers is None else _conversation(fields, dict(headers)),
     )
@@ -177,6 +177,8 @@ def parse_request(
 def check_chat_template(fields: Mapping[str, Any]) -> None:
     """Refuse a client's own template, which is a program that the worker would run."""
     name, variables = "chat_template", "chat_template_kwargs"
+    if name not in fields and variables not in fields:
+        return
     if is_set(fields, variables):
         check_chat_template({name: _object(variables, fields[variables]).get(name)})
     if is_set(fields, name):
@@ -227,6 +229,16 @@ def _object(name: str, raw: Raw) -> Fields:
         return split_object(raw)
     except BAD_JSON:
         raise _invalid(name, "an object") from None
+
+
+def _first_invalid(fields: Fields) -> ApiError:
+    for name in filter(_KNOWN.__contains__, fields):
+        try:
+            _decode_known(encode({name: fields[name]}))
+        except BAD_JSON:
+            break
+    annotated, _ = get_args(_Known.__annotations__[name])
+    return _invalid(name, get_args(annotated)[1].description)
 
 
 def _too_deep() -> ApiError:

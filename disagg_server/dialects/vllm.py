@@ -5,12 +5,13 @@ used already, it answers 200 with text from someone else's KV. The service sees 
 used once, with the prompt that made it, and within its lease.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Raw
 
-from disagg_server.core.fields import BAD_JSON, Fields, is_set, split_object, value
+from disagg_server.core.fields import BAD_JSON, NULL, Fields, is_set, split_object, value
 from disagg_server.core.request import Request
 from disagg_server.dialects.base import (
     InTurn,
@@ -24,7 +25,10 @@ from disagg_server.dialects.base import (
 PARAMS = "kv_transfer_params"
 
 _PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+_TRUE = Raw(b"true")
 _WHERE = ("remote_engine_id", "remote_host", "remote_port", "remote_request_id")
+# A list of block ids, or one for each group of layers. There may be thousands, so none is parsed.
+_lists_blocks = re.compile(rb"\[[\s\[\],]*[^\s\[\],]").match
 # Longer than any model's context, and still a 32-bit integer.
 _IMPOSSIBLE_LENGTH = 2**31 - 1
 
@@ -58,14 +62,15 @@ class Vllm(InTurn):
             raise bad_context_reply(
                 f"has no `{PARAMS}`; was it started with NixlConnector in --kv-transfer-config?"
             ) from None
-        if value(params, "do_remote_prefill") is not True:
+        if params.get("do_remote_prefill") != _TRUE:
             raise bad_context_reply(f"does not set `do_remote_prefill` in its `{PARAMS}`")
         # With no blocks to pull, the generation worker's engine exits on an assertion.
-        if value(params, "transfer_mode") != "push" and not _has_blocks(params):
+        has_blocks = _lists_blocks(params.get("remote_block_ids", NULL))
+        if not has_blocks and value(params, "transfer_mode") != "push":
             raise bad_context_reply(f"has no `remote_block_ids` in its `{PARAMS}`")
         for name in _WHERE:
             # Older servers find their blocks without a request id, and have no such key.
-            if not is_set(params, name) and (name in params or name != "remote_request_id"):
+            if params.get(name, NULL) == NULL and (name in params or name != "remote_request_id"):
                 raise bad_context_reply(f"has no `{name}` in its `{PARAMS}`")
         return Prefill(reply, params)
 
@@ -97,12 +102,6 @@ def _limited(request: Request, max_tokens: int) -> Fields:
     fields.pop("max_completion_tokens", None)  # it would win over `max_tokens`
     fields.pop("min_tokens", None)  # above `max_tokens` it is a 400
     return fields
-
-
-def _has_blocks(params: Fields) -> bool:
-    """A list of block ids, or one such list for each group of layers."""
-    blocks = value(params, "remote_block_ids")
-    return isinstance(blocks, list) and any(group != [] for group in blocks)
 
 
 def _wants_logprobs(fields: Mapping[str, Any]) -> bool:

@@ -59,9 +59,8 @@ class Gate:
         try:
             self.admission.check_room()
             # The body comes first: a slow sender holds no place, and one that leaves is seen to.
-            if direct is not None and (whole := direct.take_body()) is not None:
-                body = self.bodies.keep(whole)
-                del whole
+            if direct is not None and direct.has_whole_body():
+                body = self.bodies.keep(direct.take_body())
             elif (body := await self.bodies.read(scope["headers"], receive)) is None:
                 return
             client = direct or AsgiClient(receive, send)

@@ -32,13 +32,13 @@ class DirectClient(Client):
         self._transport = cycle.transport  # `cycle`'s may become a stand-in that closes gently
         self._chunked = cycle.scope["http_version"] != "1.0"
 
-    def take_body(self) -> bytes | None:
-        """The request's body, if it is all here. Most come with their head."""
-        cycle = self._cycle
-        if cycle.more_body or cycle.disconnected:
-            return None
-        body = bytes(cycle.body)
-        cycle.body.clear()
+    def has_whole_body(self) -> bool:
+        """Most bodies come with their head, and then need not go through ASGI."""
+        return not (self._cycle.more_body or self._cycle.disconnected)
+
+    def take_body(self) -> bytes:
+        body = bytes(self._cycle.body)
+        self._cycle.body.clear()
         return body
 
     def watch(self, on_leave: Callable[[], object]) -> None:

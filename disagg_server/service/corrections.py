@@ -1,6 +1,6 @@
 """What only the context worker knows, put into the generation worker's answer."""
 
-from disagg_server.core.fields import Fields, is_set, value
+from disagg_server.core.fields import NULL, Fields, is_set, value
 from disagg_server.core.reply import usage_of
 from disagg_server.core.request import Request
 
@@ -26,7 +26,7 @@ def add_prompt_logprobs(reply: Fields, context: Fields) -> bool:
     for target, source in zip(
         (reply, *reply.get("choices", ())), (context, *context.get("choices", ())), strict=False
     ):
-        if is_set(source, "prompt_logprobs") and not is_set(target, "prompt_logprobs"):
+        if source.get("prompt_logprobs", NULL) != NULL and not is_set(target, "prompt_logprobs"):
             target["prompt_logprobs"] = source["prompt_logprobs"]
             added = True
     return added

@@ -22,6 +22,7 @@ from disagg_server.core.reply import (
 from disagg_server.core.request import HANDOFF_FIELDS, Request
 from disagg_server.service.corrections import add_prompt_logprobs, correct_usage
 from disagg_server.service.downstream import Sink
+from disagg_server.service.resume.recording import Recording
 from disagg_server.service.resume.transcript import Transcript
 from disagg_server.service.token_shape import TokenShape
 
@@ -36,15 +37,10 @@ _D = ord("d")
 # Inside a JSON string these quotes would be escaped, so generated text cannot match.
 _replace_ids = re.compile(rb'"token_ids":\[[\d,]*\]').sub
 _ID_FIELDS = ("token_ids", "prompt_token_ids")
-_SHAPE_TRIES = 3  # in a row. With logprobs, no two events have one shape
-_BATCH_BYTES = 4096  # of events that are kept as they came, before they go into the transcript
 
 
 class Relay:
     __slots__ = (
-        "_at_boundary",
-        "_batch",
-        "_batched",
         "_done",
         "_framer",
         "_held",
@@ -52,12 +48,11 @@ class Relay:
         "_hide_ids",
         "_is_notable",
         "_max_bytes",
-        "_outputs",
+        "_recording",
         "_request",
         "_shape",
+        "_silent",
         "_sink",
-        "_transcript",
-        "_tries",
         "context",
         "delivered",
         "finishes",
@@ -93,44 +88,21 @@ class Relay:
         self._hide_ids = hide_ids
         self._is_notable = _has_notable_key_or_ids if hide_ids else _has_notable_key
         self._held = self._held_raw = b""
-        self._transcript = Transcript()
-        self._batch = bytearray()
-        self._batched = 0
-        self._outputs = 0  # events in the transcript, less all that had no output
+        self._recording = Recording()
+        self._silent = 0  # events that had no output
         self._done = False
-        self._shape: TokenShape | None = None
-        self._tries = _SHAPE_TRIES
-        self._at_boundary = False  # the last bytes ended an event
+        self._shape: TokenShape | None = None  # if one is known, and the last bytes ended an event
 
     def feed(self, data: bytes) -> bool:
         """Take the worker's next bytes. True at `[DONE]`; raises `ApiError` at an error event."""
         shape = self._shape
-        if shape is not None:
-            if self._at_boundary and (shown := shape.take(data)):
-                self._sink.write(shown)
-                return False
-            self._keep_tokens()
-        self._at_boundary = data.endswith(b"\n\n")
-        events = self._framer.feed(data)
-        if not events:
-            return False
-        shown = _replace_ids(b'"token_ids":null', events) if self._hide_ids else events
-        if (
-            self.produced
-            and shown[0] == _D
-            and not self._is_notable(shown)
-            and shown.find(sse.DONE_DATA) < 0
-        ):
+        if shape is not None and (shown := shape.take(data)):
             self._sink.write(shown)
-            batch = self._batch
-            batch += events
-            if len(batch) > _BATCH_BYTES:
-                self.transcript()
-            if self._tries:
-                self._tries -= 1
-                self._shape = TokenShape.of(events, self._hide_ids) or shape
             return False
-        return self._inspect(events)
+        events = self._framer.feed(data)
+        done = self._pass_on(events) if events else False
+        self._shape = self._recording.shape if data.endswith(b"\n\n") else None
+        return done
 
     def feed_to_the_end(self, data: bytes) -> bool:
         """As `feed`, but keep what follows `[DONE]`: a worker may put its timings there."""
@@ -141,13 +113,11 @@ class Relay:
     @property
     def outputs(self) -> int:
         """About how many events have held output."""
-        self._keep_tokens()
-        return self._outputs + self._batch.count(b"\n\n") + self._held_raw.count(b"\n\n")
+        return self._recording.events + self._held_raw.count(b"\n\n") - self._silent
 
     @property
     def progress(self) -> int:
-        tokens = 0 if self._shape is None else self._shape.count
-        return self._batched + len(self._batch) + tokens if self.produced else 0
+        return self._recording.progress if self.produced else 0
 
     @property
     def whole(self) -> bool:
@@ -158,12 +128,7 @@ class Relay:
 
     def transcript(self) -> Transcript:
         """All that the sink has had."""
-        self._keep_tokens()
-        self._transcript.add(self._batch)
-        self._batched += len(self._batch)
-        self._outputs += self._batch.count(b"\n\n")
-        self._batch = bytearray()
-        return self._transcript
+        return self._recording.transcript()
 
     def check_complete(self) -> None:
         """Call when the worker's reply has ended. Raises `ApiError` if that was too soon."""
@@ -187,14 +152,19 @@ class Relay:
             correct_usage(self.usage_chunk, self.context, chunk=True)
         self._sink.end(self._held, self.usage_chunk)
 
-    def _keep_tokens(self) -> None:
-        """Move them from the shape to the batch, before anything later goes there."""
-        shape = self._shape
-        if shape is not None and shape.count:
-            self._outputs += shape.count - 1
-            self._batched += shape.count
-            self._batch += shape.as_event()
-            self._tries = _SHAPE_TRIES  # it paid, and may only have met a new time stamp
+    def _pass_on(self, events: bytes) -> bool:
+        shown = _replace_ids(b'"token_ids":null', events) if self._hide_ids else events
+        if (
+            self.produced
+            and shown[0] == _D
+            and not self._is_notable(shown)
+            and shown.find(sse.DONE_DATA) < 0
+        ):
+            self._sink.write(shown)
+            self._recording.add(events)
+            self._recording.learn_shape(events, self._hide_ids)
+            return False
+        return self._inspect(events)
 
     def _inspect(self, events: bytes) -> bool:
         for whole, data in sse.event_data(events):
@@ -217,11 +187,9 @@ class Relay:
         if self._held:
             self.delivered = True
             events, self._held = self._held, b""
-            self._batch += self._held_raw
+            self._recording.add(self._held_raw)
             self._held_raw = b""
             self._sink.write(events)
-            if len(self._batch) > _BATCH_BYTES:
-                self.transcript()
 
     def _edit(self, whole: bytes, data: bytes) -> bytes:
         try:
@@ -241,7 +209,7 @@ class Relay:
         changed = drop_handoff(chunk)
         for part in (chunk, *choices) if self._hide_ids else ():
             for name in _ID_FIELDS:
-                if is_set(part, name):
+                if part.get(name, NULL) != NULL:
                     part[name], changed = NULL, True  # as the worker has it, when not asked
         if self.first_chunk is None:
             # Copies, since a `Raw` would keep the whole of a large first event alive.
@@ -258,7 +226,7 @@ class Relay:
                 return b""
             if self.context is not None:
                 changed |= correct_usage(chunk, self.context, chunk=True)
-        self._outputs -= not output
+        self._silent += not output
         return sse.event(encode(chunk)) if changed else whole
 
 

@@ -124,7 +124,8 @@ class Exchange(Struct, eq=False):
         if self._paused:
             wire.pause_reading()
 
-    def on_data(self, data: bytes) -> None:
+    def on_data(self, data: bytes, last: bool = False) -> None:
+        """`last` if `on_end` follows at once."""
         receiver = self._receiver
         if receiver is not None and self.status == 200:
             try:
@@ -132,7 +133,7 @@ class Exchange(Struct, eq=False):
             except Exception as error:
                 self.fail(error)
             else:
-                if satisfied:
+                if satisfied and not last:
                     self._drain()
         elif not self._settled:
             self._chunks.append(data)

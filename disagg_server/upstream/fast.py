@@ -127,6 +127,12 @@ class _Connecting:
 class _Connection(asyncio.Protocol):
     """Carries one exchange at a time, and joins `idle` between them."""
 
+    __slots__ = (
+        *("_answered", "_complete", "_exchange", "_framing", "_headers", "_idle", "_open"),
+        *("_parser", "_paused", "_pieces", "_reusable", "_transport", "_used"),
+        *("on_body", "on_header"),
+    )
+
     _transport: asyncio.Transport
 
     def __init__(self, idle: _Idle, open_connections: set["_Connection"]) -> None:
@@ -208,7 +214,7 @@ class _Connection(asyncio.Protocol):
             body = b"".join(pieces)
             pieces.clear()
             self._framing = 0
-            exchange.on_data(body)
+            exchange.on_data(body, self._complete)
         else:
             self._framing += len(data)
             if self._framing > _MAX_FRAMING:
