@@ -3,6 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
+
 from disagg_server.worker.engine import BlocksRemoved, BlocksStored, CacheEvent, Load
 from tests.dynamo_front.standin import Context, Endpoint
 from tests.dynamo_front.workers import request, until
@@ -10,8 +12,9 @@ from tests.dynamo_front.workers import request, until
 PUBLISH = {"publish_events_and_metrics": True, "kv_block_size": 4}
 
 
-async def test_the_router_hears_of_every_store_and_eviction(start):
-    cache = {"max_tokens": 64, "event_buffer_max_size": 0}  # which the flag overrules
+@pytest.mark.parametrize("off", [0, "0"])
+async def test_the_router_hears_of_every_store_and_eviction(start, off):
+    cache = {"max_tokens": 64, "event_buffer_max_size": off}  # which the flag overrules
     worker = await start(flags=PUBLISH, kv_cache_config=cache)
     seen = worker.endpoint
     await worker.ask(list(range(32)), max_tokens=1, routing={"cache_salt": "s"})

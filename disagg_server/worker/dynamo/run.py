@@ -130,6 +130,6 @@ def _with_events(file: Path | None, args: dict[str, Any]) -> tuple[Path | None, 
         )
     events = {"kv_cache_config": {"event_buffer_max_size": EVENT_BUFFER_SIZE}}
     cache = written.get("kv_cache_config")
-    if isinstance(cache, dict) and cache.get("event_buffer_max_size") == 0:
+    if isinstance(cache, dict) and cache.get("event_buffer_max_size") in (0, "0"):
         return None, overlay(overlay(args, written), events)  # the file would have the last word
     return file, overlay(args, events)
