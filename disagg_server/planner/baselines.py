@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from disagg_server.planner.trace.model import TraceRequest
@@ -13,9 +12,8 @@ from disagg_server.routing.query import Query
 from disagg_server.routing.worker import Worker
 
 
-@dataclass(slots=True)
-class TraceQuery(Query):
-    request: TraceRequest = field(kw_only=True)
+class TraceQuery(Query, kw_only=True):
+    request: TraceRequest
 
 
 class Baseline(ABC):
