@@ -61,12 +61,13 @@ def smg() -> None:
     program = ensure_env("smg", [f"smg=={VERSION}"]) / "bin/smg"
     folder, logs = fetch_model(MODEL), Path(tempfile.mkdtemp(prefix="interop-smg-"))
     click.echo(f"smg {VERSION}, {MODEL}; logs in {logs}")
+    # With this, smg must ask GetTokenizer. It would look for a missing folder on the Hub.
+    (empty := logs / "empty").mkdir()
     try:
         with httpx.Client(timeout=120, trust_env=False) as http, _worker(logs, "http") as plain:
-            # The second gateway is given a folder that does not exist, and so asks GetTokenizer.
             for name, flags, tokenizer in (
                 ("local", [], folder),
-                ("remote", ["--remote-prefill-endpoint", plain.url], logs / "absent"),
+                ("remote", ["--remote-prefill-endpoint", plain.url], empty),
             ):
                 click.echo(f"\nWith {name} prefill:")
                 with (
@@ -218,12 +219,7 @@ def _gateway(
     command += ["--worker-urls", *(worker.url for worker in workers)]
     command += ["--host", "127.0.0.1", "--port", str(port)]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port)]
-    process = Process(
-        [*command, "--worker-startup-check-interval", "1"],
-        None,
-        gateway.log,
-        {"HF_HUB_OFFLINE": "1"},
-    )
+    process = Process([*command, "--worker-startup-check-interval", "1"], None, gateway.log)
 
     def ready() -> bool:
         if port in {port for _, port in process.listeners()}:
