@@ -73,6 +73,22 @@ def test_an_engine_file_from_elsewhere_is_unknown_until_every_size_is_overridden
     assert sized.info().workers[0].parallelism == Parallelism("tep", 4)
 
 
+@pytest.mark.parametrize("key", ["tensor_parallel_size", "enable_attention_dp"])
+def test_a_variable_from_elsewhere_in_the_overrides_is_unknown_until_replaced(key):
+    source = one_worker("trtllm", OVERRIDE, f'{{"{key}": $(X), "max_batch_size": $(Y)}}')
+    assert source.info().workers[0].parallelism is None
+    sized = source.with_parallelism(Parallelism("dep", 4))
+    assert sized.info().workers[0].parallelism == Parallelism("dep", 4)
+    assert '"max_batch_size": $(Y)' in args(sized)[1]
+
+
+def test_an_old_decode_only_module_is_replaced():
+    source = one_worker("sglang.decode_worker", "--enable-hierarchical-cache")
+    container = service(source.for_profiling("prefill"))["extraPodSpec"]["mainContainer"]
+    assert container["command"][2] == "dynamo.sglang.worker"
+    assert container["args"][2:] == ["--disable-radix-cache"]
+
+
 def test_an_engine_file_that_the_script_writes_is_read():
     text = with_container("""\
         args:
@@ -164,7 +180,7 @@ PAGED = "[MemUsageChange] Allocated 4.87 GiB for max tokens in paged KV cache ({
     ("backend", "log", "tokens"),
     [
         ("vllm", ROUNDED + "GPU KV cache size: \x1b[1m123,456\x1b[0m tokens\n", 123456),
-        ("vllm", ROUNDED, 123453),
+        ("vllm", ROUNDED.replace(" ", "\xa0"), 123453),
         ("sglang", POOL, 236751),
         ("sglang", POOL + "max_total_num_tokens=200000, chunked_prefill_size=8192", 200000),
         ("trtllm", PAGED.format(8192) + PAGED.format(229984), 229984),

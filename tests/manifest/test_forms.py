@@ -88,6 +88,12 @@ FORMS = {
             --tp «2→4»«→
             --ep-size 4»
         """,
+    "plain on two lines": f"""\
+        args:
+        - {RUN} --model-path $MODEL
+          --tp «1→4» --x '{{"endpoint":"tcp://*:5557"}}'«→
+          --ep-size 4»
+        """,
     "single quotes": f"""\
         args:
           - '{RUN} --x ''{{"a": 1}}'' --ep «2→4»

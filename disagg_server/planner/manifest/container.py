@@ -99,5 +99,5 @@ def expand(text: str, variables: Variables, quotes: str | None = None) -> str | 
 
 
 def without_variables(text: str) -> str:
-    """The text with digits in their place, which JSON takes inside a string and outside."""
-    return _VARIABLE.sub(lambda found: "1" * len(found[0]), text)
+    """In each one's place, a number as long: JSON takes it anywhere, and it is no valid size."""
+    return _VARIABLE.sub(lambda found: "-9".ljust(len(found[0]), "9")[: len(found[0])], text)

@@ -44,7 +44,7 @@ def model(deployment: Deployment) -> str | None:
 
 def kv_capacity(deployment: Deployment, log: str, role: Phase | None) -> int:
     """A log gives one rank's cache, and a worker has one for each attention-DP rank."""
-    log = _COLOUR.sub("", log)
+    log = _COLOUR.sub("", log).replace("\xa0", " ")
     tokens = _tokens(ENGINES[deployment.backend], log)
     if tokens is None:
         others = [name for name, engine in ENGINES.items() if _tokens(engine, log) is not None]

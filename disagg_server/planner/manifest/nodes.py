@@ -108,6 +108,8 @@ def _events(text: str) -> Iterator[Any]:
         hint = "Check its indentation and quotes."
         if re.match(r" *\t", "".join(text.split("\n")[line - 1 : line])):
             hint = "It is indented with a tab, and YAML needs spaces."
+        elif "\xa0" in text:
+            hint = "Replace the no-break spaces, which come from pasting, with plain ones."
         elif "```" in text:
             hint = "Remove the Markdown fences."
         elif re.search(r"(?m)^\s*\{\{", text):

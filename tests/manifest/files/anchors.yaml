@@ -36,7 +36,7 @@ spec:
             - --is-prefill-worker
             - --enable-prefix-caching
             - --kv-transfer-config
-            - &connector '{"kv_connector": "NixlConnector"}'
+            - &connector '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'
     second:
       <<: *worker
       subComponentType: decode

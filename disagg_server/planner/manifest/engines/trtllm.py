@@ -60,7 +60,10 @@ class Trtllm(Engine):
         tp, ep = size("tensor_parallel_size"), size("moe_expert_parallel_size")
         if ep == 1 and self._stated("moe_tensor_parallel_size") not in (None, -1):
             ep = max(tp // size("moe_tensor_parallel_size"), 1)
-        dp = tp if self._effective("enable_attention_dp") else 1
+        attention_dp = self._effective("enable_attention_dp")
+        if attention_dp not in (None, True, False):
+            raise Unknown
+        dp = tp if attention_dp else 1
         other = size("pipeline_parallel_size") * as_count(
             self._stated("context_parallel_size") or 1
         )
