@@ -96,7 +96,8 @@ def test_a_batch_limit_that_nobody_told_is_found(measure):
     profile, _ = measure({"sim": PLAIN, "max_batch_size": 3}, Limits(["decode"], 128))
     assert sweeps(profile)[128] == [1, 2, 3]
     assert [each.inter_token_seconds for each in profile.decode] == pytest.approx([0.02] * 6)
-    assert "128 tokens, 4 answers did not run at once" in profile.notes[-1]
+    assert profile.notes == ("With prompts of 32 tokens, 4 answers did not run at once.",)
+    assert profile.worker.max_batch_size == 3
 
 
 def test_without_a_prefix_cache_answers_grow_until_they_overlap(measure):

@@ -28,8 +28,10 @@ _NO_LIMIT = 1e12  # JSON has no infinity
 
 
 def kept_args(args: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that set a worker's speed. All are numbers or booleans."""
+    """The arguments that set a worker's speed, or that it cannot start without."""
     kept: dict[str, Any] = {}
+    if isinstance(args.get("tokenizer"), str):
+        kept["tokenizer"] = args["tokenizer"]
     for key, inner in _KEPT.items():
         value = args.get(key)
         if inner is None:

@@ -50,7 +50,7 @@ class Launch(_Record):
 class WorkerFacts(_Record):
     """None stands for what nobody told."""
 
-    model: str
+    model: Annotated[str, Field(min_length=1)]
     engine: str | None = None
     simulated: bool
     gpus: _Count

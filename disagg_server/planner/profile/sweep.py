@@ -158,11 +158,18 @@ class Sweep:
                 self._note("This process could not keep up, so the largest batches look too slow.")
             point = decode_point(length, answers)
             if point and best and point.concurrency <= best.concurrency:
-                return point  # the worker's own limit
+                self._found_limit(length, best.concurrency)
+                return point
             best = point or best
             if tokens >= room or (best and best.concurrency == len(seeds)):
                 return best
             tokens *= 4
+
+    def _found_limit(self, length: int, concurrency: int) -> None:
+        # With longer prompts, the KV capacity may be the cause.
+        if length == self._lengths()[0] and concurrency > 1:
+            self._facts = self._facts.model_copy(update={"max_batch_size": concurrency})
+            self._profile = self._profile.model_copy(update={"worker": self._facts})
 
     async def _together(self, seeds: Sequence[int], length: int, tokens: int) -> list[Answer]:
         try:

@@ -6,6 +6,7 @@ from html import escape
 
 from disagg_server.planner.profile.model import DecodePoint
 from disagg_server.planner.sizing import summary
+from disagg_server.planner.sizing.caveats import caveats
 from disagg_server.planner.sizing.chart import Points, chart
 from disagg_server.planner.sizing.curves import Curves
 from disagg_server.planner.sizing.outputs import SIGNATURE
@@ -43,7 +44,7 @@ def as_html(plan: Plan, profiles: Sequence[Curves]) -> str:
         _table(summary.roles_table(plan)),
         _paragraphs(summary.findings(plan)),
     ]
-    if notes := summary.caveats(plan):
+    if notes := caveats(plan):
         parts += ["<h2>Notes</h2>", _paragraphs(notes)]
     parts += [
         "<h2>Latency against load, simulated</h2>",

@@ -1,0 +1,65 @@
+"""Where a plan is less sure than its figures look."""
+
+from collections.abc import Iterator
+
+from disagg_server.planner.profile.model import Phase
+from disagg_server.planner.sizing.search import Plan, Role, too_long
+
+_THIN = 1.1  # of the load
+_BEYOND = 1.1  # times the last point measured
+
+
+def caveats(plan: Plan) -> list[str]:
+    notes = [note for phase, role in plan.roles.items() for note in _doubts(plan, phase, role)]
+    if plan.meets and plan.roles[plan.tighter].top_speed < _THIN:
+        notes.append("The headroom is thin. --headroom 20 plans for 20% more load.")
+    if plan.bench.load.recorded > (kept := len(plan.bench.load.trace.requests)):
+        notes.append(
+            f"The plan is for the busiest {kept:,} requests in a row, of the trace's "
+            f"{plan.bench.load.recorded:,}. --max_requests takes more."
+        )
+    if not plan.bench.load.settles:
+        notes.append(
+            "The load is too large for the replay to fill the batches. The decode count holds "
+            "for its mean, but the expected inter-token time may be too low."
+        )
+    return list(dict.fromkeys(notes))
+
+
+def _doubts(plan: Plan, phase: Phase, role: Role) -> Iterator[str]:
+    curves, load = role.curves, plan.bench.load
+    name, requests = curves.name, load.trace.requests
+    if curves.worker.simulated:
+        yield "The workers were simulated, so this says nothing of real hardware."
+    if not curves.profile.complete:
+        yield f"{name} is from a run that was cut short."
+    if refused := too_long(curves, phase, plan.bench):
+        yield f"{refused:,} requests are too long for {name}, but are counted as served."
+    if not load.steady and role.option.trials.demand > role.count and plan.meets:
+        yield f"{phase.capitalize()} keeps up only because the trace ends. Try a longer one."
+    if phase == "prefill":
+        what, measured = "prompts", curves.measured_prompt
+        lengths = [each.prompt_tokens for each in requests]
+    else:
+        what, measured = "contexts", curves.measured_context
+        lengths = [each.prompt_tokens + each.output_tokens // 2 for each in requests]
+    if beyond := sum(length > _BEYOND * measured for length in lengths):
+        yield (
+            f"Extrapolated: {name} has {what} up to {measured:,} tokens, and "
+            f"{max(beyond / len(lengths), 0.01):.0%} of the load's are longer, "
+            f"up to {max(lengths):,}."
+        )
+    if phase == "decode" and plan.latency:
+        size = plan.latency.peak_batch_size
+        tokens = min(size * load.mean_context, curves.worker.kv_tokens or float("inf"))
+        if size > _BEYOND * curves.measured_batch or tokens > _BEYOND * curves.measured_tokens:
+            yield (
+                f"Extrapolated: batches reach {size:,} sequences and about {tokens:,.0f} tokens, "
+                f"and {name} goes up to {curves.measured_batch:,} and {curves.measured_tokens:,}."
+            )
+    needs_capacity = phase == "decode" or load.has_prefixes
+    if needs_capacity and not curves.worker.kv_tokens:
+        yield (
+            f"{name} has no KV capacity, so any batch is taken to fit, and the prefix cache to "
+            f"hold {curves.cache_tokens:,} tokens. Set worker.kv_tokens in it."
+        )
