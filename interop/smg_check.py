@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import sys
 import tempfile
 import time
@@ -61,13 +62,12 @@ def smg() -> None:
     program = ensure_env("smg", [f"smg=={VERSION}"]) / "bin/smg"
     folder, logs = fetch_model(MODEL), Path(tempfile.mkdtemp(prefix="interop-smg-"))
     click.echo(f"smg {VERSION}, {MODEL}; logs in {logs}")
-    # With this, smg must ask GetTokenizer. It would look for a missing folder on the Hub.
-    (empty := logs / "empty").mkdir()
     try:
         with httpx.Client(timeout=120, trust_env=False) as http, _worker(logs, "http") as plain:
+            # The second gateway is given a folder that does not exist, and so asks GetTokenizer.
             for name, flags, tokenizer in (
                 ("local", [], folder),
-                ("remote", ["--remote-prefill-endpoint", plain.url], empty),
+                ("remote", ["--remote-prefill-endpoint", plain.url], logs / "absent"),
             ):
                 click.echo(f"\nWith {name} prefill:")
                 with (
@@ -219,7 +219,15 @@ def _gateway(
     command += ["--worker-urls", *(worker.url for worker in workers)]
     command += ["--host", "127.0.0.1", "--port", str(port)]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port)]
-    process = Process([*command, "--worker-startup-check-interval", "1"], None, gateway.log)
+    # It takes a missing folder for a name on the Hub, and knows no offline mode. So its Hub is a
+    # port of ours that refuses, and its cache is empty.
+    hub = socket.socket()
+    hub.bind(("127.0.0.1", 0))
+    env = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}",
+        "HF_HOME": str(gateway.log.with_name("hub")),
+    }
+    process = Process([*command, "--worker-startup-check-interval", "1"], None, gateway.log, env)
 
     def ready() -> bool:
         if port in {port for _, port in process.listeners()}:
@@ -232,3 +240,4 @@ def _gateway(
         yield gateway
     finally:
         process.kill()
+        hub.close()
