@@ -2,15 +2,18 @@
 
 import click
 
+from interop.aiperf_check import aiperf
 from interop.compose_check import compose
+from interop.dynamo_check import dynamo
 from interop.fuzz import fuzz
 from interop.kubernetes_check import kubernetes
 from interop.openapi_check import schemathesis
+from interop.smg_check import smg
 from interop.vllm_check import vllm
 
 interop = click.Group(
-    commands=[compose, fuzz, kubernetes, schemathesis, vllm],
-    help="Check the proxy against outside software.",
+    commands=[aiperf, compose, dynamo, fuzz, kubernetes, schemathesis, smg, vllm],
+    help="Check the proxy and the worker against outside software.",
 )
 
 if __name__ == "__main__":
