@@ -9,22 +9,20 @@ import asyncio
 import logging
 import os
 import random
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib import import_module
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from disagg_server.config.kubernetes import KubernetesSettings
-from disagg_server.config.urls import join_url, normalise_host
 from disagg_server.core.errors import StartupError
 from disagg_server.core.extras import install_line
+from disagg_server.discovery.endpoint_slices import SERVICE_LABEL, Metadata, Slice, read_members
 from disagg_server.discovery.members import Member, Report
-from disagg_server.routing.worker import ROLES
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
@@ -34,57 +32,14 @@ log = logging.getLogger(__name__)
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
-_SERVICE_LABEL = "kubernetes.io/service-name"
 _WATCH_SECONDS = 60  # then the server ends it, so one that lasts longer has a dead connection
 _ANSWER_SECONDS = 15.0
 _FIRST_PAUSE_SECONDS, _PAUSE_SECONDS = 0.2, 5.0
 
 
-class _Metadata(msgspec.Struct, rename="camel"):
-    resource_version: str
-    name: str = ""
-    labels: dict[str, str] | None = None
-
-
-class _Conditions(msgspec.Struct, frozen=True):
-    ready: bool | None = None  # unknown counts as ready
-    serving: bool | None = None
-    terminating: bool | None = None
-
-
-class _Reference(msgspec.Struct):
-    uid: str = ""
-
-
-class _Endpoint(msgspec.Struct, rename="camel"):
-    addresses: list[str]  # only the first has a meaning
-    conditions: _Conditions = _Conditions()
-    target_ref: _Reference | None = None
-
-
-class _Port(msgspec.Struct):
-    name: str | None = None
-    port: int | None = None
-
-
-class _Slice(msgspec.Struct, rename="camel"):
-    metadata: _Metadata
-    address_type: str = ""
-    endpoints: list[_Endpoint] | None = None
-    ports: list[_Port] | None = None
-
-
-class _Sighting(NamedTuple):
-    """A pod in one slice. It is in one for each IP family, and in two while it is being moved."""
-
-    url: str
-    family: str
-    conditions: _Conditions
-
-
 class _List(msgspec.Struct):
-    metadata: _Metadata
-    items: list[_Slice] | None = None
+    metadata: Metadata
+    items: list[Slice] | None = None
 
 
 class _Event(msgspec.Struct):
@@ -120,7 +75,7 @@ class KubernetesSource:
             ) from error
         self._settings = settings
         self._namespace = ""
-        self._slices: dict[str, _Slice] = {}
+        self._slices: dict[str, Slice] = {}
         self._version = ""  # where the watch goes on from. Empty when a list is due
         self._reported: frozenset[Member] | None = None
         self._outage: str | None = None
@@ -172,7 +127,7 @@ class KubernetesSource:
     def _apply(self, event: _Event) -> None:
         if event.type == "ERROR":
             raise _Refused(0, event.object)
-        changed = msgspec.json.decode(event.object, type=_Slice)
+        changed = msgspec.json.decode(event.object, type=Slice)
         if event.type == "DELETED":
             self._slices.pop(changed.metadata.name, None)
         elif event.type != "BOOKMARK":
@@ -180,7 +135,7 @@ class KubernetesSource:
         self._version = changed.metadata.resource_version
 
     def _publish(self, report: Report) -> None:
-        members, warnings = _read_members(self._slices.values(), self._settings)
+        members, warnings = read_members(self._slices.values(), self._settings)
         for warning in sorted(warnings - self._warnings):
             log.warning("In the namespace %s, %s", self._namespace, warning)
         self._warnings = warnings
@@ -217,7 +172,7 @@ class KubernetesSource:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 response: Any = await DiscoveryV1Api(client).list_namespaced_endpoint_slice(
                     self._namespace,
-                    label_selector=f"{_SERVICE_LABEL} in ({','.join(services)})",
+                    label_selector=f"{SERVICE_LABEL} in ({','.join(services)})",
                     _preload_content=False,
                     **query,
                 )
@@ -268,66 +223,3 @@ class KubernetesSource:
 
 def _own_namespace() -> str:
     return (SERVICE_ACCOUNT / "namespace").read_text().strip()
-
-
-def _read_members(
-    slices: Iterable[_Slice], settings: KubernetesSettings
-) -> tuple[frozenset[Member], set[str]]:
-    """With warnings about what had to be left out."""
-    by_service: defaultdict[str | None, list[_Slice]] = defaultdict(list)
-    for one in slices:
-        by_service[(one.metadata.labels or {}).get(_SERVICE_LABEL)].append(one)
-    members: set[Member] = set()
-    warnings: set[str] = set()
-    services = settings.context_service, settings.generation_service
-    for role, service in zip(ROLES, services, strict=True):
-        if not by_service[service]:
-            warnings.add(
-                f"the Service {service} has no EndpointSlice. "
-                f"Create it, or correct proxy.kubernetes.{role}_service."
-            )
-        pods: defaultdict[str, list[_Sighting]] = defaultdict(list)
-        for one in by_service[service]:
-            try:
-                for uid, sighting in list(_sightings(one, settings)):
-                    pods[uid].append(sighting)
-            except ValueError as error:
-                warnings.add(f"a slice of the Service {service} is left out: {error}.")
-        for uid, sightings in pods.items():
-            members.update(Member(url, role, uid) for url in _usable(uid, sightings, settings))
-    return frozenset(members), warnings
-
-
-def _sightings(one: _Slice, settings: KubernetesSettings) -> Iterator[tuple[str, _Sighting]]:
-    if not one.endpoints:
-        return
-    port = _port(one.ports or [], settings.port_name)
-    for endpoint in one.endpoints:
-        for address in endpoint.addresses[:1]:
-            url = join_url(settings.scheme, normalise_host(address), port)
-            uid = endpoint.target_ref.uid if endpoint.target_ref else ""
-            yield uid, _Sighting(url, one.address_type.lower(), endpoint.conditions)
-
-
-def _port(ports: list[_Port], name: str | None) -> int:
-    found = [each.port for each in ports if each.port and name in (None, each.name)]
-    if len(found) == 1:
-        return found[0]
-    names = ", ".join(each.name or "(unnamed)" for each in ports) or "none"
-    problem = f"no port is named {name}" if name else "it has no single port"
-    raise ValueError(f"{problem}. Set proxy.kubernetes.port_name to one of its ports: {names}")
-
-
-def _usable(uid: str, sightings: list[_Sighting], settings: KubernetesSettings) -> list[str]:
-    """Endpoints that name no pod come together, with no uid, and are kept to one family too."""
-    if uid and any(each.conditions.terminating for each in sightings):
-        return []
-    # Chosen before readiness is, or a pod would change address while its slices disagree.
-    family = min((each.family != settings.ip_family, each.family) for each in sightings)[1]
-    urls = [each.url for each in sightings if each.family == family and _ready(each.conditions)]
-    return sorted(urls)[:1] if uid else urls
-
-
-def _ready(conditions: _Conditions) -> bool:
-    # Under publishNotReadyAddresses, `ready` is always true and the other two tell the truth.
-    return False not in (conditions.ready, conditions.serving) and not conditions.terminating
