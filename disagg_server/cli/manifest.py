@@ -19,7 +19,7 @@ _PATH = click.Path(path_type=Path)
 _SIZES = ("tp", "tep", "dep")
 # An option, and those of which it needs one.
 _NEEDS = {
-    "moe": ("target", "sweep"),
+    "moe": ("target", "sweep", *_SIZES),
     "gpus_per_node": (*_SIZES, "sweep"),
     "role": (*_SIZES, "replicas", "log"),
     "log": ("info",),

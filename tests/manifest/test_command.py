@@ -31,6 +31,7 @@ def test_it_prints_the_edit(file):
     assert run(file, "--target=decode", "--dep=16", "--gpus-per-node=8").stdout == converted.text
     sized = Manifest(run(file, "--role=decode", "--tep=2", "--replicas=0").stdout).info().workers
     assert [(str(each.parallelism), each.replicas) for each in sized] == [("tp8", 2), ("tep2", 0)]
+    assert run(file, "--moe", "--tep=2").stdout == run(file, "--tep=2").stdout != ""
 
 
 def test_info_with_a_log(file, tmp_path):

@@ -87,6 +87,13 @@ def test_nodes_and_gpus(keys, gpus, per_node, expected):
     assert result.with_parallelism(size) == result
 
 
+def test_a_conversion_takes_the_node_size_from_the_worker_that_it_drops():
+    source = Manifest(deployment(prefill=worker("vllm"), decode=worker("vllm", **spanning("4"))))
+    sized = [source.for_profiling("prefill", size) for size in source.candidates(4, 16)]
+    shapes = [(w.nodes, w.gpus_per_node) for each in sized for w in each.info().workers]
+    assert shapes == [(1, 4), (2, 4), (4, 4)]
+
+
 def test_network_cards_follow_the_gpus_only_if_there_was_one_for_each():
     def cards(count):
         limits = {"gpu": "8", "custom": {"rdma/ib": count}}
@@ -130,6 +137,42 @@ def test_a_sole_worker_serves_either_target():
     assert service(source.for_profiling("decode"), "images") == encoder
     with pytest.raises(ManifestError, match=r"no prefill worker, only w \(aggregated\)"):
         source.with_parallelism(TP4, role="prefill")
+
+
+@pytest.mark.parametrize("backend", ["vllm", "sglang"])
+def test_only_the_language_model_of_a_multimodal_deployment_is_a_worker(backend):
+    flags = {"a": "--multimodal-processor", "b": "--multimodal-encode-worker"}
+    helpers = {name: worker(backend, flag) for name, flag in flags.items()}
+    source = Manifest(deployment(**helpers, c=worker(backend, "--multimodal-worker")))
+    result = source.for_profiling("decode", TP4)
+    assert [(each.name, each.parallelism) for each in result.info().workers] == [("c", TP4)]
+    assert {name: service(result, name) for name in helpers} == helpers
+
+
+def test_a_multimodal_decode_worker_is_converted_to_do_both_phases():
+    prefill = worker("vllm", "--multimodal-worker", "--is-prefill-worker")
+    source = Manifest(deployment(p=prefill, w=worker("vllm", "--multimodal-decode-worker")))
+    assert args(source.for_profiling("decode")) == [
+        "--multimodal-worker",
+        "--enable-prefix-caching",
+    ]
+
+
+def test_after_a_conversion_no_variable_demands_a_prefill_worker():
+    envs = [{"name": name, "value": "true"} for name in ("OTHER", "DYN_ENFORCE_DISAGG")]
+    picker = {"componentType": "epp", "envs": envs}
+    source = Manifest(deployment(picker=picker, prefill=worker("vllm"), decode=worker("vllm")))
+    result = service(source.for_profiling("prefill"), "picker")
+    assert [each["value"] for each in result["envs"]] == ["true", "false"]
+
+
+@pytest.mark.parametrize(
+    ("words", "model"),
+    [("acme/m -tp 2", "acme/m"), ("/m --served-model-name named", "named"), ("-tp 2", None)],
+)
+def test_the_model_of_vllm_serve(words, model):
+    pod = {"mainContainer": {"command": ["vllm", "serve"], "args": words.split()}}
+    assert Manifest(deployment(w={"extraPodSpec": pod})).info().model == model
 
 
 def test_several_workers_of_a_role():

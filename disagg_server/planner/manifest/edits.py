@@ -16,11 +16,19 @@ from disagg_server.planner.manifest.values import ManifestError, Parallelism, Ph
 _ENFORCE_DISAGG = Flag("--enforce-disagg", switch=True)
 
 
-def aggregate(deployment: Deployment, phase: Phase, moe: bool) -> None:
+def aggregate(
+    deployment: Deployment,
+    phase: Phase,
+    moe: bool,
+    parallelism: Parallelism | None,
+    per_node: int | None,
+) -> None:
     """Keep one worker of the phase, as the decode worker, and have it serve whole requests."""
     roles = deployment.roles()
     is_aggregated = phase == "prefill" and "prefill" not in roles.values()
     kept = deployment.workers("decode" if is_aggregated else phase)[0].name
+    if parallelism:  # the worker that shows the size of a node may be one that goes
+        per_node = _node_size(deployment, deployment.service(kept), parallelism.gpus, per_node)
     name = next((each for each, role in roles.items() if role != "prefill"), "decode")
     for service in reversed(deployment.services()):
         if service.name != kept and (service.name in roles or service.is_a("planner")):
@@ -33,8 +41,9 @@ def aggregate(deployment: Deployment, phase: Phase, moe: bool) -> None:
     worker.label_as_decode()
     deployment.document.set((*worker.where, "replicas"), 1)
     worker.rename(name)
-    for flags in deployment.frontend_flags():
-        flags.remove(_ENFORCE_DISAGG)
+    _allow_aggregated(deployment)
+    if parallelism:
+        size(deployment, parallelism, None, per_node)
 
 
 def name_by_content(deployment: Deployment) -> None:
@@ -47,13 +56,11 @@ def name_by_content(deployment: Deployment) -> None:
 def size(
     deployment: Deployment, parallelism: Parallelism, role: Phase | None, per_node: int | None
 ) -> None:
-    if per_node is not None:
-        check_count("The GPUs per node", per_node)
     workers, chosen = deployment.workers(None), deployment.workers(role)
     others = [each for each in workers if each.name not in {worker.name for worker in chosen}]
     gpus = parallelism.gpus
     # Read before any edit, because one worker's size can tell the node size for another.
-    node_sizes = [per_node or resources.node_size(worker, workers, gpus) for worker in chosen]
+    node_sizes = [_node_size(deployment, worker, gpus, per_node) for worker in chosen]
     configs = [_config(deployment, worker) for worker in others]
     for worker, node_size in zip(chosen, node_sizes, strict=True):
         nodes = resources.nodes_for(gpus, node_size)
@@ -87,6 +94,25 @@ def about(service: Service) -> Iterator[None]:
     except ManifestError as error:
         message = str(error).removeprefix(f"{service.name}: ")
         raise ManifestError(f"{service.name}: {message}") from None
+
+
+def _node_size(deployment: Deployment, worker: Service, gpus: int, given: int | None) -> int:
+    if given is None:
+        return resources.node_size(worker, deployment.workers(None), gpus)
+    check_count("The GPUs per node", given)
+    return given
+
+
+def _allow_aggregated(deployment: Deployment) -> None:
+    for flags in deployment.frontend_flags():
+        flags.remove(_ENFORCE_DISAGG)
+    # A gateway's endpoint picker reads the variable too.
+    document = deployment.document
+    for entry in [entry for each in deployment.services() for entry in each.main.env_entries()]:
+        variable = document.mapping(entry)
+        is_on = str(variable.get("value")).lower() in ("true", "1", "yes", "on")
+        if variable.get("name") == "DYN_ENFORCE_DISAGG" and is_on:
+            document.set((*entry, "value"), "false")
 
 
 def _config(deployment: Deployment, worker: Service) -> object:

@@ -93,9 +93,7 @@ class Manifest:
             raise ManifestError(f"The phase must be prefill or decode, not {phase!r}.")
         deployment = self._open()
         is_moe = moe or (parallelism is not None and parallelism.kind != "tp")
-        edits.aggregate(deployment, phase, is_moe)
-        if parallelism:
-            edits.size(deployment, parallelism, None, gpus_per_node)
+        edits.aggregate(deployment, phase, is_moe, parallelism, gpus_per_node)
         edits.name_by_content(deployment)
         return self._edited(deployment)
 

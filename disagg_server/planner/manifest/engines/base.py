@@ -15,6 +15,7 @@ from disagg_server.planner.manifest.values import ManifestError, Parallelism, Ph
 MODEL = Flag("--model", "--model-path")
 SERVED_NAME = Flag("--served-model-name")
 MODE = Flag("--disaggregation-mode")
+IS_ENCODE = Flag("--multimodal-encode-worker", "--multimodal-processor", switch=True)
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Engine(ABC):
 
     def __init__(self, container: Container, launch: Callable[[], Command]) -> None:
         self.container = container
-        self.flags = Flags(launch, (MODEL, SERVED_NAME, MODE, self.CONFIG, *self.FLAGS))
+        self.flags = Flags(launch, (MODEL, SERVED_NAME, MODE, IS_ENCODE, self.CONFIG, *self.FLAGS))
 
     @abstractmethod
     def shape(self) -> Shape:
@@ -65,11 +66,10 @@ class Engine(ABC):
     def size(self, parallelism: Parallelism, nodes: int) -> None: ...
 
     def model(self) -> str | None:
-        flag = SERVED_NAME if self.is_set(SERVED_NAME) else MODEL
-        return self.setting(flag)
+        return self.setting(SERVED_NAME if self.is_set(SERVED_NAME) else MODEL)
 
     def mode(self) -> str | None:
-        return self.setting(MODE)
+        return "encode" if self.is_on(IS_ENCODE) else self.setting(MODE)
 
     def setting(self, flag: Flag) -> str | None:
         """From the command, else from the config file, else from Dynamo's variable for it."""

@@ -1,6 +1,8 @@
 """vLLM. It has no expert size: with expert parallelism on, the experts span TP times DP."""
 
-from disagg_server.planner.manifest.engines.base import Engine, Shape
+from itertools import pairwise
+
+from disagg_server.planner.manifest.engines.base import MODEL, SERVED_NAME, Engine, Shape
 from disagg_server.planner.manifest.flags import Flag
 from disagg_server.planner.manifest.values import Parallelism, Phase
 
@@ -26,7 +28,8 @@ CACHE = Flag("--enable-prefix-caching", switch=True)
 NO_CACHE = Flag("--no-enable-prefix-caching", switch=True)
 IS_PREFILL = Flag("--is-prefill-worker", switch=True)
 IS_DECODE = Flag("--is-decode-worker", switch=True)
-IS_ENCODE = Flag("--multimodal-encode-worker", "--multimodal-processor", switch=True)
+MULTIMODAL = Flag("--multimodal-worker", switch=True)
+MULTIMODAL_DECODE = Flag("--multimodal-decode-worker", switch=True)
 
 
 class Vllm(Engine):
@@ -34,7 +37,7 @@ class Vllm(Engine):
         *(TP, DP, PP, PREFILL_CP, DECODE_CP, NODES),
         *(DP_LOCAL, DP_START_RANK, DP_RANK, HYBRID_LB, EXTERNAL_LB),
         *(EP, NO_EP, ELASTIC_EP, EPLB, NO_EPLB, EPLB_CONFIG, REDUNDANT),
-        *(CACHE, NO_CACHE, IS_PREFILL, IS_DECODE, IS_ENCODE),
+        *(CACHE, NO_CACHE, IS_PREFILL, IS_DECODE, MULTIMODAL, MULTIMODAL_DECODE),
     )
     CONFIG = Flag("--config")
     VARIABLE_PREFIX = "DYN_VLLM_"
@@ -45,15 +48,26 @@ class Vllm(Engine):
     )
 
     def mode(self) -> str | None:
-        switches = {"prefill": IS_PREFILL, "decode": IS_DECODE, "encode": IS_ENCODE}
-        return next((mode for mode, each in switches.items() if self.is_on(each)), super().mode())
+        switches = {IS_PREFILL: "prefill", IS_DECODE: "decode", MULTIMODAL_DECODE: "decode"}
+        return next((mode for each, mode in switches.items() if self.is_on(each)), super().mode())
+
+    def model(self) -> str | None:
+        if self.is_set(SERVED_NAME) or self.is_set(MODEL):
+            return super().model()
+        # `vllm serve MODEL`
+        for word, following in pairwise(self.flags.command().arguments):
+            if word.text == "serve" and not following.text.startswith("-"):
+                return following.value
+        return None
 
     def shape(self) -> Shape:
         other = self.count(PP) * self.count(PREFILL_CP)
         return Shape(self.count(TP), self.count(DP), other, self.is_on(EP, NO_EP))
 
     def aggregate(self, phase: Phase, moe: bool) -> None:
-        self.flags.remove(IS_PREFILL, IS_DECODE)
+        if self.flags.uses(MULTIMODAL_DECODE):
+            self.flags.add(MULTIMODAL)
+        self.flags.remove(IS_PREFILL, IS_DECODE, MULTIMODAL_DECODE)
         self.drop_mode("agg")
         on, off = (NO_CACHE, CACHE) if phase == "prefill" else (CACHE, NO_CACHE)
         self.flags.remove(off)
