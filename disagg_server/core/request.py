@@ -111,7 +111,12 @@ _is_prompt = re.compile(rb'"|\[\s*\d').match
 _is_prompt_list = re.compile(rb'\[\s*["\[]').match
 _is_object_list = re.compile(rb"\[\s*\{").match
 # Of a chat's messages. Inside a JSON string these quotes would be escaped, so only a part matches.
-has_media = re.compile(rb'"(?:image|video|audio)_(?:url|embeds)"|"input_audio"').search
+# It starts from the underscore, since a prompt of JSON or code has far more quotes.
+has_media = re.compile(
+    rb'_(?:url"(?<="(?:image|video|audio)_url")'
+    rb'|embeds"(?<="(?:image|video|audio)_embeds")'
+    rb'|audio"(?<="input_audio"))'
+).search
 
 
 def client_fields(body: bytes, max_depth: int | None = None) -> Fields:
