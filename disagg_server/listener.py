@@ -89,11 +89,11 @@ def host_port(sock: socket.socket) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def report_address(path: Path, sock: socket.socket) -> None:
+def report_address(path: Path, address: str) -> None:
     """Write `host:port` to `path` in one step, so that a reader never sees half of it."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.tmp")
     try:
-        partial.write_text(host_port(sock) + "\n")
+        partial.write_text(f"{address}\n")
         partial.replace(path)
     except OSError as error:
         raise StartupError(f"cannot write the address to {path}: {error.strerror}") from error

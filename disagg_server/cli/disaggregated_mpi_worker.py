@@ -4,17 +4,18 @@ from pathlib import Path
 
 import click
 
-from disagg_server.cli.options import config_option, log_format_option, log_level_option
+from disagg_server.cli.options import (
+    config_option,
+    engine_option,
+    log_format_option,
+    log_level_option,
+)
 from disagg_server.telemetry.logs import configure_logging
 
 
 @click.command("disaggregated_mpi_worker")
 @config_option(required=True, help="The proxy's YAML config. Each section needs its urls.")
-@click.option(
-    "--engine",
-    type=click.Choice(["trtllm", "cpu", "sim"], case_sensitive=False),
-    help="Overrides engine. By default, trtllm where it is installed, else cpu.",
-)
+@engine_option("Overrides engine. By default, trtllm where it is installed, else cpu.")
 @log_level_option("info")
 @log_format_option()
 def disaggregated_mpi_worker(config_file: Path, engine: str | None, log_level: str) -> None:

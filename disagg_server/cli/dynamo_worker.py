@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from disagg_server.cli.options import log_format_option, log_level_option
+from disagg_server.cli.options import engine_option, log_format_option, log_level_option
 from disagg_server.telemetry.logs import configure_logging
 
 
@@ -42,11 +42,7 @@ def _one_task(_context: click.Context, _option: click.Parameter, tasks: tuple[st
 )
 @click.option("--model-path", metavar="MODEL", help="The model's Hub name or folder.")
 @click.option("--model-name", help="The name that clients ask for. By default, from the path.")
-@click.option(
-    "--engine",
-    type=click.Choice(["trtllm", "cpu", "sim"], case_sensitive=False),
-    help="By default, trtllm where it is installed, else cpu.",
-)
+@engine_option("By default, trtllm where it is installed, else cpu.")
 @click.option(
     "--tensor-parallel-size",
     type=click.IntRange(1),

@@ -12,7 +12,6 @@ from disagg_server.cli.options import (
     log_level_option,
     report_addr_option,
 )
-from disagg_server.core.errors import StartupError
 
 
 @click.command()
@@ -45,6 +44,7 @@ def up(
     from disagg_server.launcher.demo import curl_line, show_one_answer
     from disagg_server.launcher.plan import DEFAULT_CONFIG, is_free, plan_workers
     from disagg_server.launcher.signals import Stopped, stop_on_signals
+    from disagg_server.listener import report_address
 
     loaded = load_config(config_file or DEFAULT_CONFIG)
     for warning in loaded.warnings:
@@ -61,7 +61,7 @@ def up(
     with contextlib.suppress(Stopped), stop_on_signals(), cluster:
         cluster.start()
         if report_addr:
-            _report(report_addr, cluster.url.partition("://")[2])
+            report_address(report_addr, cluster.url.partition("://")[2])
         click.echo(f"Ready at {cluster.url}")
         if demo or once:
             show_one_answer(cluster)
@@ -71,12 +71,3 @@ def up(
             click.echo(f"\nWatch it on the status page:\n  {cluster.url}/")
             click.echo("\nPress Ctrl-C to stop.")
             cluster.watch()
-
-
-def _report(path: Path, address: str) -> None:
-    partial = path.with_name(f"{path.name}.tmp")
-    try:
-        partial.write_text(f"{address}\n")
-        partial.replace(path)  # in one step, so that a reader never sees half of it
-    except OSError as error:
-        raise StartupError(f"cannot write the address to {path}: {error.strerror}") from error

@@ -21,6 +21,7 @@ from disagg_server.launcher.console import say
 from disagg_server.launcher.gpus import GPU_VARIABLE, assign_gpus
 from disagg_server.launcher.plan import WorkerPlan, check_addresses, serve_args
 from disagg_server.launcher.process import Process, stop_all
+from disagg_server.worker.trtllm.runtime import require_trtllm
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Cluster:
             self.proxy_headers["authorization"] = f"Bearer {proxy.api_keys[0].get_secret_value()}"
         self._environ = {**os.environ, AUTH_KEY_VARIABLE: key.get_secret_value()}
         self._plans = plans
+        if any(plan.engine == "trtllm" for plan in plans):
+            require_trtllm()
         self._gpus = assign_gpus(plans, os.environ)
         self._log_level = log_level
         self._processes: list[Process] = []

@@ -14,6 +14,7 @@ from disagg_server.config.models import Config, Section
 from disagg_server.core.errors import StartupError
 from disagg_server.listener import listen
 from disagg_server.worker.flags import ENGINES, default_engine, overlay
+from disagg_server.worker.trtllm.arguments import needed_for_handoffs
 
 DEFAULT_CONFIG = Path(__file__).with_name("default.yaml")
 _RANK_FACTORS = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
@@ -115,21 +116,14 @@ def serve_args(plan: WorkerPlan, folder: Path, log_level: str) -> list[str]:
         args += ["--server_role", *plan.roles]
     if plan.served_model_name:
         args += ["--served_model_name", plan.served_model_name]
-    if settings := overlay(_needed_for_handoffs(plan), plan.args):
+    settings = plan.args
+    if plan.engine == "trtllm":
+        settings = overlay(needed_for_handoffs(prefills="context" in plan.roles), settings)
+    if settings:
         file = folder / f"{plan.name}.yaml"
         file.write_text(yaml.safe_dump(settings), encoding="utf-8")
         args += ["--config", str(file)]
     return [*args, "--", plan.model] if plan.model else args
-
-
-def _needed_for_handoffs(plan: WorkerPlan) -> dict[str, Any]:
-    if plan.engine != "trtllm":
-        return {}
-    needed: dict[str, Any] = {"cache_transceiver_config": {"backend": "DEFAULT"}}
-    if "context" in plan.roles:
-        # With the overlap scheduler, older versions refuse every context request.
-        needed["disable_overlap_scheduler"] = True
-    return needed
 
 
 def check_addresses(config: Config, plans: Sequence[WorkerPlan]) -> None:

@@ -57,7 +57,7 @@ def run(
         if reread is not None:
             loop.add_signal_handler(signal.SIGHUP, _reload, coordinator, config, reread)
         if report_addr is not None:
-            report_address(report_addr, sockets[0])
+            report_address(report_addr, host_port(sockets[0]))
         scheme = "https" if settings.tls_cert_file else "http"
         log.info("Listening on %s://%s", scheme, host_port(sockets[0]))
         tune_process()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import msgspec
 
@@ -47,6 +47,11 @@ def features_of(request: Request) -> Iterator[str]:
         yield "lora"
     if request.images:
         yield "images"
+
+
+def with_positive_top_p(sampling: Sampling) -> Sampling:
+    """The same choice of tokens. Some versions of TensorRT-LLM refuse a `top_p` of 0."""
+    return sampling if sampling.top_p else replace(sampling, top_p=1.0, top_k=1)
 
 
 def check_request(request: Request, info: EngineInfo, *, prompt_name: str = "prompt") -> None:

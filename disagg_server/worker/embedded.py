@@ -8,8 +8,8 @@ from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import asdict, dataclass, replace
 
 from disagg_server import __version__
+from disagg_server.worker.cache_events import CacheEvent
 from disagg_server.worker.engine import (
-    CacheEvent,
     Delta,
     EngineInfo,
     Handoff,

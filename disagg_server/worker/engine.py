@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import Meta
 
+from disagg_server.worker.cache_events import CacheEvent
+
 logger = logging.getLogger(__name__)
 
 FinishReason = Literal["stop", "length"]
@@ -148,7 +150,7 @@ class Request:
     type: RequestType = "context_and_generation"
     handoff: Handoff = field(default_factory=Handoff)
     cache_salt: str | None = None
-    lora_id: int | None = None  # the feature `lora`: an adapter that the engine already holds
+    lora_id: int | None = None  # the feature `lora`: one of the engine's adapters, from 1
     images: tuple[bytes, ...] = ()  # the feature `images`: the bytes of image files
 
 
@@ -230,33 +232,6 @@ class Load:
     kv_blocks_total: int
     requests_running: int
     requests_waiting: int
-
-
-@dataclass(frozen=True, slots=True)
-class CacheCreated:
-    num_blocks: int
-
-
-@dataclass(frozen=True, slots=True)
-class BlocksStored:
-    parent_hash: int | None  # None: the blocks start a prompt
-    hashes: Sequence[int]  # unsigned, of 64 bits
-    tokens: Sequence[int]  # `tokens_per_block` for each hash
-    cache_salt: str | None
-
-
-@dataclass(frozen=True, slots=True)
-class BlocksRemoved:
-    hashes: Sequence[int]
-
-
-CacheChange = CacheCreated | BlocksStored | BlocksRemoved
-
-
-@dataclass(frozen=True, slots=True)
-class CacheEvent:
-    id: int  # from 0; one that is skipped was dropped unread
-    change: CacheChange
 
 
 class Engine(Protocol):

@@ -46,6 +46,10 @@ class Loaded:
     tokenizer: Tokenizer
     running: Callable[[], AbstractAsyncContextManager[Engine]]  # enter it once
 
+    @property
+    def tokenizer_source(self) -> str:
+        return self.settings.tokenizer or self.source
+
 
 def load_engine(options: EngineOptions) -> Loaded:
     """Blocks while it downloads and loads the model. Raises StartupError."""

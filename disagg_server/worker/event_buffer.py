@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from disagg_server.worker.engine import BlocksRemoved, BlocksStored, CacheChange, CacheEvent
+from disagg_server.worker.cache_events import BlocksRemoved, BlocksStored, CacheChange, CacheEvent
 
 # A count alone would let a thousand long prompts pile up. This is about four million tokens.
 MAX_BYTES = 2**24

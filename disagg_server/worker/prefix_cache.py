@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
 
-from disagg_server.worker.engine import BlocksRemoved, BlocksStored, CacheChange, CacheCreated
+from disagg_server.worker.cache_events import BlocksRemoved, BlocksStored, CacheChange, CacheCreated
 from disagg_server.worker.model import pack_tokens
 
 

@@ -16,9 +16,9 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
+from disagg_server.worker.cache_events import CacheEvent
 from disagg_server.worker.engine import (
     KV_TRANSFER_FAILED,
-    CacheEvent,
     Delta,
     Engine,
     Handoff,
@@ -37,6 +37,7 @@ T = TypeVar("T")
 Deltas = AsyncGenerator[Delta, None]
 
 PAUSES = (0.0, 0.05, 0.25)  # seconds before each attempt
+PREFILL_SECONDS = 180.0  # what a transport allows one attempt: the proxy's default for a leg
 GRACE_SECONDS = 0.25  # for an abandoned prefill to finish by itself
 CLEAN_UP_SECONDS = 60.0  # after this, a context worker drops a hand-off anyway
 SHUTDOWN_SECONDS = 2.0

@@ -17,6 +17,7 @@ from disagg_server.worker.download import DEFAULT_MODEL
 from disagg_server.worker.engines import EngineOptions, load_engine
 from disagg_server.worker.flags import choose_engine
 from disagg_server.worker.http.app import create_app, serve_http
+from disagg_server.worker.http.prefill import context_address
 from disagg_server.worker.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ class Options:
 def run_worker(options: Options) -> None:
     """Serve in this process until SIGINT or SIGTERM."""
     engine_name = choose_engine(options.engine)
+    url = options.remote_prefill_endpoint
+    context = None if url is None else context_address(url)
     if options.grpc:
         require_extra("grpc", ["grpc", "smg_grpc_proto"], needed_by="--grpc")
         _refuse_registering(options)
@@ -74,12 +77,13 @@ def run_worker(options: Options) -> None:
         )
     )
     name = options.served_model_name or loaded.name
-    on_ready = _announcer(options, name, sockets[0])
+    on_ready = _announcer(options, name, host_port(sockets[0]))
     if options.grpc:
         from disagg_server.worker.grpc.server import run_grpc
 
-        remote = options.remote_prefill_endpoint
-        run_grpc(loaded, sockets, name=name, remote_prefill_endpoint=remote, on_ready=on_ready)
+        if loaded.settings.disagg_cluster:
+            logger.warning("--grpc ignores disagg_cluster: the proxy's workers speak HTTP")
+        run_grpc(loaded, sockets, name=name, context=context, on_ready=on_ready)
         return
     registered = _registration(options, loaded.settings, sockets[0], name)
 
@@ -107,14 +111,14 @@ def _refuse_registering(options: Options) -> None:
             raise StartupError(f"--{name} cannot go with --grpc: the proxy's workers speak HTTP.")
 
 
-def _announcer(options: Options, model: str, sock: socket.socket) -> Callable[[], None]:
+def _announcer(options: Options, model: str, address: str) -> Callable[[], None]:
     role = f"{options.server_role} worker" if options.server_role else "worker"
-    url = f"{'grpc' if options.grpc else 'http'}://{host_port(sock)}"
+    url = f"{'grpc' if options.grpc else 'http'}://{address}"
 
     def on_ready() -> None:
         logger.info("Serving %s as a %s on %s", model, role, url)
         if options.report_addr:
-            report_address(options.report_addr, sock)
+            report_address(options.report_addr, address)
 
     return on_ready
 

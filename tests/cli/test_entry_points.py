@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from disagg_server import __version__
+from tests.worker.process import without
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 
@@ -75,13 +76,16 @@ def test_a_broken_tensorrt_llm_is_reported(install_tensorrt_llm):
     assert result.stderr.startswith("Error: TensorRT-LLM is installed, but cannot be loaded: no l")
 
 
-def test_without_tensorrt_llm_an_unknown_word_is_a_model():
-    assert run("trtllm-serve", "org/m", "--help").stdout.startswith("Usage: trtllm-serve serve ")
-    ours = run("trtllm-serve", "disaggregated_mpi_worker", "--help").stdout
+def test_without_tensorrt_llm_an_unknown_word_is_a_model(tmp_path):
+    env = without(tmp_path, "tensorrt_llm")
+    assert run("trtllm-serve", "org/m", "--help", **env).stdout.startswith(
+        "Usage: trtllm-serve serve "
+    )
+    ours = run("trtllm-serve", "disaggregated_mpi_worker", "--help", **env).stdout
     assert ours.startswith("Usage: trtllm-serve disaggregated_mpi_worker ")
 
 
-def test_without_tensorrt_llm_its_own_commands_are_not_models():
-    result = run("trtllm-serve", "mm_embedding_serve", "m")
+def test_without_tensorrt_llm_its_own_commands_are_not_models(tmp_path):
+    result = run("trtllm-serve", "mm_embedding_serve", "m", **without(tmp_path, "tensorrt_llm"))
     assert result.returncode == 1
     assert "Install tensorrt_llm" in result.stderr

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from disagg_server.worker.engine import BlocksRemoved, BlocksStored, CacheEvent, Load
+from disagg_server.worker.cache_events import BlocksRemoved, BlocksStored, CacheEvent
+from disagg_server.worker.engine import Load
 from tests.dynamo_front.standin import Context, Endpoint
 from tests.dynamo_front.workers import request, until
 

@@ -164,6 +164,31 @@ async def test_a_prefill_worker_that_fails_is_passed_over(start, chunks):
         await decode.ask()
 
 
+async def test_a_prefill_worker_that_never_answers_is_given_up(start, monkeypatch):
+    monkeypatch.setattr("disagg_server.worker.dynamo.prefill.PREFILL_SECONDS", 0.01)
+    prefill, decode = await start("prefill", prefill=0.001), await start("decode")
+    with pytest.raises(HttpError, match=r"503.*took over 0\.01 s"):
+        await asyncio.wait_for(decode.ask(), 60)
+    await prefill.until(requests_active=0)
+
+
+@pytest.mark.parametrize("steps", range(1, 8))
+async def test_a_prefill_that_is_cancelled_at_any_step_leaves_no_handoff(start, steps):
+    prefill = await start("prefill")
+    chunks = prefill.endpoint.handler(request(), Context())
+    reading = asyncio.ensure_future(anext(chunks))
+    for _ in range(steps):
+        await asyncio.sleep(0)
+    reading.cancel()
+    await asyncio.wait([reading])
+    await chunks.aclose()
+    await prefill.until(requests_active=0)
+    assert (await prefill.stats())["handoffs_held"] == (not reading.cancelled())
+    if not reading.cancelled():
+        params = reading.result()["disaggregated_params"] | {"request_type": "generation_only"}
+        await (await start()).ask(disaggregated_params=params)
+
+
 async def test_decode_waits_for_no_prefill_worker_and_uses_one_that_comes(start):
     decode = await start("decode")
     with pytest.raises(HttpError, match=r"503.*no prefill worker serves dyn://dynamo\.prefill"):

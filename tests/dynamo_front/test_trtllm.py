@@ -1,5 +1,8 @@
 """The Dynamo front over the trtllm engine, with the fake."""
 
+import pytest
+
+from disagg_server.core.errors import StartupError
 from tests.dynamo_front.workers import endings, tokens
 from tests.fake_trtllm import Fake
 
@@ -37,3 +40,15 @@ async def test_flags_reach_the_engine_and_a_handoff_crosses_between_two(start, t
     assert generation["opaque_state"]
     assert generation["disagg_request_id"] == context["disagg_request_id"]
     assert len(fake.calls("shutdown")) == 2
+
+
+async def test_the_frontend_is_given_the_tokenizer_that_the_engine_uses(start, tmp_path):
+    flags = {"engine": "trtllm", "model_path": "org/model"}
+    with Fake(tmp_path).installed() as fake:
+        with pytest.raises(StartupError, match=r"needs a config\.json in"):
+            await start(flags=flags, tokenizer=str(tmp_path))
+        assert not fake.calls("LLM")
+        worker = await start(flags=flags, tokenizer="org/other")
+        await worker.stop()
+    model = worker.endpoint.model
+    assert (model.model_path, model.model_name) == ("org/other", "org/model")

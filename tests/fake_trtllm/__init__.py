@@ -14,6 +14,7 @@ It has the real classes' names and fields, and raises for any other. It computes
     generate   inputs, sampling_params, lora_request, streaming, disaggregated_params, cache_salt
     abort      request_id
     shutdown
+    set_device rank, gpu, mpi (whether MPI had been imported)
     serve      flags (as its command parsed them), yaml, argv, gpus (CUDA_VISIBLE_DEVICES)
 
 `script(...)` replaces the last script. All of its keys are optional:
@@ -28,8 +29,9 @@ It has the real classes' names and fields, and raises for any other. It computes
     exit       its HTTP server returns as soon as it has bound its port
     gpus, vision, old   read at the start. `old` lacks the later flags and fields
 
-The tokenizer has one token for each byte. As in the real one, guides, LoRA and beams must be
-turned on: `ALL_FEATURES` is a worker config that does so. Images need `script(vision=True)`.
+The tokenizer has one token for each byte. As in the real one, guides and LoRA must be
+turned on: `ALL_FEATURES` is a worker config that does so. `BEAM_SEARCH` makes an engine that takes
+only requests for three beams. Images need `script(vision=True)`.
 """
 
 import json
@@ -43,11 +45,11 @@ SITE = Path(__file__).with_name("site")
 EOS = 2
 VOCAB_SIZE = 300
 ALL_FEATURES = {
-    "max_beam_width": 4,
     "guided_decoding_backend": "xgrammar",
-    "lora_config": {"max_lora_rank": 8},
+    "lora_config": {"lora_dir": [str(SITE)], "max_lora_rank": 8},
     "cache_transceiver_config": {"backend": "DEFAULT"},
 }
+BEAM_SEARCH = {"max_beam_width": 3}
 # These import the fake, so they must be forgotten with it.
 _IMPORTERS = [
     f"disagg_server.worker.trtllm.{m}" for m in ("adapter", "handoffs", "inputs", "outputs")

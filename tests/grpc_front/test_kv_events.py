@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from smg_grpc_proto.generated.common_pb2 import SubscribeKvEventsRequest
 
-from disagg_server.worker.engine import BlocksRemoved, BlocksStored, CacheEvent
+from disagg_server.worker.cache_events import BlocksRemoved, BlocksStored, CacheEvent
 from disagg_server.worker.grpc import kv_events
 from tests.grpc_front.client import SECONDS, Client
 

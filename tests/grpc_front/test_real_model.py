@@ -9,6 +9,7 @@ import pytest
 from disagg_server.tokenizer.hub_tokenizer import HubTokenizer
 from tests.grpc_front.client import Client
 from tests.worker.process import cpu, reference, running
+from tests.worker.tiny_models import write_model
 
 CASE = reference()["cases"]["completion"]
 PROMPT, TOKENS = CASE["prompt_token_ids"], 5
@@ -18,11 +19,10 @@ VOCABULARY = 49152
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
-    engine = "--engine", "cpu"
-    with running(folder, cpu(*engine), cpu(*engine, "--grpc")) as (http, a):
+    with running(folder, cpu(), cpu("--grpc")) as (http, a):
         remote = "--remote-prefill-endpoint", http.url
         with (
-            running(folder, cpu(*engine, "--grpc", *remote)) as (b,),
+            running(folder, cpu("--grpc", *remote)) as (b,),
             Client(a) as plain,
             Client(b) as split,
         ):
@@ -74,3 +74,14 @@ def test_the_models_shape(real):
     info = real[1].call("GetModelInfo")
     shape = info.vocab_size, info.hidden_size, info.num_layers, info.num_heads
     assert shape == (VOCABULARY, 576, 30, 9)
+
+
+def test_the_tokenizer_that_is_given_out_is_the_one_in_use(tmp_path):
+    model = write_model(tmp_path / "model", "f32-untied")
+    (apart := tmp_path / "apart").mkdir()
+    (apart / "tokenizer.json").write_bytes((model / "tokenizer.json").read_bytes() + b"\n")
+    with running(tmp_path, cpu(model, "--grpc", "--tokenizer", apart)) as (a,), Client(a) as client:
+        (piece,) = client.call("GetTokenizer")
+    files = zipfile.ZipFile(io.BytesIO(piece.data))
+    assert files.read("tokenizer.json") == (apart / "tokenizer.json").read_bytes()
+    assert files.read("config.json") == (model / "config.json").read_bytes()

@@ -82,8 +82,8 @@ def test_no_other_server_can_share_its_port(plain):
         socket.create_server((host, int(port)), reuse_port=True)
 
 
-def test_a_bad_endpoint_is_named():
-    flags = ["--engine", "sim", "--host", "127.0.0.1", "--port", "0", "--grpc"]
+def test_a_bad_endpoint_is_named_before_the_model_is_looked_for():
+    flags = ["./absent", "--engine", "cpu", "--host", "127.0.0.1", "--port", "0", "--grpc"]
     command = [sys.executable, "-m", "disagg_server", "serve", *flags]
     done = subprocess.run(
         [*command, "--remote-prefill-endpoint", "dyn://a.b.c"], capture_output=True, text=True
@@ -96,10 +96,11 @@ def test_a_context_worker_that_is_down_and_a_clean_exit(tmp_path):
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         remote = "--remote-prefill-endpoint", f"127.0.0.1:{refusing.getsockname()[1]}"
-        specs = sim("--grpc", *remote), sim("--grpc", decode=100)
+        specs = sim("--grpc", *remote), sim("--grpc", decode=100, disagg_cluster={"a": 1})
         with running(tmp_path, *specs) as (a, b), Client(a) as split, Client(b) as busy:
             status, details = split.refusal()
             assert (status, "cannot connect" in details) == ("UNAVAILABLE", True)
+            assert "--grpc ignores disagg_cluster" in b.log()
             call = busy.start(**ENDLESS)
             next(call)
             a.process.send_signal(signal.SIGINT)

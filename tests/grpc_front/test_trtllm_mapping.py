@@ -6,7 +6,7 @@ import struct
 import pytest
 from PIL import Image
 
-from tests.fake_trtllm import ALL_FEATURES, EOS, VOCAB_SIZE, Fake
+from tests.fake_trtllm import ALL_FEATURES, BEAM_SEARCH, EOS, VOCAB_SIZE, Fake
 from tests.grpc_front.client import PROMPT, Client
 from tests.worker.process import Spec, running, wait_for
 
@@ -17,11 +17,9 @@ def started(tmp_path_factory):
     fake = Fake(folder)
     fake.script(vision=True, gpus=4)
     flags = ["m", "--engine", "trtllm", "--grpc", "--tp_size", "2", "--pp_size", "2"]
-    with (
-        running(folder, Spec(flags, ALL_FEATURES, fake.env)) as (worker,),
-        Client(worker) as client,
-    ):
-        yield fake, client
+    specs = (Spec(flags, config, fake.env) for config in (ALL_FEATURES, BEAM_SEARCH))
+    with running(folder, *specs) as (a, b), Client(a) as client, Client(b) as searching:
+        yield fake, client, searching
 
 
 @pytest.fixture
@@ -33,6 +31,11 @@ def fake(started):
 @pytest.fixture
 def trtllm(started, fake):
     return started[1]
+
+
+@pytest.fixture
+def searching(started, fake):
+    return started[2]
 
 
 def last(fake):
@@ -60,13 +63,10 @@ ROWS = [
     ({"max_tokens": 3}, {"max_tokens": 3, "detokenize": False, "n": 1, "use_beam_search": False}),
     same(temperature=0, seed=0, top_k=0),
     same(temperature=0.7, top_p=0.9, top_k=40, min_p=0.05, seed=2**64 - 1, min_tokens=2),
+    ({"sampling": {"top_p": 0, "top_k": 9}}, {"top_p": 1, "top_k": 1}),
     same(top_p_min=0.1, top_p_reset_ids=0, top_p_decay=0.8),
     same(repetition_penalty=1.1, presence_penalty=-0.2, frequency_penalty=0.3),
     same(prompt_ignore_length=2, no_repeat_ngram_size=3),
-    (
-        {"sampling": {"beam_width": 3, "beam_width_array": [2, 3], **BEAMS}},
-        {"use_beam_search": True, "best_of": 3, "n": 1, "beam_width_array": [2, 3], **BEAMS},
-    ),
     ({"ignore_eos": True}, {"ignore_eos": True}),
     ({"stop_token_ids": [9, 0]}, {"stop_token_ids": [0, 9]}),
     ({"bad": ["no", "way"], "bad_token_ids": [0]}, {"bad": ["no", "way"], "bad_token_ids": [0]}),
@@ -92,9 +92,9 @@ def test_sampling_parameters(trtllm, fake, fields, wanted):
 
 
 def test_lora_and_salt(trtllm, fake):
-    trtllm.ask(lora_config={"task_id": 7}, cache_salt_id=0)
+    trtllm.ask(lora_config={"task_id": 1}, cache_salt_id=0)
     lora = last(fake)["lora_request"]
-    assert (lora["lora_name"], lora["lora_int_id"], last(fake)["cache_salt"]) == ("lora_7", 7, "0")
+    assert (lora["lora_name"], lora["lora_int_id"], last(fake)["cache_salt"]) == ("lora_1", 1, "0")
     trtllm.ask(lora_config={"task_id": 0})
     assert last(fake)["lora_request"] is last(fake)["cache_salt"] is None
 
@@ -131,8 +131,12 @@ def test_disaggregated_parameters(trtllm, fake):
     }
 
 
-def test_beams_and_samples(trtllm, fake):
-    beams = trtllm.ask(max_tokens=2, sampling={"beam_width": 3, "num_return_sequences": 2})
+def test_beams_and_samples(trtllm, searching, fake):
+    given = {"beam_width_array": [2, 3], **BEAMS}
+    sampling = {"beam_width": 3, "num_return_sequences": 2, **given}
+    beams = searching.ask(max_tokens=2, sampling=sampling)
+    wanted = {"use_beam_search": True, "best_of": 3, "n": 2, **given}
+    assert {name: last(fake)["sampling_params"][name] for name in wanted} == wanted
     assert [complete.output_token_ids for complete in beams.completes] == [[100, 101], [101, 102]]
     samples = trtllm.ask(sampling={"num_return_sequences": 2, "seed": 2**64 - 1})
     assert len(samples.completes) == 2
@@ -142,9 +146,9 @@ def test_beams_and_samples(trtllm, fake):
     }
 
 
-def test_a_stop_string_cuts_only_the_beam_that_has_it(trtllm):
-    sampling = {"beam_width": 2, "num_return_sequences": 2}
-    cut, whole = trtllm.ask(max_tokens=4, sampling=sampling, stop=["de"]).completes
+def test_a_stop_string_cuts_only_the_beam_that_has_it(searching):
+    sampling = {"beam_width": 3, "num_return_sequences": 2}
+    cut, whole = searching.ask(max_tokens=4, sampling=sampling, stop=["de"]).completes
     assert (cut.output_token_ids, cut.matched_stop_str) == (list(b"de"), "de")
     assert (whole.output_token_ids, whole.finish_reason) == (list(b"efgh"), "length")
 
@@ -181,16 +185,16 @@ def test_all_that_can_be_reported(trtllm, fake, ending):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"sampling": {"beam_width": 5}}, "max_beam_width (4)"),
-        ({"sampling": {"beam_width": 2, "num_return_sequences": 3}}, "sequences"),
+        ({"sampling": {"beam_width": 4}}, "max_beam_width (3)"),
+        ({"sampling": {"beam_width": 3, "num_return_sequences": 4}}, "sequences"),
         ({"embedding_bias": [1]}, "embedding_bias"),
         ({"output": {"return_encoder_output": True}}, "return_encoder_output"),
         ({"lookahead_config": {"max_window_size": 2, "max_ngram_size": 2}}, "lookahead"),
     ],
 )
-def test_refusals(trtllm, fake, fields, named):
+def test_refusals(searching, fake, fields, named):
     before = len(fake.calls("generate"))
-    status, details = trtllm.refusal(**fields)
+    status, details = searching.refusal(**fields)
     assert (status, named in details) == ("INVALID_ARGUMENT", True)
     assert len(fake.calls("generate")) == before
 

@@ -1,11 +1,18 @@
 import socket
+import sys
 
 import pytest
 
 from disagg_server.config.load import parse_config
 from disagg_server.core.errors import StartupError
+from disagg_server.launcher.cluster import Cluster
 from disagg_server.launcher.gpus import assign_gpus
 from disagg_server.launcher.plan import check_addresses, plan_workers
+
+
+@pytest.fixture(autouse=True)
+def without_tensorrt_llm(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", None)
 
 
 def plan(data, engine=None, environ=None):
@@ -99,6 +106,11 @@ def nvidia_smi(tmp_path, monkeypatch):
 
     monkeypatch.setenv("PATH", str(tmp_path))
     return install
+
+
+def test_a_missing_tensorrt_llm_is_named_before_any_gpu_is_looked_for(nvidia_smi):
+    with pytest.raises(StartupError, match=r"pip install '\.\[trtllm\]'"):
+        Cluster(parse_config(THREE).config, plan(THREE), "info")
 
 
 def test_each_trtllm_worker_gets_gpus_of_its_own(nvidia_smi):

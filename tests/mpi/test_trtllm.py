@@ -12,14 +12,10 @@ from tests.fake_trtllm import Fake
 from tests.mpi.job import SECONDS, mpirun, section
 from tests.worker.process import wait_for
 
-SITE = Path(__file__).with_name("site")
-
 
 @pytest.fixture
 def fake(tmp_path):
-    fake = Fake(tmp_path)
-    fake.env["PYTHONPATH"] += f"{os.pathsep}{SITE}"
-    return fake
+    return Fake(tmp_path)
 
 
 def test_each_instance_gets_its_ranks_its_gpus_and_its_arguments(fake):
@@ -71,14 +67,12 @@ def test_an_engine_rank_that_fails_ends_the_job(fake):
         assert "RuntimeError: CUDA out of memory" in job.log()
 
 
-def test_slurm_names_the_rank_where_open_mpi_does_not(fake, monkeypatch):
+def test_slurm_names_the_rank_where_open_mpi_does_not(fake):
     fake.script(gpus=4)
     with fake.installed():
-        chosen = []
-        monkeypatch.setattr("torch.cuda.set_device", chosen.append, raising=False)
         choose_gpu({"SLURM_PROCID": "6"})
         choose_gpu({"SLURM_PROCID": "6", "OMPI_COMM_WORLD_RANK": "0"})
-        assert chosen == [2, 0]
+        assert [call["gpu"] for call in fake.calls("set_device")] == [2, 0]
         with pytest.raises(StartupError, match="neither OMPI_COMM_WORLD_RANK nor SLURM_PROCID"):
             choose_gpu({})
         fake.script(gpus=0)

@@ -41,7 +41,15 @@ def sim(*args, prefill=INSTANT, decode=INSTANT, env=None, **config):
 
 def cpu(*args, env=None, **config):
     """A worker with the default model, or with the one that `args` names."""
-    return Spec(list(map(str, args)), config, env or {})
+    return Spec(["--engine", "cpu", *map(str, args)], config, env or {})
+
+
+def without(folder, *modules):
+    """The environment of a Python that lacks these modules."""
+    (folder / "sitecustomize.py").write_text(
+        f"import sys\nsys.modules.update(dict.fromkeys({modules}))\n"
+    )
+    return {"PYTHONPATH": str(folder)}
 
 
 class Worker:

@@ -1,4 +1,4 @@
-from disagg_server.worker.engine import BlocksStored
+from disagg_server.worker.cache_events import BlocksStored
 from disagg_server.worker.event_buffer import EventBuffer
 from tests.worker.legs import prefilled
 from tests.worker.process import running, sim

@@ -316,3 +316,9 @@ async def test_load_counts_what_runs_and_what_waits():
     assert engine.load() == replace(idle, kv_blocks_used=2)
     engine.release(delta.handoff)
     assert engine.load() == idle
+
+
+async def test_a_top_p_of_zero_is_sent_in_a_form_that_every_version_takes(stock, engine):
+    stock.script.append(replying({"choices": [{"finish_reason": "stop"}]}))
+    await ask(engine, top_p=0.0)
+    assert (stock.bodies[0]["top_p"], stock.bodies[0]["top_k"]) == (1, 1)

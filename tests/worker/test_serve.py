@@ -11,7 +11,7 @@ import pytest
 from disagg_server.core.errors import StartupError
 from disagg_server.worker.settings import load_settings
 from tests.worker.legs import abandoned
-from tests.worker.process import cpu, running, sim
+from tests.worker.process import Spec, running, sim, without
 from tests.worker.tiny_models import write_model
 
 
@@ -34,12 +34,9 @@ def failure(*args, env=None):
 
 @pytest.fixture
 def base_install(tmp_path):
-    """The environment of a Python that lacks the `cpu` extra."""
+    """The environment of a Python that lacks the extras."""
     hidden = ["numpy", "tokenizers", "huggingface_hub", "jinja2", "safetensors", "threadpoolctl"]
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import sys\nsys.modules.update(dict.fromkeys({hidden}))\n"
-    )
-    return {"PYTHONPATH": str(tmp_path)}
+    return without(tmp_path, *hidden, "tensorrt_llm", "smg_grpc_proto")
 
 
 def test_sim_needs_no_extra(tmp_path, base_install):
@@ -55,7 +52,8 @@ def test_cpu_takes_its_tokenizer_from_elsewhere(tmp_path):
     model = write_model(tmp_path / "model", "f32-untied")
     (apart := tmp_path / "apart").mkdir()
     (model / "tokenizer.json").rename(apart / "tokenizer.json")
-    with running(tmp_path, cpu(model, "--tokenizer", apart, "--tp_size", 2)) as (worker,):
+    flags = [model, "--tokenizer", apart, "--tp_size", "2"]
+    with running(tmp_path, Spec(flags, env=without(tmp_path, "tensorrt_llm"))) as (worker,):
         assert worker.ask({"prompt": "hello", "max_tokens": 1})["usage"]["completion_tokens"] == 1
         assert "The engine defaults to cpu, since TensorRT-LLM is not installed" in worker.log()
         assert "The cpu engine ignores --tp_size (tensor_parallel_size)\n" in worker.log()

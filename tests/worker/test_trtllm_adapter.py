@@ -3,6 +3,7 @@
 import asyncio
 import io
 import struct
+import sys
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import fields, replace
 
@@ -10,13 +11,11 @@ import pytest
 import yaml
 
 from disagg_server.core.errors import StartupError
+from disagg_server.worker.cache_events import BlocksRemoved, BlocksStored, CacheCreated
 from disagg_server.worker.checks import FEATURES, check_request
 from disagg_server.worker.engine import (
     KV_TRANSFER_FAILED,
     BadWord,
-    BlocksRemoved,
-    BlocksStored,
-    CacheCreated,
     Guide,
     Handoff,
     Load,
@@ -31,7 +30,7 @@ from disagg_server.worker.engine import (
 )
 from disagg_server.worker.engines import EngineOptions, load_engine
 from disagg_server.worker.handoff import decode_handoff, encode_handoff
-from tests.fake_trtllm import ALL_FEATURES, EOS, VOCAB_SIZE, Fake
+from tests.fake_trtllm import ALL_FEATURES, BEAM_SEARCH, EOS, SITE, VOCAB_SIZE, Fake
 
 PROMPT = [10, 11, 12]
 
@@ -57,6 +56,12 @@ async def started(fake, config=ALL_FEATURES, **flags):
 @pytest.fixture
 async def engine(fake):
     async with started(fake) as engine:
+        yield engine
+
+
+@pytest.fixture
+async def searching(fake):
+    async with started(fake, BEAM_SEARCH) as engine:
         yield engine
 
 
@@ -104,6 +109,7 @@ def test_the_defaults(fake):
 
 def test_the_file_is_laid_over_the_flags_key_by_key(fake, caplog):
     config = {
+        "model": "org/other",
         "max_batch_size": 8,
         "cuda_graph_config": None,
         "kv_cache_config": {"tokens_per_block": 64},
@@ -122,7 +128,8 @@ def test_the_file_is_laid_over_the_flags_key_by_key(fake, caplog):
     assert got["scheduler_config"]["dynamic_batch_config"]["enable_batch_size_tuning"]
     assert got["cache_transceiver_config"] == {"backend": "UCX", "kv_transfer_timeout_ms": 60_000}
     assert loaded.settings.internal_request_auth_key == "hush"
-    assert caplog.messages[-1].endswith("ignores --reasoning_parser, sim")
+    assert got["model"] == loaded.source == "org/m"
+    assert caplog.messages[-1].endswith("ignores model, --reasoning_parser, sim")
 
 
 @pytest.mark.parametrize(
@@ -142,7 +149,8 @@ def test_what_cannot_start_gets_one_line(fake, script, config, message):
     assert "\n" not in str(raised.value)
 
 
-def test_without_the_package():
+def test_without_the_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", None)
     with pytest.raises(StartupError, match=r"pip install '\.\[trtllm\]'"):
         load_engine(EngineOptions("trtllm", "m", "127.0.0.1", None))
 
@@ -204,10 +212,10 @@ RENAMED = {
 }
 
 
-async def test_every_field_of_sampling_is_mapped_or_refused(fake, engine):
+async def test_every_field_of_sampling_is_mapped_or_refused(fake, engine, searching):
     elsewhere = {"guided_decoding", "lookahead", "return_encoder_output"}
     assert {field.name for field in fields(Sampling)} == {*SAME, *RENAMED, *elsewhere}
-    await run(engine, ask(**SAME, **{name: value for name, (value, _) in RENAMED.items()}))
+    await run(searching, ask(**SAME, **{name: value for name, (value, _) in RENAMED.items()}))
     await run(engine, ask(max_tokens=None, seed=-1, top_p_min=0, stop_token_ids=frozenset([101])))
     full, plain = (call["sampling_params"] for call in fake.calls("generate"))
     for expected in (SAME, *(sent for _, sent in RENAMED.values()), {"detokenize": False}):
@@ -245,12 +253,14 @@ async def test_lora_salt_and_images(fake):
     image.new("L", (3, 2)).save(png := io.BytesIO(), "PNG")
     fake.script(vision=True)
     async with started(fake) as engine:
-        await run(engine, replace(ask(), lora_id=5, cache_salt="s", images=(png.getvalue(),)))
+        await run(engine, replace(ask(), lora_id=1, cache_salt="s", images=(png.getvalue(),)))
         with pytest.raises(RequestError, match="an image cannot be read"):
             await run(engine, replace(ask(), images=(png.getvalue()[:40],)))
+        with pytest.raises(RequestError, match="no LoRA adapter 2"):
+            await run(engine, replace(ask(), lora_id=2))
     (call,) = fake.calls("generate")
     assert call["inputs"]["multi_modal_data"] == {"image": [{"mode": "RGB", "size": [3, 2]}]}
-    assert call["lora_request"] == {"lora_name": "lora_5", "lora_int_id": 5, "lora_path": ""}
+    assert call["lora_request"] == {"lora_name": "lora_1", "lora_int_id": 1, "lora_path": str(SITE)}
     assert call["cache_salt"] == "s"
 
 
@@ -277,14 +287,17 @@ STOP = {"stop_token_ids": frozenset([6])}
 async def test_how_an_answer_ends(fake, engine, script, sampling, expected, aborts):
     fake.script(**script)
     assert summary(await run(engine, ask(**sampling))) == expected
+    assert fake.calls("generate")[0]["streaming"] is True
     assert len(fake.calls("abort")) == aborts
 
 
-async def test_beams_are_sent_once_the_search_is_over(fake, engine):
-    deltas = await run(engine, ask(max_tokens=2, beam_width=3, num_beams_returned=2))
+async def test_beams_are_sent_once_the_search_is_over(fake, searching):
+    deltas = await run(searching, ask(max_tokens=2, beam_width=3, num_beams_returned=2))
     assert [delta.index for delta in deltas] == [0, 0, 1, 1]
     assert summary(deltas) == [(100, None), (101, "length"), (101, None), (102, "length")]
     assert fake.calls("generate")[0]["streaming"] is False
+    with pytest.raises(RequestError, match="beam width 1 differs"):
+        await run(searching, ask())
 
 
 async def test_logprobs_and_the_report(fake, engine):
@@ -331,7 +344,7 @@ async def test_a_handoff_crosses_the_wire_whole(fake, engine, ending):
     deltas = await run(engine, ask("generation_only", handoff, **asked))
     assert [each.token.logprobs.top[0][0] for each in deltas] == [100, 101, 102]
     context, generation = fake.calls("generate")
-    assert (context["streaming"], generation["streaming"]) == (False, True)
+    assert context["streaming"] is False
     assert {k: v for k, v in generation["disaggregated_params"].items() if v is not None} == {
         "request_type": "generation_only",
         "first_gen_tokens": [100],

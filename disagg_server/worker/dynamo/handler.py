@@ -52,6 +52,9 @@ class Handler:
                     self._engine.release(handoff)
         finally:
             answer.cancel()
+            while not chunks.empty():
+                if (unread := chunks.get_nowait()) and unread[1]:
+                    self._engine.release(unread[1])
         if not answer.cancelled():
             answer.result()
         elif not context.is_stopped():

@@ -20,6 +20,7 @@ from disagg_server.worker.engine import (
     Unavailable,
 )
 from disagg_server.worker.handoff import Usage, decode_handoff
+from disagg_server.worker.remote_prefill import PREFILL_SECONDS
 
 
 class _Failure(Struct):
@@ -57,7 +58,11 @@ class DynamoPrefill:
 
         stopper = asyncio.create_task(stop_when_abandoned())
         try:
-            replies = await self._call(write_context_request(request), context)
+            async with asyncio.timeout(PREFILL_SECONDS):
+                replies = await self._call(write_context_request(request), context)
+        except TimeoutError:
+            context.stop_generating()
+            raise Unavailable(f"{self._endpoint} took over {PREFILL_SECONDS:g} s") from None
         finally:
             stopper.cancel()
         if len(replies) != 1:

@@ -7,7 +7,8 @@ from typing import NoReturn
 from dynamo.llm import KvEventPublisher, WorkerMetricsPublisher
 from dynamo.runtime import Endpoint
 
-from disagg_server.worker.engine import BlocksRemoved, BlocksStored, Engine
+from disagg_server.worker.cache_events import BlocksRemoved, BlocksStored, signed
+from disagg_server.worker.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -64,16 +65,12 @@ class Publisher:
         self._events.publish_stored(
             list(change.tokens[start * size :]),
             [size] * (len(hashes) - start),
-            [_signed(hash) for hash in hashes[start:]],
-            parent_hash=None if parent is None else _signed(parent),
+            [signed(hash) for hash in hashes[start:]],
+            parent_hash=None if parent is None else signed(parent),
             cache_salt=change.cache_salt,
         )
 
     def _remove(self, change: BlocksRemoved) -> None:
         if known := [hash for hash in change.hashes if hash in self._stored]:
             self._stored.difference_update(known)
-            self._events.publish_removed([_signed(hash) for hash in known])
-
-
-def _signed(hash: int) -> int:
-    return hash - 2**64 if hash >= 2**63 else hash
+            self._events.publish_removed([signed(hash) for hash in known])

@@ -12,10 +12,12 @@ import uvloop
 
 from disagg_server.core.errors import StartupError
 from disagg_server.core.extras import require_extra
+from disagg_server.tokenizer.files import local_folder
 from disagg_server.worker.download import DEFAULT_MODEL
 from disagg_server.worker.engines import EngineOptions, Loaded, load_engine
 from disagg_server.worker.flags import choose_engine, overlay
 from disagg_server.worker.settings import read_worker_file
+from disagg_server.worker.trtllm.arguments import needed_for_handoffs
 
 if TYPE_CHECKING:
     from disagg_server.worker.dynamo.server import Role
@@ -65,8 +67,11 @@ def load_worker(options: Options) -> tuple[Loaded, "Role"]:
     model = options.model_path or DEFAULT_MODEL
     engine = choose_engine(options.engine)
     file, args = options.extra_engine_args, _engine_args(options, engine)
+    written = read_worker_file(file) if file else {}
+    if options.task != "prefill" and engine != "sim":
+        _check_tokenizer(written.get("tokenizer"), file)
     if publishes:
-        file, args = _with_events(file, args)
+        file, args = _with_events(file, written, args)
     loaded = load_engine(EngineOptions(engine, model, options.host, file, args, options.log_level))
     name = options.model_name or loaded.name
     return loaded, Role(options.task, endpoint, prefill_endpoint, name, publishes)
@@ -114,15 +119,24 @@ def _engine_args(options: Options, engine: str) -> dict[str, Any]:
         "kv_cache_config": options.kv_block_size and {"tokens_per_block": options.kv_block_size},
     }
     if engine == "trtllm" and options.task != "prefill_and_decode":
-        args["cache_transceiver_config"] = {"backend": "DEFAULT"}
-        # With the overlap scheduler, older versions refuse every context request.
-        args["disable_overlap_scheduler"] = options.task == "prefill"
+        args |= needed_for_handoffs(prefills=options.task == "prefill")
     return {key: value for key, value in args.items() if value}
 
 
-def _with_events(file: Path | None, args: dict[str, Any]) -> tuple[Path | None, dict[str, Any]]:
+def _check_tokenizer(tokenizer: object, file: Path | None) -> None:
+    """It is registered in the model's place, and the frontend reads all from that one place."""
+    folder = local_folder(tokenizer) if tokenizer and isinstance(tokenizer, str) else None
+    if folder and not (folder / "config.json").is_file():
+        raise StartupError(
+            f"{file}: tokenizer: Dynamo's frontend needs a config.json in {tokenizer}. "
+            "Copy the model's there."
+        )
+
+
+def _with_events(
+    file: Path | None, written: Mapping[str, Any], args: dict[str, Any]
+) -> tuple[Path | None, dict[str, Any]]:
     """The file and the arguments of an engine that keeps KV events."""
-    written = read_worker_file(file) if file else {}
     if written.get("backend") not in (None, "pytorch"):
         raise StartupError(
             f"{file}: backend: must be pytorch for --publish-events-and-metrics, "

@@ -70,7 +70,7 @@ async def serve(
         if role.publishes:
             duties.append(asyncio.create_task(Publisher(engine, endpoint).run()))
         if role.task != "prefill":
-            await _register(endpoint, engine, loaded.source, role)
+            await _register(endpoint, engine, loaded.tokenizer_source, role)
         duties.append(asyncio.ensure_future(endpoint.serve_endpoint(handler.generate)))
         duties.append(asyncio.ensure_future(_watch(engine, stop)))
         on_ready()
@@ -122,7 +122,8 @@ async def _register(endpoint: Endpoint, engine: Engine, source: str, role: Role)
     except Exception as error:
         raise StartupError(
             f"Dynamo cannot register {source}: {error}. "
-            "Its frontend needs the model's config and tokenizer: check --model-path."
+            "Its frontend needs config.json and the tokenizer from there: "
+            "check --model-path, and `tokenizer` in --extra-engine-args."
         ) from error
 
 

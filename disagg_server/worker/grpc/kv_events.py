@@ -12,7 +12,8 @@ from itertools import count
 
 from smg_grpc_proto.generated import common_pb2 as pb
 
-from disagg_server.worker.engine import BlocksRemoved, BlocksStored, CacheEvent, Engine
+from disagg_server.worker.cache_events import BlocksRemoved, BlocksStored, CacheEvent, signed
+from disagg_server.worker.engine import Engine
 from disagg_server.worker.grpc.jobs import Message
 
 POLL_SECONDS = 0.05
@@ -49,7 +50,7 @@ class KvEvents:
                     for part in self._stored(change):
                         yield batch(event_id=event.id, stored=part)
                 elif isinstance(change, BlocksRemoved):
-                    hashes = list(map(_signed, change.hashes))
+                    hashes = list(map(signed, change.hashes))
                     yield batch(event_id=event.id, removed={"block_hashes": hashes})
         finally:
             del self._unsent[numbers]
@@ -67,7 +68,7 @@ class KvEvents:
             parent = change.hashes[first - 1] if first else change.parent_hash
             blocks = [
                 pb.KvBlock(
-                    block_hash=_signed(block_hash),
+                    block_hash=signed(block_hash),
                     token_ids=change.tokens[index * size : (index + 1) * size],
                     block_size=size,
                 )
@@ -75,10 +76,6 @@ class KvEvents:
             ]
             yield pb.KvBlocksStored(
                 blocks=blocks,
-                parent_block_hash=None if parent is None else _signed(parent),
+                parent_block_hash=None if parent is None else signed(parent),
                 cache_salt=change.cache_salt,
             )
-
-
-def _signed(block_hash: int) -> int:
-    return block_hash - (block_hash >> 63 << 64)

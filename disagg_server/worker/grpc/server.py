@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -18,7 +17,7 @@ from disagg_server.listener import host_port
 from disagg_server.worker.engine import Engine
 from disagg_server.worker.engines import Loaded
 from disagg_server.worker.grpc.service import Service
-from disagg_server.worker.http.prefill import HttpPrefill, context_address
+from disagg_server.worker.http.prefill import HttpPrefill
 from disagg_server.worker.remote_prefill import RemotePrefill
 from disagg_server.worker.settings import Settings
 
@@ -32,25 +31,22 @@ def run_grpc(
     sockets: Sequence[socket.socket],
     *,
     name: str,
-    remote_prefill_endpoint: str | None,
+    context: Address | None,
     on_ready: Callable[[], None],
 ) -> None:
-    """Serve at the addresses of `sockets`, which are closed, until SIGINT or SIGTERM."""
-    context = None if remote_prefill_endpoint is None else context_address(remote_prefill_endpoint)
+    """Serve at the addresses of `sockets`, which are closed, until SIGINT or SIGTERM.
+
+    `context` is the worker that computes the prompts, if this one does not.
+    """
 
     async def serve() -> None:
         stopping = asyncio.Event()
         async with _engine(loaded, name, context) as engine:
-            key = loaded.settings.internal_request_auth_key
-            service = Service(
-                engine, loaded.tokenizer, name=name, source=loaded.source, auth_key=key
-            )
+            service = Service(engine, loaded, name)
             async with aclosing(service), _serving(service, sockets, loaded.settings):
                 for number in (signal.SIGINT, signal.SIGTERM):
                     asyncio.get_running_loop().add_signal_handler(number, stopping.set)
                 on_ready()
-                for sock in sockets:
-                    sock.close()
                 await stopping.wait()
 
     uvloop.run(serve())
@@ -79,23 +75,15 @@ async def _serving(
     try:
         for sock in sockets:
             address = host_port(sock)
+            sock.close()  # it has only kept the port: grpc binds for itself
             try:
-                _free_port(sock)
                 server.add_insecure_port(address)
-            except (OSError, RuntimeError) as error:
+            except RuntimeError as error:
                 raise StartupError(f"cannot listen on {address}. Choose another port.") from error
         await server.start()
         yield
     finally:
         await server.stop(SHUTDOWN_SECONDS)
-
-
-def _free_port(sock: socket.socket) -> None:
-    """grpc binds for itself. `sock` lets go of the TCP port, but can still name its address."""
-    with socket.socket(sock.family, socket.SOCK_DGRAM) as stand_in:
-        stand_in.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        stand_in.bind(sock.getsockname())
-        os.dup2(stand_in.fileno(), sock.fileno(), inheritable=False)
 
 
 def _options(max_request_bytes: int) -> list[tuple[str, int]]:

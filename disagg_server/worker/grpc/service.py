@@ -17,10 +17,10 @@ from disagg_server.worker.engine import (
     KV_TRANSFER_FAILED,
     Engine,
     RequestError,
-    Tokenizer,
     Unavailable,
     client_message,
 )
+from disagg_server.worker.engines import Loaded
 from disagg_server.worker.grpc.jobs import Job, Message, read_job
 from disagg_server.worker.grpc.kv_events import KvEvents
 from disagg_server.worker.grpc.replies import Reply
@@ -37,14 +37,12 @@ MAX_DETAILS = 600  # characters; they travel in a header, and clients refuse tho
 
 
 class Service:
-    def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, *, name: str, source: str, auth_key: str | None
-    ) -> None:
+    def __init__(self, engine: Engine, loaded: Loaded, name: str) -> None:
         self._engine = engine
-        self._tokenizer = tokenizer
+        self._tokenizer = loaded.tokenizer
         self._name = name
-        self._source = source
-        self._auth_key = auth_key
+        self._sources = loaded.source, loaded.tokenizer_source
+        self._auth_key = loaded.settings.internal_request_auth_key
         self._kv_events = KvEvents(engine)
         self._answering: dict[str, asyncio.Task[None]] = {}
 
@@ -107,7 +105,7 @@ class Service:
     async def GetTokenizer(self, message: Message, context: Context) -> None:
         data = None
         if not self._engine.info.simulated:
-            data = await asyncio.to_thread(tokenizer_zip, self._source)
+            data = await asyncio.to_thread(tokenizer_zip, *self._sources)
         if data is None:
             await context.abort(StatusCode.NOT_FOUND, "this worker has no tokenizer.json")
             return

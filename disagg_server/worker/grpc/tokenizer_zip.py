@@ -2,27 +2,34 @@
 
 import io
 import zipfile
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 from disagg_server.tokenizer.files import TOKENIZER, TOKENIZER_FILES, cached_folder
 
-# The model's own two hold its EOS ids.
-FILES = (*TOKENIZER_FILES, "config.json", "generation_config.json", "special_tokens_map.json")
+_OF_TOKENIZER = (*TOKENIZER_FILES, "special_tokens_map.json")
+_OF_MODEL = ("config.json", "generation_config.json")  # they hold its EOS ids
 
 
-def tokenizer_zip(source: str) -> bytes | None:
-    """Blocks. None unless that folder, or the cached model of that name, has a `tokenizer.json`."""
-    folder: Path | None = Path(source).expanduser()
-    if folder and not folder.is_dir():
-        folder = cached_folder(source, TOKENIZER) if find_spec("huggingface_hub") else None
-    if folder is None or not (folder / TOKENIZER).is_file():
+def tokenizer_zip(model: str, tokenizer: str) -> bytes | None:
+    """Blocks. Each is a folder or a cached Hub name. None if there is no `tokenizer.json`."""
+    files = _files(tokenizer, TOKENIZER, _OF_TOKENIZER)
+    if not files:
         return None
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
-        for name in FILES:
-            if (folder / name).is_file():
-                # With no date, so that every worker of a model gives the same checksum.
-                entry = zipfile.ZipInfo(name)
-                archive.writestr(entry, (folder / name).read_bytes(), zipfile.ZIP_DEFLATED, 1)
+        for file in files + _files(model, "config.json", _OF_MODEL):
+            # With no date, so that every worker of a model gives the same checksum.
+            entry = zipfile.ZipInfo(file.name)
+            archive.writestr(entry, file.read_bytes(), zipfile.ZIP_DEFLATED, 1)
     return packed.getvalue()
+
+
+def _files(source: str, needed: str, names: Sequence[str]) -> list[Path]:
+    folder: Path | None = Path(source).expanduser()
+    if folder and not folder.is_dir():
+        folder = cached_folder(source, needed) if find_spec("huggingface_hub") else None
+    if folder is None or not (folder / needed).is_file():
+        return []
+    return [folder / name for name in names if (folder / name).is_file()]

@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from msgspec.json import encode
 from starlette.responses import Response, StreamingResponse
 
-from disagg_server.worker.engine import BlocksRemoved, BlocksStored, CacheEvent, Engine, EngineInfo
+from disagg_server.worker.cache_events import BlocksRemoved, BlocksStored, CacheEvent
+from disagg_server.worker.engine import Engine, EngineInfo
 
 # A token takes some 55 bytes, so a reply is written in pieces, between steps of the engine.
 PIECE_BYTES = 2**16

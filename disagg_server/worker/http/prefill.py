@@ -15,14 +15,14 @@ from disagg_server.core.request import COMPLETIONS
 from disagg_server.upstream.exchange import TransportError
 from disagg_server.upstream.fast import FastTransport
 from disagg_server.upstream.tls import worker_tls
-from disagg_server.worker.checks import features_of
+from disagg_server.worker.checks import features_of, with_positive_top_p
 from disagg_server.worker.engine import Delta, Guide, Request, RequestError, Sampling, Unavailable
 from disagg_server.worker.handoff import Usage, decode_handoff, encode_handoff, first_token
+from disagg_server.worker.remote_prefill import PREFILL_SECONDS
 
 logger = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 5.0
-PREFILL_SECONDS = 180.0  # the proxy's default for a leg
 MAX_REPLY_BYTES = 128 << 20
 
 ID = "disagg_request_id"
@@ -88,7 +88,7 @@ class HttpPrefill:
             raise Unavailable(f"the context worker's reply cannot be read: {error}") from error
 
     def _body(self, request: Request) -> dict[str, Any]:
-        sampling, unset = request.sampling, Sampling()
+        sampling, unset = with_positive_top_p(request.sampling), Sampling()
         params = encode_handoff(request.handoff, request.type)
         if ID in self._unknown:
             params.pop(ID, None)

@@ -9,9 +9,9 @@ from typing import Any
 import tensorrt_llm
 from tensorrt_llm.llmapi import RequestError as RejectedRequest
 
+from disagg_server.worker.cache_events import CacheEvent
 from disagg_server.worker.engine import (
     KV_TRANSFER_FAILED,
-    CacheEvent,
     Delta,
     EngineInfo,
     Handoff,
@@ -21,7 +21,7 @@ from disagg_server.worker.engine import (
     Unavailable,
 )
 from disagg_server.worker.trtllm.events import CacheEvents
-from disagg_server.worker.trtllm.inputs import call_arguments, decode_images, features
+from disagg_server.worker.trtllm.inputs import call_arguments, decode_images, features, lora_folders
 from disagg_server.worker.trtllm.outputs import Progress
 from disagg_server.worker.trtllm.runtime import describe
 
@@ -66,7 +66,7 @@ class TrtllmEngine:
         self._active += 1
         try:
             images = await asyncio.to_thread(decode_images, request) if request.images else []
-            arguments = call_arguments(request, images)
+            arguments = call_arguments(request, images, lora_folders(self._llm))
             result = self._llm.generate_async(**arguments)
             self._has_begun.set()
             progress = Progress(request, arguments["sampling_params"])

@@ -23,6 +23,15 @@ def merge_arguments(flags: Mapping[str, Any], config: Path | None) -> dict[str, 
     return overlay(flags, written)
 
 
+def needed_for_handoffs(*, prefills: bool) -> dict[str, Any]:
+    """Defaults for a worker that takes part in hand-offs."""
+    needed: dict[str, Any] = {"cache_transceiver_config": {"backend": "DEFAULT"}}
+    if prefills:
+        # With the overlap scheduler, older versions refuse every context request.
+        needed["disable_overlap_scheduler"] = True
+    return needed
+
+
 def drop_keys(
     arguments: dict[str, Any], keys: Iterable[str], flags: Mapping[str, Any], who: str
 ) -> None:

@@ -8,7 +8,7 @@ import msgspec
 import xxhash
 
 from disagg_server.events.trtllm_wire import Data, Event, decode_block, text_blocks
-from disagg_server.worker.engine import (
+from disagg_server.worker.cache_events import (
     BlocksRemoved,
     BlocksStored,
     CacheChange,

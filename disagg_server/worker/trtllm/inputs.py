@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorrt_llm.llmapi import GuidedDecodingParams, LoRARequest, SamplingParams
 
-from disagg_server.worker.checks import features_of
+from disagg_server.worker.checks import features_of, with_positive_top_p
 from disagg_server.worker.engine import Guide, Request, RequestError
 from disagg_server.worker.trtllm.handoffs import to_engine
 
@@ -51,24 +51,29 @@ def features(llm: Any) -> frozenset[str]:
     set_up = {
         "beam_width": True,  # within max_beam_width, which has a check of its own
         "guided_decoding": llm.args.guided_decoding_backend,
-        "lora": llm.args.lora_config,
+        "lora": lora_folders(llm),
         "images": type(llm.input_processor).__name__ != "DefaultInputProcessor",
     }
     return frozenset(offered | {name for name, is_set_up in set_up.items() if is_set_up})
 
 
-def call_arguments(request: Request, images: list[Any]) -> dict[str, Any]:
+def lora_folders(llm: Any) -> list[str]:
+    return list(llm.args.lora_config.lora_dir) if llm.args.lora_config else []
+
+
+def call_arguments(request: Request, images: list[Any], adapters: list[str]) -> dict[str, Any]:
     """All of it is new, since TensorRT-LLM writes into what it is given."""
     inputs: dict[str, Any] = {"prompt_token_ids": list(request.prompt)}
     if images:
         inputs["multi_modal_data"] = {"image": images}
-    lora = request.lora_id
+    sampling = request.sampling
+    # A beam's earlier tokens change as the search goes on, and a stream has only its last logits.
+    whole = sampling.beam_width > 1 or sampling.return_generation_logits
     return {
         "inputs": inputs,
         "sampling_params": SamplingParams(**_sampling(request)),
-        "lora_request": None if lora is None else LoRARequest(f"lora_{lora}", lora),
-        # A beam's earlier tokens change as the search goes on, so only the result can be sent.
-        "streaming": request.type != "context_only" and request.sampling.beam_width == 1,
+        "lora_request": None if request.lora_id is None else _lora(request.lora_id, adapters),
+        "streaming": request.type != "context_only" and not whole,
         "disaggregated_params": to_engine(request),
         "cache_salt": request.cache_salt,
     }
@@ -84,8 +89,16 @@ def decode_images(request: Request) -> list[Any]:
         raise RequestError(f"an image cannot be read: {error}", param="images") from error
 
 
+def _lora(id: int, folders: list[str]) -> Any:
+    """The engine loads an adapter's weights only from the path that a request brings."""
+    if not 1 <= id <= len(folders):
+        message = f"there is no LoRA adapter {id}: lora_config.lora_dir has {len(folders)}, from 1"
+        raise RequestError(message, param="lora")
+    return LoRARequest(f"lora_{id}", id, folders[id - 1])
+
+
 def _sampling(request: Request) -> dict[str, Any]:
-    sampling = request.sampling
+    sampling = with_positive_top_p(request.sampling)
     asked = [name for name in features_of(request) if name in _IF_ASKED]
     values = {name: getattr(sampling, name) for name in (*_ALWAYS, *asked)}
     values = {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}

@@ -33,6 +33,7 @@ _IGNORED = (
     "allow_request_chat_template",
     "disagg_cluster",
     "kv_transfer",
+    "model",  # the fronts would go on naming MODEL, and giving out its tokenizer
     "num_postprocess_workers",  # they make text, and hand back only the first beam
     "reasoning_parser",
     "sim",

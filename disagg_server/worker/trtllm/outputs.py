@@ -52,11 +52,11 @@ class Progress:
         ending = _ENDINGS.get(output.finish_reason)
         handoff = self._handoff(output, ending)
         cached_tokens = getattr(result, "cached_tokens", 0)
-        report = partial(_report, request, result, output)
 
         def delta(token: Token | None, reason: FinishReason | None) -> Delta:
             if reason:
                 self._unfinished.remove(index)
+            report = partial(_report, request, result, output, self._sent[index])
             return Delta(token, reason, cached_tokens, handoff, index, report=report)
 
         for position in range(self._sent[index], len(ids)):
@@ -101,7 +101,8 @@ def _scored(id: int, scores: Any, count: int) -> Token:
     return token or Token(id)
 
 
-def _report(request: Request, result: Any, output: Any) -> Report:
+def _report(request: Request, result: Any, output: Any, num_tokens: int) -> Report:
+    """Of the first `num_tokens`: the engine may have gone on past a stop string."""
     sampling = request.sampling
     prompt: list[Token] = []
     if sampling.prompt_logprobs is not None:
@@ -113,15 +114,17 @@ def _report(request: Request, result: Any, output: Any) -> Report:
     return Report(
         prompt_logprobs=prompt,
         context_logits=_logits(result.context_logits, sampling.return_context_logits),
-        generation_logits=_logits(output.generation_logits, sampling.return_generation_logits),
+        generation_logits=_logits(
+            output.generation_logits, sampling.return_generation_logits, num_tokens
+        ),
         perf_metrics=_perf(metrics) if metrics and sampling.return_perf_metrics else None,
         spec_accepted_tokens=drafts.total_accepted_draft_tokens if drafts else 0,
         spec_draft_tokens=drafts.total_draft_tokens if drafts else 0,
     )
 
 
-def _logits(tensor: Any, wanted: bool) -> bytes | None:
-    return as_float32(tensor).data if wanted and tensor is not None else None
+def _logits(tensor: Any, wanted: bool, rows: int | None = None) -> bytes | None:
+    return as_float32(tensor[:rows]).data if wanted and tensor is not None else None
 
 
 def _perf(metrics: Any) -> PerfMetrics:

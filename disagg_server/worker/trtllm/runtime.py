@@ -12,11 +12,15 @@ from disagg_server.core.extras import require_extra
 logger = logging.getLogger(__name__)
 
 
-def count_gpus() -> int:
-    """At least 1. Call it first: without a driver, importing TensorRT-LLM fails less clearly."""
+def require_trtllm() -> None:
     require_extra(
         "trtllm", ["tensorrt_llm"], needed_by="the trtllm engine", advice="use `--engine cpu`"
     )
+
+
+def count_gpus() -> int:
+    """At least 1. Call it first: without a driver, importing TensorRT-LLM fails less clearly."""
+    require_trtllm()
     count: int = load_module("torch").cuda.device_count()
     if not count:
         raise StartupError(

@@ -17,7 +17,7 @@ import yaml
 
 from disagg_server.config.variables import expand
 from disagg_server.core.errors import StartupError
-from disagg_server.listener import listen, report_address
+from disagg_server.listener import host_port, listen, report_address
 from disagg_server.worker.flags import FLAGS
 from disagg_server.worker.settings import AUTH_KEY_VARIABLE
 from disagg_server.worker.trtllm.arguments import EMBEDDED_KEYS, drop_keys, merge_arguments
@@ -57,7 +57,7 @@ def run_server(
     if "--report_addr" not in options or "report_addr" not in serving:
         serving["port"] = sockets[0].getsockname()[1]
         if path := serving.pop("report_addr", None):
-            report_address(path, sockets[0])
+            report_address(path, host_port(sockets[0]))
     if missing := [f"--{name}" for name in serving if f"--{name}" not in options]:
         raise StartupError(f"{version} has no {', '.join(missing)}. Upgrade it.")
     if f"--{_TEMPLATES}" not in options and arguments.get(_TEMPLATES):

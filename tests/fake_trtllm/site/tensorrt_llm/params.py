@@ -1,5 +1,6 @@
 """A request's classes. They have slots, so a wrong name raises whether it is given, set or read."""
 
+import os
 from dataclasses import dataclass, field, make_dataclass
 from enum import IntEnum
 
@@ -27,7 +28,7 @@ def _check_sampling(params):
     params.best_of = params.best_of or params.n
     _require(params.best_of >= params.n, "best_of is less than n")
     _require(params.seed is None or 0 <= params.seed < 2**64, "seed is not unsigned")
-    for name in ("top_p_min", "top_p_decay", "no_repeat_ngram_size"):
+    for name in ("top_p", "top_p_min", "top_p_decay", "no_repeat_ngram_size"):
         _require(getattr(params, name) != 0, f"{name} must be above 0")
     for name in ("stop_token_ids", "bad_token_ids", "bad", "embedding_bias", "beam_width_array"):
         if not isinstance(getattr(params, name), list | None):
@@ -95,3 +96,6 @@ class LoRARequest:
     lora_name: str
     lora_int_id: int
     lora_path: str = ""
+
+    def __post_init__(self):
+        _require(os.path.exists(self.lora_path), "lora_path does not exist")

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 
@@ -14,12 +15,23 @@ class cuda:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         return _script().get("gpus", len(visible.split(",")) if visible else 8)
 
+    @classmethod
+    def set_device(cls, device):
+        from tensorrt_llm._fake import record
+
+        assert 0 <= device < cls.device_count(), "invalid device ordinal"
+        rank = int(os.environ.get("OMPI_COMM_WORLD_RANK", 0))
+        record("set_device", rank=rank, gpu=device, mpi="mpi4py.MPI" in sys.modules)
+
 
 class Tensor:
     __slots__ = ("_array",)
 
     def __init__(self, array):
         self._array = array
+
+    def __getitem__(self, rows):
+        return Tensor(self._array[rows])
 
     def float(self):
         return Tensor(self._array.astype("float32"))

@@ -139,7 +139,8 @@ class RequestOutput:
         if params.return_context_logits:
             self.context_logits = _logits(len(self._prompt))
         if params.return_generation_logits:
-            output.generation_logits = _logits(len(output.token_ids))
+            logits = _logits(len(output.token_ids))
+            output.generation_logits = logits[-1:] if self._streaming else logits
         if params.return_perf_metrics:
             times = {name: timedelta(seconds=n) for n, name in enumerate(TIMES, 1)}
             output.request_perf_metrics = SimpleNamespace(

@@ -2,9 +2,9 @@
 
 import itertools
 from types import SimpleNamespace
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from tensorrt_llm._fake import OLD, record, script
 from tensorrt_llm.executor.result import EOS, VOCAB_SIZE, RequestError, RequestOutput
@@ -39,6 +39,11 @@ class CacheTransceiverConfig(_Strict):
     kv_transfer_timeout_ms: int | None = None
 
 
+class LoraConfig(_Strict):
+    lora_dir: Annotated[list[str], Field(max_length=1)] = []
+    max_lora_rank: int = 64
+
+
 class LlmArgs(_Strict):
     model: str
     tokenizer: str | None = None
@@ -58,7 +63,7 @@ class LlmArgs(_Strict):
     reasoning_parser: str | None = None
     otlp_traces_endpoint: str | None = None
     guided_decoding_backend: Literal["xgrammar", "llguidance"] | None = None
-    lora_config: dict | None = None
+    lora_config: LoraConfig | None = None
     cuda_graph_config: dict | None = {}
     disable_overlap_scheduler: bool = False
     enable_iter_perf_stats: bool = False
@@ -135,6 +140,9 @@ class LLM:
             raise TypeError("the prompt is not a list, or these SamplingParams were used before")
         if len(prompt) > self.args.max_num_tokens:
             raise RequestError("The prompt length should not exceed max_num_tokens")
+        width = params.best_of if params.use_beam_search else 1
+        if width != self.args.max_beam_width:
+            raise RequestError(f"beam width {width} differs from max_beam_width")
         transceiver = self.args.cache_transceiver_config
         assert transceiver or not disaggregated_params, "kv_cache_transceiver is disabled"
         params.end_id = EOS
