@@ -11,6 +11,7 @@ from disagg_server.cli.main import main
 @pytest.fixture(params=["disagg-server", "trtllm-serve"])
 def run(request, monkeypatch, capsys):
     """Returns the exit status and all that was printed."""
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", None)
 
     def run(*args):
         monkeypatch.setattr(sys, "argv", [request.param, *args])
