@@ -38,7 +38,7 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
     "--request_timeout",
     type=_SECONDS,
     metavar="SECONDS",
-    help="How long a request may take. Overrides proxy.request_timeout.",
+    help="The longest wait for a reply, or for a stream to go on. Overrides proxy.request_timeout.",
 )
 @click.option(
     "-s",

@@ -29,7 +29,8 @@ def _section(section: Section) -> dict[str, Any]:
 
 def as_text(config: Config) -> str:
     data, defaults = as_data(config), as_data(Config())
-    lines = [f"proxy: {join_url('http', config.hostname, config.port)}"]
+    scheme = "https" if config.proxy.tls_cert_file else "http"
+    lines = [f"proxy: {join_url(scheme, config.hostname, config.port)}"]
     for key, value in data.items():
         if key not in ("context", "generation", "hostname", "port", "proxy"):
             lines += _changed(key, value, defaults[key])

@@ -78,7 +78,7 @@ def block_tokens(config: Config) -> int:
     sizes = [
         s.router.args.get("tokens_per_block", _BLOCK_TOKENS)
         for s in sections
-        if s.router.type == "kv_cache_aware"
+        if s.router.type in INDEXED
     ]
     return gcd(*sizes) or _BLOCK_TOKENS
 

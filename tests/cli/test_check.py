@@ -88,3 +88,9 @@ def test_tensorrt_llms_own_configs_pass():
             section = written[f"{role}_servers"]
             assert meant[role]["urls"] == [f"http://{url}" for url in section.get("urls", [])]
             assert meant[role]["router"] == section.get("router", {}).get("type", "round_robin")
+
+
+def test_a_proxy_with_a_certificate_has_an_https_address(tmp_path):
+    (pem := tmp_path / "proxy.pem").touch()
+    data = {"proxy": {"tls_cert_file": str(pem), "tls_key_file": str(pem)}}
+    assert "proxy: https://localhost:8000" in check(write(tmp_path, data)).stdout
