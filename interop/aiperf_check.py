@@ -20,7 +20,7 @@ from benchmarks.envs import ensure_env
 from benchmarks.process import Process
 from disagg_server.planner.profile.file import read_profile
 from disagg_server.planner.sizing.fit import sim_settings
-from interop.openapi_check import _address as reported_url
+from interop.openapi_check import reported_url
 
 VERSION = "0.13.0"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # aiperf loads one, though the server counts

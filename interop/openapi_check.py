@@ -33,7 +33,7 @@ def schemathesis(examples: int, seed: int) -> None:
     key = secrets.token_hex(16)
     cluster = _start(folder, key)
     try:
-        url = _address(cluster, folder)
+        url = reported_url(cluster, folder)
         command = [str(env / "bin/schemathesis"), "run", f"{url}/openapi.json", "--checks", "all"]
         command += ["--header", f"Authorization: Bearer {key}", "--continue-on-failure"]
         command += ["--max-examples", str(examples), "--seed", str(seed), "--no-color"]
@@ -63,7 +63,7 @@ def _start(folder: Path, key: str) -> Process:
     return Process([*command, "--report_addr", "address"], None, folder / "cluster.log")
 
 
-def _address(cluster: Process, folder: Path) -> str:
+def reported_url(cluster: Process, folder: Path) -> str:
     deadline = time.monotonic() + _START_SECONDS
     while not (folder / "address").exists():
         if obituary := cluster.obituary():
