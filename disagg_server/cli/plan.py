@@ -1,7 +1,8 @@
 """`disagg-server plan`: how many workers of each role a load needs."""
 
+import contextlib
 import json
-import os
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,13 +11,13 @@ from typing import Any
 import click
 
 from disagg_server.cli.traces import FINITE, load_trace, trace_options
-from disagg_server.core.errors import StartupError
 
 TARGETS_MISSED = 3  # the exit status
 
 _TOKENS = click.IntRange(1, 10**9)
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_CONFIG, _REPORT, _MANIFEST = "config.yaml", "report.html", "manifest.yaml"
+_GIVEN = click.core.ParameterSource.COMMANDLINE
+_CLEAR_LINE = "\r\x1b[K"
 
 
 def _between(low: float, high: float) -> dict[str, Any]:
@@ -34,7 +35,9 @@ def _between(low: float, high: float) -> dict[str, Any]:
 @click.option("--prompt_tokens", "--isl", type=_TOKENS, metavar="N", help="Of each request.")
 @click.option("--output_tokens", "--osl", type=_TOKENS, metavar="N", help="Of each request.")
 @click.option("--trace", "trace_file", type=_FILE, help="In their place: Mooncake or Azure.")
-@click.option("--speed", type=FINITE, default=1.0, help="Replay the trace this much faster.")
+@click.option(
+    "--speed", type=FINITE, default=1.0, help="Multiplies the rate, or that of the trace."
+)
 @click.option(
     "--max_requests",
     type=click.IntRange(2),
@@ -72,7 +75,6 @@ def _between(low: float, high: float) -> dict[str, Any]:
 @click.option(
     "-o",
     "--output",
-    "folder",
     type=click.Path(file_okay=False, path_type=Path),
     default="plan",
     help="The folder for the config, the report and the manifest. By default, plan.",
@@ -94,23 +96,24 @@ def plan(
     handoff_ms: float,
     manifest_file: Path | None,
     gpus_per_node: int | None,
-    folder: Path,
+    output: Path,
     as_json: bool,
     **trace_flags: Any,
 ) -> None:
     """Work out how many workers a load needs, from profiles."""
     from disagg_server.planner.manifest import Manifest
-    from disagg_server.planner.profile.file import read_profile, write_whole
-    from disagg_server.planner.sizing import outputs, page, summary
+    from disagg_server.planner.profile.file import read_profile
+    from disagg_server.planner.sizing import folder, outputs, page, summary
+    from disagg_server.planner.sizing.bench import Bench
     from disagg_server.planner.sizing.curves import Curves
     from disagg_server.planner.sizing.load import Load, Targets
     from disagg_server.planner.sizing.search import make_plan
-    from disagg_server.planner.sizing.trials import Bench
 
     targets = Targets(ttft_ms / 1000, itl_ms / 1000, percentile, handoff_ms / 1000)
     if trace_file and not (rate or prompt_tokens or output_tokens):
         load = Load.of_trace(load_trace(trace_file, **trace_flags), speed, max_requests)
     elif rate and prompt_tokens and output_tokens and not trace_file:
+        _refuse_flags("max_requests", *trace_flags)
         load = Load.of_rate(rate * speed, prompt_tokens, output_tokens, targets)
     else:
         raise click.UsageError(
@@ -120,51 +123,53 @@ def plan(
     manifest = Manifest.load(manifest_file) if manifest_file else None
     if manifest:
         outputs.check_roles(manifest, str(manifest_file))
-    _check_folder(folder, manifest_file)
+    names = [folder.CONFIG, folder.REPORT, *([folder.MANIFEST] if manifest else [])]
+    folder.check_free(output, names, manifest_file)
 
-    with click.progressbar(
-        iter(int, 1), label="Simulating", show_pos=True, file=sys.stderr
-    ) as replays:
-        bench = Bench(load, targets, lambda: replays.update(1))
-        answer = make_plan(profiles, bench, gpus, 1 + headroom / 100)
+    with _Progress() as progress:
+        answer = make_plan(profiles, Bench(load, targets, progress.show), gpus, 1 + headroom / 100)
         texts = {}
         if answer.roles:
-            texts = {_CONFIG: outputs.proxy_config(answer), _REPORT: page.as_html(answer, profiles)}
+            texts[folder.CONFIG] = outputs.proxy_config(answer)
+            texts[folder.REPORT] = page.as_html(answer, profiles)
     click.echo(
         json.dumps(summary.as_data(answer), indent=2) if as_json else summary.as_text(answer)
     )
     if texts:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise StartupError(f"cannot make the folder {folder}: {error.strerror}") from None
-        for name, text in texts.items():
-            write_whole(folder / name, text)
-        click.echo(f"\nWrote {' and '.join(str(folder / name) for name in texts)}", err=True)
+        click.echo(err=True)
         if manifest:
-            outputs.sized_manifest(answer, manifest, gpus_per_node).save(folder / _MANIFEST)
-            click.echo(f"Wrote {folder / _MANIFEST}", err=True)
+            manifest = outputs.sized_manifest(answer, manifest, gpus_per_node)
+            for mismatch in outputs.mismatches(answer, manifest):
+                click.echo(f"Warning: {mismatch}", err=True)
+        click.echo(f"Wrote {', '.join(map(str, folder.save(output, texts, manifest)))}", err=True)
     if not answer.meets:
         raise SystemExit(TARGETS_MISSED)
 
 
-def _check_folder(folder: Path, manifest_file: Path | None) -> None:
-    """Only what an earlier plan wrote may be replaced."""
-    from disagg_server.planner.sizing.outputs import SIGNATURE
+def _refuse_flags(*names: str) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.name in names and context.get_parameter_source(option.name) is _GIVEN:
+            raise click.UsageError(f"{option.opts[0]} needs --trace.")
 
-    def is_ours(name: str) -> bool:
-        try:
-            return SIGNATURE.encode() in (folder / name).read_bytes()[:100]
-        except OSError:
-            return False
 
-    taken = [
-        name for name in (_CONFIG, _REPORT) if os.path.exists(folder / name) and not is_ours(name)
-    ]
-    # A manifest has no mark of its own, since nothing is added to it.
-    edited = folder / _MANIFEST
-    exists = os.path.exists(edited)
-    if manifest_file and exists and (edited.samefile(manifest_file) or not is_ours(_CONFIG)):
-        taken.append(_MANIFEST)
-    if taken:
-        raise StartupError(f"{folder / taken[0]} would be overwritten. Give -o another folder.")
+class _Progress(contextlib.AbstractContextManager["_Progress"]):
+    """A terminal gets one line that changes with each replay, and a log a line for each subject."""
+
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty()
+        self._subjects: set[str] = set()
+        self._replays = 0
+
+    def show(self, subject: str) -> None:
+        self._replays += 1
+        if self._live:
+            line = f"Replay {self._replays}: {subject}"[: shutil.get_terminal_size().columns - 1]
+            click.echo(f"{_CLEAR_LINE}{line}", err=True, nl=False)
+        elif subject not in self._subjects:
+            self._subjects.add(subject)
+            click.echo(f"Simulating {subject}", err=True)
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            click.echo(_CLEAR_LINE, err=True, nl=False)

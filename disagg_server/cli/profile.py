@@ -34,7 +34,7 @@ _say = partial(click.echo, err=True)
 @click.option("--gpus", type=_COUNT, metavar="N", help="How many the worker uses.")
 @click.option(
     "--parallelism",
-    type=click.Choice(["tp", "tep", "dep"], case_sensitive=False),
+    type=click.Choice(["tp", "tep", "dep", "mixed"], case_sensitive=False),
     help="How it spreads the model over them. By default, tp.",
 )
 @click.option("--model", help="By default, the first that the worker lists.")
@@ -151,6 +151,10 @@ def _deployed(
     facts: dict[str, Any] = {"engine": info.backend}
     if layout := workers[0].parallelism:
         facts |= {"gpus": layout.gpus, "parallelism": layout.kind}
+    else:
+        facts["parallelism"] = "mixed"
+        if workers[0].gpus_per_node:
+            facts["gpus"] = workers[0].nodes * workers[0].gpus_per_node
     if log_file:
         log, _ = files.read(log_file, errors="replace")
         role = workers[0].role

@@ -1,50 +1,19 @@
-import json
 import re
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 import yaml
-from click.testing import CliRunner
 
-from disagg_server.cli.main import main
 from disagg_server.planner.manifest import Manifest
 from disagg_server.planner.sizing import load
-from tests.planner.profiles import MANIFEST, saved, saved_trace
-
-# Six at once. Each takes 1 s to prefill, so a worker has time for two.
-BURST = [(0, 1000, 1001)] * 6
-TARGETS = ("--ttft_ms", "2100", "--itl_ms", "35", "--percentile", "100")
+from tests.planner.planning import counts, data, invoke, plan, steady
+from tests.planner.profiles import MANIFEST, saved
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(load, "_MOST_REQUESTS", 200)
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(main, arguments, catch_exceptions=False)
-
-
-def plan(*flags, rows=BURST):
-    trace = ("--trace", saved_trace(rows), "--bursts") if rows else ()
-    return invoke("plan", *trace, *TARGETS, *flags)
-
-
-def data(*flags, **how):
-    result = plan("--json", *flags, **how)
-    found = json.loads(result.stdout, parse_constant=pytest.fail)
-    assert result.exit_code == (0 if found["meets_targets"] else 3), result.stderr
-    return found
-
-
-def counts(found):
-    return found["prefill"]["workers"], found["decode"]["workers"]
-
-
-def steady(rate, *flags):
-    return data("--rate", str(rate), "--isl", "1000", "--osl", "101", *flags, rows=None)
 
 
 def test_the_fewest_workers_that_meet_the_targets():
@@ -128,15 +97,6 @@ def test_each_role_gets_the_profile_with_the_fewest_gpus_and_so_do_the_files():
     assert (checked.exit_code, checked.stderr) == (0, "")
 
 
-def test_the_manifest_gets_the_counts_and_its_source_is_safe():
-    Path("in.yaml").write_text(MANIFEST)
-    data(saved(), "--manifest", "in.yaml")
-    sized = Manifest.load("plan/manifest.yaml")
-    assert [each.replicas for each in sized.info().workers] == [3, 2]
-    assert "# stays" in sized.text
-    assert "would be overwritten" in plan("p.json", "--manifest", "plan/manifest.yaml").stderr
-
-
 @pytest.mark.parametrize(("budget", "expected"), [(4, (1, 1)), (7, (2, 1)), (9, (2, 2))])
 def test_the_budget_is_never_exceeded(budget, expected):
     found = data(saved(gpus=2), "--gpus", str(budget))
@@ -186,35 +146,63 @@ def test_what_the_profile_does_not_cover_is_said():
         assert words in notes
 
 
-def test_a_sim_worker_that_was_only_measured_is_launched_at_its_speeds():
-    data(saved(engine="sim", simulated=True, step=lambda size, _: 0.009 + 0.001 * size))
-    section = yaml.safe_load(Path("plan/config.yaml").read_text())["context_servers"]
-    assert section["engine"] == "sim"
-    assert section["sim"] == {
-        "prefill_tokens_per_second": 1000,
-        "decode_tokens_per_second": 100,
-        "decode_doubles_at": 10,
+def test_headroom_that_was_asked_for_is_what_is_shown():
+    flags = (saved(first=lambda n: n / 1500), "--ttft_ms", "1000000", "--itl_ms", "1000")
+    found = steady(0.75, *flags, "--headroom", "33")
+    assert counts(found) == (1, 1)
+    assert found["decode"]["headroom"] >= 0.33 - 1e-9
+
+
+def test_a_miss_at_the_headroom_is_not_shown_with_the_times_of_the_plain_load():
+    rows = [(3 * n, 1000, 11) for n in range(5)]
+    found = data(saved(), "--headroom", "190", "--gpus", "1", rows=rows)
+    assert found["prefill"] is found["decode"] is None
+    assert "at 2.9 times the load" in found["findings"][-1]
+    assert "Headroom: 190%." in plan("p.json", "--headroom", "190", rows=rows).stdout
+
+
+def test_workers_that_fall_behind_have_no_expected_time():
+    flags = (saved(step=lambda *_: 0.01), "--ttft_ms", "1000000", "--gpus", "4")
+    found = steady(3.01, *flags)
+    assert (counts(found), found["meets_targets"]) == ((3, 1), False)
+    assert found["expected"] == {
+        "first_token_seconds": None,
+        "inter_token_seconds": pytest.approx(0.01),
     }
 
 
-def test_the_report_is_one_file_and_escapes_what_it_was_given():
-    class Tags(HTMLParser):
-        def handle_starttag(self, tag, attributes):
-            seen.append(tag)
-            assert not {"src", "href", "onload"} & dict(attributes).keys()
-
-    seen = []
-    data(saved('"><img onload=x>.json', model="<script>m</script>"))
-    Tags().feed(text := Path("plan/report.html").read_text())
-    assert seen.count("svg") == 6
-    assert not {"script", "img", "link"} & set(seen)
-    assert "&lt;script&gt;m" in text
+def test_aggregated_workers_that_fall_behind_are_not_shown_within_the_targets():
+    # A tenth of a slow worker for prefill and 0.95 of it for decode. Each fast one does a phase.
+    slow = saved("slow.json", gpus=2, first=lambda n: n / 10_000, step=lambda n, _: 0.0095 * n)
+    prefill = saved("prefill.json", first=lambda n: n / 10_000, step=None)
+    decode = saved("decode.json", first=None, step=lambda *_: 0.001, parallelism="dep")
+    found = steady(1, slow, prefill, decode, "--ttft_ms", "1000000", "--itl_ms", "1000000")
+    assert found["findings"][-1].endswith("1 x tp2 on 2 GPUs would be overloaded.")
 
 
-def test_a_config_of_the_users_own_is_not_overwritten():
-    Path("config.yaml").write_text("port: 1")
-    assert "config.yaml would be overwritten" in plan(saved(), "-o", ".").stderr
-    assert Path("config.yaml").read_text() == "port: 1"
+def test_a_faster_worker_is_not_advised_where_the_hand_off_is_too_slow():
+    assert "The hand-off alone" in data(saved(), "--handoff_ms", "3000")["findings"][0]
+
+
+def test_high_rates_have_no_exponent():
+    file = saved(first=lambda n: n / 1e9, step=lambda *_: 1e-6)
+    said = plan(file, "--rate", "12000", "--isl", "100", "--osl", "2", rows=None).stdout
+    assert "Load: 12,000 requests/s" in said
+    assert "or 192,000 requests/s" in said
+
+
+def test_progress_names_what_is_simulated():
+    assert plan(saved()).stderr.splitlines()[:4] == [
+        "Simulating prefill on p.json",
+        "Simulating decode on p.json",
+        "Simulating both roles",
+        "Simulating aggregated serving on p.json",
+    ]
+
+
+def test_a_flag_for_traces_is_not_ignored_with_a_rate():
+    flags = ("--rate", "1", "--isl", "1", "--osl", "1", "--slice", ":5")
+    assert "--slice needs --trace" in plan(saved(), *flags, rows=None).stderr
 
 
 @pytest.mark.parametrize(

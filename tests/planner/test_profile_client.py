@@ -43,10 +43,13 @@ def lists(server, owner, **card):
         ("vllm", "/metrics", BLOCKS, 2, ("vllm", "tp2", 1600)),
         ("vllm", "/metrics", RANK * 2, 2, ("vllm", "tp2", 1800)),
         ("sglang", "/get_server_info", json.dumps(SGLANG).encode(), None, ("sglang", "dep8", 4000)),
+        ("sglang", "/server_info", b'{"tp_size":2,"pp_size":2}', None, ("sglang", "mixed4", None)),
+        ("sglang", "/server_info", b'{"tp_size":2,"dp_size":2}', None, ("sglang", "mixed4", None)),
+        ("sglang", "/server_info", b'{"tp_size":2,"ep_size":2}', None, ("sglang", "tep2", None)),
         ("tensorrt_llm", "/metrics", BLOCKS, 4, ("trtllm", "tp4", None)),
         ("someone", "/server_info", b"[", 1, (None, "tp1", None)),
     ],
-    ids=["vllm blocks", "vllm ranks", "sglang", "trtllm", "other"],
+    ids=["vllm blocks", "vllm ranks", "dep", "stages", "copies", "tep", "trtllm", "other"],
 )
 async def test_what_each_engine_tells(server, client, owner, path, page, gpus, expected):
     lists(server, owner, max_model_len=4096)

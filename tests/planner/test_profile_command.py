@@ -13,7 +13,7 @@ from disagg_server.cli.main import main
 from disagg_server.cli.profile import _deployed
 from disagg_server.planner.manifest import Manifest, Parallelism
 from disagg_server.planner.profile.file import read_profile
-from tests.planner.profiles import MANIFEST, saved_trace
+from tests.planner.profiles import MANIFEST, saved, saved_trace
 from tests.worker.process import running, sim, wait_for
 
 COMMAND = [sys.executable, "-m", "disagg_server"]
@@ -57,6 +57,8 @@ def test_from_a_config_to_a_cluster_that_answers():
 
 def test_a_signal_or_a_dead_worker_leaves_what_was_measured(tmp_path):
     Path("0.json").write_text("an earlier profile")
+    whole = Path(saved("1.json.bak")).read_text()
+    partial = Path(saved("1.json", complete=False)).read_text()
     # Decoding is so slow that each run is still in its second point when it is stopped.
     with running(tmp_path, sim(prefill=50_000, decode=5)) as (worker,):
         command = [*COMMAND, "profile", "--url", f"{worker.url}/v1", "--max_concurrency", "1"]
@@ -81,9 +83,11 @@ def test_a_signal_or_a_dead_worker_leaves_what_was_measured(tmp_path):
         assert "Traceback" not in text
         profile = read_profile(Path(f"{number}.json"))
         assert not profile.complete
-        assert (profile.worker.context_limit, profile.worker.kv_tokens) == (2**20, None)
+        assert (profile.worker.context_limit, profile.worker.kv_tokens) == (2**20, 2**20)
         assert profile.prefill[0].prompt_tokens == 128
     assert Path("0.json.bak").read_text() == "an earlier profile"
+    assert Path("1.json.bak").read_text() == whole
+    assert Path("1.json.partial.bak").read_text() == partial
 
 
 def test_a_manifest_and_its_log_give_the_layout_and_the_capacity():
@@ -93,6 +97,10 @@ def test_a_manifest_and_its_log_give_the_layout_and_the_capacity():
     Path("log").write_text("INFO GPU KV cache size: 1,500 tokens")
     facts = _deployed(Path("m"), Path("log"), ["decode"])
     assert facts == {"engine": "vllm", "gpus": 2, "parallelism": "dep", "kv_tokens": 3000}
+    staged = MANIFEST.replace("m]", "m, --pipeline-parallel-size, '2']").replace('"1"', '"2"')
+    Path("staged").write_text(staged)
+    facts = _deployed(Path("staged"), None, ["decode"])
+    assert facts == {"engine": "vllm", "gpus": 2, "parallelism": "mixed"}
     assert "with --phase" in invoke("profile", "-c", "c.yaml", "--manifest", "m").stderr
 
 

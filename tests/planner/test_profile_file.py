@@ -75,3 +75,16 @@ def test_only_the_arguments_that_set_the_speed_are_kept():
         "sim": {"decode_tokens_per_second": 1e12},
     }
     assert facts_of(kept) == {"gpus": 4, "parallelism": "dep", "kv_tokens": 9000}
+
+
+@pytest.mark.parametrize(
+    ("key", "size", "layout"),
+    [
+        ("pipeline_parallel_size", 2, (8, "mixed")),
+        ("moe_expert_parallel_size", 2, (4, "mixed")),
+        ("moe_expert_parallel_size", 4, (4, "tep")),
+    ],
+)
+def test_a_mix_is_not_taken_for_a_plain_kind(key, size, layout):
+    facts = facts_of({"tensor_parallel_size": 4, key: size})
+    assert (facts["gpus"], facts["parallelism"]) == layout

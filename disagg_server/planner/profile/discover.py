@@ -77,17 +77,16 @@ def _vllm_kv_tokens(metrics: bytes) -> int | None:
 
 
 def _sglang_facts(info: Mapping[str, Any]) -> dict[str, Any]:
-    tp, pp, dp, ep = (_count(info.get(f"{kind}_size")) for kind in ("tp", "pp", "dp", "ep"))
+    tp = _count(info.get("tp_size"))
+    pp, dp, ep = (_count(info.get(f"{kind}_size")) or 1 for kind in ("pp", "dp", "ep"))
     facts: dict[str, Any] = {}
     if tokens := _count(info.get("max_total_num_tokens")):
-        facts["kv_tokens"] = tokens * (dp or 1)
+        facts["kv_tokens"] = tokens * dp
     if tp and info.get("enable_dp_attention"):
-        facts |= {"gpus": tp * (pp or 1), "parallelism": "dep"}
+        facts |= {"gpus": tp * pp, "parallelism": "dep" if (pp, dp) == (1, tp) else "mixed"}
     elif tp:
-        facts |= {
-            "gpus": tp * (pp or 1) * (dp or 1),
-            "parallelism": "tep" if (ep or 1) > 1 else "tp",
-        }
+        kind = {tp: "tep", 1: "tp"}.get(ep, "mixed") if pp == dp == 1 else "mixed"
+        facts |= {"gpus": tp * pp * dp, "parallelism": kind}
     return facts
 
 
@@ -97,5 +96,6 @@ def _own_facts(info: Mapping[str, Any]) -> dict[str, Any]:
         "engine": engine if isinstance(engine, str) else None,
         "gpus": 1 if engine in EMBEDDED_ENGINES else None,
         "context_limit": _count(info.get("max_seq_len")),
+        "kv_tokens": _count(info.get("kv_tokens")),
         "max_batch_size": _count(info.get("max_batch_size")),
     }

@@ -59,9 +59,15 @@ def _plain(value: object) -> float | None:
 
 def facts_of(args: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of `WorkerFacts` that follow from arguments that were kept."""
-    kind: Kind = "tep" if args.get("moe_expert_parallel_size", 1) > 1 else "tp"
+    tensor, stages = args.get("tensor_parallel_size", 1), args.get("pipeline_parallel_size", 1)
+    experts = args.get("moe_expert_parallel_size", 1)
+    kind: Kind = "tep" if experts > 1 else "tp"
+    if stages > 1 or 1 < experts < tensor:
+        kind = "mixed"
+    elif args.get("enable_attention_dp"):
+        kind = "dep"
     return {
-        "gpus": args.get("tensor_parallel_size", 1) * args.get("pipeline_parallel_size", 1),
-        "parallelism": "dep" if args.get("enable_attention_dp") else kind,
+        "gpus": tensor * stages,
+        "parallelism": kind,
         "kv_tokens": args.get("kv_cache_config", {}).get("max_tokens"),
     }

@@ -14,7 +14,8 @@ FORMAT = "disagg-server-profile"
 VERSION = 1
 
 Phase = Literal["prefill", "decode"]
-Kind = Literal["tp", "tep", "dep"]
+# An older reader would refuse a new kind, so `mixed` stands for all the others.
+Kind = Literal["tp", "tep", "dep", "mixed"]
 PHASES: tuple[Phase, ...] = ("prefill", "decode")
 EMBEDDED_ENGINES = ("cpu", "sim")
 

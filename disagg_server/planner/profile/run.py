@@ -15,7 +15,7 @@ from disagg_server.config.proxy import ProxySettings
 from disagg_server.core.errors import StartupError
 from disagg_server.planner.profile.client import WorkerClient
 from disagg_server.planner.profile.discover import discover
-from disagg_server.planner.profile.file import write_profile
+from disagg_server.planner.profile.file import read_profile, write_profile
 from disagg_server.planner.profile.model import PrefillPoint, Profile, WorkerFacts
 from disagg_server.planner.profile.sweep import Limits, Point, Sweep
 
@@ -77,15 +77,20 @@ class Run:
         if not facts.kv_tokens:
             self._say("With --kv_tokens, batches would go up to the KV capacity.")
 
+    def _keep_earlier(self) -> None:
+        """This run may be cut short, and an earlier one may have taken an hour of GPUs."""
+        backup = self._output.with_name(f"{self._output.name}.bak")
+        if backup.exists() and _is_partial(self._output) and not _is_partial(backup):
+            backup = self._output.with_name(f"{self._output.name}.partial.bak")
+        try:
+            backup.write_bytes(self._output.read_bytes())
+        except OSError as error:
+            raise StartupError(f"cannot write {backup}: {error.strerror}") from None
+        self._say(f"The earlier {self._output} is now {backup}.")
+
     def _measured(self, profile: Profile, point: Point) -> None:
         if not self._points and self._output.exists():
-            # This run may be cut short, and the last one may have taken an hour of GPUs.
-            backup = self._output.with_name(f"{self._output.name}.bak")
-            try:
-                backup.write_bytes(self._output.read_bytes())
-            except OSError as error:
-                raise StartupError(f"cannot write {backup}: {error.strerror}") from None
-            self._say(f"The earlier {self._output} is now {backup}.")
+            self._keep_earlier()
         write_profile(profile, self._output)
         self._points += 1
         if isinstance(point, PrefillPoint):
@@ -98,6 +103,13 @@ class Run:
             f"{time.monotonic() - self._began:5.0f} s  {what} {1000 * seconds:>9,.1f} ms "
             f"{point.tokens_per_second:>11,.0f} tokens/s"
         )
+
+
+def _is_partial(path: Path) -> bool:
+    try:
+        return not read_profile(path).complete
+    except StartupError:
+        return False
 
 
 @contextlib.contextmanager

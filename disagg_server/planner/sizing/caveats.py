@@ -11,7 +11,7 @@ _BEYOND = 1.1  # times the last point measured
 
 def caveats(plan: Plan) -> list[str]:
     notes = [note for phase, role in plan.roles.items() for note in _doubts(plan, phase, role)]
-    if plan.meets and plan.roles[plan.tighter].top_speed < _THIN:
+    if plan.meets and plan.speed == 1 and plan.roles[plan.tighter].top_speed < _THIN:
         notes.append("The headroom is thin. --headroom 20 plans for 20% more load.")
     if plan.bench.load.recorded > (kept := len(plan.bench.load.trace.requests)):
         notes.append(

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from statistics import fmean
 
 from disagg_server.planner.profile.model import DecodePoint, Profile
@@ -50,6 +51,7 @@ class _PromptCost:
         if len(line.xs) > 1:
             slope = min((math.exp(line.ys[1]) - low) / (math.exp(line.xs[1]) - self._first), slope)
         self._fixed, self._slope = low - slope * self._first, slope
+        self._cold = cache(self._uncached)  # every replay asks for the same lengths
 
     def __call__(self, tokens: int, cached: int) -> float:
         if not cached:
@@ -57,7 +59,7 @@ class _PromptCost:
         rest = self._cold(tokens) - self._cold(cached) + self._fixed
         return max(rest, self._cold(tokens - cached))
 
-    def _cold(self, tokens: int) -> float:
+    def _uncached(self, tokens: int) -> float:
         if tokens <= self._first:
             return self._fixed + self._slope * tokens
         if tokens >= self._last:
@@ -129,8 +131,8 @@ class Curves:
         )
         # Of an unknown capacity, only what it was seen to hold is counted on for cache hits.
         self.cache_tokens = worker.kv_tokens or max(self.measured_tokens, self.measured_prompt)
-        cache = worker.launch.args.get("kv_cache_config") if worker.launch else None
-        if isinstance(cache, dict) and cache.get("enable_block_reuse") is False:
+        settings = worker.launch.args.get("kv_cache_config") if worker.launch else None
+        if isinstance(settings, dict) and settings.get("enable_block_reuse") is False:
             self.cache_tokens = 0
         self._most_sequences = worker.max_batch_size or _LARGEST_BATCH
         self._most_tokens = worker.kv_tokens or math.inf

@@ -9,9 +9,9 @@ from disagg_server.planner.manifest import Manifest, Parallelism
 from disagg_server.planner.profile.launch import kept_args
 from disagg_server.planner.profile.model import EMBEDDED_ENGINES, PHASES, Profile
 from disagg_server.planner.sizing import summary
+from disagg_server.planner.sizing.bench import CONTEXT_ROUTER, GENERATION_ROUTER
 from disagg_server.planner.sizing.fit import sim_settings
 from disagg_server.planner.sizing.search import Plan
-from disagg_server.planner.sizing.trials import CONTEXT_ROUTER, GENERATION_ROUTER
 
 SIGNATURE = "Written by `disagg-server plan`."
 
@@ -28,14 +28,13 @@ def proxy_config(plan: Plan) -> str:
         own = {"num_instances": role.count, "router": {"type": router}}
         sections[name] = own | _worker_args(role.curves.profile)
     comments = [SIGNATURE, *summary.question(plan), summary.headline(plan)]
-    if not all(_launches(role.curves.profile) for role in plan.roles.values()):
+    workers = [role.curves.worker for role in plan.roles.values()]
+    if not all(each.launch or each.engine in EMBEDDED_ENGINES for each in workers):
         comments.append("Start the workers, then list them under each section's `urls`.")
+    elif any(each.engine not in EMBEDDED_ENGINES for each in workers):
+        comments.append("Only sizes are here. Copy the other arguments from the profiled config.")
     body = yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
     return "".join(f"# {line}\n" for line in comments) + body
-
-
-def _launches(profile: Profile) -> bool:
-    return profile.worker.launch is not None or profile.worker.engine in EMBEDDED_ENGINES
 
 
 def _worker_args(profile: Profile) -> dict[str, Any]:
@@ -53,6 +52,8 @@ def _worker_args(profile: Profile) -> dict[str, Any]:
             "kv_cache_config": worker.kv_tokens and {"max_tokens": worker.kv_tokens},
             "sim": sim_settings(profile) if worker.engine == "sim" else None,
         }
+    elif worker.parallelism == "mixed":
+        return {}
     else:
         experts = worker.parallelism != "tp"
         return {"tensor_parallel_size": worker.gpus} | {
@@ -79,7 +80,24 @@ def check_roles(manifest: Manifest, name: str) -> None:
 def sized_manifest(plan: Plan, manifest: Manifest, gpus_per_node: int | None) -> Manifest:
     for phase, role in plan.roles.items():
         worker = role.curves.worker
-        layout = Parallelism(worker.parallelism, worker.gpus)
-        manifest = manifest.with_parallelism(layout, role=phase, gpus_per_node=gpus_per_node)
+        if worker.parallelism != "mixed":
+            layout = Parallelism(worker.parallelism, worker.gpus)
+            manifest = manifest.with_parallelism(layout, role=phase, gpus_per_node=gpus_per_node)
         manifest = manifest.with_replicas(role.count, role=phase)
     return manifest
+
+
+def mismatches(plan: Plan, manifest: Manifest) -> list[str]:
+    """Where the sized manifest would not start the workers that were measured."""
+    info, found = manifest.info(), []
+    for phase, role in plan.roles.items():
+        name, worker = role.curves.name, role.curves.worker
+        for deployed, measured in ((info.model, worker.model), (info.backend, worker.engine)):
+            if deployed and measured and deployed != measured:
+                found.append(f"The manifest runs {deployed}, but {name} measured {measured}.")
+        if worker.parallelism == "mixed":
+            found.append(
+                f"The manifest's {phase} workers keep their parallelism, since that of {name} is "
+                "mixed. Check that it is the same."
+            )
+    return list(dict.fromkeys(found))

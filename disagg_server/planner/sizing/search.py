@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 from disagg_server.core.errors import StartupError
 from disagg_server.planner.profile.model import Phase
+from disagg_server.planner.sizing.bench import Bench, Latency
 from disagg_server.planner.sizing.curves import Curves
 from disagg_server.planner.sizing.trials import (
     NEAR,
     AggregatedTrials,
-    Bench,
     DecodeTrials,
-    Latency,
     PrefillTrials,
     Trials,
 )
@@ -25,6 +24,7 @@ class Option:
 
     trials: Trials
     count: int  # the fewest workers that meet the target, or else that come near their best
+    speed: float  # at so many times the load
     reaches: bool
 
     @property
@@ -37,12 +37,16 @@ class Option:
 
     @property
     def latency(self) -> Latency:
-        return self.trials.latency(self.count)
+        return self.trials.latency(self.count, self.speed)
+
+    @property
+    def lasting(self) -> Latency | None:
+        return self.trials.lasting(self.count, self.speed)
 
     @property
     def rank(self) -> tuple[float, ...]:
         """The lowest is the best."""
-        strain = self.trials.bench.strain(self.latency)
+        strain = self.trials.bench.strain(self.lasting) if self.lasting else math.inf
         return (0, self.gpus, strain) if self.reaches else (1, strain, self.gpus)
 
 
@@ -66,6 +70,7 @@ class Role:
 class Plan:
     bench: Bench
     budget: int | None
+    speed: float  # the counts are for so many times the load
     options: dict[Phase, list[Option]]  # the best first
     roles: dict[Phase, Role]  # empty if the budget does not hold two workers
     latency: Latency | None  # of both roles in one replay
@@ -97,12 +102,13 @@ class Plan:
 def make_plan(
     profiles: Sequence[Curves], bench: Bench, budget: int | None, speed: float = 1.0
 ) -> Plan:
-    """The counts are for `speed` times the load."""
     _check_alike(profiles)
     prefills = [PrefillTrials(bench, each) for each in _able(profiles, "prefill", bench)]
     decoders = _able(profiles, "decode", bench)
     prefill = _options(prefills, speed)
-    handed_off = PrefillTrials(bench, prefill[0].curves).handed_off(prefill[0].count)
+    handed_off = next(each for each in prefills if each is prefill[0].trials).handed_off(
+        prefill[0].count
+    )
     decode = _options([DecodeTrials(handed_off, each) for each in decoders], speed)
     options: dict[Phase, list[Option]] = {"prefill": prefill, "decode": decode}
 
@@ -114,9 +120,11 @@ def make_plan(
     latency = None
     if roles:
         context, generation = ((role.curves, role.count) for role in roles.values())
-        latency = bench.latency(bench.replay(context, generation), bench.targets.handoff)
+        latency = bench.latency(
+            bench.replay("both roles", context, generation), bench.targets.handoff
+        )
     aggregated = _aggregated([each.curves for each in prefill], decoders, bench, needed, speed)
-    return Plan(bench, budget, options, roles, latency, aggregated)
+    return Plan(bench, budget, speed, options, roles, latency, aggregated)
 
 
 def _check_alike(profiles: Sequence[Curves]) -> None:
@@ -165,7 +173,7 @@ def _options(candidates: Sequence[PrefillTrials | DecodeTrials], speed: float) -
             most = min(2 * gpus // trials.curves.worker.gpus + 1, trials.most(speed))
             hopeless = trials.bench.strain(trials.unloaded) > 1
             count = None if hopeless else trials.fewest(speed, most)
-            options.append(Option(trials, count or most, reaches=count is not None))
+            options.append(Option(trials, count or most, speed, reaches=count is not None))
         else:
             options.append(_option(trials, speed))
     return sorted(options, key=lambda each: each.rank)
@@ -179,9 +187,10 @@ def _option(trials: PrefillTrials | DecodeTrials, speed: float) -> Option:
         )
     if least_strain <= 1:
         if count := trials.fewest(speed, most):
-            return Option(trials, count, reaches=True)
+            return Option(trials, count, speed, reaches=True)
         least_strain = trials.bench.strain(trials.latency(most, speed))
-    return Option(trials, trials.fewest(speed, most, NEAR * least_strain) or most, reaches=False)
+    near = trials.fewest(speed, most, NEAR * least_strain)
+    return Option(trials, near or most, speed, reaches=False)
 
 
 def _within(
@@ -205,9 +214,8 @@ def _within(
 
 def _role(option: Option, count: int) -> Role:
     trials = option.trials
-    least = trials.busy if trials.bench.load.steady else 0
-    fewer = trials.latency(count - 1) if count - 1 > least else None
-    return Role(option, count, trials.top_speed(count), fewer)
+    fewer = trials.lasting(count - 1) if count > 1 else None
+    return Role(option, count, trials.top_speed(count, option.speed), fewer)
 
 
 def _aggregated(
@@ -227,5 +235,5 @@ def _aggregated(
             both = second.profile.model_copy(update={"prefill": first.profile.prefill})
             trials = AggregatedTrials(bench, Curves(second.name, both))
             count = trials.fewest(speed, most) if trials.meets(most, speed) else None
-            options.append(Option(trials, count or most, reaches=count is not None))
+            options.append(Option(trials, count or most, speed, reaches=count is not None))
     return min(options, key=lambda each: each.rank, default=None)

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from disagg_server.planner.profile.model import Phase
+from disagg_server.planner.sizing.bench import Latency
 from disagg_server.planner.sizing.caveats import caveats
 from disagg_server.planner.sizing.search import Option, Plan, Role
-from disagg_server.planner.sizing.trials import MOST_SPEED, Latency
+from disagg_server.planner.sizing.trials import MOST_SPEED
 
 Table = Sequence[Sequence[str]]
 
@@ -26,9 +27,23 @@ def seconds_of(latency: Latency, phase: Phase) -> float:
     return latency.first_token if phase == "prefill" else latency.inter_token
 
 
+def _shown(latency: Latency | None, phase: Phase) -> str:
+    return ms(seconds_of(latency, phase)) if latency else "overloaded"
+
+
+def _expected(plan: Plan, phase: Phase) -> Latency | None:
+    role = plan.roles[phase]
+    return role.option.trials.lasting(role.count) and plan.latency
+
+
 def target_of(plan: Plan, phase: Phase) -> float:
     targets = plan.bench.targets
     return targets.first_token if phase == "prefill" else targets.inter_token
+
+
+def _per_second(rate: float, digits: int) -> str:
+    number = f"{rate:,.0f}" if rate >= 10 ** (digits - 1) else f"{rate:.{digits}g}"
+    return f"{number} requests/s"
 
 
 def _gpus(count: int) -> str:
@@ -47,16 +62,17 @@ def question(plan: Plan) -> list[str]:
         f"{fmean(each.output_tokens for each in requests):,.0f} output tokens"
     )
     if load.steady:
-        what = f"{load.rate:,.4g} requests/s, arriving at random, of {lengths}."
+        what = f"{_per_second(load.rate, 4)}, arriving at random, of {lengths}."
     else:
         what = f"{len(requests):,} requests in {load.trace.duration:,.1f} s, averaging {lengths}."
     if load.has_prefixes and plan.latency:
         what += f" Caches serve {plan.latency.reused:.0%} of the prompt tokens."
     budget = "" if plan.budget is None else f" Budget: {_gpus(plan.budget)}."
+    headroom = f" Headroom: {100 * (plan.speed - 1):g}%." * (plan.speed > 1)
     return [
         f"Load: {what}",
         f"Targets at p{targets.percentile:g}: first token {ms(targets.first_token)}, "
-        f"inter-token {ms(targets.inter_token)}.{budget}",
+        f"inter-token {ms(targets.inter_token)}.{headroom}{budget}",
     ]
 
 
@@ -71,20 +87,16 @@ def headline(plan: Plan) -> str:
 def roles_table(plan: Plan) -> Table:
     rows = [["role", "workers", "GPUs", "measure", "expected", "target", "headroom", "one fewer"]]
     for phase, role in plan.roles.items():
-        assert plan.latency is not None
-        fewer = "overloaded" if role.count > 1 else "-"
-        if role.one_fewer:
-            fewer = ms(seconds_of(role.one_fewer, phase))
         rows.append(
             [
                 phase,
                 _workers(role.option, role.count),
                 str(role.gpus),
                 MEASURES[phase],
-                ms(seconds_of(plan.latency, phase)),
+                _shown(_expected(plan, phase), phase),
                 ms(target_of(plan, phase)),
                 _headroom(role),
-                fewer,
+                _shown(role.one_fewer, phase) if role.count > 1 else "-",
             ]
         )
     return rows
@@ -97,15 +109,16 @@ def _headroom(role: Role) -> str:
 
 
 def options_table(plan: Plan) -> Table:
+    expected = "expected" if plan.speed == 1 else f"at {plan.speed:g} times the load"
     return [
-        ["role", "profile", "workers", "GPUs", "expected", "meets target"],
+        ["role", "profile", "workers", "GPUs", expected, "meets target"],
         *(
             [
                 phase,
                 option.curves.name,
                 _workers(option),
                 str(option.gpus),
-                ms(seconds_of(option.latency, phase)),
+                _shown(option.lasting, phase),
                 "yes" if option.reaches else "no",
             ]
             for phase, options in plan.options.items()
@@ -123,10 +136,12 @@ def _verdict(plan: Plan) -> Iterator[str]:
     for phase, option in best.items():
         if not option.reaches:
             within_reach = _ms_or_more(seconds_of(option.latency, phase))
+            remedy = "For less, profile a faster worker, such as one with more GPUs."
+            if phase == "prefill" and plan.bench.targets.handoff >= target_of(plan, phase):
+                remedy = "The hand-off alone takes as long as the target allows."
             yield (
                 f"No number of workers meets the {MEASURES[phase].replace(' ', '-')} target. "
-                f"{_workers(option)} would meet one of {within_reach}. "
-                "For less, profile a faster worker, such as one with more GPUs."
+                f"{_workers(option)} would meet one of {within_reach}. {remedy}"
             )
     if plan.budget is not None and plan.needed_gpus > plan.budget:
         what = "The headroom asked for needs" if plan.meets else "The targets need"
@@ -138,7 +153,7 @@ def _verdict(plan: Plan) -> Iterator[str]:
         rate = plan.bench.load.rate
         load = f"{speed:.2f} times the load"
         if plan.bench.load.steady:
-            load += f", or {speed * rate:,.3g} requests/s"
+            load += f", or {_per_second(speed * rate, 3)}"
         if speed < MOST_SPEED:
             yield f"{plan.tighter.capitalize()} is tighter: the targets hold up to {load}."
         else:
@@ -151,9 +166,11 @@ def _aggregated(plan: Plan) -> str:
         return (
             "Aggregated serving was not compared: that needs both phases of one layout that fits."
         )
-    latency = option.latency
-    times = f"first token {ms(latency.first_token)}, inter-token {ms(latency.inter_token)}"
-    what = f"{_workers(option)} on {_gpus(option.gpus)}"
+    what, latency = f"{_workers(option)} on {_gpus(option.gpus)}", option.lasting
+    at = f" at {plan.speed:g} times the load" * (plan.speed > 1)
+    if latency is None:
+        return f"Aggregated serving is not cheaper: {what} would be overloaded{at}."
+    times = f"first token {ms(latency.first_token)}, inter-token {ms(latency.inter_token)}{at}"
     if not option.reaches:
         return f"Aggregated serving is not cheaper: {what} would not keep to the targets ({times})."
     verdict = "would be cheaper" if option.gpus < plan.needed_gpus else "would cost the same"
@@ -192,12 +209,10 @@ def as_data(plan: Plan) -> dict[str, object]:
             "workers": count,
         }
 
-    def times(latency: Latency | None) -> dict[str, float] | None:
-        if latency is None:
-            return None
+    def times(prefill: Latency | None, decode: Latency | None) -> dict[str, float | None]:
         return {
-            "first_token_seconds": latency.first_token,
-            "inter_token_seconds": latency.inter_token,
+            "first_token_seconds": prefill.first_token if prefill else None,
+            "inter_token_seconds": decode.inter_token if decode else None,
         }
 
     other = plan.aggregated
@@ -206,7 +221,8 @@ def as_data(plan: Plan) -> dict[str, object]:
         "gpus": plan.gpus,
         "needed_gpus": plan.needed_gpus,
         "tighter": plan.tighter if plan.roles else None,
-        "expected": times(plan.latency),
+        "expected": times(*(_expected(plan, p) for p in plan.roles)) if plan.roles else None,
+        **dict.fromkeys(MEASURES),
         **{
             phase: entry(role.option, role.count)
             | {
@@ -217,7 +233,7 @@ def as_data(plan: Plan) -> dict[str, object]:
         },
         "aggregated": other
         and entry(other, other.count)
-        | {"meets_targets": other.reaches, "expected": times(other.latency)},
+        | {"meets_targets": other.reaches, "expected": times(other.lasting, other.lasting)},
         "findings": findings(plan),
         "notes": caveats(plan),
     }

@@ -2,87 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
+from operator import attrgetter
 from statistics import fmean
 
-from disagg_server.config.load import parse_config
-from disagg_server.planner.cluster import Scenario
-from disagg_server.planner.replay import Simulator, Timeline, percentile
+from disagg_server.planner.replay import Timeline
+from disagg_server.planner.sizing.bench import INSTANT, Bench, Latency
 from disagg_server.planner.sizing.curves import Curves
-from disagg_server.planner.sizing.load import Load, Targets
-from disagg_server.planner.speeds import Speeds, WorkerModel
 from disagg_server.planner.trace.model import TraceRequest
 
-CONTEXT_ROUTER, GENERATION_ROUTER = "kv_cache_aware", "load_balancing"
 MOST_SPEED = 16.0  # headroom is looked for between its inverse and this
 NEAR = 1.5  # times the best that a worker can do: the aim, if a target is beyond that
 
-_INSTANT = WorkerModel(math.inf, decode_tokens_per_second=math.inf, cache_tokens=0)
 _MOST_WORKERS = 4096
 _FIRST_STRIDE, _PRECISION = 1.4, 1.03
-
-
-@dataclass(frozen=True)
-class Latency:
-    """Seconds at the targets' percentile. 0 for what was not replayed."""
-
-    first_token: float
-    inter_token: float
-    reused: float = 0.0
-    peak_batch_size: int = 0
-
-
-@dataclass(frozen=True)
-class Bench:
-    """What all the trials of one plan share."""
-
-    load: Load
-    targets: Targets
-    replayed: Callable[[], object] = lambda: None
-
-    def replay(
-        self, context: tuple[Speeds, int], generation: tuple[Speeds, int], speed: float = 1.0
-    ) -> Timeline:
-        """A role is its workers' speeds and their number. With no context worker: aggregated."""
-        routers = [CONTEXT_ROUTER, GENERATION_ROUTER]
-        if context[0] is _INSTANT:
-            routers[0] = "round_robin"
-        if not context[1] and self.load.has_prefixes:
-            routers[1] = "kv_cache_aware"
-        config = parse_config(
-            {
-                "context_servers": {"num_instances": context[1] or 1, "router": routers[0]},
-                "generation_servers": {"num_instances": generation[1], "router": routers[1]},
-            }
-        ).config
-        scenario = Scenario(
-            config, context[0], generation[0], routers[0], aggregated=not context[1]
-        )
-        simulator = Simulator(scenario, self.load.trace, self.load.prompts)
-        timeline = simulator.timeline(speed, inter_token=generation[0] is not _INSTANT)
-        self.replayed()
-        return timeline
-
-    def latency(self, timeline: Timeline, handoff: float) -> Latency:
-        judged, inter = self.load.judged, timeline.inter_token
-        return Latency(
-            self.at_percentile([timeline.first_token[n] for n in judged]) + handoff,
-            self.at_percentile([inter[n] for n in judged if n in inter]),
-            timeline.reused,
-            timeline.peak_batch_size,
-        )
-
-    def at_percentile(self, values: Sequence[float]) -> float:
-        return percentile(sorted(values), self.targets.percentile) if values else 0.0
-
-    def strain(self, latency: Latency) -> float:
-        """Above 1, a target is missed."""
-        targets = self.targets
-        return max(
-            latency.first_token / targets.first_token, latency.inter_token / targets.inter_token
-        )
 
 
 class Trials(ABC):
@@ -109,6 +44,15 @@ class Trials(ABC):
             self.tried[count, speed] = self._replay(count, speed)
         return self.tried[count, speed]
 
+    def lasting(self, count: int, speed: float = 1.0) -> Latency | None:
+        """None if they fall behind a steady load, so that a longer replay would be worse."""
+        steady = self.bench.load.steady
+        if steady and count <= self.busy * speed:
+            return None
+        latency = self.latency(count, speed)
+        flattered = self.bench.strain(latency) <= 1 and not self.meets(count, speed)
+        return None if flattered else latency
+
     def meets(self, count: int, speed: float = 1.0, slack: float = 1.0) -> bool:
         # A replay ends, so it would forgive a queue that grows slowly.
         if self.bench.load.steady and count <= self.demand * speed:
@@ -126,7 +70,8 @@ class Trials(ABC):
             return None
         bad, good = 0, most + 1
         count = min(int(self.demand * speed) + 1, most)
-        stride = count // 8 + 1
+        # Random arrivals swing by the root of their mean, and a trace by a share of it.
+        stride = min(count // 8, math.isqrt(count) // 2 if self.bench.load.steady else count) + 1
         while good - bad > 1:
             if self.meets(count, speed, slack):
                 good = count
@@ -137,11 +82,12 @@ class Trials(ABC):
             else:
                 count = min(bad + stride, most) if bad else max(good - stride, 1)
                 stride *= 2
-        return good if good <= most else None
+        # Routing is not smooth: workers that carry a little more may miss at the load itself.
+        return next((n for n in range(good, most + 1) if self.meets(n, slack=slack)), None)
 
-    def top_speed(self, count: int) -> float:
+    def top_speed(self, count: int, planned: float) -> float:
         """How many times the load so many workers carry. 0 if not even a trickle."""
-        speed, stride = 1.0, _FIRST_STRIDE
+        speed, stride = planned if self.meets(count, planned) else 1.0, _FIRST_STRIDE
         full = count / self.demand if self.demand else math.inf
         good, bad = 0.0, math.inf
         while bad > good * _PRECISION:
@@ -155,14 +101,21 @@ class Trials(ABC):
                 speed = max(bad / stride, 1 / MOST_SPEED)
             elif bad < math.inf:
                 speed = math.sqrt(good * bad)
-            else:
-                # Replays far into overload are the slowest.
-                speed = min(full if full > good * _PRECISION else good * stride, MOST_SPEED)
+            elif full <= good * _PRECISION:
+                speed = min(good * stride, MOST_SPEED)
+            elif self.bench.load.steady or full > MOST_SPEED:
+                speed = min(full, MOST_SPEED)
+            else:  # replays far into overload are the slowest
+                speed = math.sqrt(good * full)
             stride = min(stride * _FIRST_STRIDE, MOST_SPEED)
         return good
 
 
 class PrefillTrials(Trials):
+    def __init__(self, bench: Bench, curves: Curves) -> None:
+        super().__init__(bench, curves)
+        self._timelines: dict[tuple[int, float], Timeline] = {}
+
     @cached_property
     def demand(self) -> float:
         seconds = (self.curves.prefill_seconds(*each) for each in self._at_best())
@@ -180,18 +133,23 @@ class PrefillTrials(Trials):
         return zip((each.prompt_tokens for each in trace.requests), hits, strict=True)
 
     def _replay(self, count: int, speed: float) -> Latency:
-        timeline = self.bench.replay((self.curves, count), (_INSTANT, 1), speed)
-        return self.bench.latency(timeline, self.bench.targets.handoff)
+        return self.bench.latency(self._timeline(count, speed), self.bench.targets.handoff)
+
+    def _timeline(self, count: int, speed: float) -> Timeline:
+        if (count, speed) not in self._timelines:
+            subject, workers = f"prefill on {self.curves.name}", (self.curves, count)
+            self._timelines[count, speed] = self.bench.replay(subject, workers, (INSTANT, 1), speed)
+        return self._timelines[count, speed]
 
     def handed_off(self, count: int) -> Bench:
         """The load as generation workers get it. Replaying that spares the context router."""
         load = self.bench.load
-        waits = self.bench.replay((self.curves, count), (_INSTANT, 1)).first_token
-        requests = sorted(
+        waits = self._timeline(count, 1.0).first_token
+        requests = (
             TraceRequest(each.arrival + wait, each.prompt_tokens, each.output_tokens)
             for each, wait in zip(load.trace.requests, waits, strict=True)
         )
-        trace = replace(load.trace, requests=tuple(requests))
+        trace = replace(load.trace, requests=tuple(sorted(requests, key=attrgetter("arrival"))))
         return replace(self.bench, load=replace(load, trace=trace))
 
 
@@ -224,7 +182,9 @@ class DecodeTrials(Trials):
         return Latency(0.0, self.bench.at_percentile(seconds))
 
     def _replay(self, count: int, speed: float) -> Latency:
-        return self.bench.latency(self.bench.replay((_INSTANT, 1), (self.curves, count), speed), 0)
+        subject = f"decode on {self.curves.name}"
+        timeline = self.bench.replay(subject, (INSTANT, 1), (self.curves, count), speed)
+        return self.bench.latency(timeline, 0)
 
 
 class AggregatedTrials(Trials):
@@ -234,5 +194,11 @@ class AggregatedTrials(Trials):
     def demand(self) -> float:
         return sum(role(self.bench, self.curves).demand for role in (PrefillTrials, DecodeTrials))
 
+    @property
+    def busy(self) -> float:
+        return sum(role(self.bench, self.curves).busy for role in (PrefillTrials, DecodeTrials))
+
     def _replay(self, count: int, speed: float) -> Latency:
-        return self.bench.latency(self.bench.replay((_INSTANT, 0), (self.curves, count), speed), 0)
+        subject = f"aggregated serving on {self.curves.name}"
+        timeline = self.bench.replay(subject, (INSTANT, 0), (self.curves, count), speed)
+        return self.bench.latency(timeline, 0)

@@ -43,6 +43,7 @@ def create_app(
         "tokens_per_block": info.tokens_per_block,
         "max_batch_size": info.max_batch_size,
         "max_seq_len": info.max_seq_len,
+        "kv_tokens": engine.load().kv_blocks_total * info.tokens_per_block,
     }
 
     async def health(request: Request) -> Response:

@@ -1,0 +1,78 @@
+"""One replay of the load, and how near its times are to the targets."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from disagg_server.config.load import parse_config
+from disagg_server.planner.cluster import Scenario
+from disagg_server.planner.replay import Simulator, Timeline, percentile
+from disagg_server.planner.sizing.load import Load, Targets
+from disagg_server.planner.speeds import Speeds, WorkerModel
+
+CONTEXT_ROUTER, GENERATION_ROUTER = "kv_cache_aware", "load_balancing"
+INSTANT = WorkerModel(math.inf, decode_tokens_per_second=math.inf, cache_tokens=0)
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Seconds at the targets' percentile. 0 for what was not replayed."""
+
+    first_token: float
+    inter_token: float
+    reused: float = 0.0
+    peak_batch_size: int = 0
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What all the trials of one plan share."""
+
+    load: Load
+    targets: Targets
+    replaying: Callable[[str], object] = lambda subject: None
+
+    def replay(
+        self,
+        subject: str,
+        context: tuple[Speeds, int],
+        generation: tuple[Speeds, int],
+        speed: float = 1.0,
+    ) -> Timeline:
+        """A role is its workers' speeds and their number. With no context worker: aggregated."""
+        self.replaying(subject)
+        routers = [CONTEXT_ROUTER, GENERATION_ROUTER]
+        if context[0] is INSTANT:
+            routers[0] = "round_robin"
+        if not context[1] and self.load.has_prefixes:
+            routers[1] = "kv_cache_aware"
+        config = parse_config(
+            {
+                "context_servers": {"num_instances": context[1] or 1, "router": routers[0]},
+                "generation_servers": {"num_instances": generation[1], "router": routers[1]},
+            }
+        ).config
+        scenario = Scenario(
+            config, context[0], generation[0], routers[0], aggregated=not context[1]
+        )
+        simulator = Simulator(scenario, self.load.trace, self.load.prompts)
+        return simulator.timeline(speed, inter_token=generation[0] is not INSTANT)
+
+    def latency(self, timeline: Timeline, handoff: float) -> Latency:
+        judged, inter = self.load.judged, timeline.inter_token
+        return Latency(
+            self.at_percentile([timeline.first_token[n] for n in judged]) + handoff,
+            self.at_percentile([inter[n] for n in judged if n in inter]),
+            timeline.reused,
+            timeline.peak_batch_size,
+        )
+
+    def at_percentile(self, values: Sequence[float]) -> float:
+        return percentile(sorted(values), self.targets.percentile) if values else 0.0
+
+    def strain(self, latency: Latency) -> float:
+        """Above 1, a target is missed."""
+        targets = self.targets
+        return max(
+            latency.first_token / targets.first_token, latency.inter_token / targets.inter_token
+        )
