@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
 
 from starlette.types import Message, Receive, Send
 
@@ -47,7 +46,7 @@ class AsgiClient(Client):
         self._body(body, more=False)
 
     def write(self, events: bytes) -> None:
-        self.active_at = monotonic()
+        self.active = True
         self._stream(events, more=True)
 
     def finish(self, events: bytes) -> None:

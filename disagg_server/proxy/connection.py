@@ -167,7 +167,7 @@ class GuardedProtocol(HttpToolsProtocol):
         else:
             self._input.due = None
 
-    def reader_moved(self, now: float) -> None:
+    def reader_moved(self) -> None:
         """The client is behind, but has read something since the last sweep."""
 
     def _decline_upgrade(self, rest: bytes) -> None:
@@ -210,7 +210,7 @@ class GuardedProtocol(HttpToolsProtocol):
         acked = _bytes_acked(sock)
         if state.due is None or acked != state.acked or unsent < state.unsent:
             state.due = now + self._settings.send_timeout
-            self.reader_moved(now)
+            self.reader_moved()
         elif now >= state.due:
             self._refusals.counts[SLOW_READER] += 1
             with suppress(OSError, AttributeError):  # a reset frees the kernel's buffer too

@@ -5,7 +5,6 @@ its version is bound. Under any other server, `asgi_client.py` does the same job
 """
 
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
@@ -16,7 +15,8 @@ from disagg_server.proxy.connection import GuardedProtocol
 
 SCOPE_KEY = "disagg_server.client"
 
-_CHUNK = b"%x\r\n%b\r\n"
+_SMALL_CHUNK = 1024
+_SIZE_LINES = [b"%x\r\n" % size for size in range(_SMALL_CHUNK)]  # quicker than formatting
 _STREAM_LINES = header_lines(STREAM_HEADERS)
 _LAST_LINE = b"x-request-id: %b\r\n\r\n"
 _LAST_LINES_OF_ALL = b"connection: close\r\n" + _LAST_LINE
@@ -60,13 +60,13 @@ class DirectClient(Client):
         self._end(self._head(status, lines) + body)
 
     def write(self, events: bytes) -> None:
-        self.active_at = monotonic()
-        if self.streaming and self._chunked:
-            events = _CHUNK % (len(events), events)
+        self.active = True
+        if self._transport.is_closing():
+            return
+        if self.streaming and self._chunked and len(events) < _SMALL_CHUNK:
+            self._transport.write(_SIZE_LINES[len(events)] + events + b"\r\n")
         else:
-            events = self._frame(events)
-        if not self._transport.is_closing():
-            self._transport.write(events)
+            self._transport.write(self._frame(events))
 
     def finish(self, events: bytes) -> None:
         self._end(self._frame(events) + (b"0\r\n\r\n" if self._chunked else b""))
@@ -79,7 +79,7 @@ class DirectClient(Client):
 
     def _frame(self, events: bytes) -> bytes:
         if self._chunked:
-            events = _CHUNK % (len(events), events)
+            events = b"%x\r\n%b\r\n" % (len(events), events)
         if self.streaming:
             return events
         self.streaming = True
@@ -121,9 +121,9 @@ class DirectProtocol(GuardedProtocol):
         if self._client is not None:
             self._client.lost()
 
-    def reader_moved(self, now: float) -> None:
+    def reader_moved(self) -> None:
         if self._client is not None and self._client.paused:
-            self._client.active_at = now  # a slow reader's stream is still a healthy one
+            self._client.active = True  # a slow reader's stream is still a healthy one
 
     def pause_writing(self) -> None:
         super().pause_writing()

@@ -30,14 +30,14 @@ class Sink(Protocol):
 class Downstream(ABC):
     """A client's response. No method waits: a slow client pauses the workers that feed it."""
 
-    __slots__ = ("_sources", "active_at", "paused", "record", "streaming")
+    __slots__ = ("_sources", "active", "paused", "record", "streaming")
 
     record: Record  # set before anything is sent
 
     def __init__(self) -> None:
         self.streaming = False  # the 200 has gone out, so an error can only be an event
         self.paused = False
-        self.active_at = 0.0  # when `write` was last called, on the monotonic clock
+        self.active = False  # set by `write`, and cleared by the watchdog
         self._sources: list[Call] = []
 
     @abstractmethod

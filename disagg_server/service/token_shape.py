@@ -9,55 +9,80 @@ _parts = re.compile(
     rb'(?:("[^\n]*"token_ids": ?\[)\d+(\][^\n]*\n\n)|("[^\n]*\n\n))'
 ).fullmatch
 _QUOTE, _NEWLINE = b'"\n'
-_MAX_EVENT_BYTES, _MAX_TOKEN_BYTES, _MAX_TOKENS = 1024, 256, 1024
+_MAX_EVENT_BYTES, _MAX_TOKEN_BYTES, _MAX_KEPT_BYTES = 1024, 256, 8192
+
+
+def shape_of(event: bytes, hide_ids: bool) -> "TokenShape | None":
+    """`event` held nothing but output."""
+    found = _parts(event) if len(event) <= _MAX_EVENT_BYTES else None
+    if found is None:
+        return None
+    if found[2]:
+        return _ShapeWithId(found[1], *_ending(found[2], found[3], hide_ids))
+    # Several ids would stay in every event like this one, unhidden and unkept.
+    return None if re.search(rb'token_ids": ?\[', event) else TokenShape(found[1], found[4])
 
 
 class TokenShape:
-    """Learnt from an event that held nothing but a token. It keeps the tokens of those like it."""
+    """An event that is `before`, a token's text, and `end`. It keeps the tokens that it takes."""
 
-    __slots__ = ("_before", "_between", "_end", "_end_without_id", "_tokens", "count")
+    __slots__ = ("_before", "_end", "_start", "_stop", "kept")
 
-    def __init__(self, before: bytes, between: bytes, end: bytes, hide_ids: bool) -> None:
-        """An event is `before`, a token's text, `between` and an id if it has one, and `end`."""
-        self.count = 0
-        self._before = before
-        self._between, self._end, self._end_without_id = _ending(between, end, hide_ids)
-        self._tokens = bytearray()  # each one's text and id, with a quote after both
+    def __init__(self, before: bytes, end: bytes) -> None:
+        self.kept = bytearray()  # each token's text and id, with a quote after both
+        self._before, self._end = before, end
+        self._start, self._stop = len(before), -len(end)
 
-    @classmethod
-    def of(cls, event: bytes, hide_ids: bool) -> "TokenShape | None":
-        found = _parts(event) if len(event) <= _MAX_EVENT_BYTES else None
-        if found is None:
-            return None
-        if found[2]:
-            return cls(found[1], found[2], found[3], hide_ids)
-        # Several ids would stay in every event like this one, unhidden and unkept.
-        return (
-            None if re.search(rb'token_ids": ?\[', event) else cls(found[1], b"", found[4], False)
-        )
+    @property
+    def count(self) -> int:
+        return self.kept.count(_QUOTE) // 2
 
     def take(self, data: bytes) -> bytes | None:
         """What the client should get, if `data` is one event of this shape."""
-        before, end = self._before, self._end
-        if not data.startswith(before) or not data.endswith(end) or self.count == _MAX_TOKENS:
-            return None
-        text, id = data[len(before) : -len(end)], b""
-        if self._between:
-            text, _, id = text.partition(self._between)
-            if not id.isdigit():
-                return None
-        if not 0 < len(text) < _MAX_TOKEN_BYTES or _QUOTE in text or _NEWLINE in text:
-            return None
-        self._tokens += b'%b"%b"' % (text, id)
-        self.count += 1
-        return before + text + self._end_without_id if self._end_without_id else data
+        text = data[self._start : self._stop]
+        if (
+            0 < len(text) < _MAX_TOKEN_BYTES
+            and data.startswith(self._before)
+            and data.endswith(self._end)
+            and _QUOTE not in text
+            and _NEWLINE not in text
+            and len(self.kept) < _MAX_KEPT_BYTES
+        ):
+            self.kept += text + b'""'
+            return data
+        return None
 
     def as_event(self) -> bytes:
         """All that it has kept as one event, for the transcript. It then starts afresh."""
-        parts = bytes(self._tokens).split(b'"')
-        self._tokens, self.count = bytearray(), 0
-        text, ids = b"".join(parts[::2]), b",".join(parts[1::2]) if self._between else b""
+        parts, self.kept = bytes(self.kept).split(b'"'), bytearray()
+        text, ids = b"".join(parts[::2]), b",".join(filter(None, parts[1::2]))
         return b'data: {"choices":[{"text":"%b","token_ids":[%b]}]}\n\n' % (text, ids)
+
+
+class _ShapeWithId(TokenShape):
+    """After the text come `between` and the token's id. Every chunk runs this, so it is apart."""
+
+    __slots__ = ("_between", "_hidden")
+
+    def __init__(self, before: bytes, between: bytes, end: bytes, hidden: bytes) -> None:
+        """`hidden`, unless it is empty, is what the client gets after the text."""
+        super().__init__(before, end)
+        self._between, self._hidden = between, hidden
+
+    def take(self, data: bytes) -> bytes | None:
+        text, _, id = data[self._start : self._stop].partition(self._between)
+        if (
+            0 < len(text) < _MAX_TOKEN_BYTES
+            and id.isdigit()
+            and data.startswith(self._before)
+            and data.endswith(self._end)
+            and _QUOTE not in text
+            and _NEWLINE not in text
+            and len(self.kept) < _MAX_KEPT_BYTES
+        ):
+            self.kept += text + b'"' + id + b'"'
+            return self._before + text + self._hidden if self._hidden else data
+        return None
 
 
 @lru_cache(16)

@@ -10,8 +10,8 @@ from disagg_server.core import sse
 from disagg_server.core.errors import ApiError
 from disagg_server.service.downstream import Downstream
 
-# A deadline or a heartbeat is late by this share of its time at the most, and by at most a second.
-_PRECISION = 0.05
+# The time between looks, as a share of the shorter limit. A limit may be noticed two looks late.
+_PRECISION, _MAX_INTERVAL = 0.05, 1.0
 
 
 class Watchdog(Struct, eq=False):
@@ -22,11 +22,12 @@ class Watchdog(Struct, eq=False):
     _task: asyncio.Task[Any]
     _timeout: float
     _heartbeat: float | None
+    _active_at: float = 0.0
     _beat_at: float = 0.0
     expired: bool = False
 
     def __enter__(self) -> Self:
-        self._client.active_at = monotonic()
+        self._active_at = monotonic()
         self._watched.add(self)
         return self
 
@@ -37,9 +38,10 @@ class Watchdog(Struct, eq=False):
             raise ApiError(504, f"{late} for {self._timeout:g} s.", code="timeout")
 
     def check(self, now: float) -> None:
-        """A chunk only notes its time, which this finds."""
-        client, active_at = self._client, self._client.active_at
-        if now >= active_at + self._timeout:
+        client, active_at = self._client, self._active_at
+        if client.active:
+            client.active, self._active_at = False, now
+        elif now >= active_at + self._timeout:
             self._watched.discard(self)
             self.expired = True
             self._task.cancel()
@@ -47,14 +49,14 @@ class Watchdog(Struct, eq=False):
             self._beat_at = now
             if not client.paused:
                 client.write(sse.HEARTBEAT)
-                client.active_at = active_at  # a heartbeat is no sign of life from a worker
+                client.active = False  # a heartbeat is no sign of life from a worker
 
 
 class Watchdogs:
     def __init__(self, timeout: float, heartbeat: float | None) -> None:
         self._timeout = timeout
         self._heartbeat = heartbeat
-        self._interval = min(_PRECISION * min(timeout, heartbeat or timeout), 1)
+        self._interval = min(_PRECISION * min(timeout, heartbeat or timeout), _MAX_INTERVAL)
         self._watched: set[Watchdog] = set()
         self._ticking = False
 

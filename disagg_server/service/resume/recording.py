@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from disagg_server.service.resume.transcript import Transcript
-from disagg_server.service.token_shape import TokenShape
+from disagg_server.service.token_shape import TokenShape, shape_of
 
 _SHAPE_TRIES = 3  # in a row. With logprobs, no two events have one shape
 _BATCH_BYTES = 4096  # of events that are kept as they came, before they go into the transcript
@@ -25,7 +25,7 @@ class Recording(Struct):
 
     @property
     def progress(self) -> int:
-        return self._size + (self.shape.count if self.shape else 0)
+        return self._size + (len(self.shape.kept) if self.shape else 0)
 
     def add(self, events: bytes) -> None:
         self._keep_tokens()
@@ -39,7 +39,7 @@ class Recording(Struct):
         """From what was just added, which held nothing but output."""
         if self._tries:
             self._tries -= 1
-            self.shape = TokenShape.of(event, hide_ids) or self.shape
+            self.shape = shape_of(event, hide_ids) or self.shape
 
     def transcript(self) -> Transcript:
         self._keep_tokens()
@@ -49,8 +49,8 @@ class Recording(Struct):
 
     def _keep_tokens(self) -> None:
         shape = self.shape
-        if shape is not None and shape.count:
+        if shape is not None and shape.kept:
             self._events += shape.count
-            self._size += shape.count
+            self._size += len(shape.kept)
             self._batch += shape.as_event()
             self._tries = _SHAPE_TRIES  # it paid, and may only have met a new time stamp
