@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
+from math import inf
 from typing import Protocol
+
+from msgspec import Struct
 
 from disagg_server.core.address import Address
 from disagg_server.core.errors import ApiError
@@ -19,29 +22,17 @@ def no_worker(role: Role) -> ApiError:
     return ApiError(503, problem, code="no_healthy_worker", headers=((b"retry-after", b"1"),))
 
 
-class Lease:
+class Lease(Struct, eq=False):
     """A request's load on a worker, from its selection until its leg ends."""
 
-    __slots__ = (
-        "_pool",
-        "cached_tokens",
-        "claim",
-        "finished",
-        "hit",
-        "prompt_tokens",
-        "query",
-        "worker",
-    )
-
-    def __init__(self, pool: "Pool", worker: Worker, query: Query) -> None:
-        self.worker = worker
-        self.query = query
-        self.hit = query.hit(worker)  # predicted, in tokens
-        self.finished = False
-        self.prompt_tokens: int | None = None
-        self.cached_tokens: int | None = None
-        self.claim: tuple[CacheView, Claim] | None = None
-        self._pool: Pool | None = pool
+    _pool: "Pool | None"
+    worker: Worker
+    query: Query
+    hit: int  # predicted, in tokens
+    finished: bool = False
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    claim: tuple[CacheView, Claim] | None = None
 
     def finish(self, prompt_tokens: int | None = None, cached_tokens: int | None = None) -> None:
         """The worker has computed the prompt, and these are the figures that it gave. Releases."""
@@ -75,7 +66,7 @@ class Journal(Protocol):
 class PoolOptions:
     index: PrefixIndex | None = None
     track_routed: bool = True  # index what is sent, beside what workers announce
-    max_in_flight: float = float("inf")  # a worker with this many is used only if all have
+    max_in_flight: float = inf  # a worker with this many is used only if all have
     homes: Homes | None = None  # where there are replicas to agree with
 
 
@@ -198,13 +189,13 @@ class Pool:
             workers = [
                 w for w in workers if w not in rations or w.in_flight < rations[w]
             ] or workers
-        if (limit := self.options.max_in_flight) < float("inf"):
+        if (limit := self.options.max_in_flight) < inf:
             workers = [found for found in workers if found.in_flight < limit] or workers
         return workers
 
     def charge(self, worker: Worker, query: Query) -> Lease:
         """`query.matches` must be current."""
-        lease = Lease(self, worker, query)
+        lease = Lease(self, worker, query, query.hit(worker) if query.matches else 0)
         worker.in_flight += 1
         worker.bytes_in_flight += query.size
         if query.mirrored:
