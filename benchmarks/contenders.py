@@ -192,11 +192,11 @@ CONTENDERS: dict[str, Contender] = {
     contender.name: contender
     for contender in (
         Ours("fast", "vllm"),
+        VllmRouter(),  # between these two, since a shared machine's speed changes within seconds
         Ours("fast", "trtllm"),
-        Ours("httpx", "vllm"),
-        Ours("httpx", "trtllm"),
-        VllmRouter(),
         Smg(),
         Nginx(),
+        Ours("httpx", "vllm"),
+        Ours("httpx", "trtllm"),
     )
 }

@@ -26,7 +26,7 @@ class Plan:
     @property
     def slow_rounds(self) -> int:
         """For slow contenders, and for the measures that need a new process each time."""
-        return (self.rounds + 1) // 2
+        return min((self.rounds + 1) // 2, 3)
 
 
 async def run_rounds(plan: Plan, progress: Callable[[str], None]) -> Results:

@@ -3,35 +3,37 @@
 import re
 from functools import lru_cache
 
-# All before a token's text, the text, all after it, and perhaps the token's one id.
+# All before a token's text, the text, all after its closing quote, and perhaps the token's one id.
 _parts = re.compile(
-    rb'(data: ?\{[^\n]*?"(?:content|text)": ?")[^"\n]+(?<!\\)'
-    rb'(?:("[^\n]*"token_ids": ?\[)\d+(\][^\n]*\n\n)|("[^\n]*\n\n))'
+    rb'(data: ?\{[^\n]*?"(?:content|text)": ?")[^"\n]+(?<!\\)"'
+    rb'(?:([^\n]*"token_ids": ?\[)\d+(\][^\n]*\n\n)|([^\n]*\n\n))'
 ).fullmatch
 _QUOTE, _NEWLINE = b'"\n'
 _MAX_EVENT_BYTES, _MAX_TOKEN_BYTES, _MAX_KEPT_BYTES = 1024, 256, 8192
 
 
-def shape_of(event: bytes, hide_ids: bool) -> "TokenShape | None":
-    """`event` held nothing but output."""
-    found = _parts(event) if len(event) <= _MAX_EVENT_BYTES else None
-    if found is None:
-        return None
-    if found[2]:
-        return _ShapeWithId(found[1], *_ending(found[2], found[3], hide_ids))
-    # Several ids would stay in every event like this one, unhidden and unkept.
-    return None if re.search(rb'token_ids": ?\[', event) else TokenShape(found[1], found[4])
-
-
 class TokenShape:
-    """An event that is `before`, a token's text, and `end`. It keeps the tokens that it takes."""
+    """Learnt from an event that held nothing but a token. It keeps the tokens of those like it."""
 
-    __slots__ = ("_before", "_end", "_start", "_stop", "kept")
+    __slots__ = ("_after", "_before", "_end", "_fixed_bytes", "_without_id", "kept")
 
-    def __init__(self, before: bytes, end: bytes) -> None:
+    def __init__(self, before: bytes, after: bytes, end: bytes, hide_ids: bool) -> None:
+        """An event is `before`, a token's text, a quote, `after`, and perhaps an id and `end`."""
         self.kept = bytearray()  # each token's text and id, with a quote after both
-        self._before, self._end = before, end
-        self._start, self._stop = len(before), -len(end)
+        self._before = before
+        self._after, self._end, self._without_id = _ending(after, end, hide_ids)
+        self._fixed_bytes = len(before) + 1 + len(after) + len(end)
+
+    @classmethod
+    def of(cls, event: bytes, hide_ids: bool) -> "TokenShape | None":
+        found = _parts(event) if len(event) <= _MAX_EVENT_BYTES else None
+        if found is None:
+            return None
+        if found[2]:
+            return cls(found[1], found[2], found[3], hide_ids)
+        if re.search(rb'token_ids": ?\[', event):
+            return None  # several ids would stay in every event like this one, unhidden and unkept
+        return cls(found[1], found[4], b"", False)
 
     @property
     def count(self) -> int:
@@ -39,17 +41,18 @@ class TokenShape:
 
     def take(self, data: bytes) -> bytes | None:
         """What the client should get, if `data` is one event of this shape."""
-        text = data[self._start : self._stop]
+        # Cheaper than `startswith`. The lengths add up only if every fixed part was there.
+        text, _, rest = data.removeprefix(self._before).partition(b'"')
+        id = rest.removeprefix(self._after).removesuffix(self._end)
         if (
-            0 < len(text) < _MAX_TOKEN_BYTES
-            and data.startswith(self._before)
-            and data.endswith(self._end)
-            and _QUOTE not in text
+            len(data) - len(text) - len(id) == self._fixed_bytes
+            and (id.isdigit() if self._end else not id)
+            and 0 < len(text) < _MAX_TOKEN_BYTES
             and _NEWLINE not in text
             and len(self.kept) < _MAX_KEPT_BYTES
         ):
-            self.kept += text + b'""'
-            return data
+            self.kept += text + b'"' + id + b'"'
+            return self._before + text + self._without_id if self._without_id else data
         return None
 
     def as_event(self) -> bytes:
@@ -59,33 +62,7 @@ class TokenShape:
         return b'data: {"choices":[{"text":"%b","token_ids":[%b]}]}\n\n' % (text, ids)
 
 
-class _ShapeWithId(TokenShape):
-    """After the text come `between` and the token's id. Every chunk runs this, so it is apart."""
-
-    __slots__ = ("_between", "_hidden")
-
-    def __init__(self, before: bytes, between: bytes, end: bytes, hidden: bytes) -> None:
-        """`hidden`, unless it is empty, is what the client gets after the text."""
-        super().__init__(before, end)
-        self._between, self._hidden = between, hidden
-
-    def take(self, data: bytes) -> bytes | None:
-        text, _, id = data[self._start : self._stop].partition(self._between)
-        if (
-            0 < len(text) < _MAX_TOKEN_BYTES
-            and id.isdigit()
-            and data.startswith(self._before)
-            and data.endswith(self._end)
-            and _QUOTE not in text
-            and _NEWLINE not in text
-            and len(self.kept) < _MAX_KEPT_BYTES
-        ):
-            self.kept += text + b'"' + id + b'"'
-            return self._before + text + self._hidden if self._hidden else data
-        return None
-
-
 @lru_cache(16)
-def _ending(between: bytes, end: bytes, hide_ids: bool) -> tuple[bytes, bytes, bytes]:
+def _ending(after: bytes, end: bytes, hide_ids: bool) -> tuple[bytes, bytes, bytes]:
     """An engine ends its events alike in every stream. One copy stays in the CPU's cache."""
-    return between, end, between[:-1] + b"null" + end[1:] if hide_ids else b""
+    return after, end, b'"%bnull%b' % (after[:-1], end[1:]) if hide_ids else b""

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from disagg_server.service.resume.transcript import Transcript
-from disagg_server.service.token_shape import TokenShape, shape_of
+from disagg_server.service.token_shape import TokenShape
 
 _SHAPE_TRIES = 3  # in a row. With logprobs, no two events have one shape
 _BATCH_BYTES = 4096  # of events that are kept as they came, before they go into the transcript
@@ -39,7 +39,7 @@ class Recording(Struct):
         """From what was just added, which held nothing but output."""
         if self._tries:
             self._tries -= 1
-            self.shape = shape_of(event, hide_ids) or self.shape
+            self.shape = TokenShape.of(event, hide_ids) or self.shape
 
     def transcript(self) -> Transcript:
         self._keep_tokens()
