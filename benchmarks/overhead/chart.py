@@ -14,6 +14,7 @@ _SHOWN = {
     "nginx": ("nginx, one hop", "#999999"),
 }
 _LONGEST = 2.5  # a bar is cut here, and its label still gives the figure
+_OVER_LINES = {"color": "white", "pad": 0}
 
 
 def draw(report: Json) -> Figure:
@@ -30,7 +31,8 @@ def draw(report: Json) -> Figure:
         label, colour = _SHOWN[name]
         lengths = [min(ratio, _LONGEST) for ratio in ratios.values()]
         bars = axes.barh(list(ratios), lengths, height, color=colour, label=label)
-        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=8)
+        figures = [f"{ratio:.2f}" for ratio in ratios.values()]
+        axes.bar_label(bars, figures, padding=2, fontsize=8, bbox=_OVER_LINES)
     rows = range(len(measures))
     targets = [measure["max_ratio"] for measure in measures]
     tops, bottoms = [row - 0.48 for row in rows], [row - 0.36 + height for row in rows]
