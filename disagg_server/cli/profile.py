@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -121,10 +120,8 @@ def profile(
             with _started(config, worker) as address:
                 run.measure(address, settings, _facts(worker) | given)
             click.echo(f"The profile is in {file}")
-    except Interrupted as stop:
+    except (Interrupted, Stopped) as stop:
         raise SystemExit(128 + stop.signal_number) from None
-    except Stopped:
-        raise SystemExit(128 + signal.SIGINT) from None
 
 
 def _address(url: str) -> str:

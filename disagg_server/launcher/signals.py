@@ -9,9 +9,12 @@ from types import FrameType
 class Stopped(BaseException):
     """The launcher was told to stop."""
 
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
+
 
 def _stop(number: int, frame: FrameType | None) -> None:
-    raise Stopped
+    raise Stopped(number)
 
 
 @contextlib.contextmanager

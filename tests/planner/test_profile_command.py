@@ -90,6 +90,19 @@ def test_a_signal_or_a_dead_worker_leaves_what_was_measured(tmp_path):
     assert Path("1.json.partial.bak").read_text() == partial
 
 
+def test_a_signal_while_the_worker_starts_gives_its_own_status():
+    Path("c.yaml").write_text("engine: sim")
+    command = [*COMMAND, "profile", "-c", "c.yaml"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
+        try:
+            assert any(line.startswith(b"Starting") for line in run.stdout)
+            run.terminate()
+            assert b"Traceback" not in run.communicate(timeout=60)[0]
+        finally:
+            run.kill()
+    assert run.returncode == 143
+
+
 def test_a_manifest_and_its_log_give_the_layout_and_the_capacity():
     Manifest(MANIFEST).with_parallelism(Parallelism("dep", 2), role="decode", gpus_per_node=8).save(
         "m"
