@@ -1,10 +1,9 @@
 """Reading and writing a file in the encoding that it has."""
 
 import codecs
-import os
-import shutil
 from pathlib import Path
 
+from disagg_server.planner import atomic
 from disagg_server.planner.manifest.values import ManifestError
 
 # These codecs leave the mark in the text, so it is written back too.
@@ -35,18 +34,6 @@ def read(path: Path, *, errors: str = "strict") -> tuple[str, str]:
 def write(path: Path, data: bytes) -> None:
     """All of it or nothing, since the path may be that of the input."""
     try:
-        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
-            path.write_bytes(data)  # a pipe or a device takes it, and all else says why not
-            return
-        target = Path(os.path.realpath(path))
-        partial = target.with_name(f".{target.name}.{os.getpid()}")
-        try:
-            partial.touch()
-            if target.exists():
-                shutil.copymode(target, partial)
-            partial.write_bytes(data)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        atomic.write_bytes(path, data)
     except OSError as error:
         raise ManifestError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,12 +1,12 @@
 """Reading and writing a profile's file."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from disagg_server.config.errors import validate
 from disagg_server.core.errors import StartupError
+from disagg_server.planner import atomic
 from disagg_server.planner.profile.model import FORMAT, VERSION, Profile
 
 
@@ -54,18 +54,4 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def write_profile(profile: Profile, path: Path) -> None:
-    write_whole(path, profile.model_dump_json(indent=2) + "\n")
-
-
-def write_whole(path: Path, text: str) -> None:
-    """In one step, so that no ending of this process leaves half a file."""
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    try:
-        try:
-            partial.write_text(text, encoding="utf-8", errors="replace", newline="")
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise StartupError(f"cannot write {path}: {error.strerror}") from None
+    atomic.write_text(path, profile.model_dump_json(indent=2) + "\n")

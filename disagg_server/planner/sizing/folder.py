@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from disagg_server.core.errors import StartupError
+from disagg_server.planner import atomic
 from disagg_server.planner.manifest import Manifest
-from disagg_server.planner.profile.file import write_whole
 
 CONFIG, REPORT, MANIFEST = "config.yaml", "report.html", "manifest.yaml"
 
@@ -34,13 +34,13 @@ def save(folder: Path, texts: Mapping[str, str], manifest: Manifest | None) -> l
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in texts.items():
-            write_whole(folder / name, text)
+            atomic.write_text(folder / name, text)
         if manifest:
             manifest.save(folder / MANIFEST)
             paths.append(folder / MANIFEST)
         elif _is_as_written(folder / MANIFEST):  # it has an earlier plan's counts
             (folder / MANIFEST).unlink()
-        write_whole(folder / _RECORD, "".join(f"{_entry(path)}\n" for path in paths))
+        atomic.write_text(folder / _RECORD, "".join(f"{_entry(path)}\n" for path in paths))
     except OSError as error:
         raise StartupError(f"cannot write in {folder}: {error.strerror}") from None
     return paths
