@@ -5,9 +5,11 @@ from functools import lru_cache
 
 # All before a token's text, the text, all after its closing quote, and perhaps the token's one id.
 _parts = re.compile(
-    rb'(data: ?\{[^\n]*?"(?:content|text)": ?")[^"\n]+(?<!\\)"'
+    rb'(data: ?\{[^\n]*?"(?:content|text|reasoning|reasoning_content)": ?")[^"\n]+(?<!\\)"'
     rb'(?:([^\n]*"token_ids": ?\[)\d+(\][^\n]*\n\n)|([^\n]*\n\n))'
 ).fullmatch
+_ends_at_reasoning = re.compile(rb'"reasoning(?:_content)?": ?"$').search
+_has_text = re.compile(rb'"(?:content|text)": ?"[^"]').search
 _QUOTE, _NEWLINE = b'"\n'
 _MAX_EVENT_BYTES, _MAX_TOKEN_BYTES, _MAX_KEPT_BYTES = 1024, 256, 8192
 
@@ -29,6 +31,8 @@ class TokenShape:
         found = _parts(event) if len(event) <= _MAX_EVENT_BYTES else None
         if found is None:
             return None
+        if _ends_at_reasoning(found[1]) and _has_text(event):
+            return None  # that text would be in every event like this one, and go unkept
         if found[2]:
             return cls(found[1], found[2], found[3], hide_ids)
         if re.search(rb'token_ids": ?\[', event):
@@ -59,10 +63,12 @@ class TokenShape:
         """All that it has kept as one event, for the transcript. It then starts afresh."""
         parts, self.kept = bytes(self.kept).split(b'"'), bytearray()
         text, ids = b"".join(parts[::2]), b",".join(filter(None, parts[1::2]))
-        return b'data: {"choices":[{"text":"%b","token_ids":[%b]}]}\n\n' % (text, ids)
+        name = b"reasoning" if _ends_at_reasoning(self._before) else b"content"
+        return b'data: {"choices":[{"delta":{"%b":"%b"},"token_ids":[%b]}]}\n\n' % (name, text, ids)
 
 
 @lru_cache(16)
 def _ending(after: bytes, end: bytes, hide_ids: bool) -> tuple[bytes, bytes, bytes]:
     """An engine ends its events alike in every stream. One copy stays in the CPU's cache."""
-    return after, end, b'"%bnull%b' % (after[:-1], end[1:]) if hide_ids else b""
+    without_id = b'"%bnull%b' % (after[:-1], end[1:]) if hide_ids else b""
+    return after, end, without_id

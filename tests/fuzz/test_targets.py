@@ -1,6 +1,3 @@
-import json
-from types import SimpleNamespace
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -62,29 +59,3 @@ def test_a_good_stream_reads_the_same_in_any_pieces(sizes, newline):
     whole = relayed([STREAMS[0][:-14], STREAMS[0][-14:]])
     assert (len(whole[0]), *whole[1:]) == (5, "HiHiHi", [1, 1, 1])
     assert relayed(pieces(STREAMS[0].replace(b"\n", newline), sizes))[0] == whole[0]
-
-
-texts = st.lists(st.text('ab "\\\n]é', max_size=3), min_size=1, max_size=12)
-
-
-@seeded
-@given(texts, st.sampled_from([0, 1, 2]), st.booleans(), st.booleans())
-def test_the_shortcut_for_tokens_changes_nothing(texts, ids_each, hide_ids, chat):
-    """Events that come one at a time can take it, and those that come in halves cannot."""
-    events = []
-    for at, text in enumerate(["a", "b", *texts]):
-        choice = {"delta": {"content": text}} if chat else {"text": text}
-        choice["token_ids"] = [at] * ids_each or None
-        chunk = {"created": at // 8, "choices": [choice]}
-        events.append(b"data: %b\n\n" % json.dumps(chunk, separators=(",", ":")).encode())
-
-    def relayed(reads):
-        written = []
-        sink = SimpleNamespace(write=written.append)
-        relay = Relay(targets._REQUEST, sink, None, 1000, hide_ids=hide_ids)
-        for read in reads:
-            relay.feed(read)
-        return written, relay.outputs, relay.transcript().text, relay.transcript().ids
-
-    assert relayed(events) == relayed(half for one in events for half in (one[:9], one[9:]))
-    assert relayed(events)[2] == "ab" + "".join(texts)

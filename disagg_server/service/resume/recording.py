@@ -34,6 +34,7 @@ class Recording(Struct):
         self._events += events.count(b"\n\n")
         if len(self._batch) > _BATCH_BYTES:
             self.transcript()
+            self._tries = self._tries or 1  # events that came in bunches may come singly now
 
     def learn_shape(self, event: bytes, hide_ids: bool) -> None:
         """From what was just added, which held nothing but output."""

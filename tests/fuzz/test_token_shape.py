@@ -1,0 +1,91 @@
+"""The shortcut for events that differ only in their token must change nothing but the cost."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from disagg_server.service.relay import Relay
+from disagg_server.service.token_shape import TokenShape
+from tests.fuzz import targets
+
+# Where an event has its token. The last two have some of the answer beside the reasoning.
+KINDS = {
+    "text": lambda token: {"text": token},
+    "content": lambda token: {"delta": {"content": token}},
+    "reasoning": lambda token: {"delta": {"reasoning": token, "content": None}},
+    "reasoning_content": lambda token: {"delta": {"content": "", "reasoning_content": token}},
+    "answer_after": lambda token: {"delta": {"reasoning": token, "content": '"x'}},
+    "answer_before": lambda token: {"delta": {"content": '"x', "reasoning": token}},
+}
+
+
+def event(kind, token, ids, created=0):
+    chunk = {"created": created, "choices": [KINDS[kind](token) | {"token_ids": ids or None}]}
+    return b"data: %b\n\n" % json.dumps(chunk, separators=(",", ":")).encode()
+
+
+def relayed(reads, hide_ids):
+    written = []
+    sink = SimpleNamespace(write=written.append)
+    relay = Relay(targets._REQUEST, sink, None, 1000, hide_ids=hide_ids)
+    for read in reads:
+        relay.feed(read)
+    said = relay.transcript()
+    return b"".join(written), relay.outputs, said.text, said.ids, said.reasoned, said.reasoning
+
+
+@pytest.fixture
+def taken(monkeypatch):
+    """The events that took the shortcut."""
+    events, take = [], TokenShape.take
+
+    def spy(shape, data):
+        if shown := take(shape, data):
+            events.append(data)
+        return shown
+
+    monkeypatch.setattr(TokenShape, "take", spy)
+    return events
+
+
+tokens = st.lists(st.text('ab "\\\n]é', max_size=3), min_size=1, max_size=8)
+runs = st.lists(st.tuples(st.sampled_from(list(KINDS)), tokens), min_size=1, max_size=3)
+
+
+@settings(derandomize=True, max_examples=500, deadline=None)
+@given(runs, st.sampled_from([0, 1, 2]), st.booleans())
+def test_events_read_the_same_whole_as_in_halves(runs, ids_each, hide_ids):
+    said = [(kind, token) for kind, tokens in runs for token in ["a", "b", *tokens]]
+    events = [event(*each, [at] * ids_each, at // 8) for at, each in enumerate(said)]
+    halves = [half for one in events for half in (one[:9], one[9:])]
+    assert relayed(events, hide_ids) == relayed(halves, hide_ids)
+
+
+@pytest.mark.parametrize("hide_ids", [True, False])
+@pytest.mark.parametrize("ids", [[1234], []])
+def test_a_part_of_an_event_does_not_pass_for_a_whole_one(ids, hide_ids, taken):
+    one = event("content", "word", ids)
+    whole = relayed([one] * 5, hide_ids)
+    assert (len(taken), *whole[2:4]) == (3, "word" * 5, ids * 5 or None)
+    for at in range(1, len(one)):
+        assert relayed([one, one, one, one[:at], one[at:], one], hide_ids) == whole, at
+
+
+@pytest.mark.parametrize("kind", ["reasoning", "reasoning_content"])
+def test_reasoning_takes_the_shortcut_and_so_does_the_answer_after_it(kind, taken):
+    thoughts = [event(kind, f"t{at}", [at]) for at in range(10)]
+    answer = [event("content", f"w{at}", [at]) for at in range(10, 13)]
+    assert relayed(thoughts, True)[2:] == ("", list(range(10)), True, True)
+    taken.clear()
+    assert relayed(thoughts + answer, True)[2:] == ("w10w11w12", list(range(13)), True, False)
+    assert taken == thoughts[2:] + answer[1:]
+
+
+def test_a_stream_that_starts_in_bunches_takes_it_later(taken):
+    events = [event("content", f"w{at}", [at]) for at in range(100)]
+    bunches = [b"".join(events[at : at + 2]) for at in range(0, 20, 2)]
+    assert relayed(bunches + events[20:], True)[3] == list(range(100))
+    assert taken[-40:] == events[-40:]
