@@ -98,6 +98,7 @@ class ProxyServer(uvicorn.Server):
     async def main_loop(self) -> None:
         """uvicorn's own, which keeps the Date header, sees the end only at its next tick."""
         ticking = asyncio.create_task(super().main_loop())
+        ticking.add_done_callback(lambda _: self.begin_shutdown())
         try:
             await self._stopped.wait()
         finally:
@@ -116,8 +117,8 @@ class ProxyServer(uvicorn.Server):
         """Stop listening, and give requests `drain_timeout`. Called again, do not wait for them."""
         self._end(0)
 
-    def stop_listening(self) -> None:
-        """Cut short a drain's grace."""
+    def begin_shutdown(self) -> None:
+        """Stop listening now, even within a drain's grace."""
         self._stopped.set()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -140,7 +141,7 @@ class ProxyServer(uvicorn.Server):
     def _end(self, grace: float) -> None:
         if self.gate.draining:
             self.force_exit = True
-            self.stop_listening()
+            self.begin_shutdown()
             self.gate.end_requests()
             return
         self.gate.draining = True
@@ -150,9 +151,9 @@ class ProxyServer(uvicorn.Server):
             connection.retire(grace)
         if grace:
             log.info("Shutting down; new requests are served for %g s more", grace)
-            asyncio.get_running_loop().call_later(grace, self.stop_listening)
+            asyncio.get_running_loop().call_later(grace, self.begin_shutdown)
         else:
-            self.stop_listening()
+            self.begin_shutdown()
 
     async def _all_done(self, seconds: float, unless: Callable[[], bool] = lambda: False) -> bool:
         due, state = monotonic() + seconds, self.server_state
@@ -176,4 +177,4 @@ class ProxyServer(uvicorn.Server):
 
     def _stop_on_failure(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and task.exception():
-            self.stop_listening()
+            self.begin_shutdown()

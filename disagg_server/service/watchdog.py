@@ -11,7 +11,8 @@ from disagg_server.core.errors import ApiError
 from disagg_server.service.downstream import Downstream
 
 # The time between looks, as a share of the shorter limit. A limit may be noticed two looks late.
-_PRECISION, _MAX_INTERVAL = 0.05, 1.0
+_PRECISION = 0.05
+_MIN_INTERVAL, _MAX_INTERVAL = 0.001, 1.0  # uvloop would round less to 0, and spin
 
 
 class Watchdog(Struct, eq=False):
@@ -56,7 +57,8 @@ class Watchdogs:
     def __init__(self, timeout: float, heartbeat: float | None) -> None:
         self._timeout = timeout
         self._heartbeat = heartbeat
-        self._interval = min(_PRECISION * min(timeout, heartbeat or timeout), _MAX_INTERVAL)
+        interval = _PRECISION * min(timeout, heartbeat or timeout)
+        self._interval = min(max(interval, _MIN_INTERVAL), _MAX_INTERVAL)
         self._watched: set[Watchdog] = set()
         self._ticking = False
 

@@ -61,7 +61,7 @@ class Child:
     async def run(self, tokenizer: asyncio.Task[None]) -> None:
         await self._link.closed.wait()
         self._stop("stop")
-        self.server.stop_listening()  # even in a drain's grace: a new proxy needs the port
+        self.server.begin_shutdown()  # even in a drain's grace: a new proxy needs the port
 
     async def execute(self, command: Command) -> object:
         return await self._link.call(command)
