@@ -34,7 +34,7 @@ def relayed(reads, hide_ids):
     for read in reads:
         relay.feed(read)
     said = relay.transcript()
-    return b"".join(written), relay.outputs, said.text, said.ids, said.reasoned, said.reasoning
+    return written, relay.outputs, said.text, said.ids, said.reasoned, said.reasoning
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def taken(monkeypatch):
     return events
 
 
-tokens = st.lists(st.text('ab "\\\n]é', max_size=3), min_size=1, max_size=8)
+tokens = st.lists(st.text('ab "\\\n]é', max_size=3), min_size=1, max_size=12)
 runs = st.lists(st.tuples(st.sampled_from(list(KINDS)), tokens), min_size=1, max_size=3)
 
 
@@ -62,6 +62,8 @@ def test_events_read_the_same_whole_as_in_halves(runs, ids_each, hide_ids):
     events = [event(*each, [at] * ids_each, at // 8) for at, each in enumerate(said)]
     halves = [half for one in events for half in (one[:9], one[9:])]
     assert relayed(events, hide_ids) == relayed(halves, hide_ids)
+    fixed = {"reasoning": "", "reasoning_content": "", "answer_after": '"x', "answer_before": '"x'}
+    assert relayed(events, hide_ids)[2] == "".join(fixed.get(kind, token) for kind, token in said)
 
 
 @pytest.mark.parametrize("hide_ids", [True, False])
