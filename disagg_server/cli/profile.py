@@ -12,7 +12,7 @@ import click
 
 from disagg_server.cli.options import config_option
 from disagg_server.cli.traces import FINITE
-from disagg_server.core.errors import StartupError
+from disagg_server.core.errors import StartupError, Stopped
 
 if TYPE_CHECKING:
     from disagg_server.config.models import Config
@@ -79,9 +79,8 @@ def profile(
     """Measure how fast a worker prefills and decodes."""
     from disagg_server.config.load import override
     from disagg_server.config.proxy import ProxySettings
-    from disagg_server.launcher.signals import Stopped
     from disagg_server.planner.profile.model import PHASES
-    from disagg_server.planner.profile.run import Interrupted, Run
+    from disagg_server.planner.profile.run import Run
     from disagg_server.planner.profile.sweep import Limits
 
     if (url is None) == (config_file is None):
@@ -120,7 +119,7 @@ def profile(
             with _started(config, worker) as address:
                 run.measure(address, settings, _facts(worker) | given)
             click.echo(f"The profile is in {file}")
-    except (Interrupted, Stopped) as stop:
+    except Stopped as stop:
         raise SystemExit(128 + stop.signal_number) from None
 
 

@@ -47,3 +47,10 @@ def _default_type(status: int) -> str:
     if status == 429:
         return "rate_limit_error"
     return "invalid_request_error" if status < 500 else "server_error"
+
+
+class Stopped(BaseException):
+    """A signal told this process to stop."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number

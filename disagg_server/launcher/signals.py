@@ -5,12 +5,7 @@ import signal
 from collections.abc import Iterator
 from types import FrameType
 
-
-class Stopped(BaseException):
-    """The launcher was told to stop."""
-
-    def __init__(self, signal_number: int) -> None:
-        self.signal_number = signal_number
+from disagg_server.core.errors import Stopped
 
 
 def _stop(number: int, frame: FrameType | None) -> None:

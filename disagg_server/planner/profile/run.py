@@ -12,17 +12,12 @@ from typing import Any
 import uvloop
 
 from disagg_server.config.proxy import ProxySettings
-from disagg_server.core.errors import StartupError
+from disagg_server.core.errors import StartupError, Stopped
 from disagg_server.planner.profile.client import WorkerClient
 from disagg_server.planner.profile.discover import discover
 from disagg_server.planner.profile.file import read_profile, write_profile
 from disagg_server.planner.profile.model import PrefillPoint, Profile, WorkerFacts
 from disagg_server.planner.profile.sweep import Limits, Point, Sweep
-
-
-class Interrupted(Exception):
-    def __init__(self, signal_number: int) -> None:
-        self.signal_number = signal_number
 
 
 class Run:
@@ -41,7 +36,7 @@ class Run:
         """However it ends, the file has every point that was measured."""
         try:
             profile = uvloop.run(self._measure(url, settings, given))
-        except (Interrupted, StartupError):
+        except (Stopped, StartupError):
             if self._points:
                 self._say(f"Stopped early. {self._output} has what was measured until then.")
             raise
@@ -114,7 +109,7 @@ def _is_partial(path: Path) -> bool:
 
 @contextlib.contextmanager
 def _cancel_on_signals() -> Iterator[None]:
-    """Cancel the running task, so that its requests are closed, then raise `Interrupted`."""
+    """Cancel the running task, so that its requests are closed, then raise `Stopped`."""
     task, loop = asyncio.current_task(), asyncio.get_running_loop()
     assert task is not None
     received: list[int] = []
@@ -131,7 +126,7 @@ def _cancel_on_signals() -> Iterator[None]:
         yield
     except asyncio.CancelledError:
         if received:
-            raise Interrupted(received[0]) from None
+            raise Stopped(received[0]) from None
         raise
     finally:
         for number, handler in previous.items():
