@@ -29,14 +29,19 @@ class InTurnFlow:
     def __init__(self, legs: Legs, dialect: InTurn) -> None:
         self._legs = legs
         self._dialect = dialect
+        self._usable = _USABLE_LEASE * legs.settings.kv_lease_duration
+        # With less than this left to connect in, a healthy worker might be blamed as unreachable.
+        self._least_left = min(legs.settings.connect_timeout, self._usable / 2)
 
     async def attempt(self, job: Job) -> None:
         legs, dialect = self._legs, self._dialect
 
         # An earlier attempt may have left a hand-off that reached nobody.
+        if job.prefill is not None and job.expires_at - monotonic() < self._least_left:
+            self.clean_up(job)
+            job.name_handoff(unique=dialect.adopts_request_id)
         prefill = job.prefill
-        if prefill is None or monotonic() >= job.expires_at:
-            job.prefill = None
+        if prefill is None:
             prefill = await self._context(job)
             if job.resumption is not None:
                 job.request = job.resumption.limited(prefill.reply)
@@ -100,7 +105,7 @@ class InTurnFlow:
         job.context_reply = reply
         if prefill.handoff is not None:
             job.prefill = prefill
-            job.expires_at = monotonic() + _USABLE_LEASE * self._legs.settings.kv_lease_duration
+            job.expires_at = monotonic() + self._usable
         return prefill
 
     def _account_for_handoff(self, job: Job, call: Call) -> None:

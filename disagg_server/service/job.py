@@ -52,10 +52,14 @@ class Job(Struct, eq=False):
         self.attempt = record.attempts = record.attempts + 1
         self.attempt_at = monotonic()
         if self.prefill is None:
-            id = record.id
-            if unique_id and not (record.own_id and self.attempt == 1):
-                id += b"-" + secrets.token_hex(4).encode()
-            self.headers = ((b"x-request-id", id), *record.passed_on)
+            self.name_handoff(unique=unique_id)
+
+    def name_handoff(self, *, unique: bool) -> None:
+        record = self.record
+        id = record.id
+        if unique and not (record.own_id and self.attempt == 1):
+            id += b"-" + secrets.token_hex(4).encode()
+        self.headers = ((b"x-request-id", id), *record.passed_on)
 
     def note(self, kind: NoteKind, reason: str, role: str = "generation") -> None:
         self.record.notes.append(Note(kind, role, str(reason)))

@@ -88,23 +88,38 @@ async def test_a_retry_starts_again_at_prefill(start, body, status):
     assert len(set(used)) == len(fleet.p.calls) == 2
 
 
-async def test_a_handoff_near_the_end_of_its_lease_is_made_again(start, monkeypatch):
+def delay_connecting(monkeypatch, worker, seconds):
+    """Then it is refused. On loopback, nothing else makes connecting slow."""
     loop = asyncio.get_running_loop()
     connect = loop.create_connection
 
-    async def never_to_the_first(factory, host=None, port=None, **options):
-        if port == fleet.d.port:  # on loopback, nothing else makes connecting time out
-            await asyncio.Event().wait()
+    async def slowly(factory, host=None, port=None, **options):
+        if port == worker.port:
+            await asyncio.sleep(seconds)
+            raise ConnectionRefusedError
         return await connect(factory, host, port, **options)
 
-    fleet = await start("vllm", generation=2, proxy={"kv_lease_duration": 0.3})
+    monkeypatch.setattr(loop, "create_connection", slowly)
+
+
+async def test_a_handoff_that_runs_out_while_connecting_is_made_again(start, monkeypatch):
+    fleet = await start("vllm", generation=2, proxy={"kv_lease_duration": 2})
     fleet.may_strand = True
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "create_connection", never_to_the_first)
+        delay_connecting(patch, fleet.d, 60)
         assert (await fleet.post(PROMPT)).ok().text == expected_text(PROMPT)
     assert len(fleet.p.calls) == 2
-    [expired] = fleet.kv.held
-    assert expired.encode() not in fleet.generation[1].calls[0].raw
+    assert len(fleet.kv.claimed) == 1
+
+
+async def test_a_handoff_with_little_time_left_is_released_and_made_again(start, monkeypatch):
+    fleet = await start("vllm", generation=2, proxy={"kv_lease_duration": 5})
+    with monkeypatch.context() as patch:
+        delay_connecting(patch, fleet.d, 2.1)
+        assert (await fleet.post(PROMPT)).ok().text == expected_text(PROMPT)
+    await fleet.settled()
+    assert len(fleet.kv.released) == len(fleet.kv.claimed) == 1
+    assert len({call.headers["x-request-id"] for call in fleet.p.calls}) == 2
 
 
 async def test_a_release_goes_to_a_worker_that_can_be_reached(start):
