@@ -25,7 +25,8 @@ async def second_proxy(fleet, router):
 
 
 def chat(name, *later):
-    turns = zip(("user", "assistant", "user"), (f"{name} " * 1500, *later), strict=False)
+    """All of one length: a short prompt may leave its home if long ones seem to be queued there."""
+    turns = zip(("user", "assistant", "user"), (f"{name:<8}" * 500, *later), strict=False)
     return MESSAGES | {"messages": [SYSTEM, *({"role": r, "content": c} for r, c in turns)]}
 
 
