@@ -1,4 +1,19 @@
+import gc
+
 import uvloop
+from hypothesis import HealthCheck, settings
+
+# A verdict must depend neither on luck nor on how busy the machine is.
+settings.register_profile(
+    "repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("repeatable")
+
+
+def pytest_collection_finish():
+    """A full collection over all that is imported would stall a proxy past a test's limits."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -21,7 +21,7 @@ def depth_of(value):
     return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@settings(max_examples=300)
 @given(st.dictionaries(texts, values, max_size=3), st.integers(1, 40))
 def test_the_depth_is_exact(document, window):
     body, depth = json.dumps(document, separators=(",", ":")).encode(), depth_of(document)

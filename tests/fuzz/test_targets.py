@@ -7,7 +7,7 @@ from disagg_server.service.relay import Relay
 from tests.fuzz import targets
 from tests.fuzz.targets import STREAMS, TARGETS, pieces
 
-seeded = settings(derandomize=True, max_examples=300, deadline=None)
+thorough = settings(max_examples=300)
 splits = st.lists(st.integers(1, 100), min_size=1, max_size=5)
 _SCRAPS = [b"", b"\r", b"\n", b"\n\n", b"0", b'"', b"[]", b"{}", b"null", b"data:", b" ", b"\xff"]
 edits = st.lists(
@@ -21,7 +21,7 @@ FINDINGS = [
 
 
 @pytest.mark.parametrize("name", TARGETS)
-@seeded
+@thorough
 @given(st.data(), edits, splits)
 def test_any_damage_in_any_pieces(name, choices, edits, sizes):
     target, seeds = TARGETS[name]
@@ -38,7 +38,7 @@ def test_findings(name, data, size):
     TARGETS[name][0](data, [size])
 
 
-@seeded
+@thorough
 @given(splits, st.sampled_from([b"\n", b"\r\n", b"\r"]))
 def test_a_good_stream_reads_the_same_in_any_pieces(sizes, newline):
     def relayed(reads):

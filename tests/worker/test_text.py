@@ -1,7 +1,7 @@
 """Text from tokens, however they fall across characters and stop strings."""
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from disagg_server.tokenizer.hub_tokenizer import HubTokenizer
@@ -9,8 +9,6 @@ from disagg_server.worker.download import DEFAULT_MODEL, fetch_model
 from disagg_server.worker.sim import WORDS, SimTokenizer
 from disagg_server.worker.text import Detokenizer, StopStrings
 from tests.worker.tiny_models import write_model
-
-repeatable = settings(derandomize=True, deadline=None, database=None)
 
 
 @pytest.fixture(scope="module", params=["byte-level", "byte-fallback", "sim"])
@@ -22,7 +20,6 @@ def tokenizer(request, tmp_path_factory):
     return HubTokenizer(write_model(tmp_path_factory.mktemp("text") / "model", "f32-untied"))
 
 
-@repeatable
 @given(st.text("ab  \né世界語🌍🧑", min_size=1, max_size=30), st.integers(0, 100))
 @example(" a b", 0)
 @example("🌍世界🌍世界🌍", 9)
@@ -48,7 +45,6 @@ def test_half_a_character_is_given_up_at_the_end(tokenizer):
     assert detokenizer.flush() == "\ufffd"
 
 
-@repeatable
 @given(
     st.lists(st.text("abc", max_size=4), max_size=10),
     st.lists(st.text("abc", min_size=1, max_size=5), max_size=3),
@@ -70,7 +66,6 @@ def test_stop_strings_cut_the_same_however_the_text_is_split(pieces, stops):
     assert (sent + matcher.flush(), stop) == expected
 
 
-@repeatable
 @given(st.lists(st.text() | st.sampled_from([word.decode() for word in WORDS])))
 def test_the_sim_tokenizer_round_trips_any_text(parts):
     tokenizer, text = SimTokenizer(), "".join(parts)
