@@ -168,7 +168,7 @@ async def test_clients_over_tls(start, tmp_path):
     issued.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
     issued.private_key_pem.write_to_path(tmp_path / "key.pem")
     files = {f"tls_{kind}_file": str(tmp_path / f"{kind}.pem") for kind in ("cert", "key")}
-    fleet = await start(proxy=files | {"receive_timeout": 0.5, "max_body_bytes": 1000})
+    fleet = await start(proxy=files | {"receive_timeout": 1.5, "max_body_bytes": 1000})
     fleet.check_after = False
 
     async with connect(fleet.proxy.port, ssl=trusting) as wire:

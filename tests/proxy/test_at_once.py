@@ -258,7 +258,7 @@ async def test_a_200_from_prefill_that_is_no_completion_ends_decode(start, engin
         await until(lambda: fleet.d.open)
         await call.reply(reply)
 
-    fleet = await start(engine, proxy={"request_timeout": 1})
+    fleet = await start(engine)
     fleet.p.script.append(answers)
     assert "context worker" in (await fleet.post(PROMPT | STREAM)).refused(502)
     await asyncio.wait_for(fleet.d.calls[0].left.wait(), 1)

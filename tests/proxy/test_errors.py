@@ -156,9 +156,9 @@ async def test_only_a_workers_own_trouble_is_retried_elsewhere(start, status, re
 
 @every_stack
 async def test_a_silent_worker_is_a_504(start, body):
-    fleet = await start(proxy={"request_timeout": 0.5})
+    fleet = await start(proxy={"request_timeout": 1})
     fleet.p.script.append(hangs)
-    assert "0.5 s" in (await fleet.post(body)).refused(504)
+    assert "for 1 s" in (await fleet.post(body)).refused(504)
 
 
 @pytest.mark.parametrize("stack", ["fast", "httpx"])

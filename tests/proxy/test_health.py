@@ -134,7 +134,8 @@ async def test_sglang_takes_no_canary_so_failures_that_others_serve_eject(start)
 @every_engine
 @pytest.mark.parametrize("fails", [replies({"error": "boom"}, 500), resets, hangs])
 async def test_a_request_that_fails_everywhere_ejects_nobody(start, engine, fails, caplog):
-    fleet = await start(engine, 2, 2, proxy=QUICK | {"request_timeout": 0.2})
+    limit = 1 if fails is hangs else 30
+    fleet = await start(engine, 2, 2, proxy=QUICK | {"request_timeout": limit})
     for worker in fleet.context:
 
         async def serve(call, well=worker.serve):

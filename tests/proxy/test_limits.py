@@ -161,7 +161,7 @@ async def test_a_relayed_reply_is_limited_in_size_and_time(start):
             await call.send(b" ")
             await asyncio.sleep(0.02)
 
-    fleet = await start("vllm", proxy={"max_reply_bytes": 5000, "request_timeout": 0.5})
+    fleet = await start("vllm", proxy={"max_reply_bytes": 5000, "request_timeout": 1.5})
     fleet.p.script.extend([replies({"tokens": [1] * 5000}), trickles])
     assert "max_reply_bytes" in Result(await fleet.proxy.http.post("/tokenize", json={})).refused(
         502

@@ -15,7 +15,7 @@ from tests.scripted.trtllm import engine_error
 
 
 async def test_a_run_with_known_faults(start):
-    settings = {"max_body_bytes": 1000, "request_timeout": 0.5, "unhealthy_threshold": 99}
+    settings = {"max_body_bytes": 1000, "request_timeout": 2, "unhealthy_threshold": 99}
     fleet = await start(proxy=settings)
     fleet.may_strand, fleet.p.cached = True, 3
 

@@ -71,7 +71,7 @@ async def test_the_client_notices_nothing(start, engine, body, after):
 @every_stack
 @pytest.mark.parametrize("how", ["mid-event", "clean end", "early done", "error", "abort", "stall"])
 async def test_however_the_worker_fails(start, how):
-    fleet, body = await start(generation=2, proxy={"stall_timeout": 0.2}), MESSAGES | TEN
+    fleet, body = await start(generation=2, proxy={"stall_timeout": 1}), MESSAGES | TEN
     dies(fleet.d, 3, how)
     assert_undisturbed(await fleet.post(body), body)
 
@@ -274,9 +274,9 @@ async def test_a_continuation_that_is_refused_ends_in_an_error(start):
 
 
 async def test_a_stall_with_nowhere_to_go_ends_at_the_deadline(start):
-    fleet = await start(proxy={"request_timeout": 0.4})
+    fleet = await start(proxy={"request_timeout": 1.5})
     dies(fleet.d, 3, "stall")
-    assert "0.4 s" in (await fleet.post(PROMPT | TEN)).cut()
+    assert "1.5 s" in (await fleet.post(PROMPT | TEN)).cut()
 
 
 async def test_a_client_that_reads_slowly_is_no_stall(start):

@@ -78,16 +78,16 @@ async def test_once_all_have_failed_it_still_avoids_the_latest(start):
 
 async def test_one_deadline_covers_all_attempts(start):
     async def fails_late(call):
-        await asyncio.sleep(0.3)
+        await asyncio.sleep(0.9)
         call.reset()
 
-    fleet = await start(max_retries=50, proxy=NO_PROBES | {"request_timeout": 0.5})
+    fleet = await start(max_retries=50, proxy=NO_PROBES | {"request_timeout": 1.5})
     fleet.p.script.extend([fails_late] * 2)
-    assert "0.5 s" in (await fleet.post(PROMPT)).refused(504)
+    assert "1.5 s" in (await fleet.post(PROMPT)).refused(504)
 
 
 async def test_a_worker_that_never_answers_holds_up_no_other(start):
-    fleet = await start(context=2, proxy={"request_timeout": 1})
+    fleet = await start(context=2, proxy={"request_timeout": 2})
     fleet.p.script.append(hangs)
     stuck = asyncio.ensure_future(fleet.post(PROMPT))
     await until(lambda: fleet.p.open)

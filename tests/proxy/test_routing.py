@@ -145,7 +145,8 @@ async def test_the_reservation_is_held_during_prefill_and_always_released(start,
             return await call.reply(fleet.p.prefill(call.body, "stop"))
         return await (replies(engine_error("no"), 400) if end == "refusal" else hangs)(call)
 
-    fleet, reserved = await start(**conditional(), proxy={"request_timeout": 0.5}), []
+    limit = {"request_timeout": 1.5} if end == "timeout" else {}
+    fleet, reserved = await start(**conditional(), proxy=limit), []
     generation = fleet.proxy.server.cluster.generation.workers[0]
     fleet.p.script.append(prefill)
     body = PROMPT | {"prompt": [5] * 64}

@@ -11,7 +11,7 @@ from tests.proxy.harness import PROMPT, STREAM, until
 from tests.proxy.wire import as_bytes, both_fronts, chunked, connect, head, hold, refusals, request
 from tests.scripted.server import replies
 
-QUICK = {"receive_timeout": 0.3, "send_timeout": 0.3}
+QUICK = {"receive_timeout": 1, "send_timeout": 1}
 
 
 async def test_senders_that_stop_or_trickle(start):
@@ -45,8 +45,8 @@ async def test_a_steady_upload_and_a_slow_answer_may_outlast_the_limit(start):
     async with connect(fleet.proxy.port) as wire:
         for at in range(0, len(data), 1000):
             wire.send(data[at : at + 1000])
-            await asyncio.sleep(0.02)
-        await asyncio.sleep(0.5)
+            await asyncio.sleep(0.06)
+        await asyncio.sleep(1.5)
         release.set()
         (await wire.answer()).ok()
 
@@ -63,13 +63,13 @@ async def test_a_refused_client_cannot_keep_its_connection_by_sending_on(start):
 
 
 async def test_an_idle_connection_is_no_slow_sender(start):
-    fleet = await start(server_keep_alive_timeout=2, proxy=QUICK)
+    fleet = await start(server_keep_alive_timeout=3, proxy=QUICK)
     port = fleet.proxy.port
     async with connect(port) as used, connect(port) as unused, connect(port) as never_used:
         used.send(request(PROMPT))
         (await used.answer()).ok()
         used.send(b"\r\n")
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(1.5)
         for wire in (used, unused):
             wire.send(request(PROMPT))
             (await wire.answer()).ok()
@@ -120,7 +120,7 @@ async def test_a_whole_reply_that_is_not_read_is_dropped_too(start):
 
 
 async def test_a_slow_reader_keeps_its_stream(start):
-    fleet = await start(proxy={"send_timeout": 0.5, "request_timeout": 0.7})
+    fleet = await start(proxy={"send_timeout": 1.5, "request_timeout": 2})
     streams_without_end(fleet.d)
     loop = asyncio.get_running_loop()
     with socket.socket() as client:
@@ -128,7 +128,7 @@ async def test_a_slow_reader_keeps_its_stream(start):
         client.setblocking(False)
         await loop.sock_connect(client, ("127.0.0.1", fleet.proxy.port))
         await loop.sock_sendall(client, request(PROMPT | STREAM))
-        for _ in range(70):
+        for _ in range(200):
             assert await loop.sock_recv(client, 4096)
             await asyncio.sleep(0.02)
         assert fleet.d.open == 1

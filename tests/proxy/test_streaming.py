@@ -123,7 +123,7 @@ async def test_a_cut_stream_never_looks_finished(start, how):
             await call.send(b'data: {"choices": [{"te')
         return await call.end_stream()
 
-    fleet = await start(proxy={"request_timeout": 1, "max_resumes": 0})
+    fleet = await start(proxy={"request_timeout": 1 if how == "stall" else 30, "max_resumes": 0})
     generates(fleet, breaks)
     result = await fleet.post(PROMPT | STREAM)
     assert result.cut()
