@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from disagg_server.service import in_turn
 from tests.proxy.harness import PROMPT, STREAM, every_engine, every_stack, until
 from tests.scripted.server import hangs
 
@@ -46,7 +47,7 @@ async def test_while_generation_is_silent(start, engine, stage):
 
 @every_stack
 @pytest.mark.parametrize("engine", ["trtllm", "vllm"])
-async def test_a_prefill_that_is_about_to_end_is_let_end_and_released(start, engine):
+async def test_a_prefill_that_is_about_to_end_is_let_end_and_released(start, engine, monkeypatch):
     async def drops_its_reply_once_closed(call):  # as a server on uvicorn does
         await left.wait()
         await asyncio.sleep(0.02)
@@ -54,6 +55,7 @@ async def test_a_prefill_that_is_about_to_end_is_let_end_and_released(start, eng
         if not call.left.is_set():
             await call.reply(reply)
 
+    monkeypatch.setattr(in_turn, "_GRACE_SECONDS", 6 * in_turn._GRACE_SECONDS)
     fleet, left = await start(engine), asyncio.Event()
     fleet.p.script.append(drops_its_reply_once_closed)
     async with fleet.proxy.leaving(PROMPT):
