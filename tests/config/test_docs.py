@@ -56,7 +56,10 @@ def test_the_manual_names_every_key():
 
 
 def test_the_manual_gives_every_numeric_default():
-    pages = ("configuration.md", "faults.md", "guards.md", "membership.md", "observability.md")
+    pages = (
+        *("configuration.md", "faults.md", "guards.md", "membership.md"),
+        *("observability.md", "resuming.md"),
+    )
     text = "".join(map(read, pages))
     wrong = {}
     for model in (Settings, ProxySettings, DisaggCluster):
