@@ -19,7 +19,6 @@ from disagg_server.service.downstream import Sink
 from disagg_server.service.health.monitor import Suspicion
 from disagg_server.service.relay import Relay
 from disagg_server.service.resume.resumption import Resumption
-from disagg_server.service.resume.rules import why_unsound
 from disagg_server.telemetry.record import Note, NoteKind, Record
 
 
@@ -81,7 +80,7 @@ class Job(Struct, eq=False):
             return "it has moved as often as proxy.max_resumes and max_retries allow"
         if not self.relay.produced and self.resumption is None:
             return None  # with only a role said, it can simply start again
-        return why_unsound(self.request) or self.relay.transcript().unsound
+        return self.relay.why_unsound()
 
     def suspect(self, suspicions: list[Suspicion]) -> None:
         self.suspicions = [*(self.suspicions or ()), *suspicions]

@@ -130,12 +130,12 @@ class Legs:
         """A stream flows to the job's sink from here on. Follow this with `generated`."""
         if not job.request.stream:
             return self.call(job, lease, leg, None, within)
-        field = self.dialect.token_ids_field
-        ask = field is not None and field not in leg.fields and _resumes_by_ids(job)
+        field, safe = self.dialect.token_ids_field, self.settings.resume_safe_fields
+        ask = field is not None and field not in leg.fields and _resumes_by_ids(job, safe)
         if ask:
             leg = replace(leg, fields={**leg.fields, field: True})
         limit = self.settings.max_event_bytes
-        relay = job.relay = Relay(job.request, job.sink, context, limit, hide_ids=ask)
+        relay = job.relay = Relay(job.request, job.sink, context, limit, hide_ids=ask, safe=safe)
         receiver = relay.feed_to_the_end if job.record.asks_timing else relay.feed
         return self.call(job, lease, leg, receiver, within)
 
@@ -157,9 +157,9 @@ def _leg_record(job: Job, lease: Lease, indexed: bool) -> LegRecord:
     )
 
 
-def _resumes_by_ids(job: Job) -> bool:
+def _resumes_by_ids(job: Job, safe: tuple[str, ...]) -> bool:
     request = job.request
-    return job.resumes_left > 0 and not request.echo and why_unsound(request) is None
+    return job.resumes_left > 0 and not request.echo and why_unsound(request, safe) is None
 
 
 async def generated(job: Job, call: Call) -> Fields | Relay:

@@ -23,6 +23,7 @@ from disagg_server.core.request import HANDOFF_FIELDS, Request
 from disagg_server.service.corrections import add_prompt_logprobs, correct_usage
 from disagg_server.service.downstream import Sink
 from disagg_server.service.resume.recording import Recording
+from disagg_server.service.resume.rules import why_unsound
 from disagg_server.service.resume.transcript import Transcript
 from disagg_server.service.token_shape import TokenShape
 
@@ -50,6 +51,7 @@ class Relay:
         "_max_bytes",
         "_recording",
         "_request",
+        "_safe",
         "_shape",
         "_silent",
         "_sink",
@@ -71,8 +73,12 @@ class Relay:
         max_event_bytes: int,
         *,
         hide_ids: bool = False,
+        safe: tuple[str, ...] = (),
     ) -> None:
-        """`hide_ids` if the token ids in the stream are ours, and the client did not ask."""
+        """`hide_ids` if the token ids in the stream are ours, and the client did not ask.
+
+        `safe` are the request fields that the operator allows in a resumed stream.
+        """
         self.context = context  # the context worker's reply, once there is one
         self.first_chunk: Fields | None = None  # only what names the stream
         self.delivered = False  # the sink has had an event, so this attempt cannot be repeated
@@ -82,6 +88,7 @@ class Relay:
         self.finishes = 0
         self.usage_chunk: Fields | None = None
         self._request = request
+        self._safe = safe
         self._sink = sink
         self._framer = sse.Framer(max_event_bytes)
         self._max_bytes = max_event_bytes
@@ -129,6 +136,10 @@ class Relay:
     def transcript(self) -> Transcript:
         """All that the sink has had."""
         return self._recording.transcript()
+
+    def why_unsound(self) -> str | None:
+        """Why this stream could not be resumed, if it were cut now."""
+        return why_unsound(self._request, self._safe) or self.transcript().unsound
 
     def check_complete(self) -> None:
         """Call when the worker's reply has ended. Raises `ApiError` if that was too soon."""

@@ -19,6 +19,7 @@ from disagg_server.service.job import Job
 from disagg_server.service.legs import Legs
 from disagg_server.service.merge import Merge
 from disagg_server.service.resume.errands import Errands
+from disagg_server.service.resume.flow import ResumingFlow
 from disagg_server.service.resume.resumption import Resumption
 from disagg_server.service.retries import Budget, Retries
 from disagg_server.service.single_leg import SingleLegFlow
@@ -180,9 +181,9 @@ class Service:
 def _flow_for(legs: Legs) -> Flow:
     dialect = legs.dialect
     if isinstance(dialect, InTurn):
-        return InTurnFlow(legs, dialect)
+        return ResumingFlow(InTurnFlow(legs, dialect))
     if isinstance(dialect, AtOnce):
-        return AtOnceFlow(legs, dialect)
+        return ResumingFlow(AtOnceFlow(legs, dialect))
     assert isinstance(dialect, GenerationOnly)
     return SingleLegFlow(legs, dialect.generation_request)
 

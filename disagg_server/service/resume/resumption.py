@@ -14,7 +14,7 @@ from disagg_server.dialects.base import Dialect, InTurn
 from disagg_server.dialects.continuing import has_token_prompt, join_ids, longer_prompt
 from disagg_server.service.downstream import Sink
 from disagg_server.service.relay import Relay
-from disagg_server.service.resume.rules import before_stop, has_stop
+from disagg_server.service.resume.rules import before_stop, stop_strings
 from disagg_server.service.resume.splice import Splice
 from disagg_server.service.resume.transcript import Transcript
 
@@ -131,7 +131,7 @@ class Resumption:
         ids = said.ids
         if ids is None or not said.prompt_ids or self._request.echo or not (ids or self._splice):
             return None
-        if not has_stop(self._request):
+        if not stop_strings(self._request):
             return ids, said.text
         # The worker has held back its last characters, whether or not they began a stop string.
         for count in range(len(ids), max(len(ids) - _MAX_REWOUND_TOKENS, -1), -1):
