@@ -10,8 +10,8 @@ from pydantic import SecretStr
 
 from disagg_server import __version__
 from disagg_server.config.urls import normalise_url
+from disagg_server.core.roles import parse_role
 from disagg_server.discovery.members import Member
-from disagg_server.routing.worker import ROLES
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +43,8 @@ def read_metadata(key: str, value: bytes, secret: SecretStr | None) -> Member | 
         named = record.get("server_type") or record.get("server_role")
         if not isinstance(named, str):
             raise ValueError("it has no server_role")
-        for role in ROLES:
-            if role == named.lower():
-                return Member(_url(record), role, key)
+        if role := parse_role(named):
+            return Member(_url(record), role, key)
     except (ValueError, RecursionError) as error:
         log.warning("The record %r is ignored: %s", key[:200], error)
     return None

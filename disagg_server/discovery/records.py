@@ -9,8 +9,9 @@ import msgspec
 from disagg_server.config.urls import join_url, normalise_host, normalise_url
 from disagg_server.core.address import Address
 from disagg_server.core.fields import BAD_JSON
+from disagg_server.core.roles import parse_role
 from disagg_server.discovery.members import Member
-from disagg_server.routing.worker import ROLES
+from disagg_server.routing.worker import ROLES, Role
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ class _Record(msgspec.Struct):
     worker_id: str
     host: str
     port: int
-    role: int  # its place in ROLES. Higher ones are other kinds of server
+    role: int | str  # a name, or its place in ROLES. Higher numbers are other kinds of server
 
 
 def key_prefix(cluster_name: str) -> str:
@@ -41,10 +42,19 @@ def read_record(key: str, value: str | bytes) -> Member | None:
     try:
         record = msgspec.json.decode(value, type=_Record, strict=False)
         url = normalise_url(join_url("http", normalise_host(record.host), record.port))
+        role = _role(str(record.role))
     except (*BAD_JSON, ValueError) as error:
         log.warning("The record %r is not a worker's, and is ignored: %s", key[:200], error)
         return None
-    return Member(url, ROLES[record.role], record.worker_id) if record.role in (0, 1) else None
+    return Member(url, role, record.worker_id) if role else None
+
+
+def _role(name: str) -> Role | None:
+    if name.isdecimal():
+        return ROLES[int(name)] if int(name) < len(ROLES) else None
+    if role := parse_role(name):
+        return role
+    raise ValueError(f"its role {name[:40]!r} is not 0, 1, context, prefill, generation or decode")
 
 
 def members_of(records: Mapping[str, Member | None]) -> frozenset[Member]:
