@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from time import monotonic
 
 from disagg_server.config.models import Config
 from disagg_server.coordinator import fit
@@ -19,10 +20,11 @@ from disagg_server.coordinator.messages import (
     News,
     Refresh,
 )
+from disagg_server.coordinator.mixed_models import mixed_models_warning
 from disagg_server.coordinator.perf_metrics import PerfMetrics
-from disagg_server.coordinator.probes import Description, NotReady, poll, server_info
+from disagg_server.coordinator.probes import Description, NotReady, describe, poll
 from disagg_server.coordinator.roster import Roster, Seat
-from disagg_server.coordinator.startup import wait_for_workers
+from disagg_server.coordinator.startup import StartupWait
 from disagg_server.core.errors import StartupError
 from disagg_server.dialects.choose import make_dialect
 from disagg_server.discovery.members import Member, Source
@@ -37,6 +39,7 @@ log = logging.getLogger(__name__)
 _REFRESH_SECONDS = 5.0
 _UNFIT_SECONDS = 5.0  # between looks at a worker that is healthy, but does not belong
 _NEWS_GAP_SECONDS = 0.05  # so that a thousand workers that join make a few announcements
+_TICK_SECONDS = 0.25  # between looks at the clock, while a time limit runs
 
 
 @dataclass(eq=False)
@@ -44,11 +47,14 @@ class _Entry:
     ids: set[str]
     found: Description | None = None  # None while it is joining
     problem: str | None = "no answer yet"
+    early: Description | None = None  # its answer, if that came while start-up still waited
     restarts: int = 0
     meeting: asyncio.Task[None] | None = field(default=None, repr=False)
 
 
 class Coordinator:
+    """Owns the membership. At start-up and later, a worker joins by the same probe."""
+
     def __init__(
         self, config: Config, clients: WorkerClients, tell: Callable[[News], None]
     ) -> None:
@@ -65,12 +71,13 @@ class Coordinator:
         self._perf_metrics = PerfMetrics(clients.http, config.perf_metrics_max_requests)
         self._tasks = Background()
         self._changed = asyncio.Event()
-        self._started = False
-        self._reseated = asyncio.Event()  # a worker has been listed, or is no longer
+        self._running = False
+        self._starting = self._is_static(config)
+        self._answered = asyncio.Event()  # a worker has, while start-up waits
         self._check_lists(config)
 
     async def run(self) -> None:
-        """Raises `StartupError` if the workers of a static fleet are missing, or do not fit."""
+        """Raises `StartupError` if a static fleet lacks a role, or its workers do not fit."""
         if self._config.gen_only:
             log.warning(
                 "TRTLLM_DISAGG_BENCHMARK_GEN_ONLY=1: NO PROMPT IS PREFILLED, SO EVERY ANSWER IS "
@@ -81,12 +88,11 @@ class Coordinator:
             for source in self._sources
         ]
         try:
-            self._sync()
-            if self._is_static(self._config):
-                await self._meet_all()
-            self._started = True
+            self._running = True
             self._sync()
             watches.append(asyncio.create_task(self._sync_forever()))
+            if self._starting:
+                await self._start()
             await asyncio.gather(*watches)
         finally:
             for task in watches:
@@ -101,8 +107,10 @@ class Coordinator:
     def reload(self, config: Config) -> None:
         """Take the lists of workers from `config`. Raises `StartupError`, and changes nothing."""
         self._check_lists(config)
+        self._sync()  # so that what discovery has just changed is not put down to the reload
         self._roster.load(config)
-        self._sync()
+        self._sync(reloaded=True)
+        self._changed.set()
 
     def wind_down(self) -> None:
         """The proxy is about to stop listening, and then no heartbeat can reach its store."""
@@ -127,7 +135,7 @@ class Coordinator:
         return None
 
     def _is_static(self, config: Config) -> bool:
-        """Whether start-up waits for every listed worker. An admin may have yet to add a role."""
+        """Whether start-up waits for the listed workers. An admin may have yet to add a role."""
         has_admin = self._config.proxy.admin_key  # which a reload cannot change
         return not self._sources and not (has_admin and _empty_role(config))
 
@@ -138,22 +146,32 @@ class Coordinator:
                 "start them on this machine."
             )
 
-    async def _meet_all(self) -> None:
-        seats, limit = self._entries, self._config.proxy.server_start_timeout
-        found = None
-        while found is None or self._reseated.is_set():
-            self._reseated.clear()
-            urls = [url for url, _ in seats]
-            found = await wait_for_workers(self._clients.http, urls, limit, self._reseated)
-        if not found:
-            return  # an admin has removed them all, so the next to join tells the dialect
-        for url, role in seats:
-            fit.check_role(url, role, found[url])
-        self._set_dialect(fit.choose_dialect(self._config, found))
-        for (url, _), entry in seats.items():
-            entry.found, entry.problem = found[url], None
-        for url in found:
-            self._sync_clock(url)
+    async def _start(self) -> None:
+        """The first workers join together, so that one which does not fit stops the proxy."""
+        wait, entries = StartupWait(self._config.proxy.server_start_timeout), self._entries
+        while not wait.is_over(
+            {seat: None if entry.early else entry.problem for seat, entry in entries.items()},
+            monotonic(),
+        ):
+            await _next(self._answered, _TICK_SECONDS)
+        self._starting = False
+        first = {seat: entry.early for seat, entry in entries.items() if entry.early}
+        if first:  # or an admin has removed them all, and the next to join tells the dialect
+            self._check_fit(first)
+        for seat, found in first.items():
+            self._join(seat, found)
+        self._sync()
+
+    def _check_fit(self, found: dict[Seat, Description]) -> None:
+        """Raises `StartupError`. The first workers to be checked decide the dialect."""
+        for (url, role), one in found.items():
+            fit.check_role(url, role, one)
+        if self._dialect is None:
+            by_url = {url: one for (url, _), one in found.items()}
+            self._set_dialect(fit.choose_dialect(self._config, by_url))
+        assert self._dialect is not None
+        for one in found.values():
+            fit.check_engine(self._config, self._dialect, one)
 
     def _sync_clock(self, url: str) -> None:
         config = self._config
@@ -177,15 +195,14 @@ class Coordinator:
 
     async def _sync_forever(self) -> None:
         while True:
-            await self._changed.wait()
-            self._changed.clear()
+            await _next(self._changed, _TICK_SECONDS if self._roster.retiring else None)
             self._sync()
             await asyncio.sleep(_NEWS_GAP_SECONDS)
 
-    def _sync(self) -> None:
-        wanted, entries = self._roster.wanted(), self._entries
-        if entries.keys() != wanted.keys():
-            self._reseated.set()
+    def _sync(self, reloaded: bool = False) -> None:
+        entries = self._entries
+        joined = {seat for seat, entry in entries.items() if entry.found}
+        wanted = self._roster.update(joined, monotonic(), reloaded)
         for url, role in entries.keys() - wanted.keys():
             log.info("The %s worker %s has left", role, url)
             if meeting := entries.pop((url, role)).meeting:
@@ -194,32 +211,53 @@ class Coordinator:
             entry = entries.get(seat) or entries.setdefault(seat, _Entry(ids))
             restarted, entry.ids = bool(ids - entry.ids), ids
             entry.restarts += restarted
-            if self._started and entry.meeting is None and (restarted or entry.found is None):
+            if self._running and entry.meeting is None and (restarted or entry.found is None):
                 entry.meeting = self._tasks.start(self._meet(seat, entry))
         self._announce()
 
     def _announce(self) -> None:
-        found = [entry.found for entry in self._entries.values() if entry.found]
+        found = {seat: entry.found for seat, entry in self._entries.items() if entry.found}
         fleet = Fleet(
             self._dialect,
             tuple(self._listing(seat, entry) for seat, entry in self._entries.items()),
-            frozenset(name for one in found for name in one.base_models),
+            frozenset(name for one in found.values() for name in one.model.names),
+            tuple(self._warnings(found)),
         )
         if fleet != self._fleet:
+            for warning in fleet.warnings:
+                if warning not in self._fleet.warnings:
+                    log.warning("%s", warning)
             self._fleet = fleet
             self._tell(fleet)
             if self._feeds is not None:
                 self._feeds.follow(fleet.listings)
 
+    def _warnings(self, found: dict[Seat, Description]) -> Iterator[str]:
+        draining = self._roster.draining
+        models = {seat[0]: one.model for seat, one in found.items() if seat not in draining}
+        if warning := mixed_models_warning(models):
+            yield warning
+        for role in ROLES:
+            late = {s: r for s, r in self._roster.retiring.items() if s[1] == role and r.overdue}
+            if late:
+                awaited = {seat for old in late.values() for seat in old.waits_for}
+                yield (
+                    f"New {role} workers have not joined: {_urls(awaited)}. Until they do, or are "
+                    f"taken off the list, the old ones stay: {_urls(late)}."
+                )
+
     def _listing(self, seat: Seat, entry: _Entry) -> Listing:
         found, ids = entry.found, frozenset(entry.ids)
         if found is None:
             return Listing(*seat, "joining", entry.problem, ids, entry.restarts, None, {})
-        model, draining = min(found.base_models, default=None), seat in self._roster.draining
+        model, draining = min(found.model.names, default=None), seat in self._roster.draining
+        old = self._roster.retiring.get(seat)
         return Listing(
             *seat,
             "draining" if draining else "serving",
-            None,
+            f"no longer listed, and leaves once these join: {_urls(old.waits_for)}"
+            if old
+            else None,
             ids,
             entry.restarts,
             model,
@@ -229,45 +267,64 @@ class Coordinator:
     async def _meet(self, seat: Seat, entry: _Entry) -> None:
         url, role = seat
 
-        def note(problem: str) -> None:
+        def note(problem: str, level: int = logging.INFO) -> None:
             if problem != entry.problem:
-                log.info("The %s worker %s gets no traffic yet: %s", role, url, problem)
+                log.log(level, "The %s worker %s gets no traffic yet: %s", role, url, problem)
                 # If it has restarted, what we knew of it, such as its endpoint, no longer holds.
                 entry.found, entry.problem = None, problem
                 self._changed.set()
 
         while True:
             found = await poll(self._clients.http, url, note)
-            try:
-                fit.check_role(url, role, found)
-                if self._dialect is None:
-                    self._set_dialect(fit.choose_dialect(self._config, {url: found}))
-                assert self._dialect is not None
-                fit.check_engine(self._config, self._dialect, found)
+            if self._starting:
+                entry.early, entry.problem = found, "healthy, but start-up waits for others"
+                self._answered.set()
                 break
+            try:
+                self._check_fit({seat: found})
             except StartupError as error:
-                note(str(error))
+                note(str(error), logging.WARNING)
                 await asyncio.sleep(_UNFIT_SECONDS)
+            else:
+                self._join(seat, found)
+                break
+        self._changed.set()
+
+    def _join(self, seat: Seat, found: Description) -> None:
+        (url, role), entry = seat, self._entries[seat]
         log.info("The %s worker %s has %s", role, url, "restarted" if entry.found else "joined")
         entry.found, entry.problem, entry.meeting = found, None, None
         self._sync_clock(url)
-        self._changed.set()
 
     async def _refresh_forever(self) -> None:
         while True:
             await asyncio.sleep(_REFRESH_SECONDS)
-            await asyncio.gather(
-                *(self._refresh(url) for url, role in self._entries if role == "context")
-            )
+            joined = [seat for seat, entry in self._entries.items() if entry.found]
+            await asyncio.gather(*(self._refresh(url) for url, role in joined if role == "context"))
             self._changed.set()
 
     async def _refresh(self, url: str) -> None:
-        """A worker that restarts may be reached at a new endpoint."""
+        """A worker that restarts may be reached at a new endpoint, or serve another model."""
         with suppress(NotReady):
-            if info := await server_info(self._clients.http, url):
-                for entry in (self._entries.get((url, role)) for role in ROLES):
-                    if entry is not None and entry.found is not None:
-                        entry.found = entry.found._replace(server_info=info)
+            new = await describe(self._clients.http, url)
+            for entry in (self._entries.get((url, role)) for role in ROLES):
+                if entry is not None and (old := entry.found) is not None:
+                    entry.found = old._replace(
+                        server_info=new.server_info or old.server_info,
+                        model=new.model if new.model.names else old.model,
+                    )
+
+
+async def _next(event: asyncio.Event, seconds: float | None) -> None:
+    """Wait until `event` is set, for at most `seconds`, and clear it."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    event.clear()
+
+
+def _urls(seats: Iterable[Seat]) -> str:
+    return ", ".join(sorted(url for url, _ in seats))
 
 
 def _empty_role(config: Config) -> str | None:

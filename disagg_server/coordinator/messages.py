@@ -14,7 +14,7 @@ class Listing(Struct, frozen=True):
     url: str
     role: Role
     state: Literal["joining", "serving", "draining"]
-    problem: str | None  # why it is still joining
+    problem: str | None  # why it is still joining, or why it stays although it is no longer listed
     ids: frozenset[str]  # under which it has registered
     restarts: int
     model: str | None
@@ -27,6 +27,7 @@ class Fleet(Struct, frozen=True):
     dialect: str | None = None  # None until enough workers have been met to tell
     listings: tuple[Listing, ...] = ()
     base_models: frozenset[str] = frozenset()
+    warnings: tuple[str, ...] = ()  # what the operator should correct, for as long as it holds
 
 
 class CacheNews(Struct, frozen=True, gc=False):

@@ -17,23 +17,32 @@ class NotReady(Exception):
     """Says why, in a few words."""
 
 
+class Model(NamedTuple):
+    """A worker's base model, as its /v1/models lists it. Adapters are left out."""
+
+    names: frozenset[str]  # several if it has aliases, and none if the worker does not say
+    root: str | None  # the checkpoint's path, which vLLM gives, if that is not one of the names
+
+
 class Description(NamedTuple):
+    """What a worker says about itself."""
+
     dialect: str | None
     server_info: dict[str, Any]
-    base_models: frozenset[str]  # what it calls its model; an adapter has a `parent`
+    model: Model
 
 
 async def describe(http: httpx.AsyncClient, url: str) -> Description:
-    """Raises `NotReady` unless the worker is healthy."""
-    status = (await _get(http, url + "/health")).status_code
-    if status != 200:
-        raise NotReady(f"/health answered {status}")
+    """Raises `NotReady` if the worker cannot be asked."""
     models = await _json(http, url + "/v1/models")
-    info = await server_info(http, url)
+    info = await _server_info(http, url)
     listed = models["data"] if isinstance(models.get("data"), list) else []
     cards = [card for card in listed if isinstance(card, dict)]
-    base_models = frozenset(str(card.get("id")) for card in cards if not card.get("parent"))
-    return Description(recognise(cards, info), info, base_models)
+    bases = [card for card in cards if card.get("id") and not card.get("parent")]
+    names = frozenset(str(card["id"]) for card in bases)
+    root = str(bases[0].get("root") or "") if bases else ""
+    model = Model(names, root if root and root not in names else None)
+    return Description(recognise(cards, info), info, model)
 
 
 async def poll(http: httpx.AsyncClient, url: str, note: Callable[[str], None]) -> Description:
@@ -41,14 +50,17 @@ async def poll(http: httpx.AsyncClient, url: str, note: Callable[[str], None]) -
     pause = _FIRST_POLL_SECONDS
     while True:
         try:
-            return await describe(http, url)
+            status = (await _get(http, url + "/health")).status_code
+            if status == 200:
+                return await describe(http, url)
+            note(f"/health answered {status}")
         except NotReady as cause:
             note(str(cause))
         await asyncio.sleep(pause)
         pause = min(pause * 2, _POLL_SECONDS)
 
 
-async def server_info(http: httpx.AsyncClient, url: str) -> dict[str, Any]:
+async def _server_info(http: httpx.AsyncClient, url: str) -> dict[str, Any]:
     """Only what bears on a hand-off. The rest can be large, and changes all the time."""
     info = await _json(http, url + "/server_info")
     return {key: item for key, item in info.items() if key.startswith(("disaggregat", "simulated"))}

@@ -1,61 +1,57 @@
-"""The wait for every worker, at start-up."""
+"""How long a proxy with static lists waits for its workers before it serves. No I/O."""
 
-import asyncio
 import logging
-from collections.abc import Iterable
-from functools import partial
-from typing import Any
+import math
+from collections.abc import Mapping
 
-import httpx
-
-from disagg_server.coordinator.probes import Description, poll
+from disagg_server.coordinator.roster import Seat
 from disagg_server.core.errors import StartupError
 
 log = logging.getLogger(__name__)
 
+# Workers that start together are ready at about the same time. Without this wait, the first of
+# them would take all the traffic, and a mistake in the others would not stop the proxy.
+_WAIT_FOR_REST_SECONDS = 5.0
 _FIRST_REPORT_SECONDS = 0.5
 _REPORT_SECONDS = 10.0
 
 
-async def wait_for_workers(
-    http: httpx.AsyncClient, urls: Iterable[str], limit: float, outdated: asyncio.Event
-) -> dict[str, Description] | None:
-    """Poll until all are healthy. After `limit` seconds, raise an error that names the rest.
+class StartupWait:
+    """Ends when every worker is healthy, or a few seconds after each role has one that is."""
 
-    None if `outdated` is set first.
-    """
-    missing = dict.fromkeys(urls, "no answer yet")
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._seats: set[Seat] = set()
+        self._deadline = self._serve_at = self._report_at = math.inf
 
-    async def meet(url: str) -> Description:
-        found = await poll(http, url, partial(missing.__setitem__, url))
-        del missing[url]
-        return found
+    def is_over(self, problems: Mapping[Seat, str | None], now: float) -> bool:
+        """`problems` has None for a healthy worker.
 
-    def names() -> str:
-        return ", ".join(f"{url} ({cause})" for url, cause in missing.items())
-
-    loop = asyncio.get_running_loop()
-    deadline, pause = loop.time() + limit, _FIRST_REPORT_SECONDS
-    polls = {url: asyncio.create_task(meet(url)) for url in list(missing)}
-    everyone = asyncio.gather(*polls.values(), return_exceptions=True)
-    interrupted = asyncio.create_task(outdated.wait())
-    ends: list[asyncio.Future[Any]] = [everyone, interrupted]
-    try:
-        while True:
-            timeout = min(pause, deadline - loop.time())
-            await asyncio.wait(ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-            if outdated.is_set():
-                return None
-            if everyone.done():
-                return {url: task.result() for url, task in polls.items()}
-            if loop.time() >= deadline:
+        Raises `StartupError` if a role still has no healthy worker at the time limit.
+        """
+        missing = {url: problem for (url, _), problem in problems.items() if problem}
+        if not missing:
+            return True
+        if problems.keys() != self._seats:  # a change to the lists starts the wait again
+            self._seats = set(problems)
+            self._deadline, self._report_at = now + self._limit, now + _FIRST_REPORT_SECONDS
+        names = ", ".join(f"{url} ({problem})" for url, problem in missing.items())
+        count = f"{len(missing)} of {len({url for url, _ in problems})} workers"
+        healthy_roles = {role for (_, role), problem in problems.items() if not problem}
+        if empty_roles := sorted({role for _, role in problems} - healthy_roles):
+            self._serve_at = math.inf
+            if now >= self._deadline:
                 raise StartupError(
-                    f"workers still missing after {limit:g} s: {names()}. Start them, correct "
-                    "their urls, or wait longer with -t."
+                    f"workers still missing after {self._limit:g} s: {names}. There is no "
+                    f"{' or '.join(empty_roles)} worker to serve with. Start them, correct their "
+                    "urls, or wait longer with -t."
                 )
-            log.info("Waiting for %d of %d workers: %s", len(missing), len(polls), names())
-            pause = _REPORT_SECONDS
-    finally:
-        for task in (interrupted, *polls.values()):
-            task.cancel()
-        await everyone
+        else:
+            self._serve_at = min(self._serve_at, now + _WAIT_FOR_REST_SECONDS, self._deadline)
+            if now >= self._serve_at:
+                log.warning("Starting without %s, which join once healthy: %s", count, names)
+                return True
+        if now >= self._report_at:
+            self._report_at = now + _REPORT_SECONDS
+            log.info("Waiting for %s: %s", count, names)
+        return False

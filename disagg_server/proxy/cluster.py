@@ -5,8 +5,9 @@ import logging
 from time import monotonic
 from typing import Any
 
-from disagg_server.config.models import Config, MinimalInstances
+from disagg_server.config.models import Config
 from disagg_server.coordinator.messages import CacheNews, FeedNews, Fleet, News, Refresh
+from disagg_server.coordinator.roster import minimal_workers
 from disagg_server.core.address import Address
 from disagg_server.core.errors import ApiError
 from disagg_server.dialects.choose import make_dialect
@@ -49,9 +50,7 @@ class Cluster:
         self.fleet = Fleet()
         self.feeds: dict[str, FeedNews] = {}
         self.not_ready: str | None = "some workers are still starting"
-        self.least = (
-            config.disagg_cluster.minimal_instances if config.disagg_cluster else MinimalInstances()
-        )
+        self.minimal = minimal_workers(config)
         # These need the dialect.
         self.health: Monitor | None = None
         self.members: Members | None = None
@@ -185,11 +184,8 @@ class Cluster:
 
     def _judge_readiness(self) -> None:
         was_ready, self.not_ready = not self.not_ready, None
-        needs = [(self.generation, self.least.generation_servers)]
-        if not self.config.gen_only:
-            needs.append((self.context, self.least.context_servers))
-        for pool, needed in needs:
-            if (count := len(pool.usable)) < needed:
+        for pool in (self.generation, self.context):
+            if (count := len(pool.usable)) < (needed := self.minimal[pool.role]):
                 self.not_ready = f"{count} {pool.role} workers are healthy, and it needs {needed}"
         if not self.hub.speaks:
             return

@@ -16,6 +16,7 @@ def cluster_info(cluster: Cluster, counts: Counts) -> dict[str, Any]:
         "is_ready": not cluster.not_ready,
         "draining": cluster.gate.draining,
         "dialect": cluster.fleet.dialect,
+        "warnings": list(cluster.fleet.warnings),
         "server_lists": {
             role: [one.url.partition("://")[2] for one in listings if one.role == role]
             for role in ROLES
@@ -34,7 +35,7 @@ def cluster_info(cluster: Cluster, counts: Counts) -> dict[str, Any]:
         },
     }
     if cluster.config.disagg_cluster is not None:
-        info["minimal_instances"] = cluster.least.model_dump()
+        info["minimal_instances"] = cluster.config.disagg_cluster.minimal_instances.model_dump()
         info["current_workers"] = {
             f"{role}_servers": [
                 as_record(Member(one.url, one.role, id))
@@ -62,7 +63,8 @@ def worker_states(cluster: Cluster, counts: Counts) -> list[dict[str, Any]]:
             state = "ejected"
         elif state == "draining" and not in_flight:
             state = "drained"
-        problem = problem or ejected.get(url)
+        if state != "joining":
+            problem = ejected.get(url, problem)
         workers.append(
             {"url": url, "role": role, "state": state, "in_flight": in_flight, "problem": problem}
         )

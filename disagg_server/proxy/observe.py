@@ -77,6 +77,7 @@ def _status(cluster: Cluster, counts: Counts) -> dict[str, Any]:
     return {
         "version": __version__,
         "not_ready": "it is shutting down" if cluster.gate.draining else cluster.not_ready,
+        "warnings": cluster.fleet.warnings,
         "dialect": cluster.fleet.dialect,
         "model": min(cluster.fleet.base_models, default=None),
         "routers": {

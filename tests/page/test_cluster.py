@@ -34,6 +34,22 @@ async def test_a_killed_worker_then_a_pool_then_the_proxy(start, page):
     await page.shows("#banner", "cannot be reached")
 
 
+async def test_a_missing_worker_and_a_second_model_are_shown(start, page, monkeypatch):
+    monkeypatch.setattr("disagg_server.coordinator.startup._WAIT_FOR_REST_SECONDS", 0)
+    fleet = await start(run=False, generation=2)
+    late = fleet.generation[1]
+    late.pages["/v1/models"] = (200, {"data": [{"id": HOSTILE}]})
+    await fleet.p.start()
+    await fleet.d.start()
+    await page.open((await fleet.launch().ready()).port)
+    await page.until("#generation .badge", lambda found: found == ["healthy", "joining"])
+    assert await page.texts("#state, #banner") == ["Ready, 1 worker joining"]
+
+    await late.start()
+    await page.shows("#banner", f"'{HOSTILE}' at {late.url}")
+    assert await page.texts("#state") == ["Ready, 1 warning"]
+
+
 async def test_a_prompt_streams_is_resumed_and_gets_its_waterfall(start, page):
     fleet = await start(generation=2, router="kv_cache_aware")
     seen = asyncio.Event()

@@ -137,6 +137,7 @@ async def test_the_stores_answers(discovering):
         '{"worker_id": "a", "host": "a/b?", "port": 1, "role": 0}',
         '{"worker_id": "a", "host": "127.0.0.1", "port": 0, "role": 0}',
         '{"worker_id": "a", "host": "127.0.0.1", "port": 1, "role": 2}',
+        '{"worker_id": "a", "host": "127.0.0.1", "port": 1, "role": "both"}',
     ],
 )
 async def test_a_record_that_is_no_workers_is_left_out(discovering, value):
@@ -303,7 +304,8 @@ async def test_with_an_admin_key_the_proxy_can_start_empty(start):
     ("action", "fields", "status", "said"),
     [
         ("add", {"url": "localhost:1"}, 400, "`role`"),
-        ("add", {"url": "localhost:1", "role": "decode"}, 400, "role"),
+        ("add", {"url": "localhost:1", "role": "decoder"}, 400, "(or decode)"),
+        ("drain", {"url": "localhost:1", "role": ""}, 400, "`role`"),
         ("add", {"url": "localhost", "role": "context"}, 400, "needs a port"),
         ("drain", {}, 400, "`url`"),
         ("drain", {"url": "localhost:1", "force": True}, 400, "force"),
@@ -316,6 +318,53 @@ async def test_a_bad_edit_changes_nothing(start, action, fields, status, said):
     before = (await admin(fleet)).json()
     assert said in Result(await admin(fleet, action, **fields)).refused(status)
     assert (await admin(fleet)).json() == before
+
+
+async def test_the_admin_api_takes_prefill_and_decode(start):
+    fleet = await start(generation=2, proxy=ADMIN)
+    await admin(fleet, "drain", fleet.d, role="decode")
+    await admin(fleet, "move", fleet.d, role="Prefill")
+    await until(lambda: fleet.d.url in usable(fleet))
+    assert await states(fleet, fleet.d) == [("context", "serving")]
+    await admin(fleet, "remove", fleet.d, role="ctx")
+    await admin(fleet, "add", fleet.d, role="decode")
+    await until(lambda: fleet.d.url in usable(fleet))
+    assert await states(fleet, fleet.d) == [("generation", "serving")]
+
+
+@pytest.mark.parametrize("action", ["drain", "remove", "move"])
+@pytest.mark.parametrize("other", ["serving", "ejected", "drained", "joining", "gone"])
+async def test_taking_out_the_last_serving_worker_succeeds_with_a_warning(start, action, other):
+    fleet = await start(generation=2, proxy=ADMIN | {"health_interval": 0.05})
+    fleet.check_after, peer = False, fleet.generation[1]
+    if other in ("ejected", "joining"):
+        await peer.stop()
+        await until(fleet.proxy.ejected)
+    if other == "drained":
+        assert "warning" not in (await admin(fleet, "drain", peer)).json()
+    if other in ("gone", "joining"):
+        assert "warning" not in (await admin(fleet, "remove", peer)).json()
+    if other == "joining":
+        await admin(fleet, "add", peer, role="generation")
+    if action == "move":
+        await admin(fleet, "drain", fleet.d)
+
+    reply = await admin(fleet, action, fleet.d, role="context" if action == "move" else None)
+    assert reply.status_code == 200
+    assert ("generation", "serving") not in await states(fleet, fleet.d)
+    if other == "serving":
+        assert list(reply.json()) == ["workers"]
+    else:
+        warning = reply.json()["warning"]
+        assert "Too few generation workers are left serving: 0, and the proxy needs 1" in warning
+        assert other == "gone" or f" {other}" in warning
+
+
+async def test_a_drain_below_minimal_instances_is_warned_of(start):
+    cluster = CLUSTER | {"minimal_instances": {"generation_servers": 2}}
+    fleet = await start(generation=2, proxy=ADMIN, disagg_cluster=cluster)
+    assert "1, and the proxy needs 2" in (await admin(fleet, "drain", fleet.d)).json()["warning"]
+    assert "warning" not in (await admin(fleet, "add", fleet.d, role="generation")).json()
 
 
 async def test_the_admin_api_has_its_own_key_or_is_not_there(start):

@@ -170,6 +170,40 @@ async def test_sighup_reloads_the_lists_unless_the_file_is_bad(run, processes):
     assert fleet.d.calls == []
 
 
+@pytest.mark.parametrize("processes", [1, 2])
+async def test_no_request_fails_while_sighup_replaces_every_worker(run, processes):
+    fleet = await run(2, 2, processes=processes)
+    proxy, old, new = fleet.proxy, fleet.workers[::2], fleet.workers[1::2]
+
+    async def reload(workers, is_done):
+        fleet.context, fleet.generation = workers[:1], workers[1:]
+        proxy.configure(fleet.config(fleet.settings))
+        proxy.process.send_signal(signal.SIGHUP)
+        await proxy.agree(is_done)
+
+    def only(workers):
+        lists = [[f"127.0.0.1:{worker.port}"] for worker in workers]
+        return lambda info: list(info["server_lists"].values()) == lists
+
+    async def traffic():
+        while not done.is_set():
+            (await fleet.post(PROMPT)).ok()
+
+    await reload(old, only(old))
+    done, client = asyncio.Event(), asyncio.create_task(traffic())
+    for worker in new:
+        worker.thawed.clear()
+    await reload(new, lambda info: len(info["joining"]) == 2)
+    for worker in new:
+        worker.calls.clear()
+        worker.thawed.set()
+    await proxy.agree(only(new))
+    await until(lambda: client.done() or all(worker.calls for worker in new))
+    done.set()
+    await client
+    assert "Not ready" not in proxy.log()
+
+
 async def test_a_new_process_is_not_told_of_an_ejection_that_a_move_has_ended(run):
     fleet = await run(generation=2, proxy={"health_interval": 0.05, "admin_key": "root"})
     fleet.d.pages["/health"] = (503, b"")

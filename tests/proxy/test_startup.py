@@ -7,7 +7,14 @@ import pytest
 from disagg_server import __version__
 from disagg_server.core.errors import StartupError
 from tests.proxy.harness import PROMPT, Proxy, Result, until
+from tests.proxy.test_membership import ADMIN, listing, states, usable
+from tests.scripted import sglang, vllm
 from tests.scripted.server import hangs
+
+
+@pytest.fixture
+def short_wait(monkeypatch):
+    monkeypatch.setattr("disagg_server.coordinator.startup._WAIT_FOR_REST_SECONDS", 0)
 
 
 async def test_it_listens_at_once_and_is_ready_when_every_worker_is(start, caplog):
@@ -38,6 +45,77 @@ async def test_missing_workers_are_named(start):
         await fleet.launch().ready()
     assert fleet.d.url in str(caught.value)
     assert fleet.p.url not in str(caught.value)
+
+
+@pytest.mark.parametrize("fault", ["refuses", "silent", "loading"])
+async def test_it_serves_without_a_missing_worker_which_joins_later(
+    start, short_wait, caplog, fault
+):
+    fleet = await start(run=False, generation=2, proxy=ADMIN)
+    late = fleet.d
+    for worker in fleet.workers:
+        if worker is not late or fault != "refuses":
+            await worker.start()
+    if fault == "silent":
+        late.thawed.clear()
+    late.pages["/health"] = (503, b"")
+    await fleet.launch().ready()
+    for _ in range(2):
+        (await fleet.post(PROMPT)).ok()
+    assert late.calls == []
+    [warning] = [one.message for one in caplog.records if one.levelno == logging.WARNING]
+    assert f"without 1 of 3 workers, which join once healthy: {late.url} (" in warning
+    assert list((await fleet.proxy.info())["joining"]) == [late.url]
+    assert await states(fleet, late) == [("generation", "joining")]
+
+    late.pages["/health"] = (200, b"")
+    late.thawed.set()
+    if fault == "refuses":
+        await late.start()
+    await until(lambda: late.url in usable(fleet))
+    for _ in range(2):
+        (await fleet.post(PROMPT)).ok()
+    assert len(late.calls) == 1
+
+
+MISFITS = pytest.mark.parametrize(
+    ("make", "at_start", "later"),
+    [
+        (vllm.Worker, "the fleet is mixed", "answers like vllm"),
+        (lambda kv: sglang.Worker(kv, "prefill"), "mode decode", "mode decode"),
+    ],
+    ids=["engine", "role"],
+)
+
+
+@MISFITS
+async def test_a_first_worker_that_does_not_fit_is_fatal_although_another_is_missing(
+    start, short_wait, make, at_start, later
+):
+    fleet = await start("sglang", run=False)
+    misfit = await make(fleet.kv).start()
+    fleet.generation.append(misfit)
+    fleet.workers.append(misfit)
+    await fleet.p.start()
+    with pytest.raises(StartupError, match=at_start):
+        await fleet.launch().ready()
+
+
+@MISFITS
+async def test_a_late_worker_that_does_not_fit_is_warned_of(
+    start, short_wait, caplog, make, at_start, later
+):
+    fleet = await start("sglang", run=False)
+    for worker in fleet.workers:
+        await worker.start()
+    misfit = make(fleet.kv)
+    fleet.generation.append(misfit)
+    fleet.workers.append(misfit)
+    await fleet.launch().ready()
+    await misfit.start()
+    await until(lambda: later in listing(fleet, misfit).problem)
+    assert [one.levelno for one in caplog.records if later in one.message] == [logging.WARNING]
+    assert misfit.url not in usable(fleet)
 
 
 async def test_a_role_without_urls_cannot_start():

@@ -16,12 +16,21 @@ function drawState(label, tone, problem = "") {
 }
 
 function drawStatus(status) {
-  const { totals, not_ready: notReady } = status;
-  const unhealthy = new Set(status.workers.filter((w) => w.state === "ejected").map((w) => w.url))
-    .size;
-  if (notReady) drawState("Not ready", "bad", `The proxy is not ready: ${notReady}.`);
-  else if (unhealthy) drawState(`Ready, ${plural(unhealthy, "worker")} unhealthy`, "warn");
-  else drawState("Ready", "good");
+  const { totals, warnings, not_ready: notReady } = status;
+  const count = (state, label) => {
+    const { size } = new Set(status.workers.filter((w) => w.state === state).map((w) => w.url));
+    return size && `${plural(size, "worker")} ${label}`;
+  };
+  const notes = [
+    count("ejected", "unhealthy"),
+    count("joining", "joining"),
+    warnings.length && plural(warnings.length, "warning"),
+  ].filter(Boolean);
+  const banner = [notReady && `The proxy is not ready: ${notReady}.`, ...warnings]
+    .filter(Boolean)
+    .join("\n");
+  if (notReady) drawState("Not ready", "bad", banner);
+  else drawState(["Ready", ...notes].join(", "), notes.length ? "warn" : "good", banner);
 
   const processes = status.processes > 1 && `${status.processes} processes`;
   const about = [status.model, status.dialect, processes, `v${status.version}`];
