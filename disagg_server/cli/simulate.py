@@ -23,7 +23,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
     type=click.Path(path_type=Path),
     metavar="FILE",
     required=True,
-    help="Mooncake JSONL or Azure CSV.",
+    help="Mooncake or Bailian JSONL, or Azure CSV.",
 )
 @click.option(
     "--policies",
@@ -71,7 +71,7 @@ def simulate(
     kv_events: bool,
     bursts: bool,
     time_unit: str | None,
-    trace_block_size: int,
+    trace_block_size: int | None,
     plot_file: Path | None,
     no_plot: bool,
     as_json: bool,

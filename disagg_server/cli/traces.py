@@ -51,15 +51,14 @@ def trace_options(command: Command) -> Command:
         ),
         click.option(
             "--time_unit",
-            type=click.Choice(["us", "ms", "s", "days"]),
-            help="Of timestamps that are plain numbers. Mooncake's are in ms.",
+            type=click.Choice(["ns", "us", "ms", "s", "days"]),
+            help="Of timestamps that are plain numbers. By default, the format's.",
         ),
         click.option(
             "--trace_block_size",
             type=click.IntRange(1),
             metavar="N",
-            default=512,
-            help="The tokens under each of the hash_ids. By default, 512.",
+            help="The tokens under each of the hash_ids. By default, the format's.",
         ),
     )
     for option in reversed(options):
@@ -68,11 +67,13 @@ def trace_options(command: Command) -> Command:
 
 
 def load_trace(
-    file: Path, part: str, bursts: bool, time_unit: str | None, trace_block_size: int
+    file: Path, part: str, bursts: bool, time_unit: str | None, trace_block_size: int | None
 ) -> "Trace":
     from disagg_server.planner.trace.read import read_trace
 
     recorded = read_trace(file, time_unit=time_unit, tokens_per_block=trace_block_size)
+    for note in recorded.notes:
+        click.echo(note, err=True)
     trace = recorded if bursts else recorded.spread()
     if trace != recorded:
         note = "Requests that share a timestamp are spread out. --bursts keeps them together."

@@ -58,6 +58,11 @@ def test_the_tables():
     assert sorted(os.listdir()) == ["config.yaml", "trace"]
 
 
+def test_the_output_says_which_units_were_used():
+    said = simulate(*ONE, "--no_plot", "--no_capacity").stderr
+    assert "timestamps are in ms, and each of the hash_ids covers 512 tokens" in said
+
+
 def test_json_has_every_policy():
     found = data()
     assert found["trace"] == {"requests": 3, "seconds": 8, "reusable": 0.25}

@@ -94,6 +94,8 @@ def test_mooncake_however_it_is_saved(read, content):
         (AZURE + "TIMESTAMP,GeneratedTokens,ContextTokens", "line 4: is a header unlike"),
         (AZURE.replace("Generated", "Other"), "line 1: the header has no GeneratedTokens"),
         (AZURE.replace("Tokens\n", "Tokens,timestamp\n"), "line 1: has timestamp twice"),
+        ("id,timestamp,input_length,output_length\n1,0,5,5\nTotal,0,5,5", "line 3: .* totals"),
+        ("timestamp,input_length\n0,5", "line 1: the header has no output_length"),
         (HEADER, "has no requests"),
         ("", "is empty"),
         ("\ufeff\r\n", "is empty"),
@@ -130,3 +132,64 @@ def test_a_part_starts_at_zero(read):
     assert trace.reusable_share() == 512 / 2124
     with pytest.raises(TraceError, match="none of the 2"):
         trace.part(2, 5)
+
+
+def jsonl(times, **more):
+    rows = ({"timestamp": at, "input_length": 40, "output_length": 5} | more for at in times)
+    return "".join(f"{json.dumps(row)}\n" for row in rows)
+
+
+BAILIAN = jsonl([0, 2.5], chat_id=1, parent_chat_id=-1, hash_ids=[4, 5, 6])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        BAILIAN,
+        "Parent Chat ID;timestamp;input_length;output_length;hash_ids\n"
+        "-1;0;40;5;4 5 6\n0;2,5;40;5;4 5 6\n",
+    ],
+)
+def test_bailian_has_seconds_and_blocks_of_16(read, content):
+    trace = read(content)
+    assert (trace.duration, trace.tokens_per_block) == (2.5, 16)
+    assert trace.notes == (
+        "The trace is read in the Bailian format: timestamps are in s, "
+        "and each of the hash_ids covers 16 tokens.",
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (jsonl([0, 0.289, 2.5]), "may be seconds. Give --time_unit s or --time_unit ms"),
+        (jsonl([1_700_000_000, 1_700_000_060]), "Unix time in s"),
+        (jsonl([17 * 10**14, 17 * 10**14 + 60]), "Unix time in us"),
+        (jsonl([17 * 10**11, 17 * 10**11 + 60], parent_chat_id=-1), "Unix time in ms"),
+        (jsonl([0, 900]).replace("input_length", "ContextTokens"), "has no unit"),
+    ],
+)
+def test_an_ambiguous_unit_needs_the_flag(read, content, message):
+    with pytest.raises(TraceError, match=message):
+        read(content)
+    assert read(content, time_unit="s").notes[0].endswith("timestamps are in s (--time_unit).")
+
+
+@pytest.mark.parametrize(
+    ("times", "warns"),
+    [([0, 1, 3], True), ([0, 900.5], True), ([0, 900], False), ([17e11, 17e11 + 900], False)],
+)
+def test_a_doubtful_unit_gets_a_warning(read, times, warns):
+    trace = read(jsonl(times))
+    assert trace.duration == (times[-1] - times[0]) / 1000
+    assert ("may be seconds" in trace.notes[-1]) == warns
+
+
+def test_another_block_size_is_named(read):
+    with pytest.raises(TraceError, match="Every line fits --trace_block_size 16"):
+        read(jsonl([0, 900], hash_ids=[4, 5, 6]))
+
+
+def test_two_formats_in_one_file(read):
+    with pytest.raises(TraceError, match="line 3: has the columns of the Bailian format"):
+        read(MOONCAKE + BAILIAN)

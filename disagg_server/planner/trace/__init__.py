@@ -1,1 +1,1 @@
-"""Request traces: Mooncake JSONL and Azure CSV, however they were saved."""
+"""Request traces: in Mooncake's, Bailian's or Azure's format, however they were saved."""

@@ -2,7 +2,7 @@
 
 import random
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ class TraceRequest(NamedTuple):
 class Trace:
     requests: tuple[TraceRequest, ...]  # in order of arrival
     tokens_per_block: int = 512
+    notes: tuple[str, ...] = field(default=(), compare=False)  # how its file was read
 
     @property
     def duration(self) -> float:

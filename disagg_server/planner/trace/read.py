@@ -4,17 +4,19 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from disagg_server.planner.trace.formats import BLOCKS, OUTPUT, PROMPT, TIME
 from disagg_server.planner.trace.model import Trace, TraceError, TraceRequest
-from disagg_server.planner.trace.rows import BLOCKS, OUTPUT, PROMPT, TIME, Row, read_rows
-from disagg_server.planner.trace.values import Cell, read_counts, read_times
+from disagg_server.planner.trace.rows import Row, read_rows
+from disagg_server.planner.trace.units import read_arrivals
+from disagg_server.planner.trace.values import Cell, read_counts
 
-MOONCAKE_BLOCK = 512
+_USUAL_BLOCK_SIZES = tuple(1 << n for n in range(14))
 
 
 def read_trace(
-    path: Path, *, time_unit: str | None = None, tokens_per_block: int = MOONCAKE_BLOCK
+    path: Path, *, time_unit: str | None = None, tokens_per_block: int | None = None
 ) -> Trace:
-    """Errors start with the path. `time_unit` is that of timestamps that are plain numbers."""
+    """Errors start with the path. The two units are by default those of the file's format."""
     try:
         return _parse(path.read_bytes(), time_unit, tokens_per_block)
     except OSError as error:
@@ -23,33 +25,42 @@ def read_trace(
         raise TraceError(f"{path}: {error}") from None
 
 
-def _parse(data: bytes, time_unit: str | None, tokens_per_block: int) -> Trace:
-    rows, is_mooncake = read_rows(data)
+def _parse(data: bytes, time_unit: str | None, tokens_per_block: int | None) -> Trace:
+    rows = read_rows(data)
     if not rows:
         raise TraceError("has no requests.")
+    format = rows[0].format
+    if other := next((row for row in rows if row.format is not format), None):
+        raise TraceError(
+            f"line {other.line}: has the columns of the {other.format.name} format, but line "
+            f"{rows[0].line} has those of {format.name}, whose units differ. Keep to one format."
+        )
     times, prompts, outputs = (
         [Cell(row.line, row.values[name]) for row in rows] for name in (TIME, PROMPT, OUTPUT)
     )
+    arrivals, unit, warnings = read_arrivals(times, format, time_unit)
     fields = zip(
-        read_times(times, time_unit or ("ms" if is_mooncake else None)),
+        arrivals,
         read_counts("the prompt's length", prompts),
         read_counts("the answer's length", outputs),
         rows,
         strict=True,
     )
     chains: dict[tuple[int, int], int] = {}
-    requests = []
+    requests, lines = [], []
     # The sort is stable: requests that share a timestamp keep the file's order.
     for arrival, prompt_tokens, output_tokens, row in sorted(fields, key=lambda each: each[0]):
         if not prompt_tokens:
             raise TraceError(f"line {row.line}: the prompt's length is 0. Remove that request.")
-        ids = _block_ids(row)
-        _check_block_size(row.line, len(ids), prompt_tokens, tokens_per_block)
+        blocks = _chained(_block_ids(row), chains)
         # A worker makes at least the first token.
-        requests.append(
-            TraceRequest(arrival, prompt_tokens, max(output_tokens, 1), _chained(ids, chains))
-        )
-    return Trace(tuple(requests), tokens_per_block)
+        requests.append(TraceRequest(arrival, prompt_tokens, max(output_tokens, 1), blocks))
+        lines.append(row.line)
+    size = tokens_per_block or format.tokens_per_block
+    _check_block_size(requests, lines, size)
+    block_size = f", and each of the {BLOCKS} covers {size} tokens" if chains else ""
+    note = f"The trace is read in the {format.name} format: timestamps are {unit}{block_size}."
+    return Trace(tuple(requests), size, (note, *warnings))
 
 
 def _block_ids(row: Row) -> list[int]:
@@ -67,13 +78,23 @@ def _block_ids(row: Row) -> list[int]:
     raise TraceError(f"line {row.line}: {BLOCKS} must be a list of whole numbers.")
 
 
-def _check_block_size(line: int, count: int, prompt_tokens: int, size: int) -> None:
+def _check_block_size(requests: Sequence[TraceRequest], lines: Sequence[int], size: int) -> None:
+    for request, line in zip(requests, lines, strict=True):
+        if not _fits(request, size):
+            fitting = [n for n in _USUAL_BLOCK_SIZES if all(_fits(each, n) for each in requests)]
+            fix = "If the trace has another size, give it with --trace_block_size."
+            if len(fitting) == 1:
+                fix = f"Every line fits --trace_block_size {fitting[0]}."
+            raise TraceError(
+                f"line {line}: has {len(request.blocks)} {BLOCKS} for {request.prompt_tokens} "
+                f"tokens, which does not fit blocks of {size}. {fix}"
+            )
+
+
+def _fits(request: TraceRequest, size: int) -> bool:
     # A last block that is not full may have an id or not.
-    if count and not prompt_tokens // size <= count <= -(-prompt_tokens // size):
-        raise TraceError(
-            f"line {line}: has {count} {BLOCKS} for {prompt_tokens} tokens, which does not fit "
-            f"blocks of {size}. If the trace has another size, give it with --trace_block_size."
-        )
+    count, tokens = len(request.blocks), request.prompt_tokens
+    return not count or tokens // size <= count <= -(-tokens // size)
 
 
 def _chained(ids: Sequence[int], chains: dict[tuple[int, int], int]) -> tuple[int, ...]:

@@ -4,23 +4,22 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from disagg_server.planner.trace.formats import (
+    AZURE,
+    BLOCKS,
+    OUTPUT,
+    PROMPT,
+    TIME,
+    Format,
+    columns_of,
+    format_of,
+)
 from disagg_server.planner.trace.model import TraceError
 
-TIME, PROMPT, OUTPUT, BLOCKS = "timestamp", "input_length", "output_length", "hash_ids"
-
 _REQUIRED = (TIME, PROMPT, OUTPUT)
-_COLUMNS = {
-    "timestamp": TIME,
-    "inputlength": PROMPT,
-    "contexttokens": PROMPT,
-    "outputlength": OUTPUT,
-    "generatedtokens": OUTPUT,
-    "hashids": BLOCKS,
-}
-_AZURE_NAMES = {TIME: "TIMESTAMP", PROMPT: "ContextTokens", OUTPUT: "GeneratedTokens"}
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 50
 _COMMENTS = r"(?:\s|\ufeff|(?:#|//|```).*)*+"
@@ -29,15 +28,15 @@ _COMMENTS = r"(?:\s|\ufeff|(?:#|//|```).*)*+"
 class Row(NamedTuple):
     line: int
     values: dict[str, object]
+    format: Format
 
 
-def read_rows(data: bytes) -> tuple[list[Row], bool]:
-    """The rows, and whether they have Mooncake's names, and so its unit of time."""
+def read_rows(data: bytes) -> list[Row]:
     text = _decode(data)
     if not text.strip():
         raise TraceError("is empty.")
     if re.match(_COMMENTS + r"(\[\s*)?\{", text):
-        return list(_json_rows(text)), True
+        return list(_json_rows(text))
     return _table_rows(text)
 
 
@@ -51,10 +50,6 @@ def _decode(data: bytes) -> str:
     except UnicodeDecodeError:
         text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
     return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
-
-
-def _columns(names: Iterable[str]) -> list[str | None]:
-    return [_COLUMNS.get(re.sub(r"[^a-z0-9]", "", name.lower())) for name in names]
 
 
 def _check_distinct(columns: Sequence[str | None], line: int) -> None:
@@ -81,12 +76,13 @@ def _json_rows(text: str) -> Iterator[Row]:
             raise TraceError(f"line {line}: is not valid JSON. {_problem(error)}.") from None
         if not isinstance(pairs, _Pairs):
             raise TraceError(f"line {line}: is not a JSON object.")
-        columns = _columns(name for name, _ in pairs)
+        names = [name for name, _ in pairs]
+        columns = columns_of(names)
         _check_distinct(columns, line)
         values = {key: value for key, (_, value) in zip(columns, pairs, strict=True) if key}
         if missing := [column for column in _REQUIRED if column not in values]:
             raise TraceError(f"line {line}: has no {missing[0]}.")
-        yield Row(line, values)
+        yield Row(line, values, format_of(names))
 
 
 def _problem(error: Exception) -> str:
@@ -99,18 +95,20 @@ def _problem(error: Exception) -> str:
     return error.msg
 
 
-def _table_rows(text: str) -> tuple[list[Row], bool]:
+def _table_rows(text: str) -> list[Row]:
     header_line, delimiter, header = _find_header(text)
-    columns = _columns(header)
+    columns, format = columns_of(header), format_of(header)
     _check_distinct(columns, header_line)
     rows = []
     for line, cells in _records(text, delimiter, header_line):
         if not any(cells) or cells[0].startswith(("#", "```")):
             continue
         if cells[columns.index(TIME) :][:1] == [header[columns.index(TIME)]]:
-            if _columns(cells) == columns:  # files that were joined
+            if columns_of(cells) == columns:  # files that were joined
                 continue
             raise TraceError(f"line {line}: is a header unlike that of line {header_line}.")
+        if columns[0] is None and re.fullmatch(r"(?i)(grand )?totals?:?|sum", cells[0]):
+            raise TraceError(f"line {line}: is a row of totals, not a request. Remove it.")
         if any(cells[len(columns) :]) or any(columns[len(cells) :]):
             raise TraceError(
                 f"line {line}: has {len(cells)} of the header's {len(columns)} columns."
@@ -118,8 +116,8 @@ def _table_rows(text: str) -> tuple[list[Row], bool]:
                 else f"line {line}: has more values than the header has columns. "
                 f"Put quotes around a value that holds {delimiter!r}."
             )
-        rows.append(Row(line, {k: v for k, v in zip(columns, cells, strict=False) if k}))
-    return rows, "input" in header[columns.index(PROMPT)].lower()
+        rows.append(Row(line, {k: v for k, v in zip(columns, cells, strict=False) if k}, format))
+    return rows
 
 
 def _records(text: str, delimiter: str, skip: int) -> Iterator[tuple[int, list[str]]]:
@@ -136,14 +134,15 @@ def _records(text: str, delimiter: str, skip: int) -> Iterator[tuple[int, list[s
 
 def _find_header(text: str) -> tuple[int, str, list[str]]:
     """Its line, its delimiter and its names. Whatever stands above it is a title."""
-    nearest: tuple[int, list[str]] = (0, list(_AZURE_NAMES.values()))
+    nearest: tuple[int, list[str]] = (0, list(AZURE.columns.values()))
     for line, content in enumerate(text.split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES], 1):
         for delimiter in _DELIMITERS:
             for _, names in _records(content[:10_000], delimiter, 0):
                 while names and not names[-1]:
                     names.pop()
-                columns = _columns(names)
-                missing = [name for key, name in _AZURE_NAMES.items() if key not in columns]
+                columns = columns_of(names)
+                called = (format_of(names) if PROMPT in columns else AZURE).columns
+                missing = [called[key] for key in _REQUIRED if key not in columns]
                 if not missing:
                     return line, delimiter, names
                 if len(missing) < len(nearest[1]):
@@ -151,6 +150,6 @@ def _find_header(text: str) -> tuple[int, str, list[str]]:
     if nearest[0]:
         raise TraceError(f"line {nearest[0]}: the header has no {' and no '.join(nearest[1])}.")
     raise TraceError(
-        f"is neither Mooncake JSONL, with {TIME}, {PROMPT}, {OUTPUT} and {BLOCKS} on each line, "
-        f"nor Azure CSV, with the columns {', '.join(_AZURE_NAMES.values())}."
+        f"is neither Mooncake or Bailian JSONL, with {TIME}, {PROMPT}, {OUTPUT} and {BLOCKS} on "
+        f"each line, nor Azure CSV, with the columns {', '.join(AZURE.columns.values())}."
     )

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from disagg_server.planner.trace.model import TraceError
 
-SECONDS_IN = {"us": Decimal("1e-6"), "ms": Decimal("1e-3"), "s": Decimal(1), "days": Decimal(86400)}
 MAX_TOKENS = 100_000_000
 
 _SPACES = " \u00a0\u202f\u2009'\u2019_"
@@ -43,26 +42,20 @@ def read_counts(name: str, cells: Sequence[Cell]) -> list[int]:
     return [int(count) for count in fits[0]]
 
 
-def read_times(cells: Sequence[Cell], unit: str | None) -> list[float]:
-    """Seconds after the earliest. `unit` is that of plain numbers."""
+def read_times(cells: Sequence[Cell]) -> tuple[list[Decimal], bool]:
+    """The times, and whether they are dates, which are given in seconds, or plain numbers."""
     readings: list[Reading]
-    if any(re.search(r":|\d[-/]\d|\.\d\d?\.", str(cell.value)) for cell in cells[:3]):
+    if dated := any(re.search(r":|\d[-/]\d|\.\d\d?\.", str(cell.value)) for cell in cells[:3]):
         readings = [_Moments(order) for order in ("%m %d", "%d %m")]
-        fix, scale = "Write dates as 2024-01-31.", Decimal(1)
+        fix = "Write dates as 2024-01-31."
     else:
         readings = [functools.partial(_number, mark=mark) for mark in ".,"]
-        fix, scale = "Write it with no thousands separator.", SECONDS_IN[unit or "s"]
+        fix = "Write it with no thousands separator."
     fits = _fitting("timestamp", cells, readings)
-    if unit is None and not isinstance(readings[0], _Moments):
-        raise TraceError(
-            f"line {cells[0].line}: timestamp {_show(cells[0].value)} has no unit. Give one with "
-            "--time_unit; a spreadsheet's serial dates are in days."
-        )
     # Only the gaps matter, so 01/02/2024 is not ambiguous in a trace of one day.
     gaps = [[each - fit[0] for each in fit] for fit in fits]
     _check_agreement("timestamp", cells, gaps, fix)
-    earliest = min(gaps[0])
-    return [float((each - earliest) * scale) for each in gaps[0]]
+    return fits[0], dated
 
 
 def _fitting(name: str, cells: Sequence[Cell], readings: Iterable[Reading]) -> list[list[Decimal]]:
