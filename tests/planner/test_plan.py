@@ -114,12 +114,35 @@ def test_a_budget_below_two_workers_writes_nothing():
     assert not Path("plan").exists()
 
 
-@pytest.mark.parametrize("flag", ["--ttft_ms", "--itl_ms"])
-def test_a_target_out_of_reach_is_answered_with_one_that_is_not(flag):
-    found = data(saved(), flag, "5")
-    assert not found["meets_targets"]
-    offer = re.search(r"No number of workers.* one of ([\d,.]+) ms", found["findings"][0])
-    assert data("p.json", flag, offer[1].replace(",", ""))["meets_targets"]
+@pytest.mark.parametrize(
+    ("flag", "phase", "floor"), [("--ttft_ms", "prefill", 1), ("--itl_ms", "decode", 0.01)]
+)
+@pytest.mark.parametrize(
+    ("flags", "rows"),
+    [
+        (("--rate", "2", "--isl", "1000", "--osl", "101", "--percentile", "90"), None),
+        ((), [(0, 1000, 101)] * 70),
+        (("--headroom", "50"), [(n / 4, 1000, 101) for n in range(20)]),
+    ],
+    ids=["rate", "burst", "headroom"],
+)
+def test_the_stated_floor_is_the_lowest_target_that_gets_a_plan(flag, phase, floor, flags, rows):
+    def with_target(milliseconds):
+        return data(saved(), *flags, flag, str(milliseconds), rows=rows)
+
+    found = with_target(5)
+    assert found["floor_seconds"][phase] == pytest.approx(floor)
+    said = re.search(r"No number of workers.* one of ([\d,.]+) ms", found["findings"][0])
+    stated = float(said[1].replace(",", ""))
+    assert with_target(stated)["meets_targets"]
+    assert not with_target(stated * 0.985)["meets_targets"]
+
+
+def test_the_floor_is_that_of_the_fastest_profile():
+    fast = saved("fast.json", gpus=2, first=lambda tokens: tokens / 1250)
+    found = data(saved(), fast, "--ttft_ms", "5")
+    assert found["floor_seconds"] == {"prefill": pytest.approx(0.8), "decode": None}
+    assert "Enough tp2 workers" in found["findings"][0]
 
 
 def test_the_hand_off_counts_against_the_first_token():
@@ -192,7 +215,7 @@ def test_high_rates_have_no_exponent():
 
 
 def test_progress_names_what_is_simulated():
-    assert plan(saved()).stderr.splitlines()[:4] == [
+    assert plan(saved()).stderr.splitlines()[1:5] == [
         "Simulating prefill on p.json",
         "Simulating decode on p.json",
         "Simulating both roles",

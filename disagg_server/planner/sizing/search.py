@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 from disagg_server.core.errors import StartupError
 from disagg_server.planner.profile.model import Phase
@@ -14,6 +15,7 @@ from disagg_server.planner.sizing.trials import (
     AggregatedTrials,
     DecodeTrials,
     PrefillTrials,
+    RoleTrials,
     Trials,
 )
 
@@ -26,6 +28,7 @@ class Option:
     count: int  # the fewest workers that meet the target, or else that come near their best
     speed: float  # at so many times the load
     reaches: bool
+    floor: Latency | None = None  # the least that any count gives, if no profile meets the target
 
     @property
     def curves(self) -> Curves:
@@ -109,7 +112,19 @@ def make_plan(
     handed_off = next(each for each in prefills if each is prefill[0].trials).handed_off(
         prefill[0].count
     )
-    decode = _options([DecodeTrials(handed_off, each) for each in decoders], speed)
+
+    @cache
+    def both_roles(context: tuple[Curves, int], generation: tuple[Curves, int]) -> Latency:
+        return bench.latency(bench.replay("both roles", context, generation), bench.targets.handoff)
+
+    decodes = [DecodeTrials(handed_off, each) for each in decoders]
+    while (best := (decode := _options(decodes, speed))[0]).reaches:
+        together = both_roles((prefill[0].curves, prefill[0].count), (best.curves, best.count))
+        if together.inter_token <= bench.targets.inter_token:
+            break
+        # Simultaneous events can come in another order than in the replay of decode alone. This
+        # replay decides whether the plan meets the target, so search again with its result.
+        best.trials.tried[best.count, 1.0] = replace(together, first_token=0.0)
     options: dict[Phase, list[Option]] = {"prefill": prefill, "decode": decode}
 
     needed = prefill[0].gpus + decode[0].gpus
@@ -117,12 +132,7 @@ def make_plan(
     if budget is not None and needed > budget:
         chosen = _within(budget, prefill, decode)
     roles = {phase: _role(*each) for phase, each in zip(options, chosen, strict=False)}
-    latency = None
-    if roles:
-        context, generation = ((role.curves, role.count) for role in roles.values())
-        latency = bench.latency(
-            bench.replay("both roles", context, generation), bench.targets.handoff
-        )
+    latency = both_roles(*((role.curves, role.count) for role in roles.values())) if roles else None
     aggregated = _aggregated([each.curves for each in prefill], decoders, bench, needed, speed)
     return Plan(bench, budget, speed, options, roles, latency, aggregated)
 
@@ -165,7 +175,7 @@ def _able(profiles: Sequence[Curves], phase: Phase, bench: Bench) -> list[Curves
     )
 
 
-def _options(candidates: Sequence[PrefillTrials | DecodeTrials], speed: float) -> list[Option]:
+def _options(candidates: Sequence[RoleTrials], speed: float) -> list[Option]:
     """The best first. Once one meets the target, others get twice its GPUs at most."""
     options: list[Option] = []
     for trials in sorted(candidates, key=lambda each: each.bench.strain(each.unloaded)):
@@ -179,18 +189,20 @@ def _options(candidates: Sequence[PrefillTrials | DecodeTrials], speed: float) -
     return sorted(options, key=lambda each: each.rank)
 
 
-def _option(trials: PrefillTrials | DecodeTrials, speed: float) -> Option:
-    most, least_strain = trials.most(speed), trials.bench.strain(trials.unloaded)
+def _option(trials: RoleTrials, speed: float) -> Option:
+    most, strain = trials.most(speed), trials.bench.strain
     if most <= trials.demand * speed and trials.bench.load.steady:
         raise StartupError(
             f"that load needs over {most:,} workers of {trials.curves.name}. Plan for a part of it."
         )
-    if least_strain <= 1:
-        if count := trials.fewest(speed, most):
-            return Option(trials, count, speed, reaches=True)
-        least_strain = trials.bench.strain(trials.latency(most, speed))
-    near = trials.fewest(speed, most, NEAR * least_strain)
-    return Option(trials, near or most, speed, reaches=False)
+    if strain(trials.unloaded) <= 1 and (count := trials.fewest(speed, most)):
+        return Option(trials, count, speed, reaches=True)
+    fastest = trials.fastest(speed)
+    floor = trials.latency(fastest, speed)
+    if strain(floor) <= 1 and (count := trials.fewest(speed, fastest)):
+        return Option(trials, count, speed, reaches=True)
+    near = trials.fewest(speed, fastest, NEAR * strain(floor))
+    return Option(trials, near or fastest, speed, reaches=False, floor=floor)
 
 
 def _within(

@@ -131,22 +131,32 @@ def findings(plan: Plan) -> list[str]:
     return [*_verdict(plan), _aggregated(plan)]
 
 
+def _floor(plan: Plan, phase: Phase) -> tuple[float, Option] | None:
+    """If the role misses its target: the lowest target that it can meet, and with which profile."""
+    options = plan.options[phase]
+    if options[0].reaches:
+        return None
+    floors = [(seconds_of(each.floor, phase), each) for each in options if each.floor]
+    return min(floors, key=lambda each: each[0])
+
+
 def _verdict(plan: Plan) -> Iterator[str]:
     best = {phase: options[0] for phase, options in plan.options.items()}
-    for phase, option in best.items():
-        if not option.reaches:
-            within_reach = _ms_or_more(seconds_of(option.latency, phase))
+    for phase in best:
+        if floor := _floor(plan, phase):
+            seconds, option = floor
             remedy = "For less, profile a faster worker, such as one with more GPUs."
             if phase == "prefill" and plan.bench.targets.handoff >= target_of(plan, phase):
                 remedy = "The hand-off alone takes as long as the target allows."
             yield (
                 f"No number of workers meets the {MEASURES[phase].replace(' ', '-')} target. "
-                f"{_workers(option)} would meet one of {within_reach}. {remedy}"
+                f"Enough {option.curves.worker.layout} workers would meet one of "
+                f"{_ms_or_more(seconds)}, which is the floor. {remedy}"
             )
     if plan.budget is not None and plan.needed_gpus > plan.budget:
         what = "The headroom asked for needs" if plan.meets else "The targets need"
         if not all(option.reaches for option in best.values()):
-            what = "That needs"
+            what = "With no budget, the nearest plan needs"
         roles = " and ".join(f"{_workers(option)} for {phase}" for phase, option in best.items())
         yield f"{what} {_gpus(plan.needed_gpus)}: {roles}."
     if plan.roles and (speed := plan.roles[plan.tighter].top_speed):
@@ -234,6 +244,7 @@ def as_data(plan: Plan) -> dict[str, object]:
         "aggregated": other
         and entry(other, other.count)
         | {"meets_targets": other.reaches, "expected": times(other.lasting, other.lasting)},
+        "floor_seconds": {p: (floor := _floor(plan, p)) and floor[0] for p in plan.options},
         "findings": findings(plan),
         "notes": caveats(plan),
     }

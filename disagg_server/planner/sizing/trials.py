@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from operator import attrgetter
 from statistics import fmean
 
@@ -17,6 +18,7 @@ MOST_SPEED = 16.0  # headroom is looked for between its inverse and this
 NEAR = 1.5  # times the best that a worker can do: the aim, if a target is beyond that
 
 _MOST_WORKERS = 4096
+_ROUNDING = 1 + 1e-6
 _FIRST_STRIDE, _PRECISION = 1.4, 1.03
 
 
@@ -58,11 +60,6 @@ class Trials(ABC):
         if self.bench.load.steady and count <= self.demand * speed:
             return False
         return self.bench.strain(self.latency(count, speed)) <= slack
-
-    def most(self, speed: float) -> int:
-        """As many as are worth trying."""
-        useful = min(32 * (int(self.demand * speed) + 2), len(self.bench.load.trace.requests))
-        return min(useful, _MOST_WORKERS)
 
     def fewest(self, speed: float, most: int, slack: float = 1.0) -> int | None:
         """Strides from the steady state's answer until the outcome changes, then bisects."""
@@ -111,7 +108,40 @@ class Trials(ABC):
         return good
 
 
-class PrefillTrials(Trials):
+class RoleTrials(Trials):
+    """Trials of workers that do one phase only."""
+
+    @property
+    @abstractmethod
+    def unloaded(self) -> Latency:
+        """A lower bound for any number of workers."""
+
+    @abstractmethod
+    def _seconds_alone(self, request: TraceRequest) -> float:
+        """How long the request takes on a worker that has nothing else to do."""
+
+    def most(self, speed: float) -> int:
+        """As many as are worth trying: enough for every request to find an idle worker."""
+        requests = self.bench.load.trace.requests
+        changes = [(each.arrival / speed, 1) for each in requests]
+        changes += [(each.arrival / speed + self._seconds_alone(each), -1) for each in requests]
+        peak = max(accumulate(change for _, change in sorted(changes)))
+        useful = min(max(32 * (int(self.demand * speed) + 2), peak), len(requests))
+        return min(useful, _MOST_WORKERS)
+
+    def fastest(self, speed: float) -> int:
+        """The count with the lowest latency. Fewer workers can be faster: they share caches."""
+        best = count = self.most(speed)
+        strain = self.bench.strain
+        while strain(self.latency(best, speed)) > strain(self.unloaded) * _ROUNDING:
+            count //= 2
+            if count <= self.demand * speed:
+                break
+            best = min(best, count, key=lambda n: strain(self.latency(n, speed)))
+        return best
+
+
+class PrefillTrials(RoleTrials):
     def __init__(self, bench: Bench, curves: Curves) -> None:
         super().__init__(bench, curves)
         self._timelines: dict[tuple[int, float], Timeline] = {}
@@ -126,6 +156,9 @@ class PrefillTrials(Trials):
         """With no queue, and every prefix in the cache."""
         seconds = [self.curves.first_token_seconds(*each) for each in self._at_best()]
         return Latency(self.bench.at_percentile(seconds) + self.bench.targets.handoff, 0.0)
+
+    def _seconds_alone(self, request: TraceRequest) -> float:
+        return self.curves.first_token_seconds(request.prompt_tokens, 0)
 
     def _at_best(self) -> Iterator[tuple[int, int]]:
         trace = self.bench.load.trace
@@ -153,7 +186,7 @@ class PrefillTrials(Trials):
         return replace(self.bench, load=replace(load, trace=trace))
 
 
-class DecodeTrials(Trials):
+class DecodeTrials(RoleTrials):
     @cached_property
     def demand(self) -> float:
         # Where the target is out of reach, the search is for what comes near it.
@@ -174,12 +207,15 @@ class DecodeTrials(Trials):
     @cached_property
     def unloaded(self) -> Latency:
         """With a worker for each sequence."""
-        seconds = [
-            self.curves.step_seconds(1, each.prompt_tokens + each.output_tokens // 2)
-            for each in self.bench.load.trace.requests
-            if each.output_tokens > 1
-        ]
+        requests = self.bench.load.trace.requests
+        seconds = [self._step_alone(each) for each in requests if each.output_tokens > 1]
         return Latency(0.0, self.bench.at_percentile(seconds))
+
+    def _step_alone(self, request: TraceRequest) -> float:
+        return self.curves.step_seconds(1, request.prompt_tokens + request.output_tokens // 2)
+
+    def _seconds_alone(self, request: TraceRequest) -> float:
+        return (request.output_tokens - 1) * self._step_alone(request)
 
     def _replay(self, count: int, speed: float) -> Latency:
         subject = f"decode on {self.curves.name}"
