@@ -26,4 +26,6 @@ def check(config_file: Path, metadata_server_config_file: Path | None, as_json: 
     if as_json:
         click.echo(json.dumps(as_data(config), indent=2))
     else:
-        click.echo(f"{config_file} is valid.\n\n{as_text(config)}")
+        count = len(loaded.warnings)
+        but = f", but has {count} warning{'s' * (count > 1)}" if count else ""
+        click.echo(f"{config_file} is valid{but}.\n\n{as_text(config)}")

@@ -1,14 +1,11 @@
 """Warnings about a config that loads, but may not mean what its author thinks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from disagg_server.config.errors import key_path
-from disagg_server.config.models import Config, RouterArgs, Settings
-from disagg_server.config.proxy import ProxySettings
+from disagg_server.config.models import Config, Settings
 from disagg_server.config.registries import DisaggCluster
-from disagg_server.config.sections import SECTIONS, SectionKeys
-from disagg_server.config.spelling import near_miss
+from disagg_server.config.stray_keys import stray_key_warnings
 
 # What TensorRT-LLM acts on and this version does not, with what happens in its place.
 NO_EFFECT = {
@@ -28,47 +25,15 @@ ROUTER_ARGS_WITH_NO_EFFECT = {
     "use_harmony": "chats are rendered with the tokenizer's own template",
 }
 
-_TOP_LEVEL = (*Settings.model_fields, *SECTIONS)
-_WORKER_ARGS = (
-    "model",
-    "served_model_name",
-    "engine",
-    "backend",
-    "max_seq_len",
-    "free_gpu_memory_fraction",
-    "cache_transceiver_config",
-    "cuda_graph_config",
-    "disable_overlap_scheduler",
-    # The proxy has these too, but they are at home in a section.
-    "allow_request_chat_template",
-    "bounded_replay_on_generation",
-    "disagg_cluster",
-    "perf_metrics_max_requests",
-    "perf_metrics_output_dir",
-    "return_perf_metrics",
-)
-_IN_SECTION = (*SectionKeys.model_fields, *_WORKER_ARGS)
-_SYNONYMS = {
-    "host": "hostname",
-    "context": "context_servers",
-    "ctx_servers": "context_servers",
-    "prefill_servers": "context_servers",
-    "generation": "generation_servers",
-    "gen_servers": "generation_servers",
-    "decode_servers": "generation_servers",
-    "type": "router.type",
-}
-
 
 def no_effect(name: str) -> str:
     return f"{name}: is accepted, but has no effect in this version: {NO_EFFECT[name]}."
 
 
-def advise(data: dict[str, Any], config: Config) -> Iterator[str]:
-    """Warnings for `data`, which has already been loaded as `config`."""
-    yield from _stray_keys(data, (*_TOP_LEVEL, *_IN_SECTION))
-    for name, section in zip(SECTIONS, (config.context, config.generation), strict=True):
-        yield from _stray_keys(data.get(name) or {}, _IN_SECTION, name)
+def advise(data: dict[str, Any], sections: Sequence[str], config: Config) -> Iterator[str]:
+    """Warnings for `data`, which has been loaded as `config` and gives its sections those names."""
+    yield from stray_key_warnings(data, sections, config)
+    for name, section in zip(sections, (config.context, config.generation), strict=True):
         for key, instead in ROUTER_ARGS_WITH_NO_EFFECT.items():
             if section.router.args.get(key):
                 yield f"{name}.router.{key}: is accepted, but has no effect: {instead}."
@@ -95,25 +60,3 @@ def advise_cluster(cluster: DisaggCluster) -> Iterator[str]:
             "disagg_cluster.user: is accepted, but has no effect: the built-in store has no "
             "passwords, and answers the networks in proxy.store_networks."
         )
-
-
-def _stray_keys(block: dict[str, Any], known: tuple[str, ...], *where: str) -> Iterator[str]:
-    for key in block:
-        if key not in known and (hint := _hint(key, known)):
-            yield f"{key_path(*where, key)}: is taken as a worker argument. {hint}"
-
-    router, router_keys = block.get("router"), ("type", *RouterArgs.model_fields)
-    for key in router if isinstance(router, dict) else ():
-        if key not in router_keys:
-            meant = near_miss(str(key), router_keys)
-            hint = f"Did you mean {meant}?" if meant else "No router has such an argument."
-            yield f"{key_path(*where, 'router', key)}: is ignored. {hint}"
-
-
-def _hint(key: str, known: tuple[str, ...]) -> str | None:
-    if key in _TOP_LEVEL:
-        return "The proxy reads it only at the top level: check its indentation."
-    if key in ProxySettings.model_fields:
-        return "The proxy reads it only under `proxy:`."
-    meant = _SYNONYMS.get(key) or near_miss(key, known)
-    return f"Did you mean {meant}?" if meant else None

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from disagg_server.config.errors import key_path
 from disagg_server.config.models import Config, Section
 from disagg_server.config.urls import join_url
 
@@ -23,7 +24,7 @@ def _section(section: Section) -> dict[str, Any]:
         "router": section.router.type,
         # JSON has no infinity, which `load_cap` may be. This writes it as null.
         "router_args": json.loads(section.router.model_dump_json())["args"],
-        "worker_args": sorted(section.worker_args),
+        "worker_args": sorted(map(key_path, section.worker_args)),
     }
 
 

@@ -7,6 +7,7 @@ from typing import TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from disagg_server.config.placement import right_place
 from disagg_server.config.spelling import near_miss
 from disagg_server.core.errors import StartupError
 
@@ -48,7 +49,9 @@ def validate(model: type[Model], data: object, *where: str) -> Model:
 
 def key_path(*keys: object) -> str:
     """As in `context_servers.urls[0]`."""
-    return "".join(f"[{k}]" if isinstance(k, int) else f".{k}" for k in keys).removeprefix(".")
+    parts = (f"[{k}]" if isinstance(k, int) else f".{k}" for k in keys)
+    # With no space after the colon, as in `{api_key:secret}`, YAML takes the value into the key.
+    return "".join(re.sub(r"(?s)([:=]).+", r"\1***", part) for part in parts).removeprefix(".")
 
 
 def _fix(model: type[BaseModel], problem: ErrorDetails) -> str:
@@ -57,6 +60,8 @@ def _fix(model: type[BaseModel], problem: ErrorDetails) -> str:
         known = _keys_at(model, problem["loc"][:-1])
         if meant := near_miss(str(problem["loc"][-1]), known):
             return f"is not a known key. Did you mean {meant}?"
+        if place := right_place(str(problem["loc"][-1])):
+            return f"is not a known key here. {place}"
         return f"is not a known key. Remove it, or use one of: {', '.join(known)}."
     if kind == "literal_error":
         choices = re.findall(r"'([^']*)'", context["expected"])

@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from disagg_server.config.spelling import same_name, with_known_keys
 from disagg_server.config.urls import normalise_host, normalise_url
 
 
@@ -20,6 +21,11 @@ def canonical_name(value: object) -> object:
     if isinstance(value, str):
         return "_".join(value.lower().replace("-", " ").split())
     return value
+
+
+def role_choice(*choices: str) -> BeforeValidator:
+    """As `AnyCase`, for choices that name a role: `prefill_first` is `context_first`."""
+    return BeforeValidator(lambda value: same_name(str(canonical_name(value)), choices) or value)
 
 
 def _not_boolean(value: object) -> object:
@@ -78,13 +84,14 @@ Urls = Annotated[
 
 
 class Block(BaseModel):
-    """A mapping in the file. A key with no value keeps its default."""
+    """A mapping in the file. A key may use any name of a role. With no value, it is unset."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
+    def _read_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        data = with_known_keys(data, cls.model_fields)
         return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}

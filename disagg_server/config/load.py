@@ -13,10 +13,12 @@ from disagg_server.config.advice import advise, advise_cluster
 from disagg_server.config.document import read_document
 from disagg_server.config.errors import ConfigError, Model, validate
 from disagg_server.config.fields import canonical_name
-from disagg_server.config.models import Config, ScheduleStyle, Settings
+from disagg_server.config.models import SECTIONS, Config, ScheduleStyle, Settings
+from disagg_server.config.placement import TOP_LEVEL
 from disagg_server.config.proxy import ProxySettings
 from disagg_server.config.registries import DisaggCluster, MetadataServer
-from disagg_server.config.sections import AUTH_KEY, SECTIONS, build_section, inherit, read_keys
+from disagg_server.config.sections import AUTH_KEY, build_section, inherit, read_keys
+from disagg_server.config.spelling import same_name, written_keys
 from disagg_server.config.variables import expand
 
 __all__ = [
@@ -51,8 +53,9 @@ def load_config(path: Path, environ: Mapping[str, str] = os.environ) -> Loaded:
 
 def parse_config(data: dict[str, Any], environ: Mapping[str, str] = MappingProxyType({})) -> Loaded:
     """Load what a YAML file would hold. `data` is left as it was."""
+    data, names = _read_names(data)
     settings, warnings = _read_settings(data, environ)
-    sections = _read_sections(data, settings, environ)
+    sections = _read_sections(data, names, settings, environ)
     context, generation = (build_section(name, keys) for name, keys in sections.items())
     derived: dict[str, object] = {
         "context": context,
@@ -65,7 +68,7 @@ def parse_config(data: dict[str, Any], environ: Mapping[str, str] = MappingProxy
         derived["max_retries"] = 0
     config = validate(Config, dict(settings) | derived)
     _check_routers(config)
-    return Loaded(config, [*warnings, *advise(data, config)])
+    return Loaded(config, [*advise(data, names, config), *warnings])
 
 
 def load_metadata_server(path: Path, environ: Mapping[str, str] = os.environ) -> MetadataServer:
@@ -107,13 +110,26 @@ def _check_routers(config: Config) -> None:
         )
 
 
+def _read_names(data: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """`data` under our names for its keys, and the names that it gives the two sections.
+
+    The sections keep the file's names, so that messages about them match the file.
+    """
+    try:
+        written = written_keys(data, TOP_LEVEL)
+    except ValueError as error:
+        raise ConfigError(f"the file {error}.") from None
+    renamed = {key if name in SECTIONS else name: data[key] for name, key in written.items()}
+    return renamed, [written.get(name, name) for name in SECTIONS]
+
+
 def _read_settings(data: dict[str, Any], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
     # An empty mapping switches its feature off.
     own = {key: data[key] for key in Settings.model_fields if data.get(key) not in (None, {})}
     own = expand(own, environ)
     warnings = []
     style = canonical_name(own.get("schedule_style", "context_first"))
-    if isinstance(style, str) and style not in get_args(ScheduleStyle):
+    if isinstance(style, str) and not same_name(style, get_args(ScheduleStyle)):
         # TensorRT-LLM loads such a file, so we must too.
         del own["schedule_style"]
         warnings.append(
@@ -124,15 +140,15 @@ def _read_settings(data: dict[str, Any], environ: Mapping[str, str]) -> tuple[Se
 
 
 def _read_sections(
-    data: dict[str, Any], settings: Settings, environ: Mapping[str, str]
+    data: dict[str, Any], names: list[str], settings: Settings, environ: Mapping[str, str]
 ) -> dict[str, dict[str, Any]]:
-    rest = {k: v for k, v in data.items() if k not in Settings.model_fields and k not in SECTIONS}
+    rest = {k: v for k, v in data.items() if k not in Settings.model_fields and k not in names}
     shared = read_keys(rest, environ)
     if "bounded_replay_on_generation" in settings.model_fields_set:
         shared["bounded_replay_on_generation"] = settings.bounded_replay_on_generation
 
     sections = {}
-    for name in SECTIONS:
+    for name in names:
         block = {} if data.get(name) is None else data[name]
         keys = sections[name] = inherit(name, read_keys(block, environ, name), shared)
         if settings.return_perf_metrics or settings.perf_metrics_output_dir:

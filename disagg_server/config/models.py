@@ -1,6 +1,6 @@
 """What a config means, once it is loaded. Field names are TensorRT-LLM's keys."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import ConfigDict, Field
 
@@ -13,10 +13,13 @@ from disagg_server.config.fields import (
     Secret,
     Size,
     Urls,
+    role_choice,
 )
 from disagg_server.config.proxy import ProxySettings
 from disagg_server.config.registries import DisaggCluster, MetadataServer
 from disagg_server.config.registries import MinimalInstances as MinimalInstances
+
+SECTIONS = ("context_servers", "generation_servers")
 
 RouterType = Literal["round_robin", "load_balancing", "kv_cache_aware", "conversation"]
 ScheduleStyle = Literal["context_first", "generation_first"]
@@ -75,7 +78,9 @@ class Settings(Block):
     port: Annotated[Count, Field(le=65535)] = 8000
     max_retries: Count = 1
     node_id: Annotated[Count, Field(le=255)] | None = None
-    schedule_style: Annotated[ScheduleStyle, AnyCase] = "context_first"
+    schedule_style: Annotated[ScheduleStyle, role_choice(*get_args(ScheduleStyle))] = (
+        "context_first"
+    )
     allow_request_chat_template: bool = False
     gen_strip_message_history: bool = False
     gen_tokids_ctxbytes: bool = False
@@ -93,7 +98,9 @@ class Settings(Block):
     num_workers: Annotated[Size, Field(le=64)] = 1
     disagg_coordinator_url: str | None = None
     conversation_affinity_header_for_subagents: str | None = None
-    subagent_affinity_scope: Annotated[Literal["context", "both"], AnyCase] = "context"
+    subagent_affinity_scope: Annotated[
+        Literal["context", "both"], role_choice("context", "both")
+    ] = "context"
     ctx_strip_message_history: bool = False
     output_length_prediction: Any = None
 

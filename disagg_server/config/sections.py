@@ -7,10 +7,10 @@ from pydantic import ConfigDict
 
 from disagg_server.config.errors import ConfigError, key_path, validate
 from disagg_server.config.fields import Block, Count, Secret, Size, Urls
+from disagg_server.config.models import SECTIONS as SECTIONS
 from disagg_server.config.models import Router, RouterArgs, Section
 from disagg_server.config.variables import expand
 
-SECTIONS = ("context_servers", "generation_servers")
 AUTH_KEY = "internal_request_auth_key"
 # The rest of a section is the workers' business, and reaches them as it was written.
 OWN_KEYS = ("num_instances", "urls", "router", AUTH_KEY)

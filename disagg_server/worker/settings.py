@@ -10,6 +10,9 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
+from disagg_server.config.models import SECTIONS
+from disagg_server.config.security import AUTH_KEY, security_setting
+from disagg_server.config.spelling import with_known_keys
 from disagg_server.core.errors import StartupError
 from disagg_server.worker.flags import flag_name, overlay
 from disagg_server.worker.sim_speeds import SimSpeeds
@@ -79,6 +82,16 @@ def load_settings(
         logger.warning("The %s engine ignores %s", engine, ", ".join(map(flag_name, ignored_flags)))
     if ignored_keys:
         logger.warning("%s: the %s engine ignores %s", path, engine, ", ".join(ignored_keys))
+    for key in () if settings.internal_request_auth_key else ignored_keys:
+        name = key.partition(" ")[0]
+        if security_setting(name.rpartition(".")[2]) is AUTH_KEY:
+            logger.warning(
+                "%s: %s: SECURITY SETTING NOT APPLIED: this worker takes hand-offs from anyone. "
+                "The right key is %s, at the top level.",
+                path,
+                name,
+                AUTH_KEY.key,
+            )
     return settings
 
 
@@ -118,7 +131,15 @@ def read_worker_file(path: Path) -> dict[str, Any]:
         raise StartupError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from error
     if not isinstance(document, dict | None):
         raise StartupError(f"{path}: expected `key: value` lines, such as `max_batch_size: 8`")
-    return {str(key): value for key, value in (document or {}).items()}
+    values = {str(key): value for key, value in (document or {}).items()}
+    # TensorRT-LLM reads this block too, and knows only its own names for the roles.
+    cluster = values.get("disagg_cluster")
+    if isinstance(cluster, dict) and isinstance(least := cluster.get("minimal_instances"), dict):
+        try:
+            cluster["minimal_instances"] = with_known_keys(least, SECTIONS)
+        except ValueError as error:
+            raise StartupError(f"{path}: disagg_cluster.minimal_instances: {error}.") from None
+    return values
 
 
 def _without_nulls(values: Mapping[Any, Any], blocks: bool = True) -> dict[str, Any]:

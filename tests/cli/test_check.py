@@ -94,3 +94,10 @@ def test_a_proxy_with_a_certificate_has_an_https_address(tmp_path):
     (pem := tmp_path / "proxy.pem").touch()
     data = {"proxy": {"tls_cert_file": str(pem), "tls_key_file": str(pem)}}
     assert "proxy: https://localhost:8000" in check(write(tmp_path, data)).stdout
+
+
+def test_a_misplaced_api_key_is_not_simply_valid(tmp_path):
+    result = check(write(tmp_path, {"api_key": "hunter2"}))
+    assert (result.exit_code, "hunter2" in result.output) == (0, False)
+    assert "is valid, but has 1 warning." in result.stdout
+    assert "api_key: SECURITY SETTING NOT APPLIED" in result.stderr

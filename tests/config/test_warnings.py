@@ -23,7 +23,8 @@ REAL_WORKER_ARGS = """
         ({"host": "a"}, "host", "Did you mean hostname?"),
         ({"max-retrys": 1}, "max-retrys", "Did you mean max_retries?"),
         ({"context_server": {}}, "context_server", "Did you mean context_servers?"),
-        ({"decode_servers": {}}, "decode_servers", "Did you mean generation_servers?"),
+        ({"decode": {}}, "decode", "Did you mean generation_servers?"),
+        ({"decode_server": {}}, "decode_server", "Did you mean decode_servers?"),
         ({"request_timeout": 5}, "request_timeout", "under `proxy:`"),
         ({"context_servers": {"url": []}}, "context_servers.url", "Did you mean urls?"),
         ({"context_servers": {"ruoter": {}}}, "context_servers.ruoter", "Did you mean router?"),
@@ -70,3 +71,29 @@ def test_a_key_left_at_its_default_needs_no_warning():
     assert (
         parse_config({"perf_metrics_max_requests": 0, "return_perf_metrics": False}).warnings == []
     )
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"name": "job", "model": {"path": "m"}, "resources": {"prefill_workers": 1}},
+        {"apiVersion": "v1", "kind": "Service"},
+        {"max_batch_size": 8},
+        {"model": "m", "deployment": {"context_servers": {"urls": ["a:1"]}}},
+    ],
+)
+def test_another_programs_file_has_neither_section(data):
+    (warning,) = parse_config(data).warnings
+    assert "neither context_servers nor generation_servers" in warning
+    assert warning.endswith(f"{', '.join(data)}.")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"engine": "sim", "max_seq_len": 9},
+        {"dtype": "x", "disagg_cluster": {"cluster_uri": "etcd://a:1"}},
+    ],
+)
+def test_a_file_that_needs_no_section(data):
+    assert parse_config(data).warnings == []
