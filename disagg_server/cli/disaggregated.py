@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from disagg_server.cli.flag_names import RoleChoice
 from disagg_server.cli.options import (
     config_option,
     log_format_option,
@@ -43,7 +44,7 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
 @click.option(
     "-s",
     "--schedule_style",
-    type=click.Choice(["context_first", "generation_first"], case_sensitive=False),
+    type=RoleChoice("context_first", "generation_first"),
     help="Overrides schedule_style.",
 )
 @click.option(

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from disagg_server.cli.flag_names import RoleChoice
 from disagg_server.cli.options import engine_option, log_format_option, log_level_option
 from disagg_server.telemetry.logs import configure_logging
 
@@ -21,7 +22,7 @@ def _one_task(_context: click.Context, _option: click.Parameter, tasks: tuple[st
 @click.command("dynamo-worker")
 @click.option(
     "--task",
-    type=click.Choice(["prefill", "decode", "prefill_and_decode"], case_sensitive=False),
+    type=RoleChoice("prefill", "decode", "prefill_and_decode"),
     multiple=True,
     default=["prefill_and_decode"],
     show_default=True,

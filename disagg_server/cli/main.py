@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from disagg_server import __version__
+from disagg_server.cli.flag_names import normalize_flag
 from disagg_server.config.spelling import near_miss
 from disagg_server.core.errors import StartupError
 
@@ -66,10 +67,17 @@ class _LazyGroup(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_LazyGroup,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": normalize_flag,
+    },
+)
 @click.version_option(__version__, prog_name="disagg-server")
 def main() -> None:
     """An OpenAI-compatible proxy for disaggregated LLM serving.
 
     A first word that is not a command is a model: `disagg-server MODEL` is `serve MODEL`.
+    Every flag may be written with hyphens or with underscores.
     """

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from disagg_server.cli.flag_names import RoleChoice
+
 if TYPE_CHECKING:
     from disagg_server.planner.manifest import Info, Manifest
     from disagg_server.planner.manifest.values import BackendName, Phase
 
-_PHASE = click.Choice(["prefill", "decode"])
+_PHASE = RoleChoice("prefill", "decode")
 _COUNT = click.IntRange(1, 65536)
 _PATH = click.Path(path_type=Path)
 
@@ -43,7 +45,6 @@ _CONFLICTS = {
 @click.option("--dep", type=_COUNT, metavar="N", help="Data and expert parallelism.")
 @click.option(
     "--gpus-per-node",
-    "--gpus_per_node",
     type=_COUNT,
     metavar="G",
     help="A larger worker spans nodes. By default, as the manifest shows.",

@@ -34,7 +34,7 @@ def _between(low: float, high: float) -> dict[str, Any]:
 @click.option("--rate", type=FINITE, help="Requests a second.")
 @click.option("--prompt_tokens", "--isl", type=_TOKENS, metavar="N", help="Of each request.")
 @click.option("--output_tokens", "--osl", type=_TOKENS, metavar="N", help="Of each request.")
-@click.option("--trace", "trace_file", type=_FILE, help="In their place: Mooncake or Azure.")
+@click.option("--trace", "trace_file", type=_FILE, help="In their place: a request trace.")
 @click.option(
     "--speed", type=FINITE, default=1.0, help="Multiplies the rate, or that of the trace."
 )
@@ -65,13 +65,7 @@ def _between(low: float, high: float) -> dict[str, Any]:
     help="What the KV transfer adds to a first token. By default, 0.",
 )
 @click.option("--manifest", "manifest_file", type=_FILE, help="A DynamoGraphDeployment to size.")
-@click.option(
-    "--gpus_per_node",
-    "--gpus-per-node",
-    type=click.IntRange(1),
-    metavar="N",
-    help="For --manifest.",
-)
+@click.option("--gpus_per_node", type=click.IntRange(1), metavar="N", help="For --manifest.")
 @click.option(
     "-o",
     "--output",

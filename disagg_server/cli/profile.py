@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from disagg_server.cli.flag_names import RoleChoice
 from disagg_server.cli.options import config_option
 from disagg_server.cli.traces import FINITE
 from disagg_server.core.errors import StartupError, Stopped
@@ -47,7 +48,7 @@ _say = partial(click.echo, err=True)
 )
 @click.option(
     "--phase",
-    type=click.Choice(["prefill", "decode", "both"], case_sensitive=False),
+    type=RoleChoice("prefill", "decode", "both"),
     help="By default, both.",
 )
 @click.option(

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from disagg_server.cli.flag_names import RoleChoice
 from disagg_server.cli.options import (
     Command,
     engine_option,
@@ -44,8 +45,9 @@ def _fraction(_context: click.Context, _option: click.Parameter, value: float | 
 @click.option("--served_model_name", help="The model's name in replies. By default, MODEL.")
 @click.option(
     "--server_role",
-    type=click.Choice(["context", "generation"], case_sensitive=False),
-    help="The role in which it registers. Any worker serves any type of request.",
+    type=RoleChoice("context", "generation"),
+    help="The role in which it registers; prefill and decode work too. "
+    "Any worker serves any type of request.",
 )
 @click.option(
     "--disagg_cluster_uri",

@@ -5,13 +5,14 @@ import importlib.util
 import sys
 
 from disagg_server.cli import main as ours
+from disagg_server.cli.flag_names import as_declared, normalize_flag
 
 # By module: the command of that name on the PATH is this one.
 _THEIR_CLI = "tensorrt_llm.commands.serve"
 # Without this list these would be taken for the names of models.
 _ONLY_THEIRS = ("mm_embedding_serve", "embeddings")
 _BOTH = ("serve", "disaggregated_mpi_worker", *ours.OPTIONS)
-_ONLY_OUR_FLAGS = ("--engine", "--remote-prefill-endpoint")
+_ONLY_OUR_FLAGS = {normalize_flag(flag) for flag in ("--engine", "--remote-prefill-endpoint")}
 
 
 def main() -> None:
@@ -21,9 +22,9 @@ def main() -> None:
         print(f"Error: {problem}", file=sys.stderr)
         sys.exit(2)
     only_ours = first in ours.COMMANDS and first not in _BOTH
-    only_ours |= any(arg.partition("=")[0] in _ONLY_OUR_FLAGS for arg in args)
+    only_ours |= any(normalize_flag(arg.partition("=")[0]) in _ONLY_OUR_FLAGS for arg in args)
     if not only_ours and importlib.util.find_spec("tensorrt_llm"):
-        _hand_over()
+        _hand_over(first)
     elif first in _ONLY_THEIRS:
         sys.exit(f"Error: {first} is TensorRT-LLM's command. Install tensorrt_llm to use it.")
     elif first in (*ours.COMMANDS, *ours.OPTIONS):
@@ -32,7 +33,7 @@ def main() -> None:
         ours.main(["serve", *args])
 
 
-def _hand_over() -> None:
+def _hand_over(first: str) -> None:
     try:
         theirs = importlib.import_module(_THEIR_CLI)
     except (ImportError, OSError) as error:
@@ -40,4 +41,8 @@ def _hand_over() -> None:
             f"Error: TensorRT-LLM is installed, but cannot be loaded: {error}. "
             "Repair it, or use `disagg-server`, which does not need it."
         )
+    commands = getattr(theirs.main, "commands", {})
+    if command := commands.get(first, commands.get("serve")):
+        # In sys.argv, since TensorRT-LLM starts its further frontends from that.
+        sys.argv[1:] = as_declared(sys.argv[1:], command)
     sys.exit(theirs.main())

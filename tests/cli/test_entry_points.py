@@ -26,7 +26,7 @@ def install_tensorrt_llm(tmp_path):
         commands.mkdir(parents=True)
         (commands.parent / "__init__.py").touch()
         (commands / "serve.py").write_text(source)
-        return {"PYTHONPATH": str(tmp_path)}
+        return {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
 
     return install
 
@@ -89,3 +89,24 @@ def test_without_tensorrt_llm_its_own_commands_are_not_models(tmp_path):
     result = run("trtllm-serve", "mm_embedding_serve", "m", **without(tmp_path, "tensorrt_llm"))
     assert result.returncode == 1
     assert "Install tensorrt_llm" in result.stderr
+
+
+THEIR_CLICK_CLI = """
+import click
+@click.group()
+def main(): pass
+@main.command()
+@click.argument("model")
+@click.option("--server_role")
+@click.option("--served_model_name")
+@click.option("--log-interval")
+@click.option("--trust_remote_code", is_flag=True)
+def serve(**options): print(*(options[key] for key in sorted(options)))
+"""
+
+
+def test_tensorrt_llm_gets_flags_in_its_own_spelling(install_tensorrt_llm):
+    args = "serve --trust-remote-code a-b --server-role decode --served-model-name=c-d_e"
+    env = install_tensorrt_llm(THEIR_CLICK_CLI)
+    result = run("trtllm-serve", *args.split(), "--log_interval", "5", **env)
+    assert result.stdout == "5 a-b c-d_e generation True\n", result.stderr
