@@ -7,21 +7,23 @@ from typing import Annotated, Any, get_args
 import msgspec
 from msgspec import Meta, Raw
 
-from disagg_server.core.errors import ApiError
-from disagg_server.core.fields import (
-    BAD_JSON,
-    NULL,
-    Fields,
-    encode,
-    is_set,
-    split_array,
-    split_object,
-    value,
+from disagg_server.core.bounded import (
+    MAX_KEYS,
+    SMALL_BYTES,
+    split_items,
+    split_keys,
+    too_complex,
 )
+from disagg_server.core.errors import ApiError
+from disagg_server.core.fields import BAD_JSON, NULL, Fields, encode, is_set, value
 from disagg_server.core.nesting import TOO_DEEP, nests_deeper
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+
+TOO_MANY_HANDOFFS = "too_many_handoffs"
+MAX_PROMPTS = 1024  # unless `proxy.max_handoffs` is higher
+_GZIP_MAGIC = b"\x1f\x8b"
 
 # These tell a worker which memory to read and which host to call, so only the proxy sets them.
 # Every dialect's names are here, because a request may be aimed at any engine.
@@ -103,13 +105,19 @@ class _Known(msgspec.Struct, gc=False):
 
 
 _KNOWN = frozenset(_Known.__struct_fields__)
+# The fields that may be no larger than `SMALL_BYTES`, so that `value` is safe to call on them.
+# Add any other field of a client's that the proxy parses, or check its length first.
+SMALL_FIELDS = _KNOWN | {
+    *("stop", "logprobs", "return_token_ids", "conversation_params"),
+    *("add_generation_prompt", "continue_final_message"),
+}
 # As lax as the workers are: "16" and 16.0 are both 16 to them.
 _decode_known = msgspec.json.Decoder(_Known, strict=False).decode
 
 # Only the first bytes of a long value are looked at; the worker validates the rest.
-_is_prompt = re.compile(rb'"|\[\s*\d').match
-_is_prompt_list = re.compile(rb'\[\s*["\[]').match
-_is_object_list = re.compile(rb"\[\s*\{").match
+_is_prompt = re.compile(rb'"|\[\s*+\d').match
+_is_prompt_list = re.compile(rb'\[\s*+["\[]').match
+_is_object_list = re.compile(rb"\[\s*+\{").match
 # Of a chat's messages. Inside a JSON string these quotes would be escaped, so only a part matches.
 # It starts from the underscore, since a prompt of JSON or code has far more quotes.
 has_media = re.compile(
@@ -122,19 +130,22 @@ has_media = re.compile(
 def client_fields(body: bytes, max_depth: int | None = None) -> Fields:
     """Split a client's JSON body, leaving out anything that would pass for a hand-off."""
     try:
-        fields = split_object(body)
+        fields = split_keys(body)
     except msgspec.ValidationError:
         raise ApiError(400, "The request body must be a JSON object.") from None
     except RecursionError:
         raise _too_deep() from None
     except BAD_JSON as error:
+        if body.startswith(_GZIP_MAGIC):
+            problem = "The request body is gzipped, and needs the header `Content-Encoding: gzip`."
+            raise ApiError(400, problem) from None
         raise ApiError(400, f"The request body is not valid JSON: {error}") from None
     if max_depth is not None and nests_deeper(body, fields.values(), max_depth):
         raise _too_deep()
     # Not `lower`: to Go's JSON reader, as in a sidecar, a long s is an s.
     if _SUSPECT.isdisjoint(map(str.casefold, fields)):
         return fields
-    return _without_handoff(fields, _EXTRAS)
+    return _without_handoff(fields, _EXTRAS, MAX_KEYS - len(fields))[0]
 
 
 def parse_request(
@@ -142,9 +153,14 @@ def parse_request(
     body: bytes,
     headers: Iterable[tuple[bytes, bytes]] | None = None,
     max_depth: int | None = None,
+    max_prompts: int = MAX_PROMPTS,
 ) -> Request:
     """`headers` are only for the conversation's id. Without them, none is looked for."""
     fields = client_fields(body, max_depth)
+    if len(body) > SMALL_BYTES:
+        for name in SMALL_FIELDS.intersection(fields):
+            if len(fields[name]) > SMALL_BYTES:
+                raise too_complex(f"`{name}` is larger than {SMALL_BYTES} bytes.", name)
     try:
         known = _decode_known(encode({name: fields[name] for name in _KNOWN.intersection(fields)}))
     except BAD_JSON:
@@ -157,7 +173,7 @@ def parse_request(
         if known.max_completion_tokens is not None:
             max_tokens = known.max_completion_tokens
     elif not _is_prompt(fields.get("prompt", NULL)):
-        prompts = _prompt_list(fields)
+        prompts = _prompt_list(fields, max_prompts)
 
     options, n = known.stream_options, known.n or 1
     return Request(
@@ -203,12 +219,14 @@ def _conversation(fields: Fields, headers: dict[bytes, bytes]) -> str | None:
     return next((found.decode("latin-1") for found in named if found), None)
 
 
-def _prompt_list(fields: Fields) -> list[Raw] | None:
+def _prompt_list(fields: Fields, limit: int) -> list[Raw] | None:
     prompt = fields.get("prompt", NULL)
     if prompt == NULL and is_set(fields, "prompt_embeds"):
         return None
     if _is_prompt_list(prompt):
-        prompts = split_array(prompt)
+        if (prompts := split_items(prompt, limit)) is None:
+            problem = f"This request has more prompts than the limit of {limit} hand-offs."
+            raise ApiError(400, problem, param="prompt", code=TOO_MANY_HANDOFFS)
         if all(_is_prompt(item) for item in prompts):
             return prompts
     raise _invalid(
@@ -216,22 +234,26 @@ def _prompt_list(fields: Fields) -> list[Raw] | None:
     )
 
 
-def _without_handoff(fields: Fields, extras: Mapping[str, Any]) -> Fields:
-    """Keys are written out anew, so a worker sees no escape or duplicate that we did not."""
+def _without_handoff(fields: Fields, extras: Mapping[str, Any], room: int) -> tuple[Fields, int]:
+    """Keys are written out anew, so a worker sees no escape or duplicate that we did not.
+
+    `room` is how many more keys the nested objects may have in all. What is left is returned.
+    """
     kept = {}
     for name, raw in fields.items():
         folded = name.casefold()
         if folded in extras and raw != NULL:
-            kept[name] = _without_handoff(_object(name, raw), extras[folded])
+            inner = _object(name, raw, room)
+            kept[name], room = _without_handoff(inner, extras[folded], room - len(inner))
         elif folded not in HANDOFF_FIELDS:
             kept[name] = raw
-    return kept
+    return kept, room
 
 
-def _object(name: str, raw: Raw) -> Fields:
+def _object(name: str, raw: Raw, max_keys: int = MAX_KEYS) -> Fields:
     """What we cannot look into is refused, since a worker's parser may be more forgiving."""
     try:
-        return split_object(raw)
+        return split_keys(raw, max_keys)
     except BAD_JSON:
         raise _invalid(name, "an object") from None
 

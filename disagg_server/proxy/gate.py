@@ -10,13 +10,13 @@ from starlette.types import Receive, Scope, Send
 
 from disagg_server.config.proxy import ProxySettings
 from disagg_server.core.errors import ApiError, drop_tracebacks
-from disagg_server.core.nesting import TOO_DEEP
 from disagg_server.proxy.admission import Admission
 from disagg_server.proxy.asgi_client import AsgiClient
 from disagg_server.proxy.bodies import Bodies
 from disagg_server.proxy.client import Client
+from disagg_server.proxy.content_encoding import is_gzipped
 from disagg_server.proxy.protocol import SCOPE_KEY, DirectClient
-from disagg_server.proxy.refusals import Refusals
+from disagg_server.proxy.refusals import BAD_BODY, Refusals
 from disagg_server.telemetry.record import Record
 from disagg_server.telemetry.recorder import Recorder
 
@@ -58,7 +58,7 @@ class Gate:
         self._tasks.add(task)
         try:
             self.admission.check_room()
-            # The body comes first: a slow sender holds no place, and one that leaves is seen to.
+            # Read the body before admission: a slow upload takes no place, and we see a disconnect.
             if direct is not None and direct.has_whole_body():
                 body = self.bodies.keep(direct.take_body())
             elif (body := await self.bodies.read(scope["headers"], receive)) is None:
@@ -66,6 +66,8 @@ class Gate:
             client = direct or AsgiClient(receive, send)
             client.record = record
             client.watch(task.cancel)
+            if body and is_gzipped(scope["headers"]):
+                body = await self.bodies.decompress(body)
             if not self.admission.enter():
                 await self.admission.wait()
             try:
@@ -75,8 +77,8 @@ class Gate:
                 self.admission.leave()
         except ApiError as error:
             drop_tracebacks(failure := error)
-            if error.code == TOO_DEEP:
-                self.refusals.counts[TOO_DEEP] += 1
+            if error.code in BAD_BODY:
+                self.refusals.counts[error.code] += 1
         except asyncio.CancelledError as cancelled:
             gone = client is not None and client.gone
             if not self._ended and (not gone or task.uncancel()):

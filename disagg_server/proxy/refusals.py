@@ -1,7 +1,9 @@
 """The ways in which the proxy turns a client away, and how often it has."""
 
+from disagg_server.core.bounded import TOO_COMPLEX
 from disagg_server.core.errors import ApiError, Headers
 from disagg_server.core.nesting import TOO_DEEP
+from disagg_server.proxy.content_encoding import UNSUPPORTED_ENCODING
 
 _RETRY = (b"retry-after", b"1")
 _CLOSE = (b"connection", b"close")
@@ -19,11 +21,13 @@ _ANSWERS: dict[str, tuple[int, Headers]] = {
     "shutting_down": (503, (_RETRY,)),
 }
 SLOW_READER = "slow_reader"  # which can be told nothing
+# Codes of errors that are raised while a body is read, and counted by the gate.
+BAD_BODY = (TOO_DEEP, TOO_COMPLEX, UNSUPPORTED_ENCODING)
 
 
 class Refusals:
     def __init__(self) -> None:
-        self.counts = dict.fromkeys([*_ANSWERS, TOO_DEEP, SLOW_READER], 0)
+        self.counts = dict.fromkeys([*_ANSWERS, *BAD_BODY, SLOW_READER], 0)
 
     def refuse(self, reason: str, message: str) -> ApiError:
         """Count a refusal, and make its error."""

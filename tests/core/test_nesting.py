@@ -28,3 +28,16 @@ def test_the_depth_is_exact(document, window):
     with patch.object(nesting, "_WINDOW", window):
         for limit in range(1, depth + 2):
             assert nesting.nests_deeper(body, split_object(body).values(), limit) == (depth > limit)
+
+
+@given(st.lists(st.tuples(st.integers(0, 150), st.integers(0, 150)), max_size=8))
+def test_the_depth_of_long_runs_of_brackets_is_exact(runs):
+    text, depth, deepest = b"[", 1, 1
+    for opened, closed in runs:
+        deepest = max(deepest, depth + opened)
+        closed = min(closed, depth + opened - 1)
+        depth += opened - closed
+        text += b"[" * opened + b"0" + b"]" * closed + b","
+    text += b"0" + b"]" * depth
+    assert nesting.nests_deeper(b'{"":%b}' % text, [text], deepest)
+    assert not nesting.nests_deeper(b'{"":%b}' % text, [text], deepest + 1)
