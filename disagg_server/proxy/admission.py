@@ -4,6 +4,7 @@ import asyncio
 from collections import OrderedDict
 
 from disagg_server.config.proxy import ProxySettings
+from disagg_server.core.open_files import ShortageLog
 from disagg_server.proxy.refusals import Refusals
 
 
@@ -12,19 +13,29 @@ class Admission:
 
     def __init__(self, settings: ProxySettings, refusals: Refusals) -> None:
         self.in_flight = 0
-        self._limit = settings.max_concurrent_requests
+        self._limit = self._configured_limit = settings.max_concurrent_requests
         self._max_queued = settings.max_queued_requests
         self._patience = min(settings.queue_timeout, settings.request_timeout)
         self._refusals = refusals
+        self._shortage = ShortageLog()
         self._queue: OrderedDict[asyncio.Future[None], None] = OrderedDict()
 
     @property
     def queued(self) -> int:
         return len(self._queue)
 
+    def resize(self, limit: int, max_queued: int) -> None:
+        """Set both limits to what the open files allow."""
+        self._limit, self._max_queued = limit, max_queued
+        while self._queue and self.enter():
+            self.leave()  # which passes the new place on
+
     def check_room(self) -> None:
         """Raises a 429 if a request could neither start nor queue."""
         if self.in_flight >= self._limit and len(self._queue) >= self._max_queued:
+            if self._limit < self._configured_limit:
+                self._shortage.warn(f"requests beyond {self._limit} at once get a 429")
+                raise self._refusals.out_of_files()
             raise self._refusals.refuse(
                 "queue_full", "The server has too many requests. Try again shortly."
             )
@@ -56,7 +67,7 @@ class Admission:
             raise
 
     def leave(self) -> None:
-        while self._queue:
+        while self._queue and self.in_flight <= self._limit:  # `resize` may have lowered it
             turn, _ = self._queue.popitem(last=False)
             if not turn.done():
                 turn.set_result(None)

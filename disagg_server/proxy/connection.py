@@ -12,7 +12,7 @@ import asyncio
 import socket
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from time import monotonic
 from typing import Any, cast
@@ -52,8 +52,11 @@ class _LingeringTransport:
 
 
 class GuardedProtocol(HttpToolsProtocol):
-    def __init__(self, settings: ProxySettings, refusals: Refusals, **uvicorn: Any) -> None:
+    def __init__(
+        self, settings: ProxySettings, refusals: Refusals, paused_listeners: Sized, **uvicorn: Any
+    ) -> None:
         super().__init__(**uvicorn)
+        self._paused_listeners = paused_listeners  # while there are any, others wait for our file
         self._settings = settings
         self._max_header_bytes = settings.max_header_bytes
         self._refusals = refusals
@@ -120,7 +123,8 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._active = cycle
-        if self.flow.write_paused:  # it asks without reading, and answers would pile up here
+        # Answers would pile up here for a client that asks without reading.
+        if self.flow.write_paused or self._paused_listeners:
             cycle.keep_alive = False
         HttpToolsProtocol._start_asgi_task(self, cycle, app)
 
@@ -151,15 +155,15 @@ class GuardedProtocol(HttpToolsProtocol):
         if self._active is not None:
             self._active.keep_alive = False
             return
-        self.transport.close()
-        if self.scheme == "https":  # an idle client would never answer our `close_notify`
-            self.loop.call_later(_TLS_GOODBYE_SECONDS, self.transport.abort)
+        self._close_idle()
 
     def sweep(self, now: float) -> None:
         if unsent := self.transport.get_write_buffer_size():
             self._check_reader(unsent, now)
         else:
             self._output.due = None
+            if self._paused_listeners:
+                self._give_up_file()
         if (idle_until := self._input.idle_until) is not None and now >= idle_until:
             self.transport.close()
         elif self._awaits_input():
@@ -169,6 +173,22 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def reader_moved(self) -> None:
         """The client is behind, but has read something since the last sweep."""
+
+    def _give_up_file(self) -> None:
+        """Close a connection that has been idle, or lingering, since the last sweep."""
+        state = self._input
+        unused = state.due if state.lingering else state.idle_until
+        if unused is not None and unused == state.seen_unused and not self.transport.is_closing():
+            if self.cycle is None and not state.lingering:
+                # A client that has sent nothing yet would not retry after a bare close.
+                self.transport.write(self._response(self._refusals.out_of_files()))
+            self._close_idle()
+        state.seen_unused = unused
+
+    def _close_idle(self) -> None:
+        self.transport.close()
+        if self.scheme == "https":  # an idle client would never answer our `close_notify`
+            self.loop.call_later(_TLS_GOODBYE_SECONDS, self.transport.abort)
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """The parser took the body for another protocol, and has called the request complete."""
@@ -312,6 +332,7 @@ class _Input(Struct, gc=False):
     lingering: bool = False
     due: float | None = None
     idle_until: float | None = None  # set between requests
+    seen_unused: float | None = None  # `idle_until` or a lingering `due`, at the last sweep
 
 
 class _Output(Struct, gc=False):

@@ -17,6 +17,7 @@ _ANSWERS: dict[str, tuple[int, Headers]] = {
     "buffers_full": (429, (_RETRY,)),
     "queue_full": (429, (_RETRY,)),
     "queue_timeout": (429, (_RETRY,)),
+    "too_many_open_files": (429, (_RETRY, _CLOSE)),
     "headers_too_large": (431, (_CLOSE,)),
     "shutting_down": (503, (_RETRY,)),
 }
@@ -34,3 +35,7 @@ class Refusals:
         self.counts[reason] += 1
         status, headers = _ANSWERS[reason]
         return ApiError(status, message, code=reason, headers=headers)
+
+    def out_of_files(self) -> ApiError:
+        message = "The server is at its limit on open files. Try again shortly."
+        return self.refuse("too_many_open_files", message)

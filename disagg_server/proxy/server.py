@@ -12,10 +12,15 @@ from typing import cast
 import uvicorn
 
 from disagg_server.config.models import Config
-from disagg_server.listener import BACKLOG, server_tls
+from disagg_server.core.open_files import RAISE_THE_LIMIT
+from disagg_server.dialects.base import InTurn
+from disagg_server.dialects.choose import make_dialect
+from disagg_server.listener import server_tls
+from disagg_server.proxy.acceptor import Acceptor
 from disagg_server.proxy.app import create_app
 from disagg_server.proxy.cluster import Cluster
 from disagg_server.proxy.connection import GuardedProtocol
+from disagg_server.proxy.file_budget import file_limits, share_files
 from disagg_server.proxy.gate import Gate
 from disagg_server.proxy.hub import Hub
 from disagg_server.proxy.protocol import DirectProtocol
@@ -24,6 +29,7 @@ from disagg_server.telemetry.recorder import Recorder
 log = logging.getLogger(__name__)
 
 _LAST_EVENT_SECONDS = 1.0  # for clients to read the error that ends their request
+_FEW_REQUESTS = 4096  # a limit on open files that allows fewer gets a warning
 
 
 class ProxyServer(uvicorn.Server):
@@ -51,6 +57,7 @@ class ProxyServer(uvicorn.Server):
                 timeout_keep_alive=config.server_keep_alive_timeout,
             )
         )
+        self.acceptor = Acceptor(self.server_state.connections)
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         """Raises `StartupError` if the cluster cannot become ready."""
@@ -72,27 +79,27 @@ class ProxyServer(uvicorn.Server):
                 task.result()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn's own has no way to limit the time of a TLS handshake."""
+        """uvicorn's own has no way to limit the time of a TLS handshake, or the connections."""
         settings, loop = self._settings, asyncio.get_running_loop()
         protocol = partial(
             self._protocol,
             settings,
             self.gate.refusals,
+            self.acceptor.paused,
             config=self.config,
             server_state=self.server_state,
             app_state={},
         )
-        self.servers = [
-            await loop.create_server(
-                protocol,
-                sock=sock,
-                backlog=BACKLOG,
-                ssl=self.tls,
-                ssl_handshake_timeout=settings.receive_timeout if self.tls else None,
-                ssl_shutdown_timeout=settings.send_timeout if self.tls else None,
-            )
-            for sock in sockets or ()
-        ]
+        connect = partial(
+            loop.connect_accepted_socket,
+            protocol,
+            ssl=self.tls,
+            ssl_handshake_timeout=settings.receive_timeout if self.tls else None,
+            ssl_shutdown_timeout=settings.send_timeout if self.tls else None,
+        )
+        self._warn_of_few_files()
+        self._apply_file_budget()
+        self.acceptor.start(sockets or [], connect)
         self.started = True
 
     async def main_loop(self) -> None:
@@ -122,10 +129,7 @@ class ProxyServer(uvicorn.Server):
         self._stopped.set()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        for server in self.servers:
-            server.close()
-        for sock in sockets or ():
-            sock.close()
+        await self.acceptor.close()
         for connection in self._connections():
             connection.shutdown()
         if not await self._all_done(self._settings.drain_timeout, unless=lambda: self.force_exit):
@@ -168,9 +172,30 @@ class ProxyServer(uvicorn.Server):
         interval = min(1, settings.receive_timeout / 4, settings.send_timeout / 4)
         while True:
             await asyncio.sleep(interval)
+            self._apply_file_budget()
             now = monotonic()
             for connection in self._connections():
                 connection.sweep(now)
+
+    def _apply_file_budget(self) -> None:
+        """Repeated, since the workers and their dialect are learnt after the start."""
+        cluster, name = self.cluster, self.cluster.fleet.dialect
+        in_turn = name is not None and isinstance(make_dialect(name, cluster.config), InTurn)
+        files, _ = file_limits()
+        budget = share_files(self._settings, files, len(cluster.workers), 1 if in_turn else 2)
+        self.gate.admission.resize(budget.requests, budget.queued)
+        self.acceptor.max_connections = budget.client_connections
+        cluster.clients.transport.max_connections = budget.worker_connections
+
+    def _warn_of_few_files(self) -> None:
+        _, files = file_limits()
+        requests = share_files(self._settings, files, 0, 1).requests
+        if requests < min(self._settings.max_concurrent_requests, _FEW_REQUESTS):
+            log.warning(
+                "The limit of %d open files allows at most %d requests at once, and more get a "
+                "429. %s",
+                *(files, requests, RAISE_THE_LIMIT),
+            )
 
     def _connections(self) -> list[GuardedProtocol]:
         return cast(list[GuardedProtocol], list(self.server_state.connections))

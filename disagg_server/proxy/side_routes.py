@@ -8,10 +8,12 @@ from starlette.types import Scope
 
 from disagg_server.core.errors import ApiError
 from disagg_server.core.fields import encode
+from disagg_server.core.open_files import OUT_OF_FILES, ShortageLog
 from disagg_server.core.reply import read_refusal
 from disagg_server.core.request import check_chat_template, client_fields
 from disagg_server.proxy.client import JSON, Client
 from disagg_server.proxy.cluster import Cluster
+from disagg_server.upstream.exchange import errno_of
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ class SideRoutes:
         self._cluster = cluster
         self._settings = cluster.config.proxy
         self._turn = -1
+        self._shortage = ShortageLog()
 
     async def relay(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
         """GET `path` from a worker, or POST `body` to it."""
@@ -46,6 +49,8 @@ class SideRoutes:
             try:
                 return await self._ask(url + path, content, id)
             except httpx.HTTPError as error:
+                if errno_of(self._shortage.cause_of(error)) in OUT_OF_FILES:
+                    raise self._cluster.gate.refusals.out_of_files() from None
                 # Its text may quote what the worker sent, and so a prompt.
                 kind = type(error).__name__
                 log.warning("The worker %s failed a request for %s: %s", url, path, kind)

@@ -27,14 +27,14 @@ class TransportError(Exception):
 
     def __init__(self, message: str, cause: BaseException | None = None) -> None:
         super().__init__(message)
-        self.errno = _errno(cause)
+        self.errno = errno_of(cause)
 
 
 class ReplyTooLarge(TransportError):
     pass
 
 
-def _errno(error: BaseException | None) -> int | None:
+def errno_of(error: BaseException | None) -> int | None:
     """The system's error at the bottom of a library's."""
     while error is not None:
         if isinstance(error, BaseExceptionGroup):
@@ -165,6 +165,9 @@ class Exchange(Struct, eq=False):
 
 
 class Transport(Protocol):
+    # At this many, a new connection takes the place of an idle one. No request waits for it.
+    max_connections: int
+
     def send(
         self,
         address: Address,

@@ -5,6 +5,7 @@ It exists because a general client costs many times the rest of the proxy: see d
 
 import asyncio
 import ssl
+import sys
 from time import monotonic
 from typing import cast
 
@@ -12,6 +13,7 @@ import httptools
 
 from disagg_server.core.address import Address
 from disagg_server.core.errors import Headers
+from disagg_server.core.open_files import ShortageLog
 from disagg_server.upstream.exchange import IDLE_SECONDS, Exchange, Receiver, TransportError
 
 _HEAD = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
@@ -26,6 +28,8 @@ _Idle = dict["_Connection", float]
 class FastTransport:
     def __init__(self, tls: ssl.SSLContext, headers: Headers, max_reply_bytes: int) -> None:
         """`headers` go with every request."""
+        self.max_connections = sys.maxsize
+        self._shortage = ShortageLog()
         self._tls = tls
         self._last_lines = b"".join(b"%b: %b\r\n" % header for header in headers) + b"\r\n"
         self._max_reply_bytes = max_reply_bytes
@@ -61,6 +65,10 @@ class FastTransport:
                 return exchange
             connection.abort()
 
+        if len(self._open) + len(self._connecting) >= self.max_connections and (
+            fullest := max(self._idle.values(), key=len, default=None)
+        ):
+            next(iter(fullest)).abort()
         task = asyncio.create_task(self._connect(address, exchange, message, connect_timeout))
         self._connecting.add(task)
         task.add_done_callback(self._connecting.discard)
@@ -92,7 +100,8 @@ class FastTransport:
                     ssl=self._tls if address.tls else None,
                 )
         except OSError as error:
-            exchange.fail(TransportError(f"cannot connect: {str(error) or 'timed out'}", error))
+            cause = self._shortage.cause_of(error)
+            exchange.fail(TransportError(f"cannot connect: {str(cause) or 'timed out'}", cause))
             return
         if connection.is_open():
             connection.send(exchange, message)

@@ -2,17 +2,21 @@
 
 import asyncio
 import ssl
+import sys
 from collections import defaultdict
 
 import httpx
 
 from disagg_server.core.address import Address
 from disagg_server.core.errors import Headers
+from disagg_server.core.open_files import ShortageLog
 from disagg_server.upstream.exchange import IDLE_SECONDS, Exchange, Receiver, TransportError
 
 
 class HttpxTransport:
     def __init__(self, tls: ssl.SSLContext, headers: Headers, max_reply_bytes: int) -> None:
+        self.max_connections = sys.maxsize
+        self._shortage = ShortageLog()
         self._tls = tls
         self._headers = headers
         self._max_reply_bytes = max_reply_bytes
@@ -39,7 +43,7 @@ class HttpxTransport:
             extensions={"timeout": {"connect": connect_timeout}},
         )
         exchange = Exchange(receiver, self._max_reply_bytes)
-        transfer = _Transfer(exchange)
+        transfer = _Transfer(exchange, self._shortage)
         transfer.task = asyncio.create_task(self._carry(address, transfer, request))
         self._running.add(transfer.task)
         transfer.task.add_done_callback(self._running.discard)
@@ -57,11 +61,18 @@ class HttpxTransport:
     async def _carry(self, address: Address, transfer: "_Transfer", request: httpx.Request) -> None:
         idle = self._idle[address]
         limits = httpx.Limits(max_connections=None, keepalive_expiry=IDLE_SECONDS)
+        if not idle:
+            await self._make_room()
         pool = idle.pop() if idle else httpx.AsyncHTTPTransport(verify=self._tls, limits=limits)
         try:
             await transfer.run(pool, request)
         finally:
             idle.append(pool)
+
+    async def _make_room(self) -> None:
+        pools = self._idle.values()
+        if len(self._running) + sum(map(len, pools)) > self.max_connections and any(pools):
+            await max(pools, key=len).pop(0).aclose()
 
 
 class _Transfer:
@@ -69,8 +80,9 @@ class _Transfer:
 
     task: asyncio.Task[None]
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, shortage: ShortageLog) -> None:
         self._exchange = exchange
+        self._shortage = shortage
         self._reused = True
         self._reading = asyncio.Event()
         self._reading.set()
@@ -107,7 +119,8 @@ class _Transfer:
         except (httpx.HTTPError, OSError) as error:
             exchange.stale = self._reused and exchange.sent and not exchange.status
             stage = "the connection failed" if exchange.sent else "cannot connect"
-            exchange.fail(TransportError(f"{stage}: {str(error) or type(error).__name__}", error))
+            cause = error if exchange.sent else self._shortage.cause_of(error)
+            exchange.fail(TransportError(f"{stage}: {str(cause) or type(cause).__name__}", cause))
         else:
             exchange.on_end()
 

@@ -23,7 +23,7 @@ async def test_through_the_grace_period_answers_close_their_connection(start):
             assert result.ok().response.headers["connection"] == "close"
 
         assert await idle.ended()
-        assert not any(server.is_serving() for server in proxy.server.servers)
+        assert not proxy.server.acceptor.listeners
         assert not proxy.serving.done()
         release.set()
         (await busy.answer()).ok()
