@@ -2,6 +2,7 @@
 
 import click
 
+from benchmarks.bodies.command import bodies
 from benchmarks.chaos.command import chaos
 from benchmarks.overhead.command import overhead
 from benchmarks.routing.command import routing
@@ -9,7 +10,8 @@ from benchmarks.scale import scale
 from benchmarks.stress import stress
 
 bench = click.Group(
-    commands=[overhead, routing, chaos, stress, scale], help="Run a benchmark on this machine."
+    commands=[overhead, routing, chaos, stress, scale, bodies],
+    help="Run a benchmark on this machine.",
 )
 
 if __name__ == "__main__":

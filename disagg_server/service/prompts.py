@@ -26,6 +26,8 @@ _MEDIA_FIELDS = ("prompt_embeds", "multi_modal_data")
 _MAX_NAME_BYTES = 4096
 # Token ids are read this many bytes at a time, with a turn for other requests between.
 _SLICE_BYTES = 64 * 1024
+# Ids that average more than this are padding or huge numbers, which are slow to parse.
+_MAX_BYTES_PER_ID = 32
 _MAX_TOKENISED_BYTES = 1 << 20
 _MAX_TOKENISING = 16
 _MEMORY = 0.99
@@ -103,7 +105,8 @@ class PromptReader:
         hashes: list[int] = []
         rest: list[int] = []
         tokens = start = 0
-        while start < len(items) and len(hashes) < MAX_BLOCKS:
+        end = min(len(items), MAX_BLOCKS * size * _MAX_BYTES_PER_ID)
+        while start < end and len(hashes) < MAX_BLOCKS:
             if start:
                 await asyncio.sleep(0)
             piece = bytes(items[start : start + _SLICE_BYTES])

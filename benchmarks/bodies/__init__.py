@@ -1,0 +1,1 @@
+"""Request bodies of odd shapes, against a proxy under a memory cap."""
