@@ -16,7 +16,9 @@ from benchmarks.scripted.ledger import Ledger
 TOKEN_SECONDS = 0.01
 
 _MAX_PARSED_BYTES = 4096
-_STAND_IN = b'{"prompt":"1","max_tokens":1,"kv_transfer_params":{"do_remote_decode":true}}'
+_STAND_IN = (
+    b'{"stream":%b,"prompt":"1","max_tokens":1,"kv_transfer_params":{"do_remote_decode":true}}'
+)
 _HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\n%b\r\n\r\n"
 _content_length = re.compile(rb"(?i)content-length: (\d+)").search
 
@@ -40,8 +42,8 @@ class PacedWorker:
         with suppress(OSError, EOFError, asyncio.CancelledError):
             while True:
                 length = _content_length(await reader.readuntil(b"\r\n\r\n"))
-                body = await _small_body(reader, int(length[1]) if length else 0)
-                await self._answer(Request.parse(body or _STAND_IN), writer)
+                body = await _read(reader, int(length[1]) if length else 0)
+                await self._answer(Request.parse(body), writer)
         writer.close()
 
     async def _answer(self, request: Request, writer: asyncio.StreamWriter) -> None:
@@ -63,11 +65,12 @@ class PacedWorker:
         writer.write(_HEAD % (b"application/json", b"content-length: %d" % len(reply)) + reply)
 
 
-async def _small_body(reader: asyncio.StreamReader, size: int) -> bytes | None:
-    """The body if it is a scripted one, which names its model. Any other is dropped."""
-    if size <= _MAX_PARSED_BYTES:
-        body = await reader.readexactly(size)
-        return body if b'"model"' in body else None
+async def _read(reader: asyncio.StreamReader, size: int) -> bytes:
+    """The body if it is a scripted one, which names its model. Any other gets a stand-in."""
+    start = await reader.readexactly(min(size, _MAX_PARSED_BYTES))
+    if b'"model"' in start:
+        return start
+    size -= len(start)
     while size:
         size -= len(await reader.readexactly(min(size, 1 << 18)))
-    return None
+    return _STAND_IN % (b"true" if b'"stream":true' in start else b"false")

@@ -20,6 +20,8 @@ TOO_COMPLEX = "json_too_complex"
 MAX_KEYS = 1024
 # JSON up to this size is quick to parse, whatever its shape.
 SMALL_BYTES = 16 << 10
+# Counting keys as they are read costs a few microseconds, which only a larger object is worth.
+COUNTED_BYTES = 256 << 10
 
 
 def too_complex(problem: str, param: str | None = None) -> ApiError:
@@ -32,7 +34,7 @@ class _Key(str):
 
 def split_keys(text: bytes | Raw, limit: int = MAX_KEYS) -> Fields:
     """As `split_object`, but raises `ApiError` for more than `limit` keys, or a very long one."""
-    if len(text) <= SMALL_BYTES:
+    if len(text) <= COUNTED_BYTES:
         fields = split_object(text)
         if len(fields) > limit:
             raise _too_many_keys()
@@ -43,15 +45,12 @@ def split_keys(text: bytes | Raw, limit: int = MAX_KEYS) -> Fields:
         limit -= 1
         if limit < 0:
             raise _too_many_keys()
-        if len(key) > SMALL_BYTES:
-            raise too_complex(f"The request has a key of more than {SMALL_BYTES} characters.")
+        if len(key) > COUNTED_BYTES:
+            raise too_complex(f"The request has a key of more than {COUNTED_BYTES} characters.")
         return _Key(key)
 
-    found = msgspec.json.decode(text, type=_Keyed, dec_hook=count)
+    found = msgspec.json.decode(text, type=dict[_Key, Raw], dec_hook=count)
     return {str(key): raw for key, raw in found.items()}
-
-
-_Keyed = dict[_Key, Raw]
 
 
 def _too_many_keys() -> ApiError:

@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 from msgspec import Raw
 
-from disagg_server.core.bounded import MAX_KEYS, SMALL_BYTES, split_items, split_keys
+from disagg_server.core.bounded import COUNTED_BYTES, MAX_KEYS, split_items, split_keys
 from disagg_server.core.errors import ApiError
 from disagg_server.core.fields import encode
 from disagg_server.core.nesting import MAX_PARTS
@@ -20,7 +20,7 @@ from disagg_server.core.request import (
 from disagg_server.service.fan_out import fan_out
 
 MANY = 300_000
-small_and_large = pytest.mark.parametrize("padding", [0, SMALL_BYTES])
+small_and_large = pytest.mark.parametrize("padding", [0, COUNTED_BYTES])
 
 
 def keys(count):
@@ -56,7 +56,7 @@ SPELLINGS = [
 FLOODS = {
     "keys": (lambda: keys(MANY), "1024 fields"),
     "one key, repeated": (lambda: b'"a":0,' * MANY + b'"a":0', "1024 fields"),
-    "a long key": (lambda: b'"%b":0' % (b"k" * MANY), "16384 characters"),
+    "a long key": (lambda: b'"%b":0' % (b"k" * MANY), "262144 characters"),
     "vllm_xargs": (lambda: b'"vllm_xargs":{%b}' % keys(MANY), "1024 fields"),
     "extra_args": (lambda: b'"sampling_params":{"extra_args":{%b}}' % keys(MANY), "1024 fields"),
     "spellings": (
