@@ -80,7 +80,10 @@ class Dialect(ABC):
         return 16
 
     def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
-        """A chat whose answer starts with `text`. `ids` are of the prompt and that, if known."""
+        """A chat whose answer starts with `text`. `ids` are of the prompt and that, if known.
+
+        None if the engine cannot be asked for such a chat.
+        """
         return unfinished_chat(request, text)
 
     def prompt_ids(self, context: Fields) -> list[int] | None:
@@ -114,6 +117,7 @@ class AtOnce(Dialect):
     """Both workers get the request together, under an id by which they find each other."""
 
     needs_server_info = True
+    id_field: ClassVar[str | None] = None  # in which a client can set the engine's request id
 
     @abstractmethod
     def requests(

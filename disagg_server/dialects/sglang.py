@@ -4,17 +4,21 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec import Raw
+
 from disagg_server.core.address import Address
 from disagg_server.core.errors import ApiError
-from disagg_server.core.fields import value
+from disagg_server.core.fields import Fields, value
 from disagg_server.core.request import Request
 from disagg_server.dialects.base import AtOnce, Leg
+from disagg_server.dialects.continuing import last_message
 
 _DEFAULT_BOOTSTRAP_PORT = 8998
 
 
 class Sglang(AtOnce):
     name = "sglang"
+    id_field = "rid"
 
     def why_unsplit(self, request: Request) -> str | None:
         if request.beam_search:
@@ -28,6 +32,13 @@ class Sglang(AtOnce):
 
     def canary(self, model: str | None) -> None:
         """Its /health generates a token, and it takes no request without a partner."""
+
+    def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
+        """It renders a final assistant message as a user's, but not once another follows it."""
+        continues = value(request.fields, "continue_final_message")
+        if not continues and last_message(request).get("role") == "assistant":
+            return None
+        return super().continue_chat(request, text, ids)
 
     def requests(
         self, request: Request, context: Address, server_info: Mapping[str, Any]

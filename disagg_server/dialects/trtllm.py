@@ -39,6 +39,7 @@ from disagg_server.dialects.base import (
     only_choice,
     unstreamed,
 )
+from disagg_server.dialects.continuing import only_text
 
 PARAMS = "disaggregated_params"
 _TOKEN_IDS = ("prompt_token_ids_b64", "prompt_token_ids")
@@ -85,7 +86,10 @@ class _Trtllm(Dialect):
         return super().default_max_tokens(server_info) if "simulated" in server_info else None
 
     def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
-        return None if ids is None else {**request.fields, "prompt_token_ids": ids}
+        """Not with media: the ids have its placeholders, which the worker would expand again."""
+        if ids is None or not only_text(request):
+            return None
+        return {**request.fields, "prompt_token_ids": ids}
 
     def prompt_ids(self, context: Fields) -> list[int] | None:
         packed = value(context, "prompt_token_ids_b64")

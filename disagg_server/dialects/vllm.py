@@ -21,6 +21,7 @@ from disagg_server.dialects.base import (
     only_choice,
     unstreamed,
 )
+from disagg_server.dialects.continuing import only_text
 
 PARAMS = "kv_transfer_params"
 
@@ -83,9 +84,12 @@ class Vllm(InTurn):
         return Leg(request.path, _with_params(fields, prefill.handoff))
 
     def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
-        """With both, since an older server reads the messages and a newer one prefers the ids."""
+        """With both, since an older server reads the messages and a newer one prefers the ids.
+
+        Ids would stand in for any media, so such a chat has only its messages.
+        """
         fields = super().continue_chat(request, text, ids)
-        if fields is not None and ids is not None:
+        if fields is not None and ids is not None and only_text(request):
             fields[PARAMS] = {"prompt_token_ids": ids}
         return fields
 

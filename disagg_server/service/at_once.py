@@ -10,14 +10,15 @@ from disagg_server.core.fields import (
     NULL,
     Fields,
     encode,
-    is_set,
     split_object,
+    value,
     without,
 )
 from disagg_server.core.reply import as_chunks, drop_handoff, has_output, was_aborted
 from disagg_server.dialects.base import AtOnce
 from disagg_server.routing.pool import Lease
 from disagg_server.service.call import Call
+from disagg_server.service.client_id import with_new_id
 from disagg_server.service.corrections import echoes_logprobs
 from disagg_server.service.failure import LegFailed
 from disagg_server.service.job import Job
@@ -44,6 +45,8 @@ class AtOnceFlow:
 
     async def attempt(self, job: Job) -> None:
         legs, request = self._legs, job.request
+        if job.attempt > 1 and (name := self._dialect.id_field) and name in request.fields:
+            request, job.sink = with_new_id(request, name, job.sink)
         only_collect = self._dialect.context_always_answers(request)
         context: _Context | None = None
         legs.require_both()
@@ -187,15 +190,17 @@ def _has_output(reply: Fields) -> bool:
 def _may_lack_first_token(job: Job, answer: Fields | Relay) -> bool:
     """Some generation workers say nothing when the context worker's token was the last.
 
-    An empty answer that has a finish reason and room for more is really empty: its first token
-    may have begun a stop string, which the context worker cannot know.
+    An empty answer that stopped, or had room for more, is really empty: its first token may have
+    been a stop, or have begun one, which the context worker does not check.
     """
     if isinstance(answer, Relay):
-        produced, finished = answer.produced, answer.finishes > 0
+        produced, finish = answer.produced, answer.finish_reason
     else:
         produced = _has_output(answer)
-        finished = any(is_set(choice, "finish_reason") for choice in answer.get("choices", ()))
-    return not produced and (not finished or job.request.max_tokens == 1)
+        finish = next(
+            (value(choice, "finish_reason") for choice in answer.get("choices", ())), None
+        )
+    return not produced and (finish is None or (finish != "stop" and job.request.max_tokens == 1))
 
 
 def _continue_stream(chunk: Fields, first_chunk: Fields) -> None:

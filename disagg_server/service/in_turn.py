@@ -7,7 +7,7 @@ from time import monotonic
 
 from disagg_server.core.errors import ApiError
 from disagg_server.core.fields import Fields, value
-from disagg_server.dialects.base import InTurn, Prefill
+from disagg_server.dialects.base import InTurn, Leg, Prefill
 from disagg_server.routing.pool import Lease
 from disagg_server.routing.query import Query
 from disagg_server.service.call import Call
@@ -67,7 +67,8 @@ class InTurnFlow:
 
     def clean_up(self, job: Job) -> None:
         if job.prefill is not None:
-            self._legs.background.start(self._release(job, job.prefill, job.expires_at))
+            leg = self._dialect.release_request(job.request, job.prefill)
+            self._legs.background.start(self._release(job, leg, job.expires_at))
             job.prefill = None
 
     async def _context(self, job: Job) -> Prefill:
@@ -138,9 +139,9 @@ class InTurnFlow:
             call.close()
             lease.release()
 
-    async def _release(self, job: Job, prefill: Prefill, expires_at: float) -> None:
+    async def _release(self, job: Job, leg: Leg, expires_at: float) -> None:
         legs, pool = self._legs, self._legs.router.generation
-        leg, failed = self._dialect.release_request(job.request, prefill), set(job.failed)
+        failed = set(job.failed)
         while pool.workers and (within := expires_at - monotonic()) > 0:
             with pool.lease(Query(0, failed=failed, other_leg=job.context_address)) as worker:
                 call = legs.errand(job, worker, leg, within)

@@ -10,7 +10,7 @@ from time import monotonic
 
 from disagg_server.core import sse
 from disagg_server.core.errors import ApiError
-from disagg_server.core.fields import BAD_JSON, NULL, Fields, encode, is_set
+from disagg_server.core.fields import BAD_JSON, NULL, Fields, encode, is_set, value
 from disagg_server.core.reply import (
     drop_handoff,
     has_output,
@@ -57,6 +57,7 @@ class Relay:
         "_sink",
         "context",
         "delivered",
+        "finish_reason",
         "finishes",
         "first_chunk",
         "produced",
@@ -86,6 +87,7 @@ class Relay:
         self.produced_at = 0.0
         self.tail = b""  # from `[DONE]` on, if that is read
         self.finishes = 0
+        self.finish_reason: object = None  # the latest
         self.usage_chunk: Fields | None = None
         self._request = request
         self._safe = safe
@@ -230,7 +232,9 @@ class Relay:
             if self.context is not None:
                 changed |= add_prompt_logprobs(chunk, self.context)
         for choice in choices:
-            self.finishes += is_set(choice, "finish_reason")
+            if is_set(choice, "finish_reason"):
+                self.finishes += 1
+                self.finish_reason = value(choice, "finish_reason")
         if is_set(chunk, "usage"):
             if not choices:
                 self.usage_chunk = chunk

@@ -10,6 +10,8 @@ _parts = re.compile(
 ).fullmatch
 _ends_at_reasoning = re.compile(rb'"reasoning(?:_content)?": ?"$').search
 _has_text = re.compile(rb'"(?:content|text)": ?"[^"]').search
+_has_logprobs = re.compile(rb'"(?:logprob|token_logprobs)":').search
+_MERGED = b'data: {"choices":[{"delta":{"%b":"%b"},"token_ids":[%b],"merged_events":%d}]}\n\n'
 _QUOTE, _NEWLINE = b'"\n'
 _MAX_EVENT_BYTES, _MAX_TOKEN_BYTES, _MAX_KEPT_BYTES = 1024, 256, 8192
 
@@ -29,7 +31,7 @@ class TokenShape:
     @classmethod
     def of(cls, event: bytes, hide_ids: bool) -> "TokenShape | None":
         found = _parts(event) if len(event) <= _MAX_EVENT_BYTES else None
-        if found is None:
+        if found is None or _has_logprobs(event):  # the transcript must count those
             return None
         if _ends_at_reasoning(found[1]) and _has_text(event):
             return None  # that text would be in every event like this one, and go unkept
@@ -64,7 +66,7 @@ class TokenShape:
         parts, self.kept = bytes(self.kept).split(b'"'), bytearray()
         text, ids = b"".join(parts[::2]), b",".join(filter(None, parts[1::2]))
         name = b"reasoning" if _ends_at_reasoning(self._before) else b"content"
-        return b'data: {"choices":[{"delta":{"%b":"%b"},"token_ids":[%b]}]}\n\n' % (name, text, ids)
+        return _MERGED % (name, text, ids, len(parts) // 2)
 
 
 @lru_cache(16)

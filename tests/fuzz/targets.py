@@ -13,7 +13,9 @@ from disagg_server.core.errors import ApiError
 from disagg_server.core.request import CHAT, parse_request
 from disagg_server.core.sse import Framer, event_data
 from disagg_server.service.relay import Relay
+from disagg_server.service.resume.plan import Plan
 from disagg_server.service.resume.splice import Splice
+from disagg_server.service.resume.transcript import Transcript
 from disagg_server.upstream.exchange import Exchange, TransportError
 from disagg_server.upstream.fast import _Connection
 
@@ -75,8 +77,8 @@ def relay(data, sizes):
     for resumed in (False, True):
         sink = _Sink()
         if resumed:
-            sink = Splice(sink, {"id": "first"}, {"prompt_tokens": 2})
-            sink.repeat = "H"
+            said, plan = Transcript(text="H"), Plan({}, replay=True)
+            sink = Splice(sink, said, plan, {"id": "first"}, {"prompt_tokens": 2}, False)
         relay = Relay(_REQUEST, sink, _CONTEXT, _LIMIT, hide_ids=True)
         with suppress(ApiError):
             any(map(relay.feed, filter(None, by_event) if sizes[0] % 2 else pieces(data, sizes)))

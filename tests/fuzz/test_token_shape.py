@@ -34,7 +34,9 @@ def relayed(reads, hide_ids):
     for read in reads:
         relay.feed(read)
     said = relay.transcript()
-    return written, relay.outputs, said.text, said.ids, said.reasoned, said.reasoning
+    ids = said.ids and said.ids[: said.ids_with_output].tolist()
+    counts = relay.outputs, said.events, said.events_with_output
+    return written, counts, said.text, ids, said.reasoning, said.in_reasoning
 
 
 @pytest.fixture
@@ -80,9 +82,10 @@ def test_a_part_of_an_event_does_not_pass_for_a_whole_one(ids, hide_ids, taken):
 def test_reasoning_takes_the_shortcut_and_so_does_the_answer_after_it(kind, taken):
     thoughts = [event(kind, f"t{at}", [at]) for at in range(10)]
     answer = [event("content", f"w{at}", [at]) for at in range(10, 13)]
-    assert relayed(thoughts, True)[2:] == ("", list(range(10)), True, True)
+    thought = "".join(f"t{at}" for at in range(10))
+    assert relayed(thoughts, True)[2:] == ("", list(range(10)), thought, True)
     taken.clear()
-    assert relayed(thoughts + answer, True)[2:] == ("w10w11w12", list(range(13)), True, False)
+    assert relayed(thoughts + answer, True)[2:] == ("w10w11w12", list(range(13)), thought, False)
     assert taken == thoughts[2:] + answer[1:]
 
 

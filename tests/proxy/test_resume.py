@@ -183,13 +183,40 @@ async def test_an_engines_default_limit_shrinks_if_it_has_one(start, engine, lef
     assert fleet.generation[1].bodies[-1].get("max_tokens") == left
 
 
-async def test_the_start_of_a_stop_string_is_generated_again(start):
-    """In the prompt, the new worker would not see it."""
+def says(worker, *answers):
+    """The worker's next streams have these tokens, as if it sampled."""
+
+    async def handler(call):
+        await worker.collect(call)
+        await Answer(call.body, left.pop(0)).send(call)
+
+    left = list(answers)
+    worker.script.extend([handler] * len(answers))
+
+
+async def test_a_sampled_stream_goes_on_past_the_start_of_a_stop_string(start):
     fleet, body = await start(generation=2), PROMPT | TEN
     said = words(prompt_ids(body), 3)
     dies(fleet.d, 3)
-    assert_undisturbed(await fleet.post(body | {"stop": said[2] + "!"}), body)
+    says(fleet.generation[1], [" replayed"], [" other", " words"])
+    result = (await fleet.post(body | {"stop": said[2] + "!"})).ok()
+    assert result.text == "".join(said) + " other words"
+
+
+@pytest.mark.parametrize("again", [True, False])
+async def test_a_stop_string_across_the_cut_has_its_start_generated_again(start, again):
+    """In the prompt, the new worker does not see it."""
+    fleet, body = await start(generation=2), PROMPT | TEN
+    said = words(prompt_ids(body), 3)
+    dies(fleet.d, 3)
+    says(fleet.generation[1], [" replayed"], ["!"], [said[2] if again else " other", "?"])
+    result = await fleet.post(body | {"stop": said[2] + "!"})
     assert fleet.p.bodies[-1]["prompt"] == body["prompt"] + said[0] + said[1]
+    if again:
+        assert result.ok().text == "".join(said) + "?"
+    else:
+        assert "did not go on" in result.cut()
+        assert (result.text, result.error["code"]) == ("".join(said), "resume_failed")
 
 
 @streams
@@ -215,18 +242,35 @@ async def test_vllm_holds_back_text_for_a_stop_string_but_not_its_ids(
     assert_undisturbed(await fleet.post(body | {"stop": stop}), body)
 
 
-async def test_a_worker_that_says_something_else_there_ends_the_stream(start):
-    async def differs(call):
-        await fleet.generation[1].collect(call)
-        await Answer(call.body, [" other", " words"]).send(call)
-
-    fleet, body = await start(generation=2), PROMPT | TEN
-    said = words(prompt_ids(body), 3)
+@pytest.mark.parametrize(
+    "extra", [{"input_ids": [1]}, {"stop_regex": "w1.*w2"}, {"thinking_token_budget": 5}], ids=str
+)
+async def test_a_field_that_is_not_known_to_be_safe_rules_resuming_out(start, extra):
+    fleet = await start("sglang", generation=2)
     dies(fleet.d, 3)
-    fleet.generation[1].script.append(differs)
-    result = await fleet.post(body | {"stop": said[2] + "!"})
-    assert "did not go on" in result.cut()
-    assert result.text == "".join(said)
+    result = await fleet.post(MESSAGES | TEN | extra)
+    assert f"`{next(iter(extra))}`" in result.cut()
+    assert result.error["code"] == "resume_failed"
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_the_fields_of_sdks_and_those_that_the_operator_lists_are_safe(start, engine):
+    fleet = await start(engine, generation=2, proxy={"resume_safe_fields": ["team"]})
+    body = MESSAGES | TEN | {"team": "a", "unknown": None, "user": "u", "metadata": {"a": "b"}}
+    body |= {"store": False, "tool_choice": "auto", "parallel_tool_calls": True, "top_p": 1}
+    body |= {"reasoning_effort": "low", "prompt_cache_key": "k", "presence_penalty": 0}
+    dies(fleet.d, 3)
+    assert_undisturbed(await fleet.post(body), body)
+    assert fleet.generation[1].bodies[-1]["max_tokens"] == 7
+
+
+async def test_generation_first_never_gets_both_limits(start):
+    fleet = await start("generation_first", generation=2)
+    body = {"messages": MESSAGES["messages"], "max_completion_tokens": 6, **STREAM}
+    dies(fleet.d, 6)
+    result = (await fleet.post(body)).ok()
+    assert (result.text, result.finish) == (expected_text(body), "length")
+    assert result.usage["completion_tokens"] == 6
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ class Answer:
     def __init__(self, body, tokens, *, prompt_tokens=None, cached=0, finish="length"):
         self.body, self.tokens, self.finish = body, tokens, finish
         self.chat = "messages" in body
-        self.id = f"{'chatcmpl' if self.chat else 'cmpl'}-{next(_ids)}"
+        self.id = body.get("rid") or f"{'chatcmpl' if self.chat else 'cmpl'}-{next(_ids)}"
         self.usage = usage(prompt_tokens or len(prompt_ids(body)), len(tokens), cached)
 
     def whole(self):

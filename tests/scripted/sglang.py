@@ -14,6 +14,7 @@ class Worker(Server):
         self.kv = kv
         self.mode = mode
         self.cached = 0
+        self.rids = set()  # a real one forgets each some time after its request has ended
         self.bootstrap_port = self.port + 1  # never connected to
         info = {"disaggregation_mode": mode, "disaggregation_bootstrap_port": self.bootstrap_port}
         self.pages["/server_info"] = (200, info)
@@ -26,12 +27,15 @@ class Worker(Server):
             await call.reply(error("Disaggregated request received without a room"), 400)
         elif call.body.get("n", 1) > 1:
             await call.reply(error("n > 1 is not supported when disaggregated"), 400)
+        elif (rid := call.body.get("rid")) in self.rids:
+            await call.reply(error(f"Duplicate request ID detected: {rid}"), 400)
         elif answer := await (self.transfer if self.mode == "prefill" else self.collect)(call):
             await answer.send(call)
 
     async def transfer(self, call):
         """Send the KV once the decode worker asks for it. None if the proxy left first."""
         body, room = call.body, _room(call.body)
+        self.rids.update(filter(None, [body.get("rid")]))
         if room[:2] != ("127.0.0.1", self.bootstrap_port) or self.kv.sent(room).is_set():
             self.kv.misuses.append(body)
         if not await either(self.kv.asked_for(room), call.left):
@@ -42,6 +46,7 @@ class Worker(Server):
 
     async def collect(self, call):
         body, room = call.body, _room(call.body)
+        self.rids.update(filter(None, [body.get("rid")]))
         if self.kv.asked_for(room).is_set():
             self.kv.misuses.append(body)
         self.kv.asked_for(room).set()

@@ -133,6 +133,8 @@ class Worker(Server):
         if unknown:
             errors = [{"loc": loc, "msg": "Extra inputs are not permitted"} for loc in unknown]
             return repr(errors)
+        if {"max_tokens", "max_completion_tokens"} <= body.keys():
+            return "max_tokens: Extra inputs are not permitted"  # it is the other's alias
         if body.get("stream_options") is not None and not body.get("stream"):
             return "stream_options can only be set if stream is true"
         if params and body.get("n", 1) > 1 and not body.get("use_beam_search"):

@@ -1,5 +1,6 @@
 """A stream whose worker is lost carries on from another.
 
-`transcript` keeps what a leg has said, `resumption` makes the request that continues it, and
-`splice` makes the new leg's stream read as the rest of the old one.
+`transcript` keeps what the client has had. `planner` finds the ways to go on from there,
+`resumption` turns each into a request, and `flow` tries them in turn. `splice` checks the new leg's
+stream, and makes it read as the rest of the old one.
 """

@@ -2,8 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 
+from msgspec.structs import replace
+
 from disagg_server.core.errors import ApiError, drop_tracebacks
-from disagg_server.core.fields import Fields
+from disagg_server.core.fields import Fields, without
 from disagg_server.core.request import Request
 from disagg_server.dialects.base import Leg
 from disagg_server.routing.query import Query
@@ -21,6 +23,9 @@ class Errands:
 
     async def prefill(self, request: Request) -> Fields:
         """Through both legs, since no engine computes a prompt's KV without wanting it taken."""
+        fields = without(request.fields, "stream_options", "max_completion_tokens", "min_tokens")
+        fields.update(stream=False, max_tokens=1)
+        request = replace(request, fields=fields, stream=False, max_tokens=1)
         kept = _Kept()
         job = Job(self._cut.record, request, kept, None, max(self._cut.retries_left, 1), 0)
         job.failed = self._cut.failed

@@ -2,9 +2,13 @@
 
 from collections.abc import Awaitable
 
+from disagg_server.core.errors import ApiError, drop_tracebacks
 from disagg_server.service.at_once import AtOnceFlow
+from disagg_server.service.failure import LegFailed
 from disagg_server.service.in_turn import InTurnFlow
 from disagg_server.service.job import Job
+from disagg_server.service.resume.plan import DIVERGED
+from disagg_server.service.resume.resumption import Resumption
 
 
 class ResumingFlow:
@@ -14,7 +18,24 @@ class ResumingFlow:
         self._flow = flow
 
     def attempt(self, job: Job) -> Awaitable[None]:
-        return self._flow.attempt(job)
+        if job.resumption is None:
+            return self._flow.attempt(job)
+        return self._try_plans(job, job.resumption)
 
     def clean_up(self, job: Job) -> None:
         self._flow.clean_up(job)
+
+    async def _try_plans(self, job: Job, resumption: Resumption) -> None:
+        """A plan that does not hold is no worker's failure, so the next one costs no retry."""
+        while True:
+            try:
+                return await self._flow.attempt(job)
+            except (LegFailed, ApiError) as failure:
+                error = failure.error if isinstance(failure, LegFailed) else failure
+                if error.code != DIVERGED:
+                    raise
+                drop_tracebacks(failure)
+            self._flow.clean_up(job)
+            job.request, job.sink = await resumption.fall_back(error)
+            job.relay = job.prompt = None  # both were of the last plan's request
+            job.name_handoff(unique=True)

@@ -68,6 +68,7 @@ _UNSOUND: dict[str, tuple[str, tuple[Any, ...]]] = {
     "modalities": ("its answer is not text", (["text"],)),
 }
 _MAX_NAME = 64
+_MAX_BEGUN_STOPS = 64
 
 
 def why_unsound(request: Request, also_safe: Collection[str] = ()) -> str | None:
@@ -110,12 +111,13 @@ def stop_strings(request: Request) -> list[str]:
     return [each for each in given if each and isinstance(each, str)]
 
 
-def before_stop(request: Request, text: str) -> int:
-    """How much of `text` cannot be the start of a stop string."""
-    end = len(text)
+def begun_stops(request: Request, text: str) -> list[tuple[str, str]]:
+    """Each stop string that the end of `text` may begin, as the part in `text` and the rest."""
+    begun: list[tuple[str, str]] = []
     for stop in stop_strings(request):
-        start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-        while 0 <= start < end and not stop.startswith(text[start:]):
-            start = text.find(stop[0], start + 1)
-        end = min(end, start) if start >= 0 else end
-    return end
+        at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+        while at >= 0 and len(begun) < _MAX_BEGUN_STOPS:
+            if stop.startswith(text[at:]):
+                begun.append((text[at:], stop[len(text) - at :]))
+            at = text.find(stop[0], at + 1)
+    return begun

@@ -1,4 +1,4 @@
-"""What one generation leg has streamed, boiled down to its text and token ids."""
+"""What a stream has delivered, reduced to its text, reasoning, token ids and counts."""
 
 from array import array
 
@@ -8,10 +8,12 @@ from msgspec import Raw
 from disagg_server.core import sse
 from disagg_server.core.fields import BAD_JSON, NULL
 
+REASONING_KEYS = ("reasoning", "reasoning_content")
 _MAX_CHARACTERS = 4 << 20
 
 
 class _Delta(msgspec.Struct, gc=False):
+    role: str | None = None
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -19,11 +21,19 @@ class _Delta(msgspec.Struct, gc=False):
     function_call: Raw = NULL
 
 
+class _Logprobs(msgspec.Struct, gc=False):
+    content: list[Raw] | None = None  # a chat's
+    token_logprobs: list[Raw] | None = None
+
+
 class _Choice(msgspec.Struct, gc=False):
     text: str | None = None
     delta: _Delta | None = None
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: Raw = NULL
+    merged_events: int = 1  # see `TokenShape.as_event`
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -34,26 +44,36 @@ class _Chunk(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(list[_Chunk]).decode
 
 
-class Transcript:
-    __slots__ = ("_ids", "_said_ids", "prompt_ids", "reasoned", "reasoning", "text", "unsound")
+class Transcript(msgspec.Struct):
+    """One answer, as far as its client has had it."""
 
-    def __init__(self) -> None:
-        self.text = ""
-        self.prompt_ids: bytes | None = None  # as JSON
-        self.reasoned = False  # there was reasoning, which `text` leaves out
-        self.reasoning = False  # and it was the last thing said
-        self.unsound: str | None = None  # why it cannot be continued
-        self._ids: array[int] | None = array("I")
-        self._said_ids = 0
+    text: str = ""
+    reasoning: str = ""
+    reasoning_keys: tuple[str, ...] = ()  # what this worker's deltas call it
+    in_reasoning: bool = False  # the last output was reasoning
+    called_tool: bool = False
+    finish_reason: str | None = None
+
+    prompt_ids: bytes | None = None  # as JSON; empty if the worker gave none
+    ids: "array[int] | None" = msgspec.field(default_factory=lambda: array("I"))
+    ids_with_output: int = 0  # how many of them, up to the last event that had output
+    several_ids: bool = False  # that event had more than one token
+    reasoning_tokens: int = 0
+    events: int = 0  # each stands for one token or more
+    events_with_output: int = 0  # up to the last that had any
+    logprobs: int = 0  # tokens that came with them
+    _unreadable: str | None = None
 
     @property
-    def ids(self) -> list[int] | None:
-        """Those of what was said. Any after them gave no text yet, and must be made again."""
-        return None if self._ids is None else self._ids[: self._said_ids].tolist()
+    def unsound(self) -> str | None:
+        """Why the answer cannot be continued."""
+        if self.called_tool and self.finish_reason is None:
+            return "a tool call was in progress"
+        return self._unreadable
 
     def add(self, events: bytes | bytearray) -> None:
         """Takes many whole events at once, so that the parser is entered once for all of them."""
-        if self.unsound or not events:
+        if self._unreadable or not events:
             return
         try:
             try:
@@ -63,41 +83,56 @@ class Transcript:
                 chunks = _decode(b"[%b]" % b",".join(found))
             self._read(chunks)
         except (*BAD_JSON, OverflowError):
-            self.unsound = "its worker sent an event that is not a completion chunk"
-        if len(self.text) > _MAX_CHARACTERS:
-            self.text, self._ids, self.unsound = "", None, "it is too long"
+            self._unreadable = "its worker sent an event that is not a completion chunk"
+        if len(self.text) + len(self.reasoning) > _MAX_CHARACTERS:
+            self.text, self.reasoning, self.ids, self._unreadable = "", "", None, "it is too long"
 
     def _read(self, chunks: list[_Chunk]) -> None:
-        pieces, ids = [], self._ids
+        texts: list[str] = []
+        thoughts: list[str] = []
         for chunk in chunks:
             for choice in chunk.choices:
-                if self.prompt_ids is None:
-                    self._find_prompt(chunk, choice)
-                said = text = choice.text
+                if self.prompt_ids is None:  # they are in the first chunk or nowhere
+                    given = (chunk.prompt_token_ids, choice.prompt_token_ids)
+                    self.prompt_ids = next((bytes(ids) for ids in given if ids != NULL), b"")
+                text, thought = choice.text, None
                 if (delta := choice.delta) is not None:
-                    said = text = delta.content
-                    if thought := delta.reasoning or delta.reasoning_content:
-                        said, self.reasoned, self.reasoning = thought, True, True
-                    if delta.tool_calls or delta.function_call is not NULL:
-                        self._note_call(delta)
+                    text, thought = delta.content, delta.reasoning or delta.reasoning_content
+                    if delta.tool_calls or (
+                        delta.function_call is not NULL and delta.function_call != NULL
+                    ):
+                        self.called_tool = True
+                    if thought:
+                        thoughts.append(thought)
+                        self._note_reasoning(choice, delta)
                 if text:
-                    pieces.append(text)
-                    self.reasoning = False
-                if ids is None:
-                    continue
-                if choice.token_ids:
-                    ids.extend(choice.token_ids)
-                    if said:
-                        self._said_ids = len(ids)
-                elif said:
-                    ids = self._ids = None
-        self.text += "".join(pieces)
+                    texts.append(text)
+                    self.in_reasoning = False
+                self._count(choice, bool(text or thought))
+        self.text += "".join(texts)
+        self.reasoning += "".join(thoughts)
 
-    def _find_prompt(self, chunk: _Chunk, choice: _Choice) -> None:
-        """They are in the first chunk or nowhere."""
-        given = (chunk.prompt_token_ids, choice.prompt_token_ids)
-        self.prompt_ids = next((bytes(ids) for ids in given if ids != NULL), b"")
+    def _note_reasoning(self, choice: _Choice, delta: _Delta) -> None:
+        self.in_reasoning = True
+        self.reasoning_tokens += len(choice.token_ids or ())
+        if not self.reasoning_keys:
+            self.reasoning_keys = tuple(key for key in REASONING_KEYS if getattr(delta, key))
 
-    def _note_call(self, delta: _Delta) -> None:
-        if delta.tool_calls or delta.function_call != NULL:
-            self.unsound = "a tool call was in progress"
+    def _count(self, choice: _Choice, output: bool) -> None:
+        if output or choice.delta is None or not choice.delta.role:
+            self.events += choice.merged_events
+        if output:
+            self.events_with_output = self.events
+        if choice.finish_reason:
+            self.finish_reason = choice.finish_reason
+        if (logprobs := choice.logprobs) is not None:
+            self.logprobs += len(logprobs.content or logprobs.token_logprobs or ())
+        if self.ids is None:
+            return
+        if choice.token_ids:
+            self.ids.extend(choice.token_ids)
+            if output:
+                self.ids_with_output = len(self.ids)
+                self.several_ids = len(choice.token_ids) > choice.merged_events
+        elif output:
+            self.ids = None
