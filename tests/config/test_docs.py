@@ -89,7 +89,6 @@ def test_the_manual_names_every_error_code():
         for path in (ROOT / "disagg_server" / package).rglob("*.py")
     ]
     codes = set(re.findall(r'\bcode="(\w+)"', "".join(sources)))
-    codes.remove("resume_diverged")  # a client gets it as resume_failed
     assert codes - set(re.findall(r"`(\w+)`", read("api.md") + read("guards.md"))) == set()
 
 

@@ -54,7 +54,7 @@ def test_a_good_stream_reads_the_same_in_any_pieces(sizes, newline):
         assert any(map(relay.feed, reads))
         relay.end()
         said = relay.transcript()
-        return [data for _, data in event_data(sink.events)], said.text, said.ids
+        return [data for _, data in event_data(sink.events)], said.text, said.ids.tolist()
 
     whole = relayed([STREAMS[0][:-14], STREAMS[0][-14:]])
     assert (len(whole[0]), *whole[1:]) == (5, "HiHiHi", [1, 1, 1])
