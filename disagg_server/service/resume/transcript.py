@@ -1,6 +1,7 @@
 """What a stream has delivered, reduced to its text, reasoning, token ids and counts."""
 
 from array import array
+from dataclasses import dataclass, field
 
 import msgspec
 from msgspec import Raw
@@ -44,7 +45,8 @@ class _Chunk(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(list[_Chunk]).decode
 
 
-class Transcript(msgspec.Struct):
+@dataclass(slots=True)
+class Transcript:
     """One answer, as far as its client has had it."""
 
     text: str = ""
@@ -55,7 +57,7 @@ class Transcript(msgspec.Struct):
     finish_reason: str | None = None
 
     prompt_ids: bytes | None = None  # as JSON; empty if the worker gave none
-    ids: "array[int] | None" = msgspec.field(default_factory=lambda: array("I"))
+    ids: "array[int] | None" = field(default_factory=lambda: array("I"))
     ids_with_output: int = 0  # how many of them, up to the last event that had output
     several_ids: bool = False  # that event had more than one token
     reasoning_tokens: int = 0
@@ -88,6 +90,7 @@ class Transcript(msgspec.Struct):
             self.text, self.reasoning, self.ids, self._unreadable = "", "", None, "it is too long"
 
     def _read(self, chunks: list[_Chunk]) -> None:
+        """Runs for each event that `TokenShape` did not take, so plain content makes no call."""
         texts: list[str] = []
         thoughts: list[str] = []
         for chunk in chunks:
@@ -95,20 +98,32 @@ class Transcript(msgspec.Struct):
                 if self.prompt_ids is None:  # they are in the first chunk or nowhere
                     given = (chunk.prompt_token_ids, choice.prompt_token_ids)
                     self.prompt_ids = next((bytes(ids) for ids in given if ids != NULL), b"")
-                text, thought = choice.text, None
+                output = text = choice.text
                 if (delta := choice.delta) is not None:
-                    text, thought = delta.content, delta.reasoning or delta.reasoning_content
-                    if delta.tool_calls or (
-                        delta.function_call is not NULL and delta.function_call != NULL
-                    ):
-                        self.called_tool = True
-                    if thought:
-                        thoughts.append(thought)
+                    output = text = delta.content
+                    if thought := delta.reasoning or delta.reasoning_content:
+                        thoughts.append(output := thought)
                         self._note_reasoning(choice, delta)
+                    if delta.tool_calls or delta.function_call is not NULL:
+                        self.called_tool |= bool(delta.tool_calls) or delta.function_call != NULL
                 if text:
                     texts.append(text)
                     self.in_reasoning = False
-                self._count(choice, bool(text or thought))
+                if choice.finish_reason or choice.logprobs:
+                    self._note_finish_and_logprobs(choice)
+
+                ids, new_ids = self.ids, choice.token_ids
+                if ids is not None and new_ids:
+                    ids.extend(new_ids)
+                if output:
+                    self.events = self.events_with_output = self.events + choice.merged_events
+                    if ids is not None and new_ids:
+                        self.ids_with_output = len(ids)
+                        self.several_ids = len(new_ids) > choice.merged_events
+                    else:
+                        self.ids = None
+                elif delta is None or not delta.role:
+                    self.events += 1
         self.text += "".join(texts)
         self.reasoning += "".join(thoughts)
 
@@ -118,21 +133,7 @@ class Transcript(msgspec.Struct):
         if not self.reasoning_keys:
             self.reasoning_keys = tuple(key for key in REASONING_KEYS if getattr(delta, key))
 
-    def _count(self, choice: _Choice, output: bool) -> None:
-        if output or choice.delta is None or not choice.delta.role:
-            self.events += choice.merged_events
-        if output:
-            self.events_with_output = self.events
-        if choice.finish_reason:
-            self.finish_reason = choice.finish_reason
+    def _note_finish_and_logprobs(self, choice: _Choice) -> None:
+        self.finish_reason = choice.finish_reason or self.finish_reason
         if (logprobs := choice.logprobs) is not None:
             self.logprobs += len(logprobs.content or logprobs.token_logprobs or ())
-        if self.ids is None:
-            return
-        if choice.token_ids:
-            self.ids.extend(choice.token_ids)
-            if output:
-                self.ids_with_output = len(self.ids)
-                self.several_ids = len(choice.token_ids) > choice.merged_events
-        elif output:
-            self.ids = None
