@@ -162,11 +162,9 @@ def test_bailian_has_seconds_and_blocks_of_16(read, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (jsonl([0, 0.289, 2.5]), "may be seconds. Give --time_unit s or --time_unit ms"),
         (jsonl([1_700_000_000, 1_700_000_060]), "Unix time in s"),
         (jsonl([17 * 10**14, 17 * 10**14 + 60]), "Unix time in us"),
         (jsonl([17 * 10**11, 17 * 10**11 + 60], parent_chat_id=-1), "Unix time in ms"),
-        (jsonl([0, 900]).replace("input_length", "ContextTokens"), "has no unit"),
     ],
 )
 def test_an_ambiguous_unit_needs_the_flag(read, content, message):
@@ -177,7 +175,13 @@ def test_an_ambiguous_unit_needs_the_flag(read, content, message):
 
 @pytest.mark.parametrize(
     ("times", "warns"),
-    [([0, 1, 3], True), ([0, 900.5], True), ([0, 900], False), ([17e11, 17e11 + 900], False)],
+    [
+        ([0, 0.289, 2.5], True),
+        ([0, 1, 3], True),
+        ([0, 900.5], True),
+        ([0, 900], False),
+        ([17e11, 17e11 + 900], False),
+    ],
 )
 def test_a_doubtful_unit_gets_a_warning(read, times, warns):
     trace = read(jsonl(times))
@@ -193,3 +197,8 @@ def test_another_block_size_is_named(read):
 def test_two_formats_in_one_file(read):
     with pytest.raises(TraceError, match="line 3: has the columns of the Bailian format"):
         read(MOONCAKE + BAILIAN)
+
+
+def test_json_with_azures_names_has_its_timestamps_in_ms(read):
+    trace = read(jsonl([0, 900]).replace("input_length", "ContextTokens"))
+    assert [request.arrival for request in trace.requests] == [0, 0.9]

@@ -30,7 +30,7 @@ def _parse(data: bytes, time_unit: str | None, tokens_per_block: int | None) -> 
     if not rows:
         raise TraceError("has no requests.")
     format = rows[0].format
-    if other := next((row for row in rows if row.format is not format), None):
+    if other := next((row for row in rows if row.format != format), None):
         raise TraceError(
             f"line {other.line}: has the columns of the {other.format.name} format, but line "
             f"{rows[0].line} has those of {format.name}, whose units differ. Keep to one format."

@@ -82,7 +82,8 @@ def _json_rows(text: str) -> Iterator[Row]:
         values = {key: value for key, (_, value) in zip(columns, pairs, strict=True) if key}
         if missing := [column for column in _REQUIRED if column not in values]:
             raise TraceError(f"line {line}: has no {missing[0]}.")
-        yield Row(line, values, format_of(names))
+        format = format_of(names)
+        yield Row(line, values, format._replace(time_unit=format.time_unit or "ms"))
 
 
 def _problem(error: Exception) -> str:

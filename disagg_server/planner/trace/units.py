@@ -64,6 +64,4 @@ def _check_unit(times: Sequence[Decimal], format: Format, unit: str) -> list[str
         f"{rule} {' and '.join(signs)}, so they may be seconds. "
         f"Give --time_unit s or --time_unit {unit}."
     )
-    if len(signs) > 1:
-        raise TraceError(doubt)
     return [f"Warning: {doubt}"] if signs else []
