@@ -19,7 +19,7 @@ from benchmarks.machine import allow_open_files, two_cores
 from benchmarks.verdict import Verdict
 
 _STREAMS = 10_000
-_OTHER_FILES = 30  # in the proxy, and again in the process of the load and the workers
+_OTHER_FILES = 110  # that the proxy keeps back; the load and the workers need fewer
 _POOL_EXPIRY_SECONDS = 6.5
 _MB = 1 << 20
 _MAX_GROWTH = 1.05

@@ -28,7 +28,7 @@ _CAP_MB = 500
 _MAX_SECONDS = 60  # for one body
 _PIECE_BYTES = 1 << 18
 _STREAM = workloads.chat(100, num_tokens=round(_MAX_SECONDS / TOKEN_SECONDS), stream=True)
-_ROW = "{:<33}{:>7}{:>8}{:>16}{:>16}{:>16}"
+_ROW = "{:<35}{:>7}{:>8}{:>16}{:>16}{:>16}"
 
 
 class Cost(NamedTuple):
@@ -83,7 +83,7 @@ def bodies(words: tuple[str, ...], megabytes: int) -> None:
                 plain[size] = uvloop.run(_measure(Shape("text", text, 200), size, proxy_core))
             cost = uvloop.run(_measure(shape, size, proxy_core))
         except Failed as failure:
-            click.echo(f"{shape.name:<33}FAILED: {failure}")
+            click.echo(f"{shape.name:<35}FAILED: {failure}")
             failed = True
             continue
         pairs = (f"{own:.0f} ({other:.0f})" for own, other in zip(cost, plain[size], strict=True))

@@ -92,6 +92,9 @@ SHAPES = (
         400,
         settings=_BY_CONVERSATION,
     ),
+    Shape(
+        "keys in response_format, streamed", _keys(b'"stream":true,"response_format":{', b"}"), 200
+    ),
     Shape("stop strings", _repeat(b'"stop":[', b'"ab",', b'"ab"]'), 400),
     Shape("items in logprobs", _repeat(b'"echo":true,"logprobs":[', b"0.5,", b"0]"), 400),
     Shape("salts", _repeat(b'"prompt":["a","b"],"cache_salt":[', b'"ab",', b'""]'), 200),

@@ -4,7 +4,7 @@ Skipping JSON is cheap, but each key or item that becomes a Python object costs 
 bytes of text. These functions stop at their limit, before the rest is built.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,7 @@ from msgspec import Raw
 from msgspec.structs import astuple
 
 from disagg_server.core.errors import ApiError
-from disagg_server.core.fields import Fields, split_array, split_object
+from disagg_server.core.fields import Fields, split_array, split_object, value
 
 TOO_COMPLEX = "json_too_complex"
 
@@ -26,6 +26,17 @@ COUNTED_BYTES = 256 << 10
 
 def too_complex(problem: str, param: str | None = None) -> ApiError:
     return ApiError(400, problem, param=param, code=TOO_COMPLEX)
+
+
+def small_value(fields: Mapping[str, Any], name: str) -> Any:
+    """As `value`, but a field larger than `SMALL_BYTES` stays `Raw`."""
+    found = fields.get(name)
+    return found if type(found) is Raw and len(found) > SMALL_BYTES else value(fields, name)
+
+
+def may_have_more_values(text: Raw, limit: int) -> bool:
+    """Each nested value follows a comma or a bracket. Those inside strings are counted too."""
+    return len(text) > limit and sum(map(bytes(text).count, b",[{")) > limit
 
 
 class _Key(str):

@@ -12,17 +12,17 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct, json
 
 from disagg_server.config.models import Config
 from disagg_server.core.address import Address
+from disagg_server.core.bounded import split_items
 from disagg_server.core.errors import ApiError, Headers
 from disagg_server.core.fields import (
     BAD_JSON,
     NULL,
     Fields,
     is_set,
-    split_array,
     split_object,
     value,
 )
@@ -44,6 +44,7 @@ from disagg_server.dialects.continuing import only_text
 PARAMS = "disaggregated_params"
 _TOKEN_IDS = ("prompt_token_ids_b64", "prompt_token_ids")
 _GENERATION_FIRST = 1
+_MAX_STRIPPED_MESSAGES = 4096  # a longer history is cheaper to send than to look through
 
 # A worker too old to know one of these gives the same answer without it.
 _DISPENSABLE = frozenset(
@@ -182,8 +183,11 @@ class ContextFirst(_Trtllm, InTurn):
             return
         fields.pop("prompt_token_ids", None)
         fields[name] = reply[name]
-        if self._config.gen_strip_message_history and not has_media(fields["messages"]):
-            *history, last = split_array(fields["messages"])
+        if not self._config.gen_strip_message_history:
+            return
+        messages = split_items(fields["messages"], _MAX_STRIPPED_MESSAGES)
+        if messages and not has_media(fields["messages"]):
+            *history, last = messages
             fields["messages"] = [*filter(_declares_tools, history), last]
 
 
@@ -267,10 +271,20 @@ def _needs_original_prompt(request: Request) -> bool:
     return bytes(request.fields.get("tool_choice", NULL)).startswith(b"{")
 
 
+class _Message(Struct):
+    """The keys of a message that `_declares_tools` needs. Any others are skipped."""
+
+    role: str = ""
+    tools: Raw = NULL
+
+
+_decode_message = json.Decoder(_Message).decode
+
+
 def _declares_tools(message: Any) -> bool:
     """The generation worker parses calls to the tools that a system message declares."""
     try:
-        fields = split_object(message)
+        found = _decode_message(message)
     except BAD_JSON:
         return False
-    return is_set(fields, "tools") and value(fields, "role") == "system"
+    return found.tools != NULL and found.role == "system"

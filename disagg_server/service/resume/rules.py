@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from disagg_server.core.fields import is_set, value
+from disagg_server.core.bounded import small_value
+from disagg_server.core.fields import is_set
 from disagg_server.core.request import Request
 from disagg_server.dialects.continuing import has_token_prompt
 
@@ -85,7 +86,7 @@ def why_unsound(request: Request, also_safe: Collection[str] = ()) -> str | None
             continue
         if name in _UNSOUND:
             why, harmless = _UNSOUND[name]
-            if value(fields, name) not in harmless:
+            if small_value(fields, name) not in harmless:
                 return why
         elif name not in also_safe:
             return f"`{name[:_MAX_NAME]}` may change generation (see proxy.resume_safe_fields)"
@@ -95,18 +96,20 @@ def why_unsound(request: Request, also_safe: Collection[str] = ()) -> str | None
 def depends_on_output(request: Request) -> bool:
     """Whether sampling has state that a continuation would lose: a seed's, or a penalty's."""
     fields = request.fields
-    if request.seed is not None and value(fields, "temperature") != 0:
+    if request.seed is not None and small_value(fields, "temperature") != 0:
         return True
-    return any(value(fields, name) not in (None, off) for name, off in _DEPEND_ON_OUTPUT.items())
+    return any(
+        small_value(fields, name) not in (None, off) for name, off in _DEPEND_ON_OUTPUT.items()
+    )
 
 
 def has_tools(request: Request) -> bool:
     """Whether a worker may be looking for tool calls in the answer."""
-    return bool(value(request.fields, "tools") or value(request.fields, "functions"))
+    return bool(small_value(request.fields, "tools") or small_value(request.fields, "functions"))
 
 
 def stop_strings(request: Request) -> list[str]:
-    stop = value(request.fields, "stop")
+    stop = small_value(request.fields, "stop")
     given = stop if isinstance(stop, list) else [stop]
     return [each for each in given if each and isinstance(each, str)]
 
