@@ -40,7 +40,7 @@ groups:
           description: This is a bug. Its log has the traceback.
       - alert: DisaggSheddingLoad
         expr: |
-          sum by (job, namespace) (rate(disagg_refusals_total{reason=~"queue_full|queue_timeout|buffers_full"}[5m]))
+          sum by (job, namespace) (rate(disagg_refusals_total{reason=~"queue_full|queue_timeout|buffers_full|too_many_open_files"}[5m]))
             / sum by (job, namespace) (rate(disagg_requests_total[5m])) > 0.01
         for: 10m
         labels: {severity: warning}
@@ -119,7 +119,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: So many legs fail that the retry budget is spent
+          summary: The retry budget is spent, or a client keeps sending a request that crashes workers
           description: Clients get errors that a retry would have hidden. Look at the retries by reason.
 
   - name: disagg-cache

@@ -76,7 +76,7 @@ class Settings(Block):
 
     hostname: Host = "localhost"
     port: Annotated[Count, Field(le=65535)] = 8000
-    max_retries: Count = 1
+    max_retries: Count = 5
     node_id: Annotated[Count, Field(le=255)] | None = None
     schedule_style: Annotated[ScheduleStyle, role_choice(*get_args(ScheduleStyle))] = (
         "context_first"

@@ -22,6 +22,7 @@ from disagg_server.service.clock import LoopClock
 from disagg_server.service.health.monitor import Monitor
 from disagg_server.service.health.vitals import Verdict, Vitals
 from disagg_server.service.legs import Legs
+from disagg_server.service.poison.quarantine import Quarantine
 from disagg_server.service.prompts import PromptReader
 from disagg_server.service.redact import hide_addresses
 from disagg_server.service.service import Service
@@ -47,6 +48,7 @@ class Cluster:
         self.prompts = None if routers.isdisjoint(INDEXED) else PromptReader(block_tokens(config))
         self.clients = WorkerClients(config.proxy)
         self.hub: Hub = hub or Alone(config, self.clients, self)
+        self.quarantine = Quarantine(self.hub.announce)
         self.fleet = Fleet()
         self.feeds: dict[str, FeedNews] = {}
         self.not_ready: str | None = "some workers are still starting"
@@ -166,7 +168,7 @@ class Cluster:
     def _start_service(self, dialect_name: str) -> Members:
         config, transport = self.config, self.clients.transport
         dialect = make_dialect(dialect_name, config)
-        self.health = Monitor(config.proxy, transport, dialect, self)
+        self.health = Monitor(config.proxy, transport, dialect, self, self.router.pairs)
         legs = Legs(
             self.router,
             self.prompts,
@@ -178,7 +180,7 @@ class Cluster:
             self.hide_addresses,
             names_handoffs=config.perf_metrics_max_requests > 0,
         )
-        self._service = Service(legs, config.max_retries)
+        self._service = Service(legs, config.max_retries, self.gate.admission, self.quarantine)
         self.members = Members(self.router, self.health)
         return self.members
 

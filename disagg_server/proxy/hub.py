@@ -8,6 +8,7 @@ from disagg_server.coordinator.coordinator import Coordinator
 from disagg_server.coordinator.messages import Command, News
 from disagg_server.core.address import Address
 from disagg_server.service.health.vitals import Verdict
+from disagg_server.service.poison.quarantine import Suspect
 from disagg_server.upstream.clients import WorkerClients
 
 # Nested dicts of numbers. Under "totals" they only grow, and under "now" they also fall.
@@ -43,7 +44,7 @@ class Hub(Protocol):
     def owns(self, address: Address) -> bool:
         """Whether the regular probes of this worker are this process's job."""
 
-    def announce(self, verdict: Verdict) -> None: ...
+    def announce(self, verdict: Verdict | Suspect) -> None: ...
 
     async def answers_others(self, address: Address) -> bool: ...
 
@@ -71,7 +72,7 @@ class Alone:
     def owns(self, address: Address) -> bool:
         return True
 
-    def announce(self, verdict: Verdict) -> None:
+    def announce(self, verdict: Verdict | Suspect) -> None:
         """There is nobody to tell."""
 
     async def answers_others(self, address: Address) -> bool:

@@ -113,7 +113,12 @@ def _faults(cluster: Cluster, totals: Counts) -> Iterator[Metric]:
     retries |= {key[1:]: count for key, count in totals["notes"].items() if key[0] == "retry"}
     yield _counter("disagg_retries", "Failed legs that were tried again", "role reason", retries)
     for name, kind, meaning, known in (
-        ("denied_retries", "retry_denied", "Retries that were not made", ["over_budget"]),
+        (
+            "denied_retries",
+            "retry_denied",
+            "Retries that were not made",
+            ["over_budget", "poison_request"],
+        ),
         ("resumed_streams", "resume", "Streams that moved to another worker", _RETRIED),
         (
             "skipped_prefills",

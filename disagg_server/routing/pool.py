@@ -12,6 +12,7 @@ from disagg_server.core.errors import ApiError
 from disagg_server.routing.cache_view import CacheView, Claim
 from disagg_server.routing.homes import Homes
 from disagg_server.routing.index import PrefixIndex
+from disagg_server.routing.pairs import FailingPairs
 from disagg_server.routing.policies import Conversation, Policy
 from disagg_server.routing.query import Query
 from disagg_server.routing.worker import Role, Worker
@@ -82,12 +83,15 @@ class Pool:
         self.workers: Sequence[Worker] = ()
         self.usable: Sequence[Worker] = ()  # those that are neither ejected nor draining
         self.journal: Journal | None = None
+        # A `Router` joins its two pools, so that each can avoid the pairs that fail.
+        self.partners: Pool | None = None
+        self.pairs = FailingPairs()
         self.options = options or PoolOptions()
         self.index = self.options.index
         self._homes = self.options.homes
         self._addresses: Set[Address] = frozenset()  # of the usable
         self._ejected: set[Worker] = set()
-        self._rations: dict[Worker, int] = {}  # the most requests for each worker on probation
+        self._rations: dict[Worker, int] = {}  # the most requests for each worker in doubt
         self._policy = policy
         self.set_workers(workers)
 
@@ -136,6 +140,10 @@ class Pool:
     def has_other_than(self, failed: Set[Address]) -> bool:
         return not self._addresses <= failed
 
+    def sound(self) -> list[Worker]:
+        """The usable workers that the health checks are not holding requests back from."""
+        return list(filter(self._has_room, self.usable))
+
     def require(self) -> None:
         if not self.usable:
             raise no_worker(self.role)
@@ -177,27 +185,58 @@ class Pool:
     def candidates(self, query: Query) -> Sequence[Worker]:
         """While there is a choice, leave out the ejected, the failed, the other leg, the full."""
         workers = self.usable or self.workers
-        if query.shortlisted:
+        pairs_fail = self.pairs.avoiding or query.failed_pairs
+        if query.shortlisted and not query.constraints and not pairs_fail:
             workers = list(filter(self.can_use, query.matches)) or workers
         if not workers:
             raise no_worker(self.role)
+        if pairs_fail:
+            workers = self._pairable(query, workers) or workers
         if failed := query.failed:
             workers = [found for found in workers if found.address not in failed] or workers
         if query.other_leg in self._addresses:
             workers = [found for found in workers if found.address != query.other_leg] or workers
-        if rations := self._rations:
-            workers = [
-                w for w in workers if w not in rations or w.in_flight < rations[w]
-            ] or workers
+        for constraint in query.constraints:
+            workers = constraint.keep(workers) or workers
+        if self._rations:
+            workers = list(filter(self._has_room, workers)) or workers
         if (limit := self.options.max_in_flight) < inf:
             workers = [found for found in workers if found.in_flight < limit] or workers
         return workers
+
+    def _has_room(self, worker: Worker) -> bool:
+        return worker.in_flight < self._rations.get(worker, inf)
+
+    def _pairable(self, query: Query, workers: Sequence[Worker]) -> Sequence[Worker]:
+        """Those that can hand off with the other leg's worker, or else with a likely one."""
+        retry, other = bool(query.failed), self.partners
+
+        def fits(worker: Worker, partner: Address) -> bool:
+            own = worker.address
+            pair = (own, partner) if self.role == "context" else (partner, own)
+            return pair not in query.failed_pairs and not self.pairs.avoids(pair, retry=retry)
+
+        def paired_with(partners: Sequence[Address]) -> list[Worker]:
+            return [w for w in workers if any(fits(w, partner) for partner in partners)]
+
+        if query.other_leg is not None:
+            return paired_with([query.other_leg])
+        if other is None:
+            return workers
+        sound = [worker.address for worker in other.sound()]
+        return (
+            paired_with([address for address in sound if address not in query.failed])
+            or paired_with(sound)
+            or paired_with([w.address for w in other.usable])
+        )
 
     def charge(self, worker: Worker, query: Query) -> Lease:
         """`query.matches` must be current."""
         lease = Lease(self, worker, query, query.hit(worker) if query.matches else 0)
         worker.in_flight += 1
         worker.bytes_in_flight += query.size
+        for constraint in query.constraints:
+            constraint.on_assigned(worker)
         if query.mirrored:
             worker.mirrored += 1
         elif self.journal is not None:
@@ -218,6 +257,8 @@ class Pool:
         worker, prompt = lease.worker, lease.query.prompt
         worker.in_flight -= 1
         worker.bytes_in_flight -= lease.query.size
+        for constraint in lease.query.constraints:
+            constraint.on_released(worker)
         if lease.query.mirrored:
             worker.mirrored -= 1
         elif self.journal is not None:

@@ -1,11 +1,12 @@
 """What routing is told about one leg of a request."""
 
-from collections.abc import Mapping, Set
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
 from disagg_server.core.address import Address
+from disagg_server.routing.pairs import Pair
 from disagg_server.routing.prompt import Prompt
 from disagg_server.routing.worker import Worker
 
@@ -17,12 +18,40 @@ class Home(NamedTuple):
     hit: int  # the tokens that it is presumed to hold
 
 
+class Constraint(Protocol):
+    """A request's own rule for where its legs may go."""
+
+    def keep(self, workers: Sequence[Worker]) -> Sequence[Worker]:
+        """`workers` are of one role. If none is kept, the rule is waived."""
+
+    def on_assigned(self, worker: Worker) -> None: ...
+
+    def on_released(self, worker: Worker) -> None: ...
+
+
+class SameWorker(NamedTuple):
+    """The constraint that keeps a retry on a worker that has done its part."""
+
+    address: Address
+
+    def keep(self, workers: Sequence[Worker]) -> Sequence[Worker]:
+        return [worker for worker in workers if worker.address == self.address]
+
+    def on_assigned(self, worker: Worker) -> None:
+        """It has no state."""
+
+    def on_released(self, worker: Worker) -> None:
+        """It has no state."""
+
+
 class Query(Struct):
     size: int  # bytes of the request
     prompt: Prompt | None = None  # only where some policy needs it
     conversation: str | None = None
     failed: Set[Address] = frozenset()  # workers that have failed this request
     other_leg: Address | None = None
+    failed_pairs: Set[Pair] = frozenset()
+    constraints: Sequence[Constraint] = ()
     mirrored: bool = False  # another process of this proxy has routed it
     # Filled in by a pool that has an index: the leading blocks that each worker holds.
     matches: Mapping[Worker, int] = {}

@@ -34,6 +34,8 @@ class Router:
     def __init__(self, config: Config, context: Pool, generation: Pool, clock: Clock) -> None:
         self.context = context
         self.generation = generation
+        self.pairs = generation.pairs = context.pairs
+        context.partners, generation.partners = generation, context
         sections = ((context, config.context), (generation, config.generation))
         self.fed_by_events = [pool for pool, s in sections if s.router.type == "kv_cache_aware"]
         self.skipped: Counter[str] = Counter()  # prefills, by reason

@@ -1,5 +1,6 @@
 """One leg sent to one worker, with every way that can go wrong turned into a `LegFailed`."""
 
+from math import inf
 from time import monotonic
 from typing import Protocol
 
@@ -8,7 +9,7 @@ from disagg_server.core.fields import BAD_JSON, Fields
 from disagg_server.core.reply import is_error, read_refusal, split_reply
 from disagg_server.dialects.base import Dialect, Leg
 from disagg_server.routing.worker import Worker
-from disagg_server.service.failure import Kind, LegFailed, kind_of_status
+from disagg_server.service.failure import LOCAL_ERRORS, Kind, LegFailed, kind_of_status
 from disagg_server.telemetry import timings
 from disagg_server.telemetry.record import OK, LegRecord
 from disagg_server.upstream.exchange import (
@@ -21,6 +22,7 @@ from disagg_server.upstream.exchange import (
 
 # Errors that the proxy itself finds in a reply, by their code.
 _FOUND = {"bad_stream": Kind.LOST, "reply_too_large": Kind.REFUSED, "resume_diverged": Kind.REFUSED}
+_BROKEN = (Kind.UNREACHABLE, Kind.STALE, Kind.LOST, Kind.ERROR)
 
 
 class Owner(Protocol):
@@ -37,11 +39,12 @@ class Owner(Protocol):
 class Traffic:
     """What calls tell the health checks about one worker."""
 
-    __slots__ = ("answers", "calls")
+    __slots__ = ("answers", "broken_at", "calls")
 
     def __init__(self) -> None:
         self.calls: set[Call] = set()  # that are waiting for it now
         self.answers = 0
+        self.broken_at = inf  # when a call first broke, of those that no good probe has followed
 
 
 class _Stalled(TransportError):
@@ -68,6 +71,7 @@ class Call:
         "owner",
         "record",
         "refusal",
+        "size",
         "worker",
     )
 
@@ -100,6 +104,10 @@ class Call:
         self._omit = worker.unknown_fields
         self._progress, self._progress_at = 0, 0.0
         self.exchange = self._send()
+
+    @property
+    def streams(self) -> bool:
+        return self._receiver is not None
 
     async def body(self) -> bytes:
         """The body of the worker's 200, unless the receiver got it."""
@@ -194,11 +202,13 @@ class Call:
 
     def _send(self) -> Exchange:
         leg = self._leg
+        body = leg.body(self._omit)
+        self.size = len(body)
         exchange = self._transport.send(
             self.worker.address,
             leg.path,
             leg.headers + self._headers,
-            leg.body(self._omit),
+            body,
             connect_timeout=self._connect_timeout,
             receiver=self._receiver,
         )
@@ -209,7 +219,12 @@ class Call:
     def _broken(self, cause: TransportError) -> LegFailed:
         role, kind = self.worker.role, Kind.STALE if self.exchange.stale else Kind.LOST
         error = ApiError(502, f"The connection to the {role} worker broke.", code="worker_lost")
-        if not self.exchange.sent:
+        if cause.errno in LOCAL_ERRORS:
+            kind, problem = Kind.REFUSED, "The server has too many connections. Try again shortly."
+            error = ApiError(
+                429, problem, code="too_many_open_files", headers=((b"retry-after", b"1"),)
+            )
+        elif not self.exchange.sent:
             kind = Kind.UNREACHABLE
             error = ApiError(503, f"No {role} worker could be reached.", code="worker_unreachable")
         elif isinstance(cause, _Stalled):
@@ -236,4 +251,6 @@ class Call:
     def _ended(self, kind: Kind, error: ApiError, cause: str) -> LegFailed:
         if self.record is not None:
             self.record.outcome = kind.value
+        if kind in _BROKEN:
+            self._traffic.broken_at = min(self._traffic.broken_at, monotonic())
         return LegFailed(kind, self.worker, error, cause)

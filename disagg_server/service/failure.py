@@ -1,9 +1,13 @@
 """How a leg can fail, in the terms that retries and health care about."""
 
+import errno
 from enum import StrEnum
 
 from disagg_server.core.errors import ApiError
 from disagg_server.routing.worker import Worker
+
+# The proxy has run out of something, which says nothing about the worker.
+LOCAL_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 
 class Kind(StrEnum):
@@ -14,7 +18,7 @@ class Kind(StrEnum):
     TRANSFER = "kv_transfer"  # the KV did not get across, which may be either worker's fault
     ERROR = "error"  # a 5xx
     OVERLOADED = "overloaded"  # a 408 or 429
-    REFUSED = "refused"  # the request's own fault: every worker would do the same
+    REFUSED = "refused"  # any other 4xx, or a failure that no other worker could help
 
 
 def kind_of_status(status: int) -> Kind:

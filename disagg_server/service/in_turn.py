@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 from time import monotonic
 
-from disagg_server.core.errors import ApiError
+from disagg_server.core.errors import ApiError, drop_tracebacks
 from disagg_server.core.fields import Fields, value
 from disagg_server.dialects.base import InTurn, Leg, Prefill
 from disagg_server.routing.pool import Lease
@@ -143,17 +143,18 @@ class InTurnFlow:
         legs, pool = self._legs, self._legs.router.generation
         failed = set(job.failed)
         while pool.workers and (within := expires_at - monotonic()) > 0:
-            with pool.lease(Query(0, failed=failed, other_leg=job.context_address)) as worker:
-                call = legs.errand(job, worker, leg, within)
-                try:
-                    with suppress(TimeoutError, LegFailed):
-                        async with asyncio.timeout(legs.settings.kv_lease_duration):
-                            await call.body()
-                finally:
-                    call.close()
+            query = Query(0, failed=failed, other_leg=job.context_address)
+            try:
+                async with legs.errand(job, leg, query, within) as call:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(call.body(), legs.settings.kv_lease_duration)
+            except LegFailed as failure:
+                drop_tracebacks(failure)
+            except ApiError:  # the request crashes workers
+                break
             if self._spent(call):
                 return
-            failed.add(worker.address)
+            failed.add(call.worker.address)
             if not pool.has_other_than(failed):
                 break
         log.warning(

@@ -1,6 +1,7 @@
 """The work behind one hand-off, and what its attempts have learnt so far."""
 
 import secrets
+from collections.abc import Set
 from time import monotonic
 
 from msgspec import Struct
@@ -12,11 +13,14 @@ from disagg_server.core.fields import Fields, encode
 from disagg_server.core.reply import as_chunks, drop_handoff
 from disagg_server.core.request import Request
 from disagg_server.dialects.base import Prefill
+from disagg_server.routing.pairs import Pair
 from disagg_server.routing.pool import Lease
 from disagg_server.routing.prompt import Prompt
-from disagg_server.routing.query import Query
+from disagg_server.routing.query import Constraint, Query
 from disagg_server.service.downstream import Sink
-from disagg_server.service.health.monitor import Suspicion
+from disagg_server.service.health.suspicions import Suspicion
+from disagg_server.service.poison.crashes import Crashes
+from disagg_server.service.poison.isolation import Trial
 from disagg_server.service.relay import Relay
 from disagg_server.service.resume.resumption import Resumption
 from disagg_server.telemetry.record import Note, NoteKind, Record
@@ -35,6 +39,11 @@ class Job(Struct, eq=False):
     headers: Headers = ()  # for every leg of the latest hand-off
     stale: int = 0  # retries that cost nothing
     failed: set[Address] = set()
+    failed_pairs: Set[Pair] = frozenset()
+    refused: bool = False  # a worker has answered with a 4xx, and a second is being asked
+    crashes: Crashes | None = None  # shared by all jobs of a request. Made when first needed
+    trial: Trial | None = None  # set while it is retried after a crash
+    constraints: tuple[Constraint, ...] = ()
     suspicions: list[Suspicion] | None = None
     resumption: Resumption | None = None  # set if this continues a cut stream
     reserved: Lease | None = None  # a generation worker picked before the context leg
@@ -87,7 +96,25 @@ class Job(Struct, eq=False):
 
     def query(self, other_leg: Address | None = None) -> Query:
         request = self.request
-        return Query(request.size, self.prompt, request.conversation, self.failed, other_leg)
+        return Query(
+            request.size,
+            self.prompt,
+            request.conversation,
+            self.failed,
+            other_leg,
+            self.failed_pairs,
+            self.constraints if self.trial is None else (*self.constraints, self.trial),
+        )
+
+    def inherit(self, earlier: "Job") -> None:
+        """Take over what an earlier job of the same stream has learnt about the workers."""
+        self.failed, self.failed_pairs = earlier.failed, earlier.failed_pairs
+        self.crashes, self.constraints = earlier.crashes, earlier.constraints
+
+    def end_trial(self) -> None:
+        if self.trial is not None:
+            self.trial.end()
+            self.trial = None
 
     def context_query(self) -> Query:
         return self.query(self.reserved.worker.address if self.reserved else None)

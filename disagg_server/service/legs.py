@@ -1,7 +1,8 @@
 """What every order of legs shares: leasing a worker, calling it, and delivering its answer."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from time import monotonic
 
@@ -13,8 +14,8 @@ from disagg_server.core.fields import Fields, value
 from disagg_server.core.reply import prompt_counts, was_aborted
 from disagg_server.dialects.base import Dialect, Leg
 from disagg_server.routing.pool import Lease
+from disagg_server.routing.query import Query
 from disagg_server.routing.router import Router
-from disagg_server.routing.worker import Worker
 from disagg_server.service.background import Background
 from disagg_server.service.call import Call
 from disagg_server.service.corrections import correct_reply
@@ -22,6 +23,7 @@ from disagg_server.service.downstream import Sink
 from disagg_server.service.failure import Kind, LegFailed
 from disagg_server.service.health.monitor import Monitor
 from disagg_server.service.job import Job
+from disagg_server.service.poison.crashes import HARMLESS, Crashes, FailedLeg
 from disagg_server.service.prompts import PromptReader
 from disagg_server.service.relay import Relay
 from disagg_server.service.resume.rules import why_unsound
@@ -46,6 +48,8 @@ class Legs:
         """Waits, if the pool holds prompts back until a worker has room."""
         pool, query = self.router.context, job.context_query()
         self.require_both()
+        if job.crashes is not None:
+            job.crashes.check()
         if not pool.holds:
             return pool.lease(query)
         leases: list[Lease] = []
@@ -58,6 +62,9 @@ class Legs:
         withdraw = pool.request(query, grant)
         try:
             await granted.wait()
+            if job.crashes is not None:  # the room may have come from a crash of a sibling's worker
+                await job.crashes.probe()
+                job.crashes.check()
             self.require_both()
         except (asyncio.CancelledError, ApiError):
             if leases:
@@ -73,6 +80,8 @@ class Legs:
         self.router.generation.require()
 
     def generation_lease(self, job: Job) -> Lease:
+        if job.crashes is not None:
+            job.crashes.check()
         lease, job.reserved = job.reserved, None
         if lease is not None and not self.router.generation.can_use(lease.worker):
             lease.release()
@@ -81,6 +90,8 @@ class Legs:
             self.router.generation.require()
             lease = self.router.generation.lease(job.query(job.context_address))
         job.generation_address = lease.worker.address
+        if self.router.pairs.avoiding and job.context_address is not None:
+            self.router.pairs.chosen((job.context_address, lease.worker.address), monotonic())
         return lease
 
     def computed(self, lease: Lease, call: Call, reply: Fields | None) -> None:
@@ -118,11 +129,33 @@ class Legs:
             self.transport, self.dialect, worker, traffic, job, leg, headers, limit, receiver, entry
         )
 
-    def errand(self, job: Job, worker: Worker, leg: Leg, within: float = 1e9) -> Call:
-        """A call on the proxy's own account, which is no part of the job's answer."""
-        limit = min(self.settings.connect_timeout, within)
-        traffic = self.health.vitals[worker.address].traffic
-        return Call(self.transport, self.dialect, worker, traffic, None, leg, job.headers, limit)
+    @asynccontextmanager
+    async def errand(
+        self, job: Job, leg: Leg, query: Query, within: float = 1e9
+    ) -> AsyncIterator[Call]:
+        """A call to a generation worker that is no part of the job's answer.
+
+        It carries the client's text all the same, so it shares the request's allowance of crashes.
+        Raises `ApiError` if that is used up.
+        """
+        crashes = job.crashes = job.crashes or Crashes(self.health)
+        await crashes.probe()
+        crashes.check()
+        query.failed_pairs, query.constraints = job.failed_pairs, job.constraints
+        limit, started_at = min(self.settings.connect_timeout, within), monotonic()
+        with self.router.generation.lease(query) as worker:
+            vitals = self.health.vitals[worker.address]
+            call = Call(
+                self.transport, self.dialect, worker, vitals.traffic, None, leg, job.headers, limit
+            )
+            try:
+                yield call
+            except LegFailed as failure:
+                if failure.kind not in (*HARMLESS, Kind.REFUSED):
+                    crashes.add(FailedLeg(worker.role, vitals, started_at, monotonic()))
+                raise
+            finally:
+                call.close()
 
     def call_generation(
         self, job: Job, lease: Lease, leg: Leg, context: Fields | None, within: float = 1e9

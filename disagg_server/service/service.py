@@ -18,6 +18,9 @@ from disagg_server.service.in_turn import InTurnFlow
 from disagg_server.service.job import Job
 from disagg_server.service.legs import Legs
 from disagg_server.service.merge import Merge
+from disagg_server.service.parts import Slots, run_parts
+from disagg_server.service.poison.crashes import POISON, Crashes
+from disagg_server.service.poison.quarantine import Quarantine
 from disagg_server.service.resume.errands import Errands
 from disagg_server.service.resume.flow import ResumingFlow
 from disagg_server.service.resume.resumption import Resumption
@@ -27,9 +30,6 @@ from disagg_server.service.watchdog import Watchdogs
 from disagg_server.telemetry.record import Note, Record
 
 log = logging.getLogger(__name__)
-
-# Every part of a fan-out sends its own copy of the body. This bounds the copies in flight.
-_FAN_OUT_BYTES = 256 << 20
 
 
 class Flow(Protocol):
@@ -43,7 +43,9 @@ class Flow(Protocol):
 
 
 class Service:
-    def __init__(self, legs: Legs, max_retries: int) -> None:
+    def __init__(self, legs: Legs, max_retries: int, slots: Slots, quarantine: Quarantine) -> None:
+        self.quarantine = quarantine
+        self._slots = slots
         self._unsplit_reasons: set[str] = set()  # that have been logged
         self.retries = Retries(legs.router, legs.health, Budget(legs.settings.retry_budget))
         self._legs = legs
@@ -56,19 +58,33 @@ class Service:
 
     async def complete(self, request: Request, client: Downstream) -> None:
         """Answer the client, or raise `ApiError`. Cancel this when the client leaves."""
-        client.record.stream = request.stream
-        with self._watchdogs.watch(client, request.stream) as watchdog:
-            if reason := self._legs.dialect.why_unsplit(request):
-                self._note_unsplit(client.record, reason)
-            elif request.n > 1 or request.prompts is not None:
-                return await self._run_parts(request, client)
-            job = self._job(client.record, request, client, await self._prompt(request))
-            try:
-                await self._run(self._whole if reason else self._split, job)
-            except asyncio.CancelledError:
-                if watchdog.expired and not client.paused:
-                    self._legs.health.timed_out(job.generation_address or job.context_address)
-                raise
+        record = client.record
+        record.stream = request.stream
+        job, crashes, served = None, None, False
+        if request.size in self.quarantine.sizes:
+            crashes = Crashes(self._legs.health)
+            self.quarantine.admit(request, record, crashes)
+        try:
+            with self._watchdogs.watch(client, request.stream) as watchdog:
+                if reason := self._legs.dialect.why_unsplit(request):
+                    self._note_unsplit(record, reason)
+                if not reason and (request.n > 1 or request.prompts is not None):
+                    crashes = crashes or Crashes(self._legs.health)
+                    await self._run_parts(request, client, crashes)
+                else:
+                    job = self._job(record, request, client, await self._prompt(request))
+                    job.crashes = crashes
+                    try:
+                        await self._run(self._whole if reason else self._split, job)
+                    except asyncio.CancelledError:
+                        if watchdog.expired and not client.paused:
+                            address = job.generation_address or job.context_address
+                            self._legs.health.timed_out(address)
+                        raise
+            served = True
+        finally:
+            if crashes := job.crashes if job else crashes:
+                self.quarantine.conclude(request, record, crashes, served=served)
 
     def _job(self, record: Record, request: Request, sink: Sink, prompt: Prompt | None) -> Job:
         self.retries.budget.requests += 1
@@ -93,6 +109,7 @@ class Service:
             raise _not_resumed("A generation worker was lost.", error.message) from None
         finally:
             flow.clean_up(job)
+            job.end_trial()
         self._legs.health.served(job.context_address, job.generation_address, job.suspicions)
 
     async def _attempt(self, flow: Flow, job: Job) -> LegFailed | None:
@@ -115,13 +132,14 @@ class Service:
         resumption = cut.resumption or Resumption(cut.request, cut.sink, cut.relay, dialect, limit)
         errands = Errands(legs, cut, partial(self._run, self._split))
         try:
-            request, splice = await resumption.continuation(cut.relay, errands)
+            request, splice = await resumption.continuation(errands)
         except ApiError as error:
             raise _not_resumed(failure.error.message, error.message) from None
         cut.note("resume", failure.kind)
         prompt = await self._prompt(request)
         job = Job(cut.record, request, splice, prompt, self._max_retries, cut.resumes_left - 1)
-        job.resumption, job.failed, job.suspicions = resumption, cut.failed, cut.suspicions
+        job.inherit(cut)
+        job.resumption, job.suspicions, job.trial = resumption, cut.suspicions, cut.trial
         return job
 
     def _decide(self, flow: Flow, job: Job) -> Flow:
@@ -141,10 +159,10 @@ class Service:
         reader = self._legs.prompts
         return None if reader is None else await reader.read(request)
 
-    async def _run_parts(self, request: Request, client: Downstream) -> None:
+    async def _run_parts(self, request: Request, client: Downstream, crashes: Crashes) -> None:
         parts = fan_out(request, self._legs.settings.max_handoffs)
         merge = Merge(request, client, len(parts))
-        room = asyncio.Semaphore(max(_FAN_OUT_BYTES // max(part.size for part in parts), 1))
+        crashes.parts = len(parts)
 
         # A prompt is read once for all its samples, with a turn for other requests after each.
         samples, prompts = samples_per_prompt(request), []
@@ -152,23 +170,16 @@ class Service:
             prompts.append(await self._prompt(part))
             await asyncio.sleep(0)
 
-        async def run(index: int, part: Request) -> None:
-            async with room:
-                job = self._job(client.record, part, merge.sink(index), prompts[index // samples])
-                await self._run(self._split, job)
+        async def run(index: int) -> None:
+            job = self._job(
+                client.record, parts[index], merge.sink(index), prompts[index // samples]
+            )
+            job.crashes, job.constraints = crashes, (crashes,)
+            await crashes.probe()
+            await self._run(self._split, job)
+            client.active = True  # a worker has answered, although the client may not see it yet
 
-        tasks = [asyncio.create_task(run(index, part)) for index, part in enumerate(parts)]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            # One failure, or the client's leaving, ends the rest.
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-            for task in tasks:
-                # A fault of our own keeps its traceback, for the log.
-                if not task.cancelled() and isinstance(error := task.exception(), ApiError):
-                    drop_tracebacks(error)
+        await run_parts(parts, run, self._slots)
         merge.finish()
 
     def _note_unsplit(self, record: Record, reason: str) -> None:
@@ -191,6 +202,8 @@ def _flow_for(legs: Legs) -> Flow:
 def _final_error(job: Job, failure: LegFailed) -> ApiError:
     if not job.delivered or failure.kind is Kind.REFUSED:
         return failure.error
+    if failure.error.code == POISON:
+        return _not_resumed("A generation worker was lost.", failure.error.message)
     return _not_resumed(failure.error.message, job.why_not_resumed() or "too many are failing")
 
 
@@ -199,7 +212,8 @@ def _not_resumed(what: str, why: str) -> ApiError:
 
 
 def _log_failure(job: Job, failure: LegFailed, again: bool) -> None:
-    routine = failure.kind is Kind.STALE or failure.error.status < 500
+    error = failure.error
+    routine = failure.kind is Kind.STALE or (error.status < 500 and error.code != POISON)
     log.log(
         logging.DEBUG if routine else logging.WARNING,
         "The %s worker %s failed a request: %s%s",

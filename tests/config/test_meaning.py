@@ -13,7 +13,7 @@ def context(**section):
 
 def test_defaults():
     config = parse_config({}).config
-    assert (config.hostname, config.port, config.max_retries) == ("localhost", 8000, 1)
+    assert (config.hostname, config.port, config.max_retries) == ("localhost", 8000, 5)
     assert (config.schedule_style, config.server_keep_alive_timeout) == ("context_first", 75)
     assert (config.internal_request_auth_key, config.gen_only) == (None, False)
     assert (config.context.num_instances, config.context.urls) == (1, ())

@@ -87,3 +87,27 @@ async def test_a_place_that_comes_as_its_client_leaves_goes_to_the_next(cancel_f
     await asyncio.wait_for(staying, 1)
     assert leaving.cancelled()
     assert (admission.in_flight, admission.queued) == (1, 0)
+
+
+@pytest.mark.parametrize("extra", [{"n": 64}, {"prompt": ["a"] * 64, "stream": True}])
+async def test_samples_count_towards_the_limit(start, extra):
+    fleet = await start(proxy={"max_concurrent_requests": 4})
+    go, most = asyncio.Event(), []
+
+    async def serve(call, well=fleet.d.serve):
+        most.append(fleet.proxy.in_flight())
+        await go.wait()
+        await well(call)
+
+    fleet.d.serve = serve
+    many = asyncio.ensure_future(fleet.post(PROMPT | extra))
+    await until(lambda: fleet.d.open == 4)
+    one = asyncio.ensure_future(fleet.post(PROMPT | {"prompt": [1, 2, 3]}))
+    await until(lambda: fleet.proxy.server.gate.admission.queued)
+    go.set()
+    assert len((await many).ok().texts) == 64
+    assert (await one).ok()
+    assert max(most) == 4
+    # The queue gets the first slot that a sample gives up.
+    assert [body["prompt"] for body in fleet.p.bodies].index([1, 2, 3]) < 10
+    assert fleet.proxy.server.gate.admission.in_flight == 0

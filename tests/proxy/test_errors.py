@@ -149,7 +149,7 @@ async def test_a_refusal_keeps_its_status_and_message(start, status, reply, head
 @pytest.mark.parametrize(("status", "retried"), [(400, False), (429, True), (503, True)])
 async def test_only_a_workers_own_trouble_is_retried_elsewhere(start, status, retried):
     fleet = await start(context=2)
-    fleet.p.script.append(replies(engine_error("no"), status))
+    fleet.p.script.append(replies(engine_error("prompt too long"), status))
     assert (await fleet.post(PROMPT)).status == (200 if retried else status)
     assert len(fleet.context[1].calls) == retried
 
@@ -182,7 +182,7 @@ class TestBrokenConnections:
         async def breaks_off(call):
             await call.start_stream()
 
-        fleet = await start(engine, max_retries=2)
+        fleet = await start(engine, max_retries=2, proxy={"unhealthy_threshold": 9})
         fleet.p.script.extend([breaks_off] * 3)
         result = await fleet.post(PROMPT)
         assert "context worker" in result.refused(502)

@@ -161,7 +161,7 @@ async def test_sighup_reloads_the_lists_unless_the_file_is_bad(run, processes):
         assert (await proxy.info())["server_lists"] == lists
 
     del fleet.generation[0]
-    proxy.configure(fleet.config(fleet.settings | {"max_retries": 5}))
+    proxy.configure(fleet.config(fleet.settings | {"max_retries": 9}))
     proxy.process.send_signal(signal.SIGHUP)
     await proxy.agree(lambda info: info["server_lists"]["generation"] == lists["generation"][1:])
     assert "These need a restart to take effect: max_retries\n" in proxy.log()

@@ -23,7 +23,7 @@ async def test_a_failed_kv_transfer_is_no_mistake_of_the_client(start, body):
 
 
 async def test_and_if_it_keeps_failing_it_is_a_502(start):
-    fleet = await start()
+    fleet = await start(max_retries=1)
     fleet.may_strand = True
     fleet.d.script.extend([replies(engine_error("KV cache transfer timed out"), 400)] * 2)
     result = await fleet.post(PROMPT)
@@ -87,7 +87,7 @@ async def test_one_deadline_covers_all_attempts(start):
 
 
 async def test_a_worker_that_never_answers_holds_up_no_other(start):
-    fleet = await start(context=2, proxy={"request_timeout": 2})
+    fleet = await start(context=2, max_retries=0, proxy={"request_timeout": 2})
     fleet.p.script.append(hangs)
     stuck = asyncio.ensure_future(fleet.post(PROMPT))
     await until(lambda: fleet.p.open)

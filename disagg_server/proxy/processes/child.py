@@ -31,6 +31,7 @@ from disagg_server.proxy.processes.mirror import Mirror
 from disagg_server.proxy.server import ProxyServer
 from disagg_server.proxy.tuning import tune_process
 from disagg_server.service.health.vitals import Verdict
+from disagg_server.service.poison.quarantine import Suspect
 from disagg_server.telemetry.logs import configure_logging
 
 # How long a lease may go untold. Round robin does not look at loads, so there it can wait.
@@ -69,7 +70,7 @@ class Child:
     def owns(self, address: Address) -> bool:
         return zlib.crc32(address.authority) % self._config.num_workers == self._number
 
-    def announce(self, verdict: Verdict) -> None:
+    def announce(self, verdict: Verdict | Suspect) -> None:
         self._link.send(verdict)
 
     async def answers_others(self, address: Address) -> bool:
@@ -95,6 +96,8 @@ class Child:
             self._start(message)
         elif isinstance(message, Verdict):
             self.server.cluster.adopt(message)
+        elif isinstance(message, Suspect):
+            self.server.cluster.quarantine.adopt(message)
         elif isinstance(message, Replaced):
             for mirror in self._mirrors:
                 mirror.replaced(message.number)

@@ -28,6 +28,7 @@ from disagg_server.proxy.processes.messages import (
     Welcome,
 )
 from disagg_server.service.health.vitals import Verdict
+from disagg_server.service.poison.quarantine import Suspect
 from disagg_server.upstream.clients import WorkerClients
 
 log = logging.getLogger(__name__)
@@ -139,8 +140,8 @@ class Supervisor:
             self._ejected = {at: one for at, one in self._ejected.items() if at.url in urls}
         self._broadcast(news)
 
-    def _hear(self, number: int, message: Leases | Verdict) -> None:
-        if isinstance(message, Leases):
+    def _hear(self, number: int, message: Leases | Suspect | Verdict) -> None:
+        if isinstance(message, Leases | Suspect):
             self._broadcast(message, but=number)
             return
         self._ejected.pop(message.address, None)

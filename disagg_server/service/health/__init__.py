@@ -1,1 +1,5 @@
-"""Which workers get traffic: `probe` asks one, `vitals` judges one, and `monitor` runs both."""
+"""Which workers get traffic.
+
+`probe` asks a worker how it is, and `vitals` judges it. `hangs` and `suspicions` draw conclusions
+from real requests. `monitor` runs them all.
+"""

@@ -4,28 +4,24 @@ import asyncio
 import random
 from contextlib import suppress
 from time import monotonic
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from disagg_server.config.proxy import ProxySettings
 from disagg_server.core.address import Address
 from disagg_server.dialects.base import Dialect
+from disagg_server.routing.pairs import FailingPairs, Pair
 from disagg_server.routing.pool import Pool
 from disagg_server.routing.worker import Worker
 from disagg_server.service.background import Background
+from disagg_server.service.failure import Kind, LegFailed
+from disagg_server.service.health.hangs import Hangs
 from disagg_server.service.health.probe import Finding, State, canary, probe
+from disagg_server.service.health.suspicions import Suspicion, Suspicions
 from disagg_server.service.health.vitals import Verdict, Vitals
 from disagg_server.upstream.exchange import Transport
 
 _MIN_PROBE_GAP, _MAX_GAP_WHILE_DOWN = 0.05, 0.5
 _MAX_SWEEP_GAP = 1.0
-
-
-class Suspicion(NamedTuple):
-    """A failure that becomes a strike if its request succeeds elsewhere, and nothing changed."""
-
-    vitals: Vitals
-    successes: int
-    ejections: dict[Vitals, int]  # its own, and those of a partner that may be the real cause
 
 
 class Host(Protocol):
@@ -49,13 +45,22 @@ class _Watch:
     def __init__(self, vitals: Vitals) -> None:
         self.vitals = vitals
         self.wake = asyncio.Event()
+        self.verdict = asyncio.Event()  # of the latest probe, which may still be running
+        self.verdict.set()
         self.next_verdict = asyncio.Event()
-        self.testing = False
+        self.test: asyncio.Task[None] | None = None
 
 
 class Monitor:
+    """Runs the health checks of one process."""
+
     def __init__(
-        self, settings: ProxySettings, transport: Transport, dialect: Dialect, host: Host
+        self,
+        settings: ProxySettings,
+        transport: Transport,
+        dialect: Dialect,
+        host: Host,
+        pairs: FailingPairs,
     ) -> None:
         self.vitals: dict[Address, Vitals] = {}
         self._settings = settings
@@ -66,6 +71,13 @@ class Monitor:
         self._tasks = Background()
         # Well inside the request's own limit, so that there is time left to resume.
         self._stall = min(settings.stall_timeout, settings.request_timeout / 2)
+        self._least_wait = min(settings.health_timeout, self._stall)  # for a canary
+        self._pairs = pairs
+        self._suspicions = Suspicions(settings, self.vitals, pairs)
+        self._canaries: dict[Vitals, float] = {}  # when each unanswered one was sent
+        self._hangs = Hangs(
+            settings, self._stall, lambda vitals: self._start_test(self._watches[vitals.address])
+        )
         self._tasks.start(self._sweep_forever())
 
     def add(self, worker: Worker, pool: Pool) -> None:
@@ -85,6 +97,7 @@ class Monitor:
         if not roles:
             del self.vitals[worker.address]
             watch = self._watches.pop(worker.address)
+            self._pairs.forget(worker.address)
             watch.task.cancel()
             watch.next_verdict.set()
 
@@ -99,23 +112,37 @@ class Monitor:
     async def close(self) -> None:
         await self._tasks.close(0)
 
-    def failed(self, address: Address, partner: Address | None = None) -> list[Suspicion]:
-        """A request failed there. Look into it now."""
-        watch = self._watches.get(address)
-        if watch is None:
-            return []
-        vitals = watch.vitals
-        watch.wake.set()
-        if vitals.failed():
-            self._start_test(watch)
-        if partner is not None and partner not in self.vitals:
-            return []  # that it has left is cause enough
-        involved = [vitals] if partner is None else [vitals, self.vitals[partner]]
-        return [Suspicion(vitals, vitals.successes, {each: each.ejections for each in involved})]
+    def failed(self, failure: LegFailed, pair: Pair | None, *, of_request: bool) -> list[Suspicion]:
+        """A leg failed, so look into its worker now.
 
-    def check(self, address: Address) -> None:
-        if address in self._watches:
-            self._watches[address].wake.set()
+        `pair` is set if the hand-off may be the cause, and `of_request` if the worker's error
+        points at the request.
+        """
+        now, culprit = monotonic(), failure.worker.address
+        found = self._suspicions.of(failure, pair, now, of_request=of_request)
+        for address in pair or (culprit,):
+            watch = self._watches.get(address)
+            if watch is None:
+                continue
+            watch.wake.set()
+            if (address == culprit or failure.kind is Kind.TRANSFER) and watch.vitals.failed():
+                self._start_test(watch)
+                if not of_request and self._suspicions.is_alone_at_fault(address, pair):
+                    watch.vitals.back_off(now)
+        return found
+
+    def believes_refusal(self, address: Address) -> bool:
+        """Whether this worker's last request succeeded. If so, its refusal counts as a failure."""
+        vitals = self.vitals.get(address)
+        if vitals is not None and vitals.failures:
+            return False
+        if vitals is not None:
+            vitals.failed()
+        return True
+
+    def acquit(self, suspicions: list[Suspicion] | None) -> None:
+        """The request has failed on another worker in the same way, so it is at fault itself."""
+        self._suspicions.dismiss(suspicions or ())
 
     def timed_out(self, address: Address | None) -> None:
         if address in self._watches:
@@ -127,20 +154,18 @@ class Monitor:
         for address in (context, generation):
             if address in self.vitals:
                 self.vitals[address].successes += 1
-        for vitals, successes, ejections in despite or ():
-            same = all(each.ejections == count for each, count in ejections.items())
-            if same and vitals.successes == successes and vitals.down is None and vitals.roles:
-                vitals.strike(monotonic())
+        if despite or self._pairs.breakers:
+            self._suspicions.served(context, generation, despite or (), monotonic())
 
-    async def is_down(self, address: Address) -> bool:
-        """By a probe that starts after this call, unless we know already."""
+    async def probe_now(self, address: Address) -> None:
+        """Wait for a probe that starts after this call, unless the worker is found down sooner."""
         watch = self._watches.get(address)
-        if watch is None:
-            return True
-        if watch.vitals.down is None:
-            watch.wake.set()
-            await watch.next_verdict.wait()
-        return watch.vitals.down is not None or not watch.vitals.roles
+        if watch is None or watch.vitals.down is not None:
+            return
+        watch.wake.set()
+        for verdict in (watch.verdict, watch.next_verdict):
+            if watch.vitals.down is None:
+                await verdict.wait()
 
     async def _probe_forever(self, watch: _Watch) -> None:
         settings, vitals = self._settings, watch.vitals
@@ -166,40 +191,62 @@ class Monitor:
 
     async def _probe(self, watch: _Watch) -> Finding:
         address = watch.vitals.address
-        verdict, watch.next_verdict = watch.next_verdict, asyncio.Event()
+        watch.verdict, watch.next_verdict = watch.next_verdict, asyncio.Event()
+        asked_at = monotonic()
         try:
             finding = await probe(self._transport, address, self._settings.health_timeout)
             if finding.state is State.SILENT and await self._host.answers_others(address):
                 finding = Finding(State.UNKNOWN)
-            watch.vitals.probed(finding)
+            watch.vitals.probed(finding, asked_at)
             return finding
         finally:
-            verdict.set()
+            watch.verdict.set()
 
     def _start_test(self, watch: _Watch) -> None:
         vitals = watch.vitals
-        if not watch.testing and (vitals.down is None or vitals.may_return(monotonic())):
-            watch.testing = True
-            self._tasks.start(self._test(watch))
+        if watch.test is None and (vitals.down is None or vitals.may_return(monotonic())):
+            watch.test = self._tasks.start(self._test(vitals))
+            watch.test.add_done_callback(lambda _: setattr(watch, "test", None))
 
-    async def _test(self, watch: _Watch) -> None:
-        vitals = watch.vitals
+    async def _test(self, vitals: Vitals) -> None:
+        answers, ejections = vitals.traffic.answers, vitals.ejections
+        finding = await self._canary(vitals)
+        if finding is not None and finding.state is State.REFUSING:
+            finding = await self._compare(vitals, finding)
+        if vitals.ejections != ejections or not vitals.roles:
+            return  # the probes got there first, or it has left
+        if finding is not None:
+            vitals.tested(finding, vitals.traffic.answers != answers, monotonic())
+        if vitals.failing and (finding is None or finding.state is State.WELL):
+            await self._readmit(vitals)
+
+    async def _canary(self, vitals: Vitals) -> Finding | None:
+        """None if the engine takes none."""
         leg = self._dialect.canary(next((worker.model for worker in vitals.roles), None))
+        if leg is None:
+            return None
+        # It may queue behind all that the worker has now, which ends or answers in time.
+        busy = vitals.traffic.calls and not vitals.silent
+        limit = self._settings.request_timeout + self._stall if busy else self._stall / 4
+        self._canaries[vitals] = monotonic()
         try:
-            if leg is not None:
-                answers, ejections = vitals.traffic.answers, vitals.ejections
-                # It may queue behind all that the worker has now, which ends or answers in time.
-                queue = self._settings.request_timeout if vitals.traffic.calls else 0
-                finding = await canary(self._transport, vitals.address, leg, queue + self._stall)
-                if vitals.ejections != ejections or not vitals.roles:
-                    return  # the probes got there first, or it has left
-                vitals.tested(finding, vitals.traffic.answers != answers, monotonic())
-                if finding.state is not State.WELL:
-                    return
-            if vitals.failing:
-                await self._readmit(vitals)
+            return await canary(self._transport, vitals.address, leg, max(limit, self._least_wait))
         finally:
-            watch.testing = False
+            self._canaries.pop(vitals, None)
+
+    async def _compare(self, vitals: Vitals, refusal: Finding) -> Finding:
+        """A refused canary counts against an idle worker only, and only if a peer serves one."""
+        peers = [
+            peer.address
+            for pool in vitals.roles.values()
+            for peer in pool.usable
+            if peer.address != vitals.address
+        ]
+        if peers and not vitals.traffic.calls:
+            theirs = await self._canary(self.vitals[random.choice(peers)])
+            if theirs is not None and theirs.state is State.WELL:
+                return Finding(State.UNWELL, f"{refusal.why}, which a peer served")
+        return Finding(State.WELL)
 
     async def _readmit(self, vitals: Vitals) -> None:
         await self._host.returning(vitals.address)
@@ -212,8 +259,17 @@ class Monitor:
             await asyncio.sleep(gap)
             now = monotonic()
             for vitals in self.vitals.values():
-                vitals.tick(now)
                 self._sweep(vitals, now)
+                vitals.tick(now)
+            self._suspicions.tick(now)
+            for vitals, why in self._hangs.sweep(self.vitals.values(), self._canaries, now, gap):
+                self._tasks.start(self._eject_hung(vitals, why))
+
+    async def _eject_hung(self, vitals: Vitals, why: str) -> None:
+        if not await self._host.answers_others(vitals.address) and vitals.down is None:
+            if (watch := self._watches.get(vitals.address)) and watch.test is not None:
+                watch.test.cancel()  # the canary that lets it back must be a new one
+            vitals.eject_failing(why, monotonic(), hung=True)
 
     def _sweep(self, vitals: Vitals, now: float) -> None:
         stalled = []
@@ -221,7 +277,7 @@ class Monitor:
             silence = call.silence(now)
             if silence is None or silence > 0:
                 if vitals.silent:
-                    stalled.append((call, "it answers no probe"))
+                    stalled.append((call, vitals.down or "it answers no probe"))
                 elif silence is not None and silence >= self._stall:
                     stalled.append((call, f"its stream was silent for {silence:.3g} s"))
         for call, why in stalled:

@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 from disagg_server.core.address import Address
 from disagg_server.dialects.base import Leg
+from disagg_server.service.failure import LOCAL_ERRORS
 from disagg_server.upstream.exchange import Transport, TransportError
-
-# The proxy has run out of something, which says nothing about the worker.
-_OUR_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 
 class State(Enum):
     WELL = auto()
     UNKNOWN = auto()  # busy, or we could not ask
+    REFUSING = auto()  # a 4xx to a canary, which may be the fault of the canary
     UNWELL = auto()  # by its own account
     SILENT = auto()  # frozen, or cut off
     GONE = auto()  # nothing listens
@@ -47,9 +46,10 @@ async def canary(transport: Transport, address: Address, leg: Leg, limit: float)
     answer = await _ask(transport, address, leg.path, leg.body(), limit)
     if isinstance(answer, Finding):
         return answer
-    if answer < 500:  # even a refusal shows a worker that is thinking straight
+    if answer == 200:
         return Finding(State.WELL)
-    return Finding(State.UNWELL, f"it answered {answer} to a test request")
+    state = State.REFUSING if answer < 500 else State.UNWELL
+    return Finding(state, f"it answered {answer} to a test request")
 
 
 async def _ask(
@@ -71,7 +71,7 @@ async def _ask(
     except TimeoutError:
         return Finding(State.SILENT, f"{path} did not answer in {limit:g} s")
     except TransportError as error:
-        if error.errno in _OUR_ERRORS:
+        if error.errno in LOCAL_ERRORS:
             return Finding(State.UNKNOWN)
         if error.errno == errno.ECONNREFUSED:
             return Finding(State.GONE, "it refuses connections")

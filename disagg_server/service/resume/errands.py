@@ -28,7 +28,7 @@ class Errands:
         request = replace(request, fields=fields, stream=False, max_tokens=1)
         kept = _Kept()
         job = Job(self._cut.record, request, kept, None, max(self._cut.retries_left, 1), 0)
-        job.failed = self._cut.failed
+        job.inherit(self._cut)
         await self._run(job)
         return job.context_reply or kept.answer
 
@@ -36,15 +36,13 @@ class Errands:
         """Each worker may be tried once: it costs no engine any work, and more may have died."""
         pool, failed = self._legs.router.generation, set(self._cut.failed)
         while True:
-            with pool.lease(Query(0, failed=failed)) as worker:
-                call = self._legs.errand(self._cut, worker, Leg(path, fields))
-                try:
+            query = Query(0, failed=failed)
+            try:
+                async with self._legs.errand(self._cut, Leg(path, fields), query) as call:
                     return call.read(await call.body())
-                except LegFailed as failure:
-                    kind, status = failure.kind, failure.error.status
-                    drop_tracebacks(failure)
-                finally:
-                    call.close()
+            except LegFailed as failure:
+                worker, kind, status = failure.worker, failure.kind, failure.error.status
+                drop_tracebacks(failure)
             if kind is Kind.STALE:  # which has closed the worker's other idle connections too
                 continue
             failed.add(worker.address)

@@ -5,6 +5,7 @@ from functools import partial
 from msgspec import convert
 from msgspec.structs import replace
 
+from disagg_server.core.bounded import may_have_more_values
 from disagg_server.core.errors import ApiError
 from disagg_server.core.fields import Fields, is_set, value
 from disagg_server.core.reply import prompt_counts, usage_of
@@ -16,6 +17,7 @@ from disagg_server.service.resume.plan import DIVERGED, Plan, diverged
 from disagg_server.service.resume.planner import Planner, Way, Workers
 from disagg_server.service.resume.splice import Splice, check_prompt_ids
 
+_MAX_CHAT_VALUES = 1 << 19  # continuing a chat parses its messages
 _LIMITS = ("max_tokens", "max_completion_tokens")
 
 
@@ -42,10 +44,15 @@ class Resumption:
         self._said = first.transcript()  # each splice adds what it passes on
         self._sampled = False  # a replay has differed
 
-    async def continuation(self, cut: Relay, workers: Workers) -> tuple[Request, Splice]:
+    async def continuation(self, workers: Workers) -> tuple[Request, Splice]:
         """The first request to try after a cut, and its sink. Raises `ApiError` if none."""
         if self._dialect.why_unsplit(self._request):
             raise ApiError(502, "a continuation has two legs, and this request cannot be split")
+        request = self._request
+        if request.chat and may_have_more_values(request.fields["messages"], _MAX_CHAT_VALUES):
+            raise ApiError(
+                502, f"its messages have more than {_MAX_CHAT_VALUES} commas and brackets"
+            )
         if why := self._said.unsound:
             raise ApiError(502, why)
         # The prefill may have been skipped, or its reply may have been late or without usage.
