@@ -1,1 +1,1 @@
-"""Real processes under load, while workers are killed, frozen and restarted."""
+"""Real processes under load, while workers are killed, frozen, hung and poisoned."""

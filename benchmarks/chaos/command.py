@@ -13,8 +13,9 @@ from benchmarks.chaos.run import Plan, run
 from benchmarks.failures import Failed
 from benchmarks.machine import allow_open_files
 
-# Some freezes end before the probes give up on the worker, and some after.
-_PACE = Pace(gap=(1, 3), freeze=(0.5, 14))
+# Some faults end before the proxy ejects the worker, and some after.
+_PACE = Pace(gap=(1, 3), length=(0.5, 14), recovery=8)
+_ONE_FAILURE_IN = 10_000
 _SHOWN = 10
 
 
@@ -22,16 +23,17 @@ _SHOWN = 10
 @click.option("--requests", type=click.IntRange(10, 1_000_000), default=10_000, show_default=True)
 @click.option("--rate", type=click.FloatRange(1), default=60, show_default=True, help="A second.")
 @click.option("--seed", default=1, show_default=True)
-@click.option("--max-retries", type=click.IntRange(0), default=5, show_default=True)
-@click.option("--router", default="kv_cache_aware", show_default=True)
-@click.option("--schedule-style", default="context_first", show_default=True)
-def chaos(requests: int, rate: float, seed: int, **settings: object) -> None:
-    """Send mixed requests through the proxy to 3 context and 3 generation `sim` workers, while
-    those are killed, frozen and restarted.
+@click.option("--max-retries", type=click.IntRange(0), help="The proxy's default if not given.")
+@click.option("--router", help="Likewise.")
+@click.option("--schedule-style", help="Likewise.")
+def chaos(requests: int, rate: float, seed: int, **options: object) -> None:
+    """Send mixed requests through the proxy to 4 context and 4 generation `sim` workers, while
+    those are killed, frozen, restarted, hung, made to fail, split into racks and sent poison.
 
-    Needs Linux. Exits with 1 if an answer failed or differs from a single worker's, or if anything
-    is left behind.
+    Needs Linux. Exits with 1 if more than 1 request in 10,000 failed, if an answer differs from a
+    single worker's, if a poison request crashed more than two workers, or if anything is left.
     """
+    settings = {key: value for key, value in options.items() if value is not None}
     allow_open_files(4000)
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     click.echo(f"{requests:,} requests in about {requests / rate:.0f} s; logs in {folder}")
@@ -46,7 +48,11 @@ def chaos(requests: int, rate: float, seed: int, **settings: object) -> None:
     click.echo(
         f"Seconds: median {cuts[49]:.2f}, p99 {cuts[98]:.1f}, max {max(report.latencies):.1f}"
     )
-    problems = {"Failed": report.failed, "Wrong": report.wrong, "Left behind": report.left_over}
-    for kind, found in problems.items():
+    problems = {
+        "Wrong": report.wrong,
+        "Poison not stopped": report.escaped,
+        "Left behind": report.left_over,
+    }
+    for kind, found in ({"Failed": report.failed} | problems).items():
         click.echo("\n  ".join([f"{kind}: {len(found)}", *found[:_SHOWN]]))
-    sys.exit(any(problems.values()))
+    sys.exit(any(problems.values()) or len(report.failed) > requests // _ONE_FAILURE_IN)

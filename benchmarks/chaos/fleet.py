@@ -6,15 +6,17 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import httpx
 
 from benchmarks.failures import Failed
 from benchmarks.outcome import Json
 from benchmarks.process import Process
 
-LEASE_SECONDS = 3
+_ROOT = Path(__file__).parents[2]
 _START_SECONDS = 60
 _KEY = {"internal_request_auth_key": "chaos"}
 _PACED = {"prefill_tokens_per_second": 50_000, "decode_tokens_per_second": 100}
@@ -25,23 +27,26 @@ class Server:
     def __init__(self, name: str, folder: Path, stack: ExitStack) -> None:
         self.name = name
         self.port = _reserve_port(stack)
+        self.transfer_port = _reserve_port(stack)
         self.url = f"http://127.0.0.1:{self.port}"
         self.process: Process
         self._folder = folder
         self._stack = stack
         self._arguments: list[str] = []
         self._starts = 0
+        self._faults: Json = {}
 
-    async def launch(self, config: Json, *arguments: str) -> None:
+    async def launch(self, config: Json, *arguments: str, module: str = "disagg_server") -> None:
         path = self._folder / f"{self.name}.yaml"
         path.write_text(json.dumps(config))
-        self._arguments = [*arguments, str(path)]
+        self._arguments = [module, *arguments, str(path)]
         await self.start()
 
     async def start(self) -> None:
         self._starts += 1
-        command = [sys.executable, "-m", "disagg_server", *self._arguments]
-        process = Process(command, None, self._folder / f"{self.name}.{self._starts}.log")
+        command = [sys.executable, "-m", *self._arguments]
+        log = self._folder / f"{self.name}.{self._starts}.log"
+        process = Process(command, None, log, {"PYTHONPATH": str(_ROOT)})
         self.process = process
         self._stack.callback(process.kill)
         async with asyncio.timeout(_START_SECONDS):
@@ -49,6 +54,8 @@ class Server:
                 if obituary := process.obituary():
                     raise Failed(f"{self.name} {obituary}")
                 await asyncio.sleep(0.1)
+        if self._faults:
+            await self._set()
 
     async def kill_for(self, seconds: float) -> None:
         self.process.kill()
@@ -65,6 +72,28 @@ class Server:
         self.process.signal(signal.SIGSTOP)
         await asyncio.sleep(seconds)
         self.process.signal(signal.SIGCONT)
+        await self._set()
+
+    async def hang_for(self, seconds: float) -> None:
+        """It accepts requests and answers none, while its /health is 200."""
+        await self._set(hung=True)
+        await asyncio.sleep(seconds)
+        await self._set(hung=False)
+
+    async def fail_for(self, status: int | None, seconds: float) -> None:
+        await self._set(status=status)
+        await asyncio.sleep(seconds)
+        await self._set(status=None)
+
+    async def isolate_from(self, context: list["Server"]) -> None:
+        await self._set(unreachable=[f":{server.transfer_port}" for server in context])
+
+    async def _set(self, **faults: object) -> None:
+        """A worker that is dead or frozen is told when it is back."""
+        self._faults |= faults
+        with suppress(httpx.TransportError):
+            async with httpx.AsyncClient(trust_env=False, verify=False, timeout=1) as http:
+                await http.post(self.url + "/fault", json=self._faults)
 
 
 @dataclass
@@ -76,7 +105,8 @@ class Fleet:
 
 
 @asynccontextmanager
-async def running(folder: Path, size: int, settings: Json) -> AsyncIterator[Fleet]:
+async def running(folder: Path, size: int, settings: Json, lease: float) -> AsyncIterator[Fleet]:
+    """`lease` is for how many seconds a context worker holds KV that nobody collects."""
     with ExitStack() as stack:
         fleet = Fleet(
             [Server(f"context-{i}", folder, stack) for i in range(size)],
@@ -88,11 +118,12 @@ async def running(folder: Path, size: int, settings: Json) -> AsyncIterator[Flee
         async def worker(server: Server, speeds: Json) -> None:
             config = {
                 "sim": speeds,
-                "cache_transceiver_config": {"kv_transfer_timeout_ms": LEASE_SECONDS * 1000},
-                "kv_transfer": {"port": _reserve_port(stack)},
+                "cache_transceiver_config": {"kv_transfer_timeout_ms": int(lease * 1000)},
+                "kv_transfer": {"port": server.transfer_port},
             }
             where = ("--host", "127.0.0.1", "--port", str(server.port))
-            await server.launch(config | _KEY, "serve", "--engine", "sim", *where, "--config")
+            serve = ("serve", "--engine", "sim", *where, "--config")
+            await server.launch(config | _KEY, *serve, module="benchmarks.chaos.worker")
 
         paced = [worker(server, _PACED) for server in fleet.context + fleet.generation]
         await asyncio.gather(worker(fleet.oracle, _INSTANT), *paced)
@@ -103,7 +134,6 @@ async def running(folder: Path, size: int, settings: Json) -> AsyncIterator[Flee
             "generation_servers": {"urls": [server.url for server in fleet.generation]},
             **settings,
         }
-        config["proxy"] = {"kv_lease_duration": LEASE_SECONDS, **settings.get("proxy", {})}
         await fleet.proxy.launch(config | _KEY, "disaggregated", "-c")
         yield fleet
 

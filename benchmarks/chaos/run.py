@@ -10,12 +10,13 @@ from pathlib import Path
 import httpx
 
 from benchmarks.chaos import traffic
-from benchmarks.chaos.fleet import LEASE_SECONDS, Fleet, running
+from benchmarks.chaos.fleet import Fleet, running
 from benchmarks.chaos.havoc import Havoc, Pace
 from benchmarks.failures import Failed
 from benchmarks.outcome import Json, Outcome
 
 _LEAVERS = 20  # one request in this many is also sent by a client that leaves
+_READMISSION_SECONDS = 30
 _COUNTS = ("admitted_requests", "queued_requests", "queued_prefills", "buffered_bytes")
 
 
@@ -26,13 +27,15 @@ class Plan:
     seed: int
     pace: Pace
     settings: Json
-    workers: int = 3  # of each role
+    workers: int = 4  # of each role
+    lease: float = 60  # the workers' default
 
 
 @dataclass
 class Report:
     failed: list[str] = field(default_factory=list)
     wrong: list[str] = field(default_factory=list)
+    escaped: list[str] = field(default_factory=list)  # poison requests
     left_over: list[str] = field(default_factory=list)
     latencies: list[float] = field(default_factory=list)
     faults: Counter[str] = field(default_factory=Counter)
@@ -44,7 +47,7 @@ async def run(plan: Plan, folder: Path) -> Report:
     chance, report = random.Random(plan.seed), Report()
     bodies = [traffic.mixed(serial, chance) for serial in range(plan.requests)]
     async with (
-        running(folder, plan.workers, plan.settings) as fleet,
+        running(folder, plan.workers, plan.settings, plan.lease) as fleet,
         httpx.AsyncClient(trust_env=False) as http,
     ):
         wanted = await _answers(fleet.oracle.port, bodies)
@@ -71,9 +74,10 @@ async def run(plan: Plan, folder: Path) -> Report:
                         after = chance.uniform(0, 0.2)
                         clients.create_task(traffic.leave(fleet.proxy.port, body, after))
             done.set()
-        report.faults = havoc.faults
-        await asyncio.sleep(LEASE_SECONDS)
-        await _audit(http, fleet, report)
+        report.faults, report.escaped = havoc.faults, havoc.escaped
+        deadline = time.monotonic() + plan.lease + _READMISSION_SECONDS
+        while await _audit(http, fleet, report) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(1)
     if "Traceback" in (folder / "proxy.1.log").read_text():
         report.left_over.append("a traceback in the proxy's log")
     return report
@@ -91,7 +95,8 @@ async def _answers(port: int, bodies: list[Json]) -> dict[int, Outcome]:
     return answers
 
 
-async def _audit(http: httpx.AsyncClient, fleet: Fleet, report: Report) -> None:
+async def _audit(http: httpx.AsyncClient, fleet: Fleet, report: Report) -> bool:
+    """Says whether anything is left."""
     info = report.info = (await http.get(fleet.proxy.url + "/cluster_info")).json()
     counts = {name: info[name] for name in (*_COUNTS, "ejected")}
     for loads in info["in_flight"].values():
@@ -101,4 +106,5 @@ async def _audit(http: httpx.AsyncClient, fleet: Fleet, report: Report) -> None:
         counts |= {
             f"{server.name} {key}": stats[key] for key in ("requests_active", "handoffs_held")
         }
-    report.left_over += [f"{name}: {count}" for name, count in counts.items() if count]
+    report.left_over = [f"{name}: {count}" for name, count in counts.items() if count]
+    return bool(report.left_over)

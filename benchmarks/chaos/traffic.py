@@ -39,6 +39,16 @@ def mixed(serial: int, chance: random.Random) -> Json:
     return body
 
 
+def poison_marker(role: str) -> str:
+    """A request with this among its stop strings crashes each worker of that role."""
+    return f"poison for {role}"
+
+
+def poison(role: str, serial: int, chance: random.Random) -> Json:
+    extra = chance.choice([{}, {"stream": True}, {"n": 12}, {"prompt": list("abcdefgh")}])
+    return {"model": "sim", "prompt": f"Poison {serial}", "stop": [poison_marker(role)], **extra}
+
+
 async def ask(port: int, body: Json) -> Outcome:
     connection = await _send(port, body)
     try:

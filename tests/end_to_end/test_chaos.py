@@ -8,13 +8,19 @@ from benchmarks.chaos.havoc import Pace
 from benchmarks.chaos.run import Plan, run
 
 QUICK = {"health_interval": 0.2, "health_timeout": 1, "unhealthy_threshold": 2}
+LEASE = 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds its processes in /proc")
 async def test_no_answer_is_lost_or_changed(tmp_path):
-    settings = {"max_retries": 5, "router": "kv_cache_aware", "proxy": QUICK}
-    plan = Plan(400, rate=40, seed=1, pace=Pace(gap=(0.5, 1), freeze=(1, 4)), settings=settings)
+    settings = {"router": "kv_cache_aware", "proxy": QUICK | {"kv_lease_duration": LEASE}}
+    pace = Pace(gap=(0.5, 1), length=(1, 4), recovery=2)
+    plan = Plan(600, rate=30, seed=1, pace=pace, settings=settings, lease=LEASE)
     report = await run(plan, tmp_path)
-    assert (report.failed, report.wrong, report.left_over) == ([], [], [])
-    assert len(report.faults) == 3
-    assert report.info["resumed_streams"] > 0
+    # At this pace, two unrelated crashes can meet one request, which is then rightly stopped.
+    stopped = [line for line in report.failed if "crashed while they had this request" in line]
+    assert report.failed == stopped
+    assert len(stopped) <= 3
+    assert (report.wrong, report.escaped, report.left_over) == ([], [], [])
+    assert len(report.faults) >= 3
+    assert report.info["retries"]
