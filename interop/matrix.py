@@ -96,6 +96,8 @@ KINDS: dict[str, Json] = {
     "bad temperature": {"prompt": _FRANCE, "temperature": -1},
 }
 
+# The kinds that every engine must refuse. The model reads no images.
+INVALID = ("image", "min_tokens above max_tokens", "prompt too long", "bad temperature")
 
 # The part of a choice without which a kind would prove nothing.
 EVIDENCE = {
@@ -111,10 +113,14 @@ EVIDENCE = {
 def forms(kind: str, model: str) -> Iterator[Json]:
     """The kind's request, unstreamed and then streamed."""
     body = {"model": model, "temperature": 0, "max_tokens": 8} | KINDS[kind]
-    whole = {name: item for name, item in body.items() if name != "stream_options"}
+    whole = {key: item for key, item in body.items() if key != "stream_options"}
     streamed = {"stream": True, "stream_options": {"include_usage": True}} | body
     for form in (whole, streamed):
-        yield {name: item for name, item in form.items() if item is not None}
+        yield {key: item for key, item in form.items() if item is not None}
+
+
+def name(kind: str, body: Json) -> str:
+    return kind + (", streamed" if body.get("stream") else "")
 
 
 def ask(http: httpx.Client, url: str, body: Json) -> Outcome:

@@ -12,28 +12,22 @@ from disagg_server.core.reply import split_reply
 from disagg_server.core.request import CHAT, COMPLETIONS, parse_request
 from disagg_server.dialects.vllm import Vllm
 from interop import matrix
-from interop.vllm_servers import MODEL, VERSION, Server, Servers, running
+from interop.comparison import RESUMABLE, Comparison, kind_option, streams
+from interop.vllm_servers import MODEL, VERSION, Servers, running
 
 # Well inside the 30 s lease, so that only a release can explain an empty cache.
 _FREE_SECONDS = 10
 # Which prefill server caches each prompt: an order that no blind policy follows.
 _HOLDERS = (1, 1, 1, 0, 0, 1, 0, 0, 0, 1, 1, 0)
-_RESUMED = (
-    *("completion", "token prompt", "non-ASCII", "chat", "content parts", "ignore_eos", "echo"),
-    *("logprobs", "chat logprobs", "list of prompts", "usage in every chunk", "no usage"),
-)
+# vLLM refuses to stream these.
+_REFUSED = ("prompt logprobs, streamed", "beam search, streamed")
+# With this reasoning parser, vLLM itself streams a tool call as plain text.
+_UNPROVEN = ("named tool, streamed",)
 _JSON = {"content-type": "application/json"}
 
 
 @click.command()
-@click.option(
-    "--kind",
-    "kinds",
-    multiple=True,
-    type=click.Choice(list(matrix.KINDS)),
-    metavar="NAME",
-    help="Only these kinds of request.",
-)
+@kind_option
 def vllm(kinds: tuple[str, ...]) -> None:
     """Compare the proxy over a vLLM prefill and decode server with one plain vLLM server."""
     logs = Path(tempfile.mkdtemp(prefix="interop-vllm-"))
@@ -41,54 +35,46 @@ def vllm(kinds: tuple[str, ...]) -> None:
     with httpx.Client(timeout=300, trust_env=False) as http, running(http, logs) as servers:
         check = Check(http, servers)
         check.detection()
-        click.echo("\n| Kind | Unstreamed | Streamed |\n|---|---|---|")
-        for kind in kinds or matrix.KINDS:
-            cells = [check.request(kind, body) for body in matrix.forms(kind, MODEL)]
-            click.echo(f"| {kind} | {' | '.join(cells)} |")
+        check.table(kinds, MODEL, check.request)
         check.nothing_held("after the matrix")
         check.release()
         check.clients_that_leave()
         check.resuming()
         check.counters()
         check.steering()
-    for problem in check.problems:
-        click.echo(f"FAILED {problem}")
-    click.echo(f"{check.passed} passed, {len(check.problems)} failed")
-    raise SystemExit(bool(check.problems))
+    check.finish()
 
 
-class Check:
+class Check(Comparison):
+    """The comparison, and the checks that read vLLM's own metrics."""
+
     def __init__(self, http: httpx.Client, servers: Servers) -> None:
-        self.passed = 0
-        self.problems: list[str] = []
-        self._http = http
+        super().__init__(http, servers.plain.url, refused=_REFUSED, unproven=_UNPROVEN)
         self._servers = servers
 
     def detection(self) -> None:
-        dialect = self._info()["dialect"]
-        self._expect(dialect == "vllm", f"the dialect was taken for {dialect}")
+        dialect = self._servers.proxy.cluster_info()["dialect"]
+        self.expect(dialect == "vllm", f"the dialect was taken for {dialect}")
         body = {"model": MODEL, "prompt": "The capital of France is"}
         relayed, direct = (
             self._http.post(server.url + "/tokenize", json=body).json()
             for server in (self._servers.proxy, self._servers.plain)
         )
-        self._expect(relayed == direct and direct["count"] > 0, f"/tokenize gave {relayed}")
+        self.expect(relayed == direct and direct["count"] > 0, f"/tokenize gave {relayed}")
 
     def request(self, kind: str, body: matrix.Json) -> str:
         """Send one request both ways, and say how the proxy served it."""
-        name = kind + (", streamed" if body.get("stream") else "")
-        wanted = matrix.ask(self._http, self._servers.plain.url, body)
-        unsplit, (pulled, computed) = self._info()["unsplit_requests"], self._decode_tokens()
+        unsplit, (pulled, computed) = (
+            self._servers.proxy.cluster_info()["unsplit_requests"],
+            self._decode_tokens(),
+        )
         moved = self._bytes_pulled()
-        got = matrix.ask(self._http, self._servers.proxy.url, body)
-        if not self._expect(got == wanted, f"{name}:\n  proxy {got}\n  plain {wanted}"):
-            return "DIFFERENT"
+        got = self.answer(self._servers.proxy.url, kind, body)
+        if got is None:
+            return "FAILED"
         if got.error is not None:
             return f"same {got.status}"
-        # With this reasoning parser, vLLM itself streams a tool call as plain text.
-        if (evidence := matrix.EVIDENCE.get(kind)) and name != "named tool, streamed":
-            self._expect(bool(getattr(got.choices[0], evidence)), f"{name}: no {evidence} in {got}")
-        if self._info()["unsplit_requests"] != unsplit:
+        if self._servers.proxy.cluster_info()["unsplit_requests"] != unsplit:
             return "same, sent whole"
         pulled_now, computed_now = self._decode_tokens()
         pulled, computed = pulled_now - pulled, computed_now - computed
@@ -97,7 +83,10 @@ class Check:
             (pulled, computed) == (0, 1) if kind == "one-token prompt" else pulled > computed == 0
         )
         split = split and self._bytes_pulled() > moved
-        self._expect(split, f"{name}: decode pulled {pulled} tokens and computed {computed}")
+        self.expect(
+            split,
+            f"{matrix.name(kind, body)}: decode pulled {pulled} tokens and computed {computed}",
+        )
         return f"same, {pulled} tokens pulled" if split else "NOT TRANSFERRED"
 
     def release(self) -> None:
@@ -107,12 +96,12 @@ class Check:
         body = dialect.context_request(request).body()
         reply = self._http.post(servers.prefill.url + COMPLETIONS, content=body, headers=_JSON)
         time.sleep(1)
-        self._expect(self._held() > 0, "a prefill held no KV, so a release proves nothing")
+        self.expect(self._held() > 0, "a prefill held no KV, so a release proves nothing")
         body = dialect.release_request(
             request, dialect.verify(request, split_reply(reply.content))
         ).body()
         reply = self._http.post(servers.decode.url + COMPLETIONS, content=body, headers=_JSON)
-        self._expect(reply.status_code == 400, f"a release got {reply.status_code}")
+        self.expect(reply.status_code == 400, f"a release got {reply.status_code}")
         self.nothing_held("after a release")
 
     def clients_that_leave(self) -> None:
@@ -128,18 +117,9 @@ class Check:
 
     def resuming(self) -> None:
         """With a stop string, vLLM's text lags behind its token ids and ends inside a word."""
-        servers, same = self._servers, 0
-        cases = [(kind, {}) for kind in _RESUMED]
-        cases += [(kind, {"stop": "never"}) for kind in ("completion", "token prompt", "chat")]
-        for number, (kind, extra) in enumerate(cases, 1):
-            body = list(matrix.forms(kind, MODEL))[1] | {"max_tokens": 12} | extra
-            wanted = matrix.ask(self._http, servers.plain.url, body)
-            servers.cutter.events_left = 4
-            got = matrix.ask(self._http, servers.cut_proxy.url, body)
-            resumed = self._info(servers.cut_proxy)["resumed_streams"]
-            problem = f"{kind} {extra}, cut ({resumed} resumed):\n  proxy {got}\n  plain {wanted}"
-            same += self._expect((got, resumed) == (wanted, number), problem)
-        click.echo(f"Cut streams that read as undisturbed ones: {same} of {len(cases)}")
+        cases = streams(RESUMABLE, MODEL)
+        cases |= streams(("completion", "token prompt", "chat"), MODEL, stop="never")
+        self.cut_streams(self._servers.cut_proxy, self._servers.cutter, cases)
         self.nothing_held("after resuming")
 
     def nothing_held(self, when: str) -> None:
@@ -147,14 +127,14 @@ class Check:
         while self._held() and time.monotonic() < deadline:
             time.sleep(0.2)
         held = self._held()
-        self._expect(held == 0, f"{held:.1%} of the KV cache is held {when}")
+        self.expect(held == 0, f"{held:.1%} of the KV cache is held {when}")
         click.echo(f"KV held {when}: {held:.1%}")
 
     def counters(self) -> None:
         prefill, decode = self._servers.prefill, self._servers.decode
-        expired = prefill.metric(self._http, "nixl_num_kv_expired_reqs_total")
-        failed = decode.metric(self._http, "nixl_num_failed_transfers_total")
-        self._expect(expired == failed == 0, "a lease expired, or a transfer failed")
+        expired = prefill.metric("vllm:nixl_num_kv_expired_reqs_total")
+        failed = decode.metric("vllm:nixl_num_failed_transfers_total")
+        self.expect(expired == failed == 0, "a lease expired, or a transfer failed")
         click.echo(f"Prompt tokens pulled by decode: {self._decode_tokens()[0]}")
         click.echo(f"Leases expired: {expired:g}; transfers failed: {failed:g}")
 
@@ -171,12 +151,12 @@ class Check:
             body |= {"messages": chat} if path == CHAT else {"prompt": text}
             http.post(holder.url + path, json=body).raise_for_status()
             time.sleep(1)
-            before = holder.metric(http, "request_success_total")
+            before = holder.metric("vllm:request_success_total")
             usage = http.post(servers.steered_proxy.url + path, json=body).json()["usage"]
             cached = (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
             time.sleep(0.5)
-            served = holder.metric(http, "request_success_total") - before
-            steered += self._expect(
+            served = holder.metric("vllm:request_success_total") - before
+            steered += self.expect(
                 served == 1 and cached >= usage["prompt_tokens"] - 32,
                 f"prompt {number}: {holder.name} served {served:g}, and the usage was {usage}",
             )
@@ -184,24 +164,15 @@ class Check:
 
     def _held(self) -> float:
         servers = (self._servers.prefill, self._servers.decode)
-        return sum(server.metric(self._http, "kv_cache_usage_perc") for server in servers)
+        return sum(server.metric("vllm:kv_cache_usage_perc") for server in servers)
 
     def _decode_tokens(self) -> tuple[int, int]:
         """Prompt tokens that the decode server has pulled, and has computed itself."""
         pulled, computed = (
-            int(self._servers.decode.metric(self._http, "prompt_tokens_by_source_total", source))
+            int(self._servers.decode.metric("vllm:prompt_tokens_by_source_total", source))
             for source in ('source="external_kv_transfer"', 'source="local_compute"')
         )
         return pulled, computed
 
     def _bytes_pulled(self) -> float:
-        return self._servers.decode.metric(self._http, "nixl_bytes_transferred_sum")
-
-    def _info(self, proxy: Server | None = None) -> matrix.Json:
-        return dict(self._http.get((proxy or self._servers.proxy).url + "/cluster_info").json())
-
-    def _expect(self, condition: bool, problem: str) -> bool:
-        self.passed += condition
-        if not condition:
-            self.problems.append(problem)
-        return condition
+        return self._servers.decode.metric("vllm:nixl_bytes_transferred_sum")

@@ -2,25 +2,21 @@
 
 import json
 import os
-import re
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import click
 import httpx
 
 from benchmarks.envs import ensure_env, run_python
-from benchmarks.process import Process, free_ports
 from interop.cutter import Cutter
+from interop.servers import Launcher, Server
 
 VERSION = "0.32.0"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_START_SECONDS = 600
 _ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -53,36 +49,6 @@ _FLAGS = [
 
 
 @dataclass
-class Server:
-    name: str
-    process: Process
-    port: int
-
-    @property
-    def url(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
-
-    def wait_until_ready(self, http: httpx.Client) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while time.monotonic() < deadline:
-            if obituary := self.process.obituary():
-                raise click.ClickException(f"the {self.name} server {obituary}")
-            if self.port in {port for _, port in self.process.listeners()}:
-                with suppress(httpx.HTTPError):
-                    if http.get(self.url + "/health").status_code == 200:
-                        return
-            time.sleep(0.5)
-        raise click.ClickException(f"the {self.name} server did not start in {_START_SECONDS} s")
-
-    def metric(self, http: httpx.Client, name: str, label: str = "") -> float:
-        text = http.get(self.url + "/metrics").text
-        found = re.findall(rf"^vllm:{name}\{{.*{re.escape(label)}.*\}} (\S+)$", text, re.M)
-        if not found:
-            raise click.ClickException(f"the {self.name} server has no metric {name}")
-        return sum(map(float, found))
-
-
-@dataclass
 class Servers:
     prefill: Server
     decode: Server
@@ -99,55 +65,41 @@ def running(http: httpx.Client, logs: Path) -> Iterator[Servers]:
     from disagg_server.worker.download import fetch_model
 
     python, model = _install() / "bin/python", str(fetch_model(MODEL))
-    ports = iter(free_ports(11))
-    with ExitStack() as stack:
-
-        def start(name: str, port: int, command: list[str], env: dict[str, str]) -> Server:
-            process = Process(command, None, logs / f"{name}.log", env)
-            stack.callback(process.kill)
-            return Server(name, process, port)
+    with Launcher(http, logs) as launcher:
 
         def start_vllm(name: str, role: str | None, **events: str) -> Server:
             # `vllm serve` looks for a distribution named vllm, which this build is not.
-            port, env = next(ports), dict(_ENV)
+            port, env = launcher.port(), dict(_ENV)
             command = [str(python), "-m", "vllm.entrypoints.openai.api_server", *_FLAGS]
             command += ["--model", model, "--port", str(port)]
             if role is not None:
-                env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(next(ports))
+                env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(launcher.port())
                 kv = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
                 command += ["--kv-transfer-config", json.dumps(kv)]
             if events:
                 settings = {"enable_kv_cache_events": True, **events}
                 command += ["--kv-events-config", json.dumps(settings)]
-            return start(name, port, command, env)
+            return launcher.start(name, port, command, env)
 
         def start_proxy(name: str, context: list[Server], router: object, to: str) -> Server:
-            port, config = next(ports), logs / f"{name}.yaml"
-            settings = {
-                "hostname": "127.0.0.1",
-                "port": port,
-                "context_servers": {"urls": [server.url for server in context], "router": router},
-                "generation_servers": {"urls": [to]},
-            }
-            config.write_text(json.dumps(settings))
-            command = [sys.executable, "-m", "disagg_server", "disaggregated", "-c", str(config)]
-            proxy = start(name, port, command, {})
-            proxy.wait_until_ready(http)
-            return proxy
+            urls = [server.url for server in context]
+            return launcher.proxy(name, {"urls": urls, "router": router}, {"urls": [to]})
 
         # One of each kind of endpoint: vLLM binds an ipc path, and connects to a TCP address.
         ipc = {"endpoint": f"ipc://{logs}/events", "replay_endpoint": f"ipc://{logs}/replay"}
         prefill = start_vllm("prefill", "kv_producer", **ipc)
-        second = start_vllm("prefill-2", "kv_producer", endpoint=f"tcp://127.0.0.1:{next(ports)}")
+        second = start_vllm(
+            "prefill-2", "kv_producer", endpoint=f"tcp://127.0.0.1:{launcher.port()}"
+        )
         decode, plain = start_vllm("decode", "kv_consumer"), start_vllm("plain", None)
         for server in (prefill, second, decode, plain):
-            server.wait_until_ready(http)
+            server.wait_until_ready()
         _demote_spinning_threads([prefill, second, decode])
 
         proxy = start_proxy("proxy", [prefill], "round_robin", decode.url)
         by_events = {"type": "kv_cache_aware", "track_routed_blocks": False, "model_path": model}
         steered = start_proxy("steered-proxy", [prefill, second], by_events, decode.url)
-        cutter = stack.enter_context(Cutter(decode.port).serving())
+        cutter = launcher.cutter(decode)
         cut_proxy = start_proxy("cut-proxy", [prefill], "round_robin", cutter.url)
         yield Servers(prefill, decode, plain, proxy, second, steered, cutter, cut_proxy)
 
