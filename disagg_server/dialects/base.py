@@ -50,6 +50,24 @@ class Dialect(ABC):
     token_ids_field: ClassVar[str | None] = None
     tokenize_path: ClassVar[str | None] = "/tokenize"  # None: a prefill gives the ids
     continues_chat_by_ids: ClassVar[bool] = False  # and in no other way
+    # For probes: a route that needs no engine, and whose 503 says that the engine has hung.
+    ready_path: ClassVar[str | None] = None
+    # The least time that a good /health takes, if it waits for the engine.
+    health_seconds: ClassVar[float] = 0
+    # The field of a reply, beside its choices, that holds the engine's own additions.
+    extension_field: ClassVar[str | None] = None
+
+    def interpret(self, request: Request) -> Request:
+        """The request as this engine understands it, which may ignore some of its fields."""
+        return request
+
+    def sample_seed(self, seed: int, sample: int) -> int | None:
+        """The seed that one server would give this sample, before it wraps to 64 bits."""
+        return None if seed == -1 else seed + sample  # vLLM's rule, in which -1 is no seed
+
+    def merge_extensions(self, request: Request, parts: list[Fields]) -> Fields:
+        """One `extension_field` from that of each sample of each prompt."""
+        return parts[0]
 
     @abstractmethod
     def why_unsplit(self, request: Request) -> str | None:

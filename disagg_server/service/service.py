@@ -58,7 +58,7 @@ class Service:
 
     async def complete(self, request: Request, client: Downstream) -> None:
         """Answer the client, or raise `ApiError`. Cancel this when the client leaves."""
-        record = client.record
+        request, record = self._legs.dialect.interpret(request), client.record
         record.stream = request.stream
         job, crashes, served = None, None, False
         if request.size in self.quarantine.sizes:
