@@ -39,6 +39,7 @@ class Prefill(msgspec.Struct, frozen=True, gc=False):
     reply: Fields
     handoff: Fields | None  # good for one use; None if the worker holds no KV
     answer: Fields | None = None  # set if there is nothing left to generate
+    unsplit: str | None = None  # why the hand-off is no use, so that the request must go whole
 
 
 class Dialect(ABC):
@@ -84,6 +85,10 @@ class Dialect(ABC):
         """Whether an error means that the KV did not get across. `body` is empty in a stream."""
         return False
 
+    def own_fault(self, error: ApiError, body: bytes) -> ApiError | None:
+        """The 502 for a 4xx that is the worker's own fault. Its message quotes no request."""
+        return None
+
     def canary(self, model: str | None) -> Leg | None:
         """The least request that runs a worker's engine, if its /health does not."""
         named = {} if model is None else {"model": model}
@@ -128,6 +133,10 @@ class InTurn(Dialect):
 
     def left_unclaimed(self, status: int, body: bytes) -> bool:
         """Whether a generation worker's refusal proves that its engine never saw the hand-off."""
+        return False
+
+    def cancel_strands_kv(self, server_info: Mapping[str, Any]) -> bool:
+        """Whether closing a leg to this worker before the KV transfer can leave the KV held."""
         return False
 
 
