@@ -39,10 +39,9 @@ class Vllm(InTurn):
     token_ids_field = "return_token_ids"
 
     def why_unsplit(self, request: Request) -> str | None:
+        """`best_of` is no reason: vLLM ignores it."""
         if request.beam_search:
             return "beam_search"  # it runs as many engine requests, and none gets the parameters
-        if request.best_of != request.n:
-            return "best_of"
         if is_set(request.fields, "prompt_embeds"):
             return "prompt_embeds"  # each one is a prompt of its own
         if is_set(request.fields, "prompt_logprobs") or (
@@ -61,7 +60,7 @@ class Vllm(InTurn):
             params = split_object(reply[PARAMS])
         except (KeyError, *BAD_JSON):
             raise bad_context_reply(
-                f"has no `{PARAMS}`; was it started with NixlConnector in --kv-transfer-config?"
+                f"has no `{PARAMS}`. Start it with NixlConnector in --kv-transfer-config"
             ) from None
         if params.get("do_remote_prefill") != _TRUE:
             raise bad_context_reply(f"does not set `do_remote_prefill` in its `{PARAMS}`")

@@ -142,7 +142,6 @@ async def test_the_limit_on_handoffs(start):
     [
         ("trtllm", {"best_of": 3}, "best_of"),
         ("generation_first", {"best_of": 3, "n": 2}, "best_of"),
-        ("vllm", {"best_of": 3}, "best_of"),
         ("vllm", {"use_beam_search": True, "n": 2}, "beam_search"),
         ("vllm", {"echo": True, "logprobs": 0}, "prompt_logprobs"),
         ("vllm", {"prompt_logprobs": 1}, "prompt_logprobs"),

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.proxy.harness import MESSAGES, PROMPT, STREAM, until
-from tests.scripted.model import expected_text
+from tests.scripted.model import Answer, expected_text
 from tests.scripted.server import replies
 from tests.scripted.vllm import error
 
@@ -69,6 +69,23 @@ async def test_incomplete_parameters_never_reach_decode(start, damage):
     named = next(iter(damage)) if isinstance(damage, dict) else PARAMS
     assert f"`{named}`" in (await fleet.post(PROMPT)).refused(502)
     assert fleet.d.calls == []
+
+
+async def test_a_prefill_server_without_a_connector_is_told_what_it_lacks(start):
+    fleet = await start("vllm")
+    fleet.p.script.append(replies(Answer(PROMPT, ["a"]).whole()))
+    assert (await fleet.post(PROMPT)).refused(502) == (
+        "The context worker's reply has no `kv_transfer_params`. "
+        "Start it with NixlConnector in --kv-transfer-config."
+    )
+
+
+@pytest.mark.parametrize("n", [1, 2])
+async def test_best_of_is_split_since_vllm_ignores_it(start, n):
+    fleet = await start("vllm")
+    result = (await fleet.post(PROMPT | {"best_of": 3, "n": n})).ok()
+    assert len(result.parts[0]["choices"]) == len(fleet.kv.claimed) == n
+    assert (await fleet.proxy.info())["unsplit_requests"] == {}
 
 
 async def test_a_refusal_from_decode_spends_the_parameters(start):
