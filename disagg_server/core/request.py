@@ -39,10 +39,14 @@ HANDOFF_FIELDS = frozenset(
         "disagg_prefill_dp_rank",
     }
 )
+# These pick a data-parallel rank in SGLang, the second in its older versions. One value cannot
+# suit both legs, and on the context leg it contradicts the rank that the hand-off implies.
+_RANK_FIELDS = frozenset({"routed_dp_rank", "data_parallel_rank"})
+_PROXY_FIELDS = HANDOFF_FIELDS | _RANK_FIELDS
 # The objects from which vLLM's connector reads a hand-off too. `sampling_params` belongs to its
 # token-in, token-out route, which `relay_paths` may list.
 _EXTRAS: dict[str, Any] = {"vllm_xargs": {}, "sampling_params": {"extra_args": {}}}
-_SUSPECT = HANDOFF_FIELDS.union(_EXTRAS)
+_SUSPECT = _PROXY_FIELDS.union(_EXTRAS)
 _CONVERSATION_HEADERS = (
     b"x-session-id",
     b"x-correlation-id",
@@ -128,7 +132,7 @@ has_media = re.compile(
 
 
 def client_fields(body: bytes, max_depth: int | None = None) -> Fields:
-    """Split a client's JSON body, leaving out anything that would pass for a hand-off."""
+    """Split a client's JSON body, leaving out anything that names a hand-off or a rank."""
     try:
         fields = split_keys(body)
     except msgspec.ValidationError:
@@ -245,7 +249,7 @@ def _without_handoff(fields: Fields, extras: Mapping[str, Any], room: int) -> tu
         if folded in extras and raw != NULL:
             inner = _object(name, raw, room)
             kept[name], room = _without_handoff(inner, extras[folded], room - len(inner))
-        elif folded not in HANDOFF_FIELDS:
+        elif folded not in _PROXY_FIELDS:
             kept[name] = raw
     return kept, room
 
