@@ -214,12 +214,15 @@ def _not_resumed(what: str, why: str) -> ApiError:
 def _log_failure(job: Job, failure: LegFailed, again: bool) -> None:
     error = failure.error
     routine = failure.kind is Kind.STALE or (error.status < 500 and error.code != POISON)
+    cause, source, target = str(failure), job.context_address, job.generation_address
+    if failure.kind is Kind.TRANSFER and source and target:
+        cause += f" (from {source.url} to {target.url})"  # either may be at fault
     log.log(
         logging.DEBUG if routine else logging.WARNING,
         "The %s worker %s failed a request: %s%s",
         failure.worker.role,
         failure.worker.address.url,
-        failure,
+        cause,
         "; trying again" if again else "",
         extra=job.record.log_fields(),
     )
