@@ -14,11 +14,21 @@ from disagg_server.dialects.base import AtOnce, Leg
 from disagg_server.dialects.continuing import last_message
 
 _DEFAULT_BOOTSTRAP_PORT = 8998
+# How the message of a 500 starts when the KV did not get across. Either worker may be the cause.
+_TRANSFER_FAILURES = (
+    "Decode handshake failed",
+    "Decode transfer failed",
+    "Prefill bootstrap failed",
+    "Prefill transfer failed",
+)
 
 
 class Sglang(AtOnce):
     name = "sglang"
     id_field = "rid"
+    # It turns 503 once a /health has waited 20 s for the scheduler, even one that we hung up on.
+    ready_path = "/ready"
+    health_seconds = 1  # /health looks for the scheduler's output once a second
 
     def why_unsplit(self, request: Request) -> str | None:
         if request.beam_search:
@@ -29,6 +39,9 @@ class Sglang(AtOnce):
             # Only the prefill worker has them, and a stream does not wait for its reply.
             raise _refusal("echo", "a stream with the prompt's logprobs")
         return None
+
+    def transfer_failed(self, leg: Leg, error: ApiError, body: bytes) -> bool:
+        return error.status == 500 and error.message.startswith(_TRANSFER_FAILURES)
 
     def canary(self, model: str | None) -> None:
         """Its /health generates a token, and it takes no request without a partner."""

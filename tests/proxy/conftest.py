@@ -3,9 +3,11 @@ from contextlib import suppress
 
 import pytest
 
+from disagg_server.dialects.sglang import Sglang
 from tests.proxy.harness import EVERY_FORM, PROMPT, Fleet, Proxy, until
 from tests.proxy.program import Program
 from tests.scripted.model import expected_text
+from tests.scripted.sglang import HEALTH_SECONDS
 
 
 @pytest.fixture
@@ -20,8 +22,9 @@ def body(request):
 
 
 @pytest.fixture
-async def start(stack, caplog):
+async def start(stack, caplog, monkeypatch):
     """Starts a fleet and its proxy. After the test, all must be as clean as it began."""
+    monkeypatch.setattr(Sglang, "health_seconds", HEALTH_SECONDS)
     fleets = []
 
     async def start(

@@ -1,11 +1,25 @@
 """An SGLang worker. Like the real one, it stalls until its partner is in the same room."""
 
+import asyncio
+from http import HTTPStatus
+
 from tests.scripted.model import Answer, limit, prompt_ids, tokenize, words
 from tests.scripted.server import Server, either
 
+HEALTH_SECONDS = 0.015  # stands for the real server's second, so that tests stay quick
+
 
 def error(message, code=400):
-    return {"object": "error", "message": message, "type": "BadRequestError", "code": code}
+    kind = "BadRequestError" if code == 400 else str(code)
+    return {"object": "error", "message": message, "type": kind, "param": None, "code": code}
+
+
+async def abort(call, message, code):
+    """An error from the scheduler. A stream has it as an event, after a 200."""
+    if call.body.get("stream"):
+        await call.stream([{"error": error(message, code) | {"type": HTTPStatus(code).name}}])
+    else:
+        await call.reply(error(message, code), code)
 
 
 class Worker(Server):
@@ -16,19 +30,40 @@ class Worker(Server):
         self.cached = 0
         self.rids = set()  # a real one forgets each some time after its request has ended
         self.bootstrap_port = self.port + 1  # never connected to
+        self.dead_ports = set()  # bootstrap ports that this decode worker cannot reach
+        self.scheduler = asyncio.Event()  # clear it, and only the HTTP server still runs
+        self.scheduler.set()
+        self.health_seconds = HEALTH_SECONDS
+        self.ready = True
+        self.pages["/health"] = self.health
+        self.pages["/ready"] = lambda call: call.reply(b"", 200 if self.ready else 503)
         info = {"disaggregation_mode": mode, "disaggregation_bootstrap_port": self.bootstrap_port}
         self.pages["/server_info"] = (200, info)
         self.pages["/v1/models"] = (200, {"data": [{"id": "m", "owned_by": "sglang"}]})
+
+    async def health(self, call):
+        """Looks for the scheduler 20 times, even if the caller has left, and tells /ready."""
+        for _ in range(20):
+            await asyncio.sleep(self.health_seconds)
+            if self.scheduler.is_set():
+                break
+        self.ready = self.scheduler.is_set()
+        await call.reply(b"", 200 if self.ready else 503)
 
     async def serve(self, call):
         if call.path == "/tokenize":
             await call.reply({"tokens": tokenize(call.body["prompt"])})
         elif not call.body.get("bootstrap_room"):
-            await call.reply(error("Disaggregated request received without a room"), 400)
+            await abort(call, "Invalid request: Disaggregated request received without a room", 400)
         elif call.body.get("n", 1) > 1:
             await call.reply(error("n > 1 is not supported when disaggregated"), 400)
         elif (rid := call.body.get("rid")) in self.rids:
             await call.reply(error(f"Duplicate request ID detected: {rid}"), 400)
+        elif not self.scheduler.is_set() and not await either(self.scheduler, call.left):
+            return
+        elif call.body["bootstrap_port"] in self.dead_ports:
+            room = call.body["bootstrap_room"]
+            await abort(call, f"Decode handshake failed for request bootstrap_room={room}", 500)
         elif answer := await (self.transfer if self.mode == "prefill" else self.collect)(call):
             await answer.send(call)
 

@@ -190,11 +190,11 @@ class Monitor:
             pause -= monotonic() - started
 
     async def _probe(self, watch: _Watch) -> Finding:
-        address = watch.vitals.address
+        address, limit = watch.vitals.address, self._settings.health_timeout
         watch.verdict, watch.next_verdict = watch.next_verdict, asyncio.Event()
         asked_at = monotonic()
         try:
-            finding = await probe(self._transport, address, self._settings.health_timeout)
+            finding = await probe(self._transport, self._dialect, address, limit)
             if finding.state is State.SILENT and await self._host.answers_others(address):
                 finding = Finding(State.UNKNOWN)
             watch.vitals.probed(finding, asked_at)

@@ -3,10 +3,11 @@
 import asyncio
 import errno
 from enum import Enum, auto
+from time import monotonic
 from typing import NamedTuple
 
 from disagg_server.core.address import Address
-from disagg_server.dialects.base import Leg
+from disagg_server.dialects.base import Dialect, Leg
 from disagg_server.service.failure import LOCAL_ERRORS
 from disagg_server.upstream.exchange import Transport, TransportError
 
@@ -25,20 +26,28 @@ class Finding(NamedTuple):
     why: str = ""
 
 
-async def probe(transport: Transport, address: Address, limit: float) -> Finding:
+async def probe(transport: Transport, dialect: Dialect, address: Address, limit: float) -> Finding:
     """A long prefill can hold up /health. A route that needs no engine tells busy from dead."""
+    least, asked_at = dialect.health_seconds, monotonic()
+    limit = max(limit, 2 * least)
+    front_path = dialect.ready_path or "/v1/models"
     health = asyncio.ensure_future(_ask(transport, address, "/health", None, limit))
     try:
         done, _ = await asyncio.wait([health], timeout=limit / 2)
-        front = None if done else await _ask(transport, address, "/v1/models", None, limit / 2)
+        front = None if done else await _ask(transport, address, front_path, None, limit / 2)
         answer = await health
     finally:
         health.cancel()
-    if isinstance(answer, Finding):
-        return Finding(State.UNKNOWN) if isinstance(front, int) else answer
     if answer == 200:
         return Finding(State.WELL)
-    return Finding(State.UNWELL, f"/health answered {answer}")
+    # A hung engine is SILENT, not UNWELL: it has not crashed, and its requests will never end.
+    if isinstance(answer, int):
+        if answer == 503 and 0 < least <= monotonic() - asked_at:
+            return Finding(State.SILENT, "its engine has hung: /health waited for it in vain")
+        return Finding(State.UNWELL, f"/health answered {answer}")
+    if front == 503 and dialect.ready_path and answer.state is State.SILENT:
+        return Finding(State.SILENT, f"its engine has hung: {front_path} answered 503")
+    return Finding(State.UNKNOWN) if isinstance(front, int) else answer
 
 
 async def canary(transport: Transport, address: Address, leg: Leg, limit: float) -> Finding:
