@@ -17,3 +17,7 @@ class TooSlow(Failed):
     """It could not carry the load within the time allowed."""
 
     verdict = "too slow"
+
+
+class PeakTooLow(TooSlow):
+    """The load was not sent, since the rate that its peers set is above its own peak."""

@@ -14,11 +14,13 @@ from benchmarks.contenders import Ours
 from benchmarks.deployment import Deployment, deploy
 from benchmarks.failures import Failed
 from benchmarks.machine import allow_open_files, two_cores
+from benchmarks.scorecard import Scorecard, scored
 from benchmarks.verdict import Verdict
 
 _ROUTERS = ("round_robin", "kv_cache_aware")
 _FLEETS = (2, 100, 1000)
 _IDLE_SECONDS = 6
+_SETTLE_SECONDS = 2  # one process may have been ready before the other
 _ROUNDS = 9
 _MAX_RATIO = 1.15
 _SMALL = workloads.chat(1024)
@@ -26,23 +28,24 @@ _SMALL = workloads.chat(1024)
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(["workers", "processes"]))
-def scale(parts: tuple[str, ...]) -> None:
+@scored
+def scale(card: Scorecard, parts: tuple[str, ...]) -> None:
     """Measure the proxy as a fleet grows: both parts, or the one named.
 
     \b
     workers    CPU and memory with up to 1,000 scripted workers
     processes  CPU for a request with `num_workers: 2`, beside one process
 
-    Needs Linux and two idle cores.
+    Needs Linux and two idle cores. Exits with 1 if an answer was wrong.
     """
     load_core, proxy_core = two_cores()
     allow_open_files(8000)
     os.sched_setaffinity(0, {load_core})
     for part in parts or ("workers", "processes"):
         try:
-            uvloop.run(_workers(proxy_core) if part == "workers" else _processes(proxy_core))
+            uvloop.run(_workers(proxy_core) if part == "workers" else _processes(card, proxy_core))
         except Failed as failure:
-            raise click.ClickException(f"{part}: {failure}") from None
+            card.add(Failed(f"{part}: {failure}"))
 
 
 async def _workers(core: int) -> None:
@@ -63,7 +66,7 @@ async def _workers(core: int) -> None:
                 click.echo(f"| {size:,} | `{router}` | {figures} |")
 
 
-async def _processes(core: int) -> None:
+async def _processes(card: Scorecard, core: int) -> None:
     """All of a proxy's processes share one core, and the supervisor's CPU counts."""
     for router in _ROUTERS:
         async with AsyncExitStack() as stack:
@@ -72,12 +75,12 @@ async def _processes(core: int) -> None:
                 contender = Ours("fast", "vllm", router=router, num_workers=count)
                 contender.fleet_size = 4
                 pair.append(await stack.enter_async_context(deploy(contender, core)))
-            await asyncio.sleep(2)  # one process may have been ready before the other
+            await asyncio.sleep(_SETTLE_SECONDS)
             rounds = [[await _request_cpu(each) for each in pair] for _ in range(_ROUNDS)]
         one, two = map(statistics.median, zip(*rounds, strict=True))
         ratio = statistics.median(second / first for first, second in rounds)
         figure = f"{one:.0f} µs in one process and {two:.0f} µs in two, {ratio:.2f}x"
-        click.echo(Verdict(router, figure, f"{_MAX_RATIO}x", ratio <= _MAX_RATIO))
+        card.add(Verdict(router, figure, f"{_MAX_RATIO}x", ratio <= _MAX_RATIO))
 
 
 async def _request_cpu(deployment: Deployment) -> float:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import statistics
-import sys
 import time
 from collections.abc import AsyncIterator
 
@@ -16,7 +15,8 @@ from benchmarks.deployment import Deployment, deploy
 from benchmarks.failures import Failed
 from benchmarks.load import Load
 from benchmarks.machine import allow_open_files, two_cores
-from benchmarks.verdict import Verdict
+from benchmarks.scorecard import Line, Scorecard, scored
+from benchmarks.verdict import Skipped, Verdict
 
 _STREAMS = 10_000
 _OTHER_FILES = 110  # that the proxy keeps back; the load and the workers need fewer
@@ -37,7 +37,8 @@ _MIX = (
 @click.argument("parts", nargs=-1, type=click.Choice(["streams", "linear", "soak"]))
 @click.option("--minutes", type=click.FloatRange(0.5), default=10, show_default=True, help="Soak.")
 @click.option("--dialect", type=click.Choice(["trtllm", "vllm"]), default="trtllm")
-def stress(parts: tuple[str, ...], minutes: float, dialect: str) -> None:
+@scored
+def stress(card: Scorecard, parts: tuple[str, ...], minutes: float, dialect: str) -> None:
     """Measure how the proxy stands up to load: every part, or those named.
 
     \b
@@ -45,8 +46,7 @@ def stress(parts: tuple[str, ...], minutes: float, dialect: str) -> None:
     linear   CPU and peak memory for a 1 MB and a 10 MB prompt
     soak     Memory and open files over a long run at full load
 
-    Needs Linux and two idle cores. Exits with 1 if an answer was wrong; a missed target is only
-    reported.
+    Needs Linux and two idle cores. Exits with 1 if an answer was wrong.
     """
     load_core, proxy_core = two_cores()
     max_files = allow_open_files(4000)
@@ -61,21 +61,20 @@ def stress(parts: tuple[str, ...], minutes: float, dialect: str) -> None:
                     costs.append(await _cost(deployment, size))
             for what, small, large in zip(("ms of CPU", "MB at the peak"), *costs, strict=True):
                 figure = f"{small:.1f} and {large:.1f} {what}, {large / small:.1f}x"
-                click.echo(Verdict("1 and 10 MB", figure, "linear", large / small <= _MAX_RATIO))
+                card.add(Verdict("1 and 10 MB", figure, "linear", large / small <= _MAX_RATIO))
             return
         async with deploy(contender, proxy_core) as deployment:
             lines = (
                 _streams(deployment, max_files) if part == "streams" else _soak(deployment, minutes)
             )
             async for line in lines:
-                click.echo(line)
+                card.add(line)
 
     for part in parts or ("streams", "linear", "soak"):
         try:
             uvloop.run(run(part))
         except Failed as failure:
-            click.echo(f"FAILED {part}: {failure}")
-            sys.exit(1)
+            card.add(Failed(f"{part}: {failure}"))
 
 
 async def _streams(deployment: Deployment, max_files: int) -> AsyncIterator[Verdict]:
@@ -108,7 +107,7 @@ async def _cost(deployment: Deployment, size: int) -> tuple[float, float]:
     return statistics.median(spent) * 1e3, (process.peak_bytes() - before) / _MB
 
 
-async def _soak(deployment: Deployment, minutes: float) -> AsyncIterator[str | Verdict]:
+async def _soak(deployment: Deployment, minutes: float) -> AsyncIterator[Line]:
     process, start = deployment.process, time.monotonic()
     answered, left, samples = 0, 0, []
     while time.monotonic() - start < minutes * 60:
@@ -124,8 +123,10 @@ async def _soak(deployment: Deployment, minutes: float) -> AsyncIterator[str | V
         deployment.workers.release_streams()
         samples.append((process.resident_bytes() / _MB, process.num_open_files()))
 
-    fifth = max(len(samples) // 5, 1)
-    fifths = [samples[at : at + fifth] for at in range(len(samples) % fifth, len(samples), fifth)]
+    if not (fifth := len(samples) // 5):
+        yield Skipped(f"{len(samples)} samples cannot show whether memory grows. Raise --minutes.")
+        return
+    fifths = [samples[at : at + fifth] for at in range(len(samples) % 5, len(samples), fifth)]
     memory = [statistics.median(size for size, _ in part) for part in fifths]
     files = [max(count for _, count in part) for part in fifths]
     yield f"{answered:,} answers checked in {minutes:g} minutes, and {left:,} clients left."

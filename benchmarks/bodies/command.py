@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import sys
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -21,6 +20,7 @@ from benchmarks.contenders import Launch, Ours
 from benchmarks.deployment import Deployment, deploy
 from benchmarks.failures import Failed
 from benchmarks.machine import allow_open_files, two_cores
+from benchmarks.scorecard import Scorecard, scored
 from benchmarks.scripted.workers import Workers
 
 _MB = 1_000_000
@@ -57,7 +57,8 @@ class Capped(Ours):
     show_default=True,
     help="The size of most bodies. 55 MB is 5 million keys.",
 )
-def bodies(words: tuple[str, ...], megabytes: int) -> None:
+@scored
+def bodies(card: Scorecard, words: tuple[str, ...], megabytes: int) -> None:
     """Send bodies of odd shapes to a proxy with a 500 MB memory cap, beside a paced stream.
 
     Each body, or each with one of WORDS in its name, gets a new proxy process. The figures in
@@ -75,7 +76,6 @@ def bodies(words: tuple[str, ...], megabytes: int) -> None:
     click.echo(f"The stream has a token every {TOKEN_SECONDS * 1e3:g} ms.")
     click.echo(_ROW.format("Body", "MB", "Status", "CPU ms", "Peak MB", "Longest gap ms"))
     plain: dict[int, Cost] = {}
-    failed = False
     for shape in shapes:
         size = shape.size or megabytes * _MB
         try:
@@ -83,12 +83,10 @@ def bodies(words: tuple[str, ...], megabytes: int) -> None:
                 plain[size] = uvloop.run(_measure(Shape("text", text, 200), size, proxy_core))
             cost = uvloop.run(_measure(shape, size, proxy_core))
         except Failed as failure:
-            click.echo(f"{shape.name:<35}FAILED: {failure}")
-            failed = True
+            card.add(Failed(f"{shape.name}: {failure}"))
             continue
         pairs = (f"{own:.0f} ({other:.0f})" for own, other in zip(cost, plain[size], strict=True))
         click.echo(_ROW.format(shape.name, f"{size / _MB:g}", shape.status, *pairs))
-    sys.exit(failed)
 
 
 async def _measure(shape: Shape, size: int, core: int) -> Cost:

@@ -1,7 +1,6 @@
 """The `chaos` command line."""
 
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
@@ -12,6 +11,8 @@ from benchmarks.chaos.havoc import Pace
 from benchmarks.chaos.run import Plan, run
 from benchmarks.failures import Failed
 from benchmarks.machine import allow_open_files
+from benchmarks.scorecard import Scorecard, scored
+from benchmarks.verdict import Skipped
 
 # Some faults end before the proxy ejects the worker, and some after.
 _PACE = Pace(gap=(1, 3), length=(0.5, 14), recovery=8)
@@ -26,7 +27,8 @@ _SHOWN = 10
 @click.option("--max-retries", type=click.IntRange(0), help="The proxy's default if not given.")
 @click.option("--router", help="Likewise.")
 @click.option("--schedule-style", help="Likewise.")
-def chaos(requests: int, rate: float, seed: int, **options: object) -> None:
+@scored
+def chaos(card: Scorecard, requests: int, rate: float, seed: int, **options: object) -> None:
     """Send mixed requests through the proxy to 4 context and 4 generation `sim` workers, while
     those are killed, frozen, restarted, hung, made to fail, split into racks and sent poison.
 
@@ -37,10 +39,7 @@ def chaos(requests: int, rate: float, seed: int, **options: object) -> None:
     allow_open_files(4000)
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     click.echo(f"{requests:,} requests in about {requests / rate:.0f} s; logs in {folder}")
-    try:
-        report = uvloop.run(run(Plan(requests, rate, seed, _PACE, settings), folder))
-    except Failed as failure:
-        raise click.ClickException(str(failure)) from None
+    report = uvloop.run(run(Plan(requests, rate, seed, _PACE, settings), folder))
     cuts = statistics.quantiles(report.latencies, n=100)
     click.echo(f"Workers: {dict(report.faults)}")
     click.echo(f"Retries: {report.info['retries']}")
@@ -48,11 +47,13 @@ def chaos(requests: int, rate: float, seed: int, **options: object) -> None:
     click.echo(
         f"Seconds: median {cuts[49]:.2f}, p99 {cuts[98]:.1f}, max {max(report.latencies):.1f}"
     )
-    problems = {
-        "Wrong": report.wrong,
-        "Poison not stopped": report.escaped,
-        "Left behind": report.left_over,
-    }
-    for kind, found in ({"Failed": report.failed} | problems).items():
-        click.echo("\n  ".join([f"{kind}: {len(found)}", *found[:_SHOWN]]))
-    sys.exit(any(problems.values()) or len(report.failed) > requests // _ONE_FAILURE_IN)
+    for kind, found, allowed in (
+        ("Failed", report.failed, requests // _ONE_FAILURE_IN),
+        ("Wrong", report.wrong, 0),
+        ("Poison not stopped", report.escaped, 0),
+        ("Left behind", report.left_over, 0),
+    ):
+        line = "\n  ".join([f"{kind}: {len(found)}", *found[:_SHOWN]])
+        card.add(Failed(line) if len(found) > allowed else line)
+    if not (report.info["retries"] and report.info["resumed_streams"]):
+        card.add(Skipped("the faults did not cause both retries and resumes. Send more requests."))

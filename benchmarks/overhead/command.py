@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import signal
-import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -13,12 +12,12 @@ import uvloop
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.envs import InstallError
-from benchmarks.failures import Failed
 from benchmarks.machine import allow_open_files, two_cores
 from benchmarks.overhead import report
 from benchmarks.overhead.measures import MEASURES, NUM_HELD_STREAMS
 from benchmarks.overhead.results import Results
 from benchmarks.overhead.rounds import Plan, run_rounds
+from benchmarks.scorecard import Scorecard, scored
 
 _DEFAULT_CONTENDERS = "fast-vllm,fast-trtllm,httpx-vllm,httpx-trtllm,vllm-router,smg"
 
@@ -66,7 +65,9 @@ def _names_from(known: Collection[str]) -> Callable[[click.Context, object, str]
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="Also draw the ratios into this .png file.",
 )
+@scored
 def overhead(
+    card: Scorecard,
     contenders: set[str],
     measures: set[str],
     rounds: int,
@@ -77,7 +78,7 @@ def overhead(
     """Measure what the proxy costs, beside its peers.
 
     Needs Linux and two idle cores. Prints a Markdown table. Exits with 1 if a contender crashed,
-    gave a wrong answer or did not make its hand-offs; a missed target is only reported.
+    gave a wrong answer or did not make its hand-offs, or if ours refused the load or timed out.
     """
     for flag, path in (("--json", json_path), ("--chart", chart)):
         if path and not path.parent.is_dir():
@@ -106,15 +107,15 @@ def overhead(
     except asyncio.CancelledError:
         raise click.Abort from None
     document = report.document(plan, results)
-    click.echo(report.markdown(document))
+    card.add(report.markdown(document))
+    for line in report.shortfalls(plan, results):
+        card.add(line)
     if json_path:
         json_path.write_text(json.dumps(document, indent=2) + "\n")
     if chart:
         from benchmarks.overhead.chart import save_chart
 
         save_chart(document, chart)
-    if any(type(series.failure) is Failed for row in results.values() for series in row.values()):
-        sys.exit(1)
 
 
 async def _run(plan: Plan) -> Results:

@@ -10,7 +10,7 @@ from functools import partial
 from benchmarks import workloads
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.deployment import Deployment
-from benchmarks.failures import TooSlow
+from benchmarks.failures import PeakTooLow, TooSlow
 from benchmarks.workloads import Workload
 
 BASELINE = "vllm-router"
@@ -130,7 +130,7 @@ async def _p99_latency(trial: Trial) -> Sample:
         raise TooSlow("it has no peak to hold against the offered load")
     rate = offered_rate(trial.peaks)
     if peak < rate:
-        raise TooSlow(f"its peak of {peak:,.0f} requests/s is below the {rate:,.0f} offered")
+        raise PeakTooLow(f"its peak of {peak:,.0f} requests/s is below the {rate:,.0f} offered")
     with trial.deployment.load(_SMALL) as load:
         await load.closed_loop(lanes, 0)
         latencies = await load.open_loop(rate, 1.5 * trial.scale, lanes)

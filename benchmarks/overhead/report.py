@@ -2,12 +2,16 @@
 
 import platform
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.failures import Failed, PeakTooLow
 from benchmarks.overhead.measures import BASELINE, Measure
 from benchmarks.overhead.results import Results, Series
 from benchmarks.overhead.rounds import Plan
+from benchmarks.scorecard import Line
+from benchmarks.verdict import Skipped, Verdict
 
 Json = dict[str, Any]
 
@@ -40,6 +44,33 @@ def document(plan: Plan, results: Results) -> Json:
             for measure in plan.measures
         },
     }
+
+
+def shortfalls(plan: Plan, results: Results) -> Iterator[Line]:
+    """The failures, and the targets that were missed or could not be judged."""
+    contenders = {each.name: each for each in plan.contenders}
+    for key, measure in document(plan, results)["measures"].items():
+        for name, result in measure["results"].items():
+            what, failure = f"{name}, {key}", results[key][name].failure
+            if _fails_the_run(failure, ours=contenders[name].ours):
+                yield Failed(f"{what}: {failure}")
+            elif contenders[name].held_to_targets and (target := _target(measure)):
+                if result.get("meets_target") is False:
+                    figure = result["ratio" if measure["max_ratio"] else "median"]
+                    yield Verdict(what, f"{figure:.2f}", target, False)
+                elif why := failure or result["caveat"]:
+                    yield Skipped(f"{what}: {why}")
+                elif result["meets_target"] is None:
+                    yield Skipped(f"{what}: there is no figure for {BASELINE}")
+    if not any(each.held_to_targets for each in plan.contenders):
+        yield Skipped("none of these contenders is held to the targets")
+
+
+def _fails_the_run(failure: Failed | None, *, ours: bool) -> bool:
+    """A peer may refuse a load or be too slow for it. Our proxy may not."""
+    if ours:
+        return failure is not None and not isinstance(failure, PeakTooLow)
+    return type(failure) is Failed
 
 
 def _result(measure: Measure, series: Series, baseline: Series | None, judged: bool) -> Json:

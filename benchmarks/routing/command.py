@@ -1,6 +1,5 @@
 """The `routing` command line."""
 
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +12,8 @@ from benchmarks.routing.fleet import fleet
 from benchmarks.routing.live import live
 from benchmarks.routing.memory import memory
 from benchmarks.routing.replicas import replicas
-from benchmarks.verdict import Verdict
+from benchmarks.scorecard import Line, Scorecard, scored
+from benchmarks.verdict import Skipped
 from disagg_server.core.errors import StartupError
 from disagg_server.planner.trace.read import read_trace
 
@@ -32,7 +32,10 @@ _MOONCAKE, _AZURE = "mooncake_conversation.jsonl", "azure_code.csv"
 )
 @click.option("--first-half", is_flag=True, help="Of the Mooncake trace: the half to tune on.")
 @click.option("--bursts", is_flag=True, help="Requests that share a timestamp come at once.")
-def routing(parts: tuple[str, ...], corpus: Path | None, first_half: bool, bursts: bool) -> None:
+@scored
+def routing(
+    card: Scorecard, parts: tuple[str, ...], corpus: Path | None, first_half: bool, bursts: bool
+) -> None:
     """Measure the routing against its targets: every part, or those named.
 
     \b
@@ -44,31 +47,28 @@ def routing(parts: tuple[str, ...], corpus: Path | None, first_half: bool, burst
     cost      CPU time to choose among 1,000 workers
     memory    The size of an index of a million blocks (Linux)
 
-    Exits with 1 if a part could not be measured; a missed target is only reported.
+    Exits with 1 if a part fails.
     """
-    failed = False
     for part in parts or _PARTS:
         click.echo(f"\n== {part} ==")
         try:
             for line in _run(part, corpus, first_half, bursts):
-                click.echo(str(line))
+                card.add(line)
         except (Failed, StartupError) as error:
-            click.echo(f"FAILED: {error}")
-            failed = True
-    sys.exit(int(failed))
+            card.add(Failed(f"{part}: {error}"))
 
 
-def _run(part: str, corpus: Path | None, first_half: bool, bursts: bool) -> Iterator[str | Verdict]:
+def _run(part: str, corpus: Path | None, first_half: bool, bursts: bool) -> Iterator[Line]:
     if part in ("cost", "memory"):
         yield from cost() if part == "cost" else memory()
         return
     name = _AZURE if part == "azure" else _MOONCAKE
     if corpus is None:
-        yield f"Skipped: this needs {name}. Give its folder with --corpus or DISAGG_CORPUS."
+        yield Skipped(f"this needs {name}. Give its folder with --corpus or DISAGG_CORPUS.")
         return
     path = next((each for each in (corpus / name, corpus / "traces" / name) if each.exists()), None)
     if path is None:
-        yield f"Skipped: there is no {name} in {corpus} or in its traces/."
+        yield Skipped(f"there is no {name} in {corpus} or in its traces/.")
         return
     trace = read_trace(path) if bursts else read_trace(path).spread()
     if part == "azure":
