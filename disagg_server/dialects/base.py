@@ -74,7 +74,7 @@ class Dialect(ABC):
     def why_unsplit(self, request: Request) -> str | None:
         """Why this request must go whole to a generation worker, or None if it can be split.
 
-        The reason is a label from a fixed set. Raises `ApiError` if neither way would work.
+        The reason is a label from a fixed set.
         """
 
     def rejected_fields(self, leg: Leg, status: int, body: bytes) -> frozenset[str]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from disagg_server.core.address import Address
 from disagg_server.core.errors import ApiError
@@ -14,6 +15,7 @@ from disagg_server.dialects.base import AtOnce, Leg
 from disagg_server.dialects.continuing import last_message
 
 _DEFAULT_BOOTSTRAP_PORT = 8998
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # between the seeds of one request's samples
 # How the message of a 500 starts when the KV did not get across. Either worker may be the cause.
 _TRANSFER_FAILURES = (
     "Decode handshake failed",
@@ -26,19 +28,31 @@ _TRANSFER_FAILURES = (
 class Sglang(AtOnce):
     name = "sglang"
     id_field = "rid"
+    extension_field = "sglext"
     # It turns 503 once a /health has waited 20 s for the scheduler, even one that we hung up on.
     ready_path = "/ready"
     health_seconds = 1  # /health looks for the scheduler's output once a second
 
-    def why_unsplit(self, request: Request) -> str | None:
-        if request.beam_search:
-            raise _refusal("use_beam_search", "a beam search")
-        if request.best_of != request.n:
-            raise _refusal("best_of", "`best_of` other than `n`")
-        if request.stream and request.echo and not request.chat and _wants_logprobs(request):
-            # Only the prefill worker has them, and a stream does not wait for its reply.
-            raise _refusal("echo", "a stream with the prompt's logprobs")
-        return None
+    def interpret(self, request: Request) -> Request:
+        """It ignores `best_of` and `use_beam_search`."""
+        if request.beam_search or request.best_of != request.n:
+            return replace(request, beam_search=False, best_of=request.n)
+        return request
+
+    def why_unsplit(self, request: Request) -> None:
+        """Its decode workers take no request without a prefill."""
+
+    def sample_seed(self, seed: int, sample: int) -> int:
+        return seed + sample * _SEED_STRIDE
+
+    def merge_extensions(self, request: Request, parts: list[Fields]) -> Fields:
+        """Two items have an entry for each sample. The rest are the first sample's."""
+        merged = {name: item for part in reversed(parts) for name, item in part.items()}
+        if "output_ids" in merged:
+            merged["output_ids"] = [ids for part in parts for ids in part.get("output_ids") or [[]]]
+        if request.n > 1 and (name := "spec_tokens_details") in merged:
+            merged[name] = [part[name] for part in parts if name in part]
+        return merged
 
     def transfer_failed(self, leg: Leg, error: ApiError, body: bytes) -> bool:
         return error.status == 500 and error.message.startswith(_TRANSFER_FAILURES)
@@ -66,17 +80,3 @@ class Sglang(AtOnce):
         }
         leg = Leg(request.path, fields)
         return leg, leg
-
-
-def _wants_logprobs(request: Request) -> bool:
-    return bool(value(request.fields, "logprobs"))
-
-
-def _refusal(param: str, what: str) -> ApiError:
-    return ApiError(
-        400,
-        f"SGLang cannot split {what} between a prefill and a decode worker, and its decode "
-        "workers take no request without a prefill.",
-        param=param,
-        code="unsupported_when_disaggregated",
-    )

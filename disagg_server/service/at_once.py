@@ -61,6 +61,8 @@ class AtOnceFlow:
                     call = legs.call(job, generation, leg)
                 else:
                     call = legs.call_generation(job, generation, leg, None)
+                    if job.relay is not None:
+                        job.relay.holding = echoes_logprobs(request)
                 context = self._start_context(job, lease, legs.call(job, lease, context_leg), call)
                 answer = await self._generation(job, call, only_collect)
                 generation.finish()
@@ -103,13 +105,15 @@ class AtOnceFlow:
         except LegFailed as failure:
             drop_tracebacks(failure)
             # Output proves that the KV arrived, and then the context worker has done its part.
-            if relay is None or not relay.produced:
+            if relay is None or not relay.produced or relay.holding:
                 generation.exchange.fail(failure)
             return failure
         self._legs.computed(lease, call, parts[-1])
         job.context_reply = parts[-1]
         if relay is not None:
             relay.context = parts[-1]
+            if relay.holding:
+                relay.release(parts[0])
         if ended and not job.delivered:
             generation.exchange.fail(_EndedAtContext())
         return parts
@@ -128,7 +132,7 @@ class AtOnceFlow:
     async def _finish(self, job: Job, answer: Fields | Relay | None, context: _Context) -> None:
         request = job.request
         lost_token = answer is not None and _may_lack_first_token(job, answer)
-        if answer is None or lost_token or (echoes_logprobs(request) and not request.stream):
+        if answer is None or lost_token or echoes_logprobs(request):
             parts = await asyncio.shield(context)
             if isinstance(parts, LegFailed):
                 raise parts

@@ -1,5 +1,7 @@
 """What only the context worker knows, put into the generation worker's answer."""
 
+from typing import Any
+
 from disagg_server.core.fields import NULL, Fields, is_set, value
 from disagg_server.core.reply import usage_of
 from disagg_server.core.request import Request
@@ -45,12 +47,16 @@ def add_echoed_logprobs(reply: Fields, context: Fields) -> None:
     for choice, source in zip(reply.get("choices", ()), context.get("choices", ()), strict=False):
         own, echoed = value(choice, "logprobs"), value(source, "logprobs")
         if _count(own) <= generated and _count(echoed) >= prompt_tokens > 0:
-            choice["logprobs"] = {
-                name: items[:prompt_tokens] + ((own or {}).get(name) or [])
-                if isinstance(items, list)
-                else items
-                for name, items in echoed.items()
-            }
+            choice["logprobs"] = _joined(echoed, prompt_tokens, own)
+
+
+def add_echoed_logprobs_to_chunk(first: Fields, context: Fields) -> None:
+    """The same for a stream's first chunk, which has no usage to count the prompt by."""
+    for choice, source in zip(first.get("choices", ()), context.get("choices", ()), strict=False):
+        own, echoed = value(choice, "logprobs"), value(source, "logprobs")
+        if _starts_with_prompt(echoed) and not _starts_with_prompt(own):
+            # Both workers report the first generated token, if there is one.
+            choice["logprobs"] = _joined(echoed, _count(echoed) - min(_count(own), 1), own)
 
 
 def correct_reply(request: Request, reply: Fields, context: Fields) -> None:
@@ -58,6 +64,20 @@ def correct_reply(request: Request, reply: Fields, context: Fields) -> None:
     add_prompt_logprobs(reply, context)
     if echoes_logprobs(request):
         add_echoed_logprobs(reply, context)
+
+
+def _joined(echoed: Fields, prompt_tokens: int, own: Fields | None) -> Fields:
+    return {
+        name: items[:prompt_tokens] + ((own or {}).get(name) or [])
+        if isinstance(items, list)
+        else items
+        for name, items in echoed.items()
+    }
+
+
+def _starts_with_prompt(logprobs: Any) -> bool:
+    """Only a prompt's first token has no logprob."""
+    return _count(logprobs) > 0 and logprobs["token_logprobs"][0] is None
 
 
 def _count(logprobs: object) -> int:

@@ -6,10 +6,10 @@ from disagg_server.core.bounded import split_items
 from disagg_server.core.errors import ApiError
 from disagg_server.core.fields import NULL, Fields, without
 from disagg_server.core.request import TOO_MANY_HANDOFFS, Request
+from disagg_server.dialects.base import Dialect
 
 # Each part sends its own copy of the body. A `limit` above 1,024 allows a MiB more for each.
 _MAX_TOTAL_MIB = 1024
-_UNSEEDED = -1  # to vLLM
 # SGLang takes each of these as a list too, with an item for each prompt.
 _PER_PROMPT_FIELDS = ("cache_salt", "extra_key", "lora_path", "ngram_corpus_id")
 
@@ -19,7 +19,7 @@ def samples_per_prompt(request: Request) -> int:
     return 1 if request.beam_search else request.n
 
 
-def fan_out(request: Request, limit: int) -> list[Request]:
+def fan_out(request: Request, dialect: Dialect, limit: int) -> list[Request]:
     """The parts of a request, in the order of OpenAI's choice indexes."""
     samples = samples_per_prompt(request)
     count = samples * len(request.prompts or [None])
@@ -37,10 +37,11 @@ def fan_out(request: Request, limit: int) -> list[Request]:
     if samples > 1:
         shared = without(shared, "n", "best_of", "seed")
         request = replace(request, n=1, best_of=1)
+    seeds = (
+        [_seed(request, dialect, sample) for sample in range(samples)] if samples > 1 else [None]
+    )
     parts = [
-        _part(request, shared, own, sample if samples > 1 else None)
-        for own in _per_prompt(request, limit)
-        for sample in range(samples)
+        _part(request, shared, own, seed) for own in _per_prompt(request, limit) for seed in seeds
     ]
     total, allowed = sum(part.size for part in parts) >> 20, max(limit, _MAX_TOTAL_MIB)
     if count > 1 and total > allowed:
@@ -68,11 +69,20 @@ def _per_prompt(request: Request, limit: int) -> list[Fields]:
     return own
 
 
-def _part(request: Request, shared: Fields, own: Fields, sample: int | None) -> Request:
-    fields, seed = shared | own, request.seed
+def _seed(request: Request, dialect: Dialect, sample: int) -> int | None:
+    """As the engine seeds its own samples, so that they differ from each other and repeat."""
+    given = request.seed
+    seed = None if given is None else dialect.sample_seed(given, sample)
+    if given is None or seed is None or not -(2**63) <= given < 2**63:
+        return seed  # a worker must still refuse a seed that is out of range
+    return (seed + 2**63) % 2**64 - 2**63
+
+
+def _part(request: Request, shared: Fields, own: Fields, seed: int | None) -> Request:
+    """`seed` is the sample's own, if it has one."""
+    fields = shared | own
     size = request.size + sum(len(raw) - len(shared[name]) for name, raw in own.items())
-    if sample is not None and seed is not None and seed != _UNSEEDED:
-        # As vLLM seeds its own samples, so that they differ from each other and repeat.
-        seed += sample
-        fields["seed"] = seed = seed - 2**64 if seed - sample < 2**63 <= seed else seed
+    if seed is not None:
+        fields["seed"] = seed
+    seed = request.seed if seed is None else seed
     return replace(request, fields=fields, size=size, seed=seed, prompts=None)

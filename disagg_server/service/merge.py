@@ -7,6 +7,7 @@ from disagg_server.core.errors import ApiError
 from disagg_server.core.fields import BAD_JSON, Fields, encode, value
 from disagg_server.core.reply import prompt_counts, split_reply, usage_of
 from disagg_server.core.request import Request
+from disagg_server.dialects.base import Dialect
 from disagg_server.service.call import Call
 from disagg_server.service.downstream import Downstream
 from disagg_server.service.fan_out import samples_per_prompt
@@ -15,13 +16,16 @@ _MAX_HELD_BYTES = 1 << 20
 
 
 class Merge:
-    def __init__(self, request: Request, client: Downstream, parts: int) -> None:
+    def __init__(self, request: Request, dialect: Dialect, client: Downstream, parts: int) -> None:
         self.client = client
-        self._stream = request.stream
+        self._request = request
+        self._dialect = dialect
         self._samples = samples_per_prompt(request)
         self._choices_per_part = request.n // self._samples
         # A part's whole reply, or the usage chunk of its stream.
         self._results: list[Fields | None] = [None] * parts
+        # By part, the chunk with no choices that has the engine's extension. One is sent for all.
+        self._extension_chunks: dict[int, Fields] = {}
         self._identity: Fields | None = None
         # A single server checks every prompt before its 200. So events are held until each prompt
         # has had one, and a refusal of the last still keeps its status.
@@ -41,7 +45,11 @@ class Merge:
                     chunk = split_reply(data)
                 except BAD_JSON:
                     raise ApiError(502, "A worker sent an event that is not JSON.") from None
-                self._held += sse.event(encode(self._place(part, chunk)))
+                self._place(part, chunk)
+                if not chunk.get("choices") and self._extension(chunk):
+                    self._extension_chunks[part] = chunk
+                else:
+                    self._held += sse.event(encode(chunk))
         self._unproven.discard(part // self._samples)
         client = self.client
         if self._held and (
@@ -62,10 +70,25 @@ class Merge:
             merged = results[0][1] | {"choices": choices}
             if usage := self._usage():
                 merged["usage"] = usage
-        if self._stream:
-            self.client.end(bytes(self._held), merged)
-        else:
-            self.client.reply(merged or {})
+        if not self._request.stream:
+            self.client.reply((merged or {}) | self._merged_extension(dict(results)))
+            return
+        if chunks := self._extension_chunks:
+            self._held += sse.event(encode(chunks[min(chunks)] | self._merged_extension(chunks)))
+        self.client.end(bytes(self._held), merged)
+
+    def _extension(self, reply: Fields) -> Fields:
+        name = self._dialect.extension_field
+        found = value(reply, name) if name else None
+        return found if isinstance(found, dict) else {}
+
+    def _merged_extension(self, replies: dict[int, Fields]) -> Fields:
+        """The extension field for all the parts, or nothing if none of them has one."""
+        name = self._dialect.extension_field
+        parts = [self._extension(replies.get(part, {})) for part in range(len(self._results))]
+        if name is None or not any(parts):
+            return {}
+        return {name: self._dialect.merge_extensions(self._request, parts)}
 
     def _place(self, part: int, reply: Fields) -> Fields:
         """Give a part's reply or chunk the shared id, and its choices their indexes."""

@@ -20,7 +20,11 @@ from disagg_server.core.reply import (
     was_aborted,
 )
 from disagg_server.core.request import HANDOFF_FIELDS, Request
-from disagg_server.service.corrections import add_prompt_logprobs, correct_usage
+from disagg_server.service.corrections import (
+    add_echoed_logprobs_to_chunk,
+    add_prompt_logprobs,
+    correct_usage,
+)
 from disagg_server.service.downstream import Sink
 from disagg_server.service.resume.recording import Recording
 from disagg_server.service.resume.rules import why_unsound
@@ -43,6 +47,7 @@ _ID_FIELDS = ("token_ids", "prompt_token_ids")
 class Relay:
     __slots__ = (
         "_done",
+        "_echoed",
         "_framer",
         "_held",
         "_held_raw",
@@ -60,6 +65,7 @@ class Relay:
         "finish_reason",
         "finishes",
         "first_chunk",
+        "holding",
         "produced",
         "produced_at",
         "tail",
@@ -85,10 +91,12 @@ class Relay:
         self.delivered = False  # the sink has had an event, so this attempt cannot be repeated
         self.produced = False  # an event has held generated output
         self.produced_at = 0.0
+        self.holding = False  # every event, until the prompt's logprobs have come
         self.tail = b""  # from `[DONE]` on, if that is read
         self.finishes = 0
         self.finish_reason: object = None  # the latest
         self.usage_chunk: Fields | None = None
+        self._echoed: Fields | None = None  # what `release` was given
         self._request = request
         self._safe = safe
         self._sink = sink
@@ -118,6 +126,17 @@ class Relay:
         if self._done or self.feed(data):
             self.tail += data
         return len(self.tail) > self._max_bytes
+
+    def release(self, context: Fields) -> None:
+        """Stop `holding`. `context` is the context worker's reply, or its first chunk."""
+        self.holding, self._echoed = False, context
+        if self._held:
+            first, _, rest = self._held.partition(b"\n\n")
+            [(_, data)] = sse.event_data(first)
+            chunk = split_reply(data or b"")
+            add_echoed_logprobs_to_chunk(chunk, context)
+            self._held = sse.event(encode(chunk)) + rest
+            self._flush_if_due()
 
     @property
     def outputs(self) -> int:
@@ -169,6 +188,7 @@ class Relay:
         shown = _replace_ids(b'"token_ids":null', events) if self._hide_ids else events
         if (
             self.produced
+            and not self.holding
             and shown[0] == _D
             and not self._is_notable(shown)
             and shown.find(sse.DONE_DATA) < 0
@@ -189,12 +209,15 @@ class Relay:
             if data and (edited := self._edit(whole, data)):
                 self._held += edited
                 self._held_raw += whole
-        # The end of an answer with no output waits: the context worker may have the only token.
-        if self.produced or not self.finishes:
-            self._flush()
-        elif len(self._held) > self._max_bytes:
+        self._flush_if_due()
+        if len(self._held) > self._max_bytes:
             raise sse.event_too_large()
         return False
+
+    def _flush_if_due(self) -> None:
+        # The end of an answer with no output waits: the context worker may have the only token.
+        if not self.holding and (self.produced or not self.finishes):
+            self._flush()
 
     def _flush(self) -> None:
         if self._held:
@@ -231,6 +254,9 @@ class Relay:
             }
             if self.context is not None:
                 changed |= add_prompt_logprobs(chunk, self.context)
+            if self._echoed is not None:
+                add_echoed_logprobs_to_chunk(chunk, self._echoed)
+                changed = True
         for choice in choices:
             if is_set(choice, "finish_reason"):
                 self.finishes += 1

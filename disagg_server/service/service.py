@@ -160,8 +160,8 @@ class Service:
         return None if reader is None else await reader.read(request)
 
     async def _run_parts(self, request: Request, client: Downstream, crashes: Crashes) -> None:
-        parts = fan_out(request, self._legs.settings.max_handoffs)
-        merge = Merge(request, client, len(parts))
+        parts = fan_out(request, self._legs.dialect, self._legs.settings.max_handoffs)
+        merge = Merge(request, self._legs.dialect, client, len(parts))
         crashes.parts = len(parts)
 
         # A prompt is read once for all its samples, with a turn for other requests after each.

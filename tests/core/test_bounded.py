@@ -17,6 +17,7 @@ from disagg_server.core.request import (
     check_chat_template,
     parse_request,
 )
+from disagg_server.dialects.sglang import Sglang
 from disagg_server.service.fan_out import fan_out
 
 MANY = 300_000
@@ -30,7 +31,7 @@ def keys(count):
 def accept(body, path=COMPLETIONS):
     request = parse_request(path, body, [], 128)
     check_chat_template(request.fields)
-    return fan_out(request, 1024)
+    return fan_out(request, Sglang(), 1024)
 
 
 @small_and_large

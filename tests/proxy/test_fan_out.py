@@ -12,12 +12,20 @@ from tests.scripted.trtllm import engine_error
 either_form = pytest.mark.parametrize("form", [{}, STREAM], ids=["whole", "stream"])
 
 
+def seeds_of(engine, seed, count):
+    steps = [0, -7046029254386353131, 4354685564936845354] if engine == "sglang" else [0, 1, 2]
+    return [seed + step for step in steps[:count]]
+
+
 @every_engine
 async def test_seeded_samples_differ_and_repeat(start, engine, body):
     fleet = await start(engine, context=2, generation=2)
     for _ in range(2):
         result = (await fleet.post(body | {"n": 3, "seed": 10})).ok()
-        assert result.texts == {i: expected_text(body | {"seed": 10 + i}) for i in range(3)}
+        assert result.texts == {
+            i: expected_text(body | {"seed": seed})
+            for i, seed in enumerate(seeds_of(engine, 10, 3))
+        }
         assert len(set(result.texts.values())) == 3
         assert result.finishes == dict.fromkeys(range(3), "length")
         assert result.usage == usage(len(prompt_ids(body)), 12)
@@ -37,7 +45,11 @@ async def test_prompts_and_samples_come_in_openais_order(start, engine, form, pr
     fleet.p.cached = 1
     fleet.d.script.append(last_to_finish)
     result = (await fleet.post(PROMPT | form | {"prompt": prompts, "n": 2, "seed": 0})).ok()
-    parts = [PROMPT | {"prompt": prompt, "seed": seed} for prompt in prompts for seed in (0, 1)]
+    parts = [
+        PROMPT | {"prompt": prompt, "seed": seed}
+        for prompt in prompts
+        for seed in seeds_of(engine, 0, 2)
+    ]
     assert result.texts == dict(enumerate(map(expected_text, parts)))
     assert result.usage == usage(4, 16, cached=2)
     assert form or [choice["index"] for choice in result.choices] == [0, 1, 2, 3]
@@ -157,15 +169,50 @@ async def test_what_cannot_be_split_goes_whole_and_is_counted(start, caplog, eng
     assert f"Requests with {reason} go whole" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "extra", [{"best_of": 3}, {"use_beam_search": True}, {"echo": True, "logprobs": 1} | STREAM]
-)
-async def test_sglang_has_no_whole_requests_so_it_refuses(start, extra):
+@pytest.mark.parametrize("n", [1, 2])
+@pytest.mark.parametrize("extra", [{"best_of": 3}, {"use_beam_search": True}])
+async def test_sglang_ignores_a_search_and_so_do_we(start, extra, n):
     fleet = await start("sglang")
-    result = await fleet.post(PROMPT | extra)
-    assert "SGLang cannot split" in result.refused(400)
-    assert result.error["param"] in extra
-    assert fleet.p.calls == fleet.d.calls == []
+    result = (await fleet.post(PROMPT | extra | {"n": n})).ok()
+    assert result.texts == dict.fromkeys(range(n), expected_text(PROMPT))
+    assert len(fleet.kv.claimed) == n
+
+
+@pytest.mark.parametrize(
+    ("seed", "sent"),
+    [
+        (10, {10, -7046029254386353121, 4354685564936845364}),
+        (-1, {-1, -7046029254386353132, 4354685564936845353}),
+    ],
+)
+async def test_sglangs_seeds(start, seed, sent):
+    fleet = await start("sglang")
+    (await fleet.post(PROMPT | {"n": 3, "seed": seed})).ok()
+    assert {part["seed"] for part in fleet.d.bodies} == sent
+
+
+@either_form
+async def test_sglangs_extension_comes_once_with_an_entry_for_each_sample(start, form):
+    async def extended(call):
+        answer, seed = await fleet.d.collect(call), call.body["seed"]
+        own = {"input_ids": [7], "output_ids": [[seed]], "spec_tokens_details": {"of": seed}}
+        if not form:
+            return await call.reply(answer.whole() | {"sglext": own})
+        *chunks, last = answer.chunks()
+        return await call.stream([*chunks, last | {"usage": None, "sglext": own}, last])
+
+    fleet = await start("sglang")
+    fleet.d.script.extend([extended] * 2)
+    result = (await fleet.post(PROMPT | form | {"n": 2, "seed": 0})).ok()
+    seeds = seeds_of("sglang", 0, 2)
+    assert [part["sglext"] for part in result.parts if "sglext" in part] == [
+        {
+            "input_ids": [7],
+            "output_ids": [[seed] for seed in seeds],
+            "spec_tokens_details": [{"of": seed} for seed in seeds],
+        }
+    ]
+    assert result.usage == usage(8, 8)
 
 
 async def test_a_field_with_an_item_for_each_prompt_is_shared_out(start):
