@@ -158,9 +158,9 @@ async def test_a_client_that_asks_for_token_ids_gets_each_once(start):
 @every_engine
 async def test_each_sample_of_several_moves_alone(start, engine):
     fleet, body = await start(engine, generation=2), PROMPT | TEN | {"n": 3, "seed": 1}
-    undisturbed = (await fleet.post(body)).ok()
     dies(fleet.d, 3)
     result = (await fleet.post(body)).ok()
+    undisturbed = (await fleet.post(body)).ok()
     assert (result.texts, result.usage) == (undisturbed.texts, undisturbed.usage)
     assert (await fleet.proxy.info())["resumed_streams"] == 1
 
