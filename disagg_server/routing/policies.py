@@ -1,6 +1,6 @@
 """Routing policies: each picks one worker for a query, at once and with no I/O."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Protocol
@@ -21,12 +21,17 @@ class Policy(Protocol):
 
 
 class RoundRobin:
+    """Each worker in turn."""
+
     def __init__(self) -> None:
-        self._turn = -1
+        # By the number of candidates, so that picks among a few skip nobody's turn among all.
+        self._turns: defaultdict[int, int] = defaultdict(int)
 
     def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
-        self._turn += 1
-        return candidates[self._turn % len(candidates)]
+        count = len(candidates)
+        turn = self._turns[count]
+        self._turns[count] = turn + 1
+        return candidates[turn % count]
 
 
 class Cheapest:

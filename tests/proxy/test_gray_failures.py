@@ -30,6 +30,10 @@ async def serve_until(fleet, condition, body=PROMPT):
     assert {result.ok().text for result in await asyncio.gather(*posts)} == {expected_text(body)}
 
 
+def ever_ejected(caplog):
+    return set(re.findall(r"The worker (\S+) is ejected", caplog.text))
+
+
 def legs(worker):
     return [body for body in worker.bodies if body.get("prompt") != "Hello"]  # not the canaries
 
@@ -37,17 +41,11 @@ def legs(worker):
 @every_engine
 @ROLES
 @pytest.mark.parametrize("body", [PROMPT, PROMPT | STREAM], ids=["whole", "streamed"])
-async def test_a_hung_worker_is_ejected_and_its_requests_move(start, engine, role, body):
+async def test_a_hung_worker_is_ejected_and_its_requests_move(start, engine, role, body, caplog):
     fleet = await start(engine, 3, 3, proxy=QUICK)
     fleet.may_strand, worker = True, getattr(fleet, role)[0]
     worker.serve = hangs
-    ejected = set()
-
-    def was_ejected():
-        ejected.update(fleet.proxy.ejected())
-        return worker.url in ejected
-
-    await serve_until(fleet, was_ejected, body)
+    await serve_until(fleet, lambda: worker.url in ever_ejected(caplog), body)
     del worker.serve
     await serve_until(fleet, lambda: not fleet.proxy.ejected(), body)
 
@@ -93,7 +91,7 @@ async def test_one_long_unstreamed_answer_is_no_hang(start, engine, caplog):
 @ROLES
 @pytest.mark.parametrize("status", [400, 429, 500])
 async def test_a_worker_that_fails_at_once_costs_no_request_and_is_ejected(
-    start, engine, role, status
+    start, engine, role, status, caplog
 ):
     fleet = await start(engine, 3, 3, router="load_balancing", proxy={"health_interval": 0.2})
     fleet.may_strand, worker = True, getattr(fleet, role)[0]
@@ -101,9 +99,9 @@ async def test_a_worker_that_fails_at_once_costs_no_request_and_is_ejected(
     results = await asyncio.gather(*(fleet.post(PROMPT) for _ in range(60)))
     assert all(result.ok() for result in results)
     async with asyncio.timeout(60):
-        while worker.url not in (ejected := fleet.proxy.ejected()):
+        while not ever_ejected(caplog):
             await served(fleet, 1)
-    assert list(ejected) == [worker.url]
+    assert ever_ejected(caplog) == {worker.url}
     del worker.serve
 
 

@@ -200,3 +200,11 @@ async def test_every_process_refuses_the_body(run):
     for _ in range(MANY):
         assert_stopped(await fleet.post(POISON))
     assert len(dead) == 2
+
+
+@pytest.mark.parametrize("samples", [4, 16])
+async def test_requests_of_several_samples_still_use_every_worker(start, samples):
+    fleet = await start(context=4, generation=4)
+    for _ in range(8):
+        (await fleet.post(PROMPT | {"n": samples})).ok()
+    assert all(worker.calls for worker in fleet.workers)

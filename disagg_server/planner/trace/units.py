@@ -52,7 +52,7 @@ def _check_unit(times: Sequence[Decimal], format: Format, unit: str) -> list[str
                 f"{rule} look like Unix time in {other}. "
                 f"Give --time_unit {other} or --time_unit {unit}."
             )
-    if format is not MOONCAKE:
+    if format != MOONCAKE:
         return []
     rate = (len(times) - 1) / (span * _SECONDS_IN[unit])
     signs = []
