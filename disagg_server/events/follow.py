@@ -21,7 +21,7 @@ async def follow(
     *,
     pace: Pace | None = None,
 ) -> None:
-    """Runs until cancelled, or returns at once for a dialect whose events we cannot read.
+    """Runs until cancelled, or returns once it is clear that the events cannot be read.
 
     Run only one for each worker: TensorRT-LLM gives each event to a single reader.
     """

@@ -13,6 +13,7 @@ class Pace:
     idle: float = 0.1  # between polls once they stop; also the first wait after a failure
     quiet: float = 5.0  # between checks of a worker that has long been silent, or is down
     rare: float = 30.0  # between checks of a worker that does not publish
+    blocking: float = 1.0  # an empty poll that takes this long has waited for events
     read: float = 30.0  # for a worker's HTTP reply
     connect: float = 5.0  # for a connection, or for a ZMQ publisher to appear
     replay: float = 10.0  # for a whole replay

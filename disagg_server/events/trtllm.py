@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _PATH = "/kv_cache_events"
 _MAX_REPLY_BYTES = 1 << 30  # a token takes about 70
+_BLOCKED_POLLS = 2  # one slow reply may only mean that the worker, or this process, was busy
 
 
 class _Refused(Exception):
@@ -34,10 +35,19 @@ class TrtllmReader:
         self._started: set[int] = set()  # ranks that are past their `created` events
         self._last_event = time.monotonic()
         self._failures = 0
+        self._blocked = 0  # empty polls in a row that were slow
 
     async def run(self) -> None:
+        """Returns if the worker waits for events: 1.2 does that on its HTTP server's event loop."""
         while True:
-            await pause(await self._poll())
+            wait = await self._poll()
+            if self._blocked >= _BLOCKED_POLLS:
+                break
+            await pause(wait)
+        self._feed.stopped(
+            "no longer read, because a poll blocks this TensorRT-LLM's HTTP server until it has "
+            "events. Routing goes by the prompts sent to it. Upgrade it to have them read"
+        )
 
     async def _poll(self) -> float:
         """Returns how long to wait before the next."""
@@ -60,6 +70,7 @@ class TrtllmReader:
         self._failures = 0
         if self._last_event >= began:
             return pace.busy
+        self._blocked = self._blocked + 1 if time.monotonic() - began >= pace.blocking else 0
         return pace.after_silence(time.monotonic() - self._last_event)
 
     def _failed(self, longest: float) -> float:

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import ssl
 from dataclasses import replace
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -12,7 +14,10 @@ from hypothesis import strategies as st
 from disagg_server.events.follow import follow
 from disagg_server.events.pace import Pace
 from disagg_server.events.trtllm_wire import Splitter
+from disagg_server.upstream.fast import FastTransport
 from tests.events.mirror import FAST, Mirror, until
+from tests.scripted import trtllm
+from tests.scripted.kv import Kv
 from tests.scripted.server import Server, hangs, replies, resets
 
 
@@ -229,3 +234,28 @@ async def test_sglang_is_not_asked(worker):
     async with httpx.AsyncClient(trust_env=False, verify=False) as http:
         await asyncio.wait_for(follow("sglang", worker.url, http, None, Mirror()), 5)
     assert worker.calls == []
+
+
+async def test_a_worker_that_blocks_in_a_poll_is_left_alone(caplog):
+    worker, mirror = await trtllm.Worker(Kv()).start(), Mirror()
+    worker.events, worker.poll_seconds = [created(), stored(1, 7)], 0.02
+    transport = FastTransport(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), (), 1 << 20)
+    await follow("trtllm", worker.url, None, transport, mirror, pace=replace(FAST, blocking=0.01))
+    await transport.close()
+    await worker.close()
+    assert worker.polls == 3
+    assert (mirror.states, mirror.labels) == ([True, False], set())
+    assert "a poll blocks" in caplog.text
+
+
+async def test_slow_polls_among_quick_ones_do_not_count(worker, following, monkeypatch):
+    async def slow(call):
+        clock.now += 2
+        await call.reply([])
+
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("disagg_server.events.trtllm.time", clock)
+    mirror = following("trtllm", worker.url)
+    await worker.gives(slow, replies([]), slow, replies([]), slow)
+    await worker.emits(created(), stored(1, 7))
+    await mirror.holds(7)

@@ -93,6 +93,10 @@ class Server:
     async def serve(self, call):
         await call.reply({"echo": call.body})
 
+    async def serve_events(self, call):
+        events, self.events = self.events, []
+        await call.reply(events)
+
     @property
     def bodies(self):
         return [call.body for call in self.calls]
@@ -139,8 +143,7 @@ class Server:
                     await call.reply({"error": "Unauthorized"}, 401)
                     continue
                 if call.path == "/kv_cache_events" and self.events is not None:
-                    events, self.events = self.events, []
-                    await call.reply(events)
+                    await self.serve_events(call)
                     continue
                 if call.method == "GET":
                     page = self.pages.get(call.path, (404, {"detail": "Not Found"}))

@@ -1,4 +1,6 @@
-"""A TensorRT-LLM worker of any era. Like the real one, it rejects every field it does not know."""
+"""A TensorRT-LLM worker of any era. Like the real one, it rejects every field it does not know,
+answers its own failures with a 400, and notices a closed connection at the worst moment.
+"""
 
 import asyncio
 import base64
@@ -41,6 +43,10 @@ _NEW = (
 )
 
 
+SHUTTING_DOWN = "LLM is shutting down"
+CUDA_ERROR = "CUDA error: invalid configuration argument"
+
+
 def engine_error(message):
     return {
         "object": "error",
@@ -60,6 +66,11 @@ class Worker(Server):
         self.extra_fields = set(extra_fields)
         self.cached = 0
         self.events = []
+        self.poll_seconds = 0  # 1.2 waits 2 s for events, and answers nothing else meanwhile
+        self.polls = 0
+        self.failure = None  # the exception of every request, while /health stays 200
+        self.running = asyncio.Event()  # clear it, and requests queue in the engine
+        self.running.set()
         self.endpoint = f"tcp://127.0.0.1:{self.port}"
         self.pages["/v1/models"] = (200, {"object": "list", "data": [_MODEL]})
         if not old:
@@ -71,6 +82,10 @@ class Worker(Server):
         params = body.get("disaggregated_params") or {}
         if problem := self._validate(body, params):
             await call.reply({"error": problem}, 400)
+        elif self.failure:
+            await call.reply(engine_error(self.failure), 400)
+        elif not self.running.is_set():
+            await self._queue(call)
         elif params.get("request_type") == "context_only":
             if params.get("schedule_style") == 1:
                 asked = self.kv.asked_for(params["disagg_request_id"])
@@ -83,8 +98,28 @@ class Worker(Server):
         else:
             await Answer(body, words(prompt_ids(body), limit(body), body.get("seed"))).send(call)
 
+    async def _queue(self, call):
+        """The real worker looks for a closed connection once a second.
+
+        So a prefill can end before the look, with its reply dropped, and a generation request
+        can be aborted before it has asked for the KV.
+        """
+        await self.running.wait()
+        if not call.left.is_set():
+            await self.serve(call)
+        elif call.body["disaggregated_params"]["request_type"] == "context_only":
+            self.prefill(call.body)
+
+    async def serve_events(self, call):
+        self.polls += 1
+        if self.poll_seconds and not self.events:
+            self.thawed.clear()
+            await asyncio.sleep(self.poll_seconds)
+            self.thawed.set()
+        await super().serve_events(call)
+
     def prefill(self, body, finish="length"):
-        """The context reply. Unless the first token ends the answer, the KV is then held."""
+        """The context reply. Unless the engine itself ends the answer, the KV is then held."""
         sent, ids = body["disaggregated_params"], prompt_ids(body)
         answer = Answer(body, words(ids, 1, body.get("seed")), cached=self.cached, finish=finish)
         params = dict.fromkeys(self.known - self.extra_fields) | {"request_type": "context_only"}
@@ -99,6 +134,11 @@ class Worker(Server):
             if "disagg_request_id" in params:
                 params["disagg_request_id"] = sent.get("disagg_request_id")
         reply = answer.whole() | {"prompt_token_ids": ids}
+        if isinstance(stop := body.get("stop"), str) and stop in answer.tokens[0]:
+            cut = answer.tokens[0].partition(stop)[0]  # by the server, after the engine has ended
+            reply["choices"] = Answer(body, [cut], finish="stop").whole()["choices"]
+        if "first_gen_log_probs" in params and body.get("use_beam_search"):
+            params["first_gen_log_probs"] = [-0.5] * body.get("n", 1)
         reply["choices"][0]["disaggregated_params"] = params
         if sent.get("return_prompt_token_ids_b64"):
             packed = base64.b64encode(struct.pack(f"<{len(ids)}i", *ids)).decode()
@@ -110,7 +150,8 @@ class Worker(Server):
         body, params = call.body, call.body["disaggregated_params"]
         request_id = params.get("disagg_request_id") or params.get("ctx_request_id")
         if self.key and call.headers.get("x-trtllm-disagg-auth") != self._signature(params):
-            return await call.reply(engine_error("bad signature"), 400)
+            problem = "Invalid internal disaggregated request authentication"
+            return await call.reply(engine_error(problem), 400)
         if params.get("schedule_style") == 1:
             self.kv.asked_for(request_id).set()
             while request_id not in self.kv.held:
@@ -122,6 +163,9 @@ class Worker(Server):
             self.kv.misuses.append(body)
             return await call.reply(engine_error("KV cache transfer failed"), 400)
         self.kv.claimed.append(request_id)
+        if body.get("logprobs") and "first_gen_log_probs" not in self.known:
+            problem = "token_ids and logprobs have different lengths"
+            return await call.reply(engine_error(problem), 400)
         tokens = words(ids, limit(body), body.get("seed"))
         # It counts what it was sent as cached, and is too old to honour `ctx_usage`.
         return Answer(body, tokens, prompt_tokens=len(ids), cached=len(ids))
