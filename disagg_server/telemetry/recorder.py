@@ -12,7 +12,7 @@ import msgspec
 
 from disagg_server.config.models import Config
 from disagg_server.core.fields import BAD_JSON
-from disagg_server.core.request import CHAT, COMPLETIONS
+from disagg_server.core.request import _CONVERSATION_HEADERS, CHAT, COMPLETIONS
 from disagg_server.telemetry import timings
 from disagg_server.telemetry.metrics import RELAYED, Metrics
 from disagg_server.telemetry.record import Record
@@ -28,6 +28,9 @@ _ROUTES = {COMPLETIONS: "completions", CHAT: "chat"}
 _is_id = re.compile(rb"[\w.:=+/@-]{1,128}").fullmatch
 _is_traceparent = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}").fullmatch
 _is_tracestate = re.compile(rb"[ -~]{1,512}").fullmatch
+# Workers pick a data-parallel rank by these, or schedule a conversation's turns together.
+_CONVERSATION = frozenset({*_CONVERSATION_HEADERS, b"x-sgl-routing-key"})
+_is_conversation_id = re.compile(rb"[ -~\x80-\xff]{1,1024}").fullmatch
 
 
 class _Usage(msgspec.Struct, gc=False):
@@ -66,6 +69,9 @@ class Recorder:
                 record.passed_on += ((b"tracestate", state),)
         if self._tracer is not None and record.route is not RELAYED:
             record.trace, record.passed_on = self._tracer.start(path, record), ()
+        if not _CONVERSATION.isdisjoint(headers):
+            ids = ((name, text.strip()) for name, text in headers.items() if name in _CONVERSATION)
+            record.passed_on += tuple(each for each in ids if _is_conversation_id(each[1]))
         if self._returns_timing or self._file is not None:
             record.wants_timing = self._returns_timing and headers.get(timings.ASK[0]) == b"1"
             record.asks_timing = record.wants_timing or self._file is not None

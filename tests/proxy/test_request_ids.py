@@ -86,6 +86,25 @@ async def test_without_traces_a_traceparent_is_passed_on_as_it_came(start, paren
     assert sent(fleet, "tracestate") == [passed and "a=b"] * 2
 
 
+@every_engine
+@pytest.mark.parametrize("stack", ["fast", "httpx"])
+async def test_conversation_headers_reach_both_workers(start, engine):
+    names = ["x-session-id", "x-correlation-id", "x-session-affinity", "x-multi-turn-session-id"]
+    headers = {name: f"café {name}".encode() for name in [*names, "x-sgl-routing-key"]}
+    fleet = await start(engine)
+    (await fleet.post(PROMPT, headers=headers | {"x-vllm-priority": "-9"})).ok()
+    for name, text in headers.items():
+        assert sent(fleet, name) == [text.decode()] * 2
+    assert sent(fleet, "x-vllm-priority") == [None] * 2
+
+
+@pytest.mark.parametrize("text", ["", "a\tb", "a" * 1025])
+async def test_an_unfit_conversation_id_is_left_out(start, text):
+    fleet = await start()
+    (await fleet.post(PROMPT, headers={"x-session-id": text})).ok()
+    assert sent(fleet, "x-session-id") == [None] * 2
+
+
 async def test_no_line_is_logged_for_a_request_by_default(start, caplog):
     fleet = await start()
     caplog.set_level(logging.INFO, "disagg_server")
