@@ -33,6 +33,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 _OF_BEAMS = ("length_penalty", "early_stopping")  # they ask for nothing of a single sequence
 FEATURES = frozenset([*_NEUTRAL, "lora", "images"])
+_NO_PENALTY = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
 
 
 def features_of(request: Request) -> Iterator[str]:
@@ -63,7 +64,10 @@ def check_request(request: Request, info: EngineInfo, *, prompt_name: str = "pro
     sampling = request.sampling
     _check_prompt(request, info, prompt_name)
     _check_ranges(sampling)
-    if lacking := [name for name in features_of(request) if name not in info.features]:
+    lacking = [name for name in features_of(request) if name not in info.features]
+    if not info.has_penalties:
+        lacking += [name for name, off in _NO_PENALTY.items() if getattr(sampling, name) != off]
+    if lacking:
         message = f"the {info.name} engine does not support {', '.join(lacking)}"
         raise RequestError(message, param=lacking[0])
     check_ids(sampling.stop_token_ids, info, "stop_token_ids")

@@ -214,6 +214,7 @@ class EngineInfo:
     tokens_per_block: int
     context_endpoint: str
     features: frozenset[str] = frozenset()  # of `checks.FEATURES`
+    has_penalties: bool = True  # presence, frequency and repetition
     max_input_len: int | None = None  # None: whatever leaves room for one token
     max_beam_width: int = 1
     hidden_size: int = 0  # these three are 0 where unknown

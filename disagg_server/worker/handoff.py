@@ -2,7 +2,6 @@
 
 import base64
 import hmac
-import secrets
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -56,11 +55,6 @@ class DisaggregatedParams(Struct, forbid_unknown_fields=True, kw_only=True):
     ctx_usage: Usage | None = None
     return_prompt_token_ids_b64: bool = False
     resolved_thinking: bool | None = None
-
-
-def new_disagg_request_id() -> int:
-    """Workers keep the ids below 2^42 for themselves, and Dynamo carries 63 bits."""
-    return 1 << 62 | secrets.randbits(62)
 
 
 def to_params(handoff: Handoff, type: RequestType) -> DisaggregatedParams:

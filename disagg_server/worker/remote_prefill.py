@@ -16,6 +16,7 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
+from disagg_server.core.handoff_ids import new_disagg_request_id
 from disagg_server.worker.cache_events import CacheEvent
 from disagg_server.worker.engine import (
     KV_TRANSFER_FAILED,
@@ -29,7 +30,6 @@ from disagg_server.worker.engine import (
     RequestError,
     Unavailable,
 )
-from disagg_server.worker.handoff import new_disagg_request_id
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,8 @@ Deltas = AsyncGenerator[Delta, None]
 PAUSES = (0.0, 0.05, 0.25)  # seconds before each attempt
 PREFILL_SECONDS = 180.0  # what a transport allows one attempt: the proxy's default for a leg
 GRACE_SECONDS = 0.25  # for an abandoned prefill to finish by itself
+# TensorRT-LLM notices a hang-up up to 1 s late, and holds the KV of a prefill that ends meanwhile.
+TRTLLM_GRACE_SECONDS = 30.0
 CLEAN_UP_SECONDS = 60.0  # after this, a context worker drops a hand-off anyway
 SHUTDOWN_SECONDS = 2.0
 
@@ -162,7 +164,9 @@ class RemotePrefill:
         task = self._spawn(self._transport.prefill(leg, abandoned))
 
         async def clean_up() -> None:
-            await asyncio.wait([task], timeout=GRACE_SECONDS)
+            # The context worker runs the same engine as this one.
+            grace = TRTLLM_GRACE_SECONDS if self.info.name == "trtllm" else GRACE_SECONDS
+            await asyncio.wait([task], timeout=grace)
             abandoned.set()
             self._discard(request, (await task).handoff)
 

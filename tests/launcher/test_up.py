@@ -178,8 +178,9 @@ def test_trtllm_workers_get_their_gpus_and_arguments(up, tmp_path, monkeypatch):
     assert (first["gpus"], first["flags"]["tensor_parallel_size"]) == ("4,5", 2)
     assert (second["gpus"], second["flags"]["max_batch_size"]) == ("6", 9)
     key = {"internal_request_auth_key": second["yaml"]["internal_request_auth_key"]}
-    assert second["yaml"] == {"cache_transceiver_config": {"backend": "DEFAULT"}} | key
+    transceiver = {"backend": "DEFAULT", "kv_transfer_timeout_ms": 60_000}
+    assert second["yaml"] == {"cache_transceiver_config": transceiver} | key
     assert first["yaml"] == key | {
-        "cache_transceiver_config": {"backend": "UCX"},
+        "cache_transceiver_config": transceiver | {"backend": "UCX"},
         "disable_overlap_scheduler": True,
     }

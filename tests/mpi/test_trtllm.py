@@ -29,7 +29,7 @@ def test_each_instance_gets_its_ranks_its_gpus_and_its_arguments(fake):
 
         engines = {call["rank"]: call for call in fake.calls("engine_rank")}
         assert [engines[rank]["peers"] for rank in range(4)] == [[0, 1], [0, 1], [2], [3]]
-        assert {call["mpi_kv"] for call in engines.values()} == {"1"}
+        assert {call["mpi_kv"] for call in engines.values()} == {None}
         chosen = {(call["rank"], call["gpu"], call["mpi"]) for call in fake.calls("set_device")}
         # Before MPI's import, and then again in the engine's thread.
         assert chosen == {(rank, rank % 3, mpi) for rank in range(4) for mpi in (False, True)}
@@ -46,7 +46,8 @@ def test_each_instance_gets_its_ranks_its_gpus_and_its_arguments(fake):
         environs = [_environ(pid) for pid, words in job.processes().items() if "serve" in words]
         assert len({each["TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR"] for each in environs}) == 3
         for each in environs:
-            assert each["TLLM_SPAWN_PROXY_PROCESS"] == each["TRTLLM_USE_MPI_KVCACHE"] == "1"
+            assert each["TLLM_SPAWN_PROXY_PROCESS"] == "1"
+            assert "TRTLLM_USE_MPI_KVCACHE" not in each
             assert "OMPI_COMM_WORLD_RANK" not in each
 
         os.kill(job.pid(3), signal.SIGINT)

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
+import httpx
 import pytest
 
 from disagg_server.core.address import Address
@@ -266,6 +267,17 @@ async def test_a_reply_that_crosses_the_cancel_is_released(stock, local, engine)
     await cancel_when(lambda: stock.calls, ask(engine))
     await until(lambda: local.requests)
     assert local.requests[0].sampling.max_tokens == 1
+
+
+async def test_a_cancel_lets_a_prefill_of_tensorrt_llm_finish(stock, local):
+    local.info = replace(local.info, name="trtllm")
+    stock.running.clear()
+    async with remote(local, stock.url) as engine:
+        await cancel_when(lambda: stock.calls, ask(engine))
+        async with httpx.AsyncClient(trust_env=False, verify=False) as http:
+            await http.get(stock.url + "/health")  # a hang-up would have arrived before this
+        stock.running.set()
+        await until(lambda: local.requests and not stock.kv.held)
 
 
 async def test_a_cancel_before_the_claim_lets_it_finish(stock, local, engine):

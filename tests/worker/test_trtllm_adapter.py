@@ -4,7 +4,7 @@ import asyncio
 import io
 import struct
 import sys
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import fields, replace
 
 import pytest
@@ -173,6 +173,19 @@ async def test_what_it_says_of_itself(fake):
     lacking = {"guided_decoding", "lora", "images", "lookahead", "return_encoder_output"}
     assert FEATURES - info.features == lacking
     assert len(fake.calls("shutdown")) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["presence_penalty", "frequency_penalty", "repetition_penalty", "no_repeat_ngram_size"]
+)
+@pytest.mark.parametrize("sampler", ["auto", "TRTLLMSampler"])
+async def test_what_the_sampler_of_1_2_ignores_is_refused(fake, monkeypatch, name, sampler):
+    monkeypatch.setattr("tensorrt_llm.__version__", "1.2.1")
+    async with started(fake, {"sampler_type": sampler}) as engine:
+        check_request(Request(PROMPT, Sampling()), engine.info)
+        refused = pytest.raises(RequestError, match=f"does not support {name}")
+        with refused if sampler == "auto" else nullcontext():
+            check_request(Request(PROMPT, Sampling(**{name: 2})), engine.info)
 
 
 SAME = {

@@ -116,6 +116,16 @@ def test_registration_role_address_and_key_are_passed_on(fake, tmp_path):
     assert (tmp_path / "address").read_text().startswith("127.0.0.1:")
 
 
+def test_with_several_frontends_we_report_the_address(fake, tmp_path):
+    fake.script(exit=True)
+    address = tmp_path / "address"
+    result = serve(fake, "--report_addr", address, config={"num_serve_frontends": 2})
+    assert result.exit_code == 0, result.output
+    (call,) = fake.calls("serve")
+    assert "report_addr" not in call["flags"]
+    assert address.read_text() == f"127.0.0.1:{call['flags']['port']}\n"
+
+
 def test_an_older_version(fake, tmp_path, caplog):
     fake.script(exit=True, old=True)
     address, env = tmp_path / "address", {AUTH_KEY_VARIABLE: "hush"}

@@ -35,7 +35,6 @@ class EngineRank:
     """Make one on every rank at once: TensorRT-LLM's import is a collective call."""
 
     def __init__(self, comm: Any, gpu: int, log_level: str) -> None:
-        os.environ.setdefault("TRTLLM_USE_MPI_KVCACHE", "1")
         load_module("tensorrt_llm._utils").set_mpi_comm(comm)
         load_module("tensorrt_llm.logger").logger.set_level(log_level)
         self._comm, self._gpu = comm, gpu

@@ -21,7 +21,13 @@ from disagg_server.worker.engine import (
     Unavailable,
 )
 from disagg_server.worker.trtllm.events import CacheEvents
-from disagg_server.worker.trtllm.inputs import call_arguments, decode_images, features, lora_folders
+from disagg_server.worker.trtllm.inputs import (
+    call_arguments,
+    decode_images,
+    features,
+    has_penalties,
+    lora_folders,
+)
 from disagg_server.worker.trtllm.outputs import Progress
 from disagg_server.worker.trtllm.runtime import describe
 
@@ -165,6 +171,7 @@ def _describe(llm: Any) -> EngineInfo:
         tokens_per_block=args.kv_cache_config.tokens_per_block,
         context_endpoint=endpoints if isinstance(endpoints, str) else endpoints[0],
         features=features(llm),
+        has_penalties=has_penalties(llm),
         max_beam_width=args.max_beam_width or 1,
         hidden_size=shape("hidden_size"),
         num_layers=shape("num_hidden_layers"),

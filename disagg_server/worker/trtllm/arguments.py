@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from disagg_server.worker.flags import flag_name, overlay
-from disagg_server.worker.settings import read_worker_file
+from disagg_server.worker.settings import CacheTransceiverConfig, read_worker_file
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,10 @@ def merge_arguments(flags: Mapping[str, Any], config: Path | None) -> dict[str, 
 
 def needed_for_handoffs(*, prefills: bool) -> dict[str, Any]:
     """Defaults for a worker that takes part in hand-offs."""
-    needed: dict[str, Any] = {"cache_transceiver_config": {"backend": "DEFAULT"}}
+    # The timeout is all that frees an unclaimed hand-off, and 1.2 has no default for it.
+    timeout = CacheTransceiverConfig().kv_transfer_timeout_ms
+    transceiver = {"backend": "DEFAULT", "kv_transfer_timeout_ms": timeout}
+    needed: dict[str, Any] = {"cache_transceiver_config": transceiver}
     if prefills:
         # With the overlap scheduler, older versions refuse every context request.
         needed["disable_overlap_scheduler"] = True

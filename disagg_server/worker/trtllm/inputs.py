@@ -4,6 +4,7 @@ import io
 from dataclasses import fields
 from typing import Any
 
+import tensorrt_llm
 from tensorrt_llm.llmapi import GuidedDecodingParams, LoRARequest, SamplingParams
 
 from disagg_server.worker.checks import features_of, with_positive_top_p
@@ -47,6 +48,8 @@ def features(llm: Any) -> frozenset[str]:
     Lookahead is not in the PyTorch backend, and no reply has room for an encoder's output.
     """
     known = {field.name for field in fields(SamplingParams)}
+    if not has_penalties(llm):
+        known.discard("no_repeat_ngram_size")
     offered = {*known.intersection(_IF_ASKED), "bad_token_ids", "bad_words", "prompt_logprobs"}
     set_up = {
         "beam_width": True,  # within max_beam_width, which has a check of its own
@@ -55,6 +58,12 @@ def features(llm: Any) -> frozenset[str]:
         "images": type(llm.input_processor).__name__ != "DefaultInputProcessor",
     }
     return frozenset(offered | {name for name, is_set_up in set_up.items() if is_set_up})
+
+
+def has_penalties(llm: Any) -> bool:
+    """The default sampler of 1.2 accepts the penalties and `no_repeat_ngram_size`, to no effect."""
+    sampler = getattr(llm.args, "sampler_type", None)
+    return not tensorrt_llm.__version__.startswith("1.2.") or sampler == "TRTLLMSampler"
 
 
 def lora_folders(llm: Any) -> list[str]:

@@ -54,7 +54,9 @@ def run_server(
     }
     serving = {name: value for name, value in serving.items() if value is not None}
     # The two go together: only a version that can report its port takes port 0.
-    if "--report_addr" not in options or "report_addr" not in serving:
+    # With several frontends it refuses both.
+    reports = "--report_addr" in options and arguments.get("num_serve_frontends") in (None, 1)
+    if not reports or "report_addr" not in serving:
         serving["port"] = sockets[0].getsockname()[1]
         if path := serving.pop("report_addr", None):
             report_address(path, host_port(sockets[0]))

@@ -60,6 +60,8 @@ class LlmArgs(_Strict):
     max_seq_len: int | None = None
     max_beam_width: int | None = 1
     num_postprocess_workers: int = 0
+    num_serve_frontends: int = 1
+    sampler_type: Literal["auto", "TorchSampler", "TRTLLMSampler"] = "auto"
     reasoning_parser: str | None = None
     otlp_traces_endpoint: str | None = None
     guided_decoding_backend: Literal["xgrammar", "llguidance"] | None = None
