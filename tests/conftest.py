@@ -1,7 +1,10 @@
 import gc
 
+import pytest
 import uvloop
 from hypothesis import HealthCheck, settings
+
+from disagg_server.service import in_turn
 
 # A verdict must depend neither on luck nor on how busy the machine is.
 settings.register_profile(
@@ -19,3 +22,10 @@ def pytest_collection_finish():
 def pytest_asyncio_loop_factories(config, item):
     """Tests run on the event loop that the product runs on."""
     return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(autouse=True)
+def short_waits_for_abandoned_legs(monkeypatch):
+    """Many tests leave a leg that never ends. Those of the waits themselves set their own."""
+    monkeypatch.setattr(in_turn, "_TRANSFER_SECONDS", 0.25)
+    monkeypatch.setattr(in_turn, "_UNSTREAMED_SECONDS", 0)

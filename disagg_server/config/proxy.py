@@ -41,6 +41,7 @@ class ProxySettings(Block):
         "/v1/detokenize",
         "/v1/messages/count_tokens",
         "/tokenizer_info",
+        "/_internal/tokenize",
     )
     worker_ca_file: FilePath | None = None
     worker_api_key: Annotated[Secret, AfterValidator(fits_header)] | None = None

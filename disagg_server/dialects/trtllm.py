@@ -7,7 +7,6 @@ it, and drop its nulls.
 
 import base64
 import re
-import secrets
 import struct
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +24,10 @@ from disagg_server.core.fields import (
     is_set,
     split_object,
     value,
+    without,
 )
+from disagg_server.core.handoff_ids import new_disagg_request_id
+from disagg_server.core.reply import usage_of
 from disagg_server.core.request import Request, has_media
 from disagg_server.core.signing import SIGNATURE_HEADER, SIGNED_FIELDS, sign_handoff
 from disagg_server.dialects.base import (
@@ -45,6 +47,10 @@ PARAMS = "disaggregated_params"
 _TOKEN_IDS = ("prompt_token_ids_b64", "prompt_token_ids")
 _GENERATION_FIRST = 1
 _MAX_STRIPPED_MESSAGES = 4096  # a longer history is cheaper to send than to look through
+_NOT_FOR_RELEASE = (
+    *("stream_options", "max_completion_tokens", "min_tokens"),
+    *("logprobs", "top_logprobs"),  # an older worker would fail for want of the first token's
+)
 
 # A worker too old to know one of these gives the same answer without it.
 _DISPENSABLE = frozenset(
@@ -55,7 +61,25 @@ _failed_validation = re.compile(rb'\s*\{\s*"error"\s*:\s*"').match
 _says_unknown = re.compile(
     rb"(?i)extra inputs are not permitted|extra_forbidden|unknown field"
 ).search
-_names_transfer = re.compile(r"(?i)\bkv[ _]?(?:cache[ _])?transfer|cache transceiver").search
+# A transfer is all that the engine times out, and without attention DP it says no more than that.
+_names_transfer = re.compile(
+    r"(?i)\bkv[ _]?(?:cache[ _])?transfer|cache transceiver|(?:^|: )Request \d+ timed out"
+).search
+_SHUTTING_DOWN = "LLM is shutting down"
+# TensorRT-LLM's words, and then our own worker's.
+_BAD_SIGNATURE = f"Invalid internal disaggregated request authentication|the {SIGNATURE_HEADER} "
+_names_signature = re.compile(_BAD_SIGNATURE).match
+# A failed forward pass is reported in the words of PyTorch or of the C++ runtime.
+_names_engine_failure = re.compile(
+    rf"{_SHUTTING_DOWN}|CUDA (?:runtime |driver )?error|CUDA out of memory|NCCL error"
+    r"|CU(?:BLAS|DNN)_STATUS_[A-Z_]{1,32}"
+).search
+# Refusals that come before a generation worker asks for the KV. Only a message's start counts,
+# since the rest may quote the request.
+_refused_before_transfer = re.compile(
+    rf'"message"\s*:\s*"(?:{_SHUTTING_DOWN}|{_BAD_SIGNATURE}'
+    r"|The sum of prompt length|Request beam width)".encode()
+).search
 
 
 class _Trtllm(Dialect):
@@ -79,12 +103,26 @@ class _Trtllm(Dialect):
             return False
         return error.code == "kv_transfer_failed" or _names_transfer(error.message) is not None
 
+    def own_fault(self, error: ApiError, body: bytes) -> ApiError | None:
+        """The server answers nearly every exception with a 400."""
+        if error.status != 400 or _failed_validation(body):
+            return None
+        if _names_signature(error.message):
+            problem = (
+                "The worker refused the hand-off's signature. "
+                "Give the proxy and the workers the same internal_request_auth_key."
+            )
+            return ApiError(502, problem)
+        if found := _names_engine_failure(error.message):
+            return ApiError(502, f"The worker's engine failed: {found[0]}.")
+        return None
+
     def handoff_id(self, leg: Leg) -> object:
         return leg.fields[PARAMS].get("ctx_request_id") if leg.handoff_field else None
 
     def default_max_tokens(self, server_info: Mapping[str, Any]) -> int | None:
-        """TensorRT-LLM has none. Our own worker, known by this key, has OpenAI's."""
-        return super().default_max_tokens(server_info) if "simulated" in server_info else None
+        """TensorRT-LLM has none. Our own worker has OpenAI's."""
+        return super().default_max_tokens(server_info) if _is_our_worker(server_info) else None
 
     def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
         """Not with media: the ids have its placeholders, which the worker would expand again."""
@@ -102,12 +140,6 @@ class _Trtllm(Dialect):
         except (ValueError, struct.error):
             return None
 
-    def _new_id(self) -> int:
-        """Workers keep the ids below 2^42 for themselves. Random ones need no coordination."""
-        if self._config.node_id is None:
-            return 1 << 62 | secrets.randbits(62)
-        return 1 << 62 | self._config.node_id << 54 | secrets.randbits(54)
-
     def _signed(self, path: str, fields: Fields, params: Fields) -> Leg:
         fields[PARAMS] = params
         headers: Headers = ()
@@ -120,7 +152,8 @@ class _Trtllm(Dialect):
 
 class ContextFirst(_Trtllm, InTurn):
     def context_request(self, request: Request) -> Leg:
-        params = {"request_type": "context_only", "disagg_request_id": self._new_id()}
+        request_id = new_disagg_request_id(self._config.node_id)
+        params = {"request_type": "context_only", "disagg_request_id": request_id}
         if self._config.gen_tokids_ctxbytes and request.chat:
             params["return_prompt_token_ids_b64"] = True
         fields = unstreamed(request)
@@ -130,7 +163,8 @@ class ContextFirst(_Trtllm, InTurn):
     def verify(self, request: Request, reply: Fields) -> Prefill:
         choice = only_choice(request, reply)
         params = _params(choice)
-        if _ended(choice, params):
+        ended = _ended(choice, params)
+        if (ended and not is_set(params, "ctx_request_id")) or (not params and _ran_whole(reply)):
             return Prefill(reply, None, _as_answer(request, reply))
         if not params:
             raise bad_context_reply(f"has no `{PARAMS}`; is its KV cache transceiver configured?")
@@ -142,9 +176,11 @@ class ContextFirst(_Trtllm, InTurn):
         # The reply lists every field that its worker knows, so this tells us that it is safe.
         if "ctx_usage" in params and is_set(reply, "usage"):
             handoff["ctx_usage"] = reply["usage"]
-        if _wants_one_token(request) and "remote_tail_start" not in handoff:
+        if ended or (_wants_one_token(request) and "remote_tail_start" not in handoff):
             return Prefill(reply, handoff, _as_answer(request, reply))
-        return Prefill(reply, handoff)
+        if "first_gen_log_probs" in handoff:
+            return Prefill(reply, handoff)
+        return Prefill(reply, handoff, unsplit=_needs_first_logprobs(request, params))
 
     def generation_request(self, request: Request, prefill: Prefill) -> Leg:
         fields = dict(request.fields)
@@ -155,16 +191,21 @@ class ContextFirst(_Trtllm, InTurn):
     def release_request(self, request: Request, prefill: Prefill) -> Leg:
         """No route frees the KV, so a generation worker must collect it, for one token."""
         leg = self.generation_request(request, prefill)
-        fields = dict(leg.fields)
-        for name in ("stream_options", "max_completion_tokens", "min_tokens"):
-            fields.pop(name, None)
+        fields = without(leg.fields, *_NOT_FOR_RELEASE)
         fields.update(stream=False, max_tokens=1)
         return Leg(leg.path, fields, leg.headers, PARAMS)
 
     def left_unclaimed(self, status: int, body: bytes) -> bool:
         return status in (401, 403, 404, 413, 422, 429) or (
-            status == 400 and _failed_validation(body) is not None
+            status == 400 and bool(_failed_validation(body) or _refused_before_transfer(body))
         )
+
+    def cancel_strands_kv(self, server_info: Mapping[str, Any]) -> bool:
+        """TensorRT-LLM looks for a closed connection once a second, and a prefill may end first.
+
+        And a generation worker that drops a queued request does not tell the context worker.
+        """
+        return not _is_our_worker(server_info)
 
     def rejected_fields(self, leg: Leg, status: int, body: bytes) -> frozenset[str]:
         if status != 400 or not (_failed_validation(body) or _says_unknown(body)):
@@ -192,10 +233,14 @@ class ContextFirst(_Trtllm, InTurn):
 
 
 class GenerationFirst(_Trtllm, AtOnce):
+    def why_unsplit(self, request: Request) -> str | None:
+        # The first token of each beam, and its score, travel only in a context reply.
+        return "beam_search" if _has_beams(request) else super().why_unsplit(request)
+
     def requests(
         self, request: Request, context: Address, server_info: Mapping[str, Any]
     ) -> tuple[Leg, Leg]:
-        request_id = self._new_id()
+        request_id = new_disagg_request_id(self._config.node_id)
         shared = {"disagg_request_id": request_id, "schedule_style": _GENERATION_FIRST}
         context_fields = unstreamed(request)
         context_fields[PARAMS] = {"request_type": "context_only", **shared}
@@ -218,8 +263,10 @@ class GenerationFirst(_Trtllm, AtOnce):
         return _wants_one_token(request)
 
     def ended_at_context(self, reply: Fields) -> bool:
-        choices = reply.get("choices")
-        return bool(choices and _ended(choices[0], _params(choices[0])))
+        if not (choices := reply.get("choices")):
+            return False
+        params = _params(choices[0])
+        return _ended(choices[0], params) and not is_set(params, "ctx_request_id")
 
     def as_answer(self, request: Request, reply: Fields) -> Fields:
         return _as_answer(request, reply)
@@ -239,9 +286,36 @@ def _params(choice: Fields) -> Fields:
 
 
 def _ended(choice: Fields, params: Fields) -> bool:
-    """Whether the first token ended the answer, so that the worker holds no KV."""
+    """Whether the first token ended the answer.
+
+    The worker may hold KV even so, since it matches stop strings after the engine has offered it.
+    The reply then has a `ctx_request_id`.
+    """
     unfinished = value(choice, "finish_reason") in ("length", "not_finished")
     return not unfinished and not is_set(params, "remote_tail_start")
+
+
+def _ran_whole(reply: Fields) -> bool:
+    """Older workers ignore `disaggregated_params` in a gpt-oss chat, and generate the answer."""
+    tokens = (usage_of(reply) or {}).get("completion_tokens")
+    return isinstance(tokens, int) and tokens > 1
+
+
+def _needs_first_logprobs(request: Request, params: Fields) -> str | None:
+    """Why a hand-off without the first token's logprobs cannot serve this request, if so."""
+    if _has_beams(request):
+        return "beam_search"  # a worker that can hand beams over gives their scores there
+    if "first_gen_log_probs" not in params and value(request.fields, "logprobs"):
+        return "logprobs"
+    return None
+
+
+def _has_beams(request: Request) -> bool:
+    return request.beam_search and request.best_of > 1
+
+
+def _is_our_worker(server_info: Mapping[str, Any]) -> bool:
+    return "simulated" in server_info
 
 
 def _wants_one_token(request: Request) -> bool:

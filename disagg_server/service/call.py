@@ -1,5 +1,6 @@
 """One leg sent to one worker, with every way that can go wrong turned into a `LegFailed`."""
 
+import asyncio
 from math import inf
 from time import monotonic
 from typing import Protocol
@@ -52,10 +53,9 @@ class _Stalled(TransportError):
 
 
 class Call:
-    """Starts when it is made. Its owner must `close` it."""
+    """Starts when it is made. Its owner must `close` it, or `drop` it once it is `abandoned`."""
 
     __slots__ = (
-        "_abandoned",
         "_connect_timeout",
         "_dialect",
         "_headers",
@@ -67,7 +67,9 @@ class Call:
         "_receiver",
         "_traffic",
         "_transport",
+        "abandoned",
         "exchange",
+        "lingers",
         "owner",
         "record",
         "refusal",
@@ -98,7 +100,8 @@ class Call:
         self._traffic = traffic
         self._leg = leg
         self._paused = False
-        self._abandoned = False
+        self.lingers = False  # set it to have a cancelled `body` abandon the call, and not end it
+        self.abandoned = False
         self._connect_timeout = connect_timeout
         self._receiver = receiver
         self._omit = worker.unknown_fields
@@ -128,6 +131,10 @@ class Call:
         except LegFailed:
             self.worker.unknown_fields = frozenset()  # it may have come back as another version
             raise
+        except asyncio.CancelledError:
+            if self.lingers:
+                self._abandon()
+            raise
         finally:
             traffic.calls.discard(self)
             if record is not None:
@@ -145,7 +152,7 @@ class Call:
     def _negotiate(self, refusal: bytes) -> None:
         """Send again without the fields that an older worker rejects, before its engine runs."""
         rejected = self._dialect.rejected_fields(self._leg, self.exchange.status, refusal)
-        if rejected <= self._omit or self._abandoned:
+        if rejected <= self._omit or self.abandoned:
             raise self._refused(refusal)
         self._omit |= rejected
         self.exchange = self._send()
@@ -191,14 +198,22 @@ class Call:
         self._paused = False
         self.exchange.resume()
 
-    def abandon(self) -> None:
-        """Send nothing more. A reply to what was sent can still be read."""
-        self._abandoned = True
-        if not self.exchange.sent:
+    def close(self) -> None:
+        if not self.abandoned:
             self.exchange.close()
 
-    def close(self) -> None:
-        self.exchange.close()
+    def drop(self) -> None:
+        """Close the connection now, unless the reply has ended."""
+        self.exchange.fail(TransportError("abandoned"))
+
+    def _abandon(self) -> None:
+        """Send nothing more. `body` can be awaited again, and ends at a stream's next bytes."""
+        self.abandoned = True
+        if not self.exchange.sent:
+            self.exchange.close()
+        elif self._receiver is not None:
+            self.exchange._receiver = lambda _: True
+            self.resume()
 
     def _send(self) -> Exchange:
         leg = self._leg
@@ -245,6 +260,8 @@ class Call:
             problem = "The KV cache could not be passed from the context worker."
             error = ApiError(502, problem, code="kv_transfer_failed")
             return self._ended(Kind.TRANSFER, error, "the KV transfer failed")
+        if fault := self._dialect.own_fault(error, self.refusal):
+            return self._ended(Kind.ERROR, fault, f"{cause}. {fault.message.rstrip('.')}")
         kind = _FOUND.get(str(error.code)) or kind_of_status(error.status)
         return self._ended(kind, error, cause)
 

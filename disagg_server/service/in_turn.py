@@ -14,6 +14,7 @@ from disagg_server.service.call import Call
 from disagg_server.service.failure import LegFailed
 from disagg_server.service.job import Job
 from disagg_server.service.legs import Legs, deliver, generated
+from disagg_server.service.single_leg import SingleLegFlow
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,10 @@ log = logging.getLogger(__name__)
 _USABLE_LEASE = 0.8
 # A worker that finishes a prefill just as we hang up holds KV that nobody can name. So an abandoned
 # context leg gets a moment to finish, and after the hang-up we listen for a reply that crossed it.
-_GRACE_SECONDS, _LINGER_SECONDS = 0.25, 2.0
+_GRACE_SECONDS, _LINGER_SECONDS = 0.25, 1.75
+# Where closing a leg can strand KV, an abandoned one stays open until its prefill ends or its first
+# event comes, for at most this long. An unstreamed generation leg gives no sign, so it gets less.
+_TRANSFER_SECONDS, _UNSTREAMED_SECONDS = 30.0, 5.0
 _SECRET_LENGTH = 8
 
 
@@ -29,6 +33,7 @@ class InTurnFlow:
     def __init__(self, legs: Legs, dialect: InTurn) -> None:
         self._legs = legs
         self._dialect = dialect
+        self._whole = SingleLegFlow(legs, lambda request: Leg(request.path, request.fields))
         self._usable = _USABLE_LEASE * legs.settings.kv_lease_duration
         # With less than this left to connect in, a healthy worker might be blamed as unreachable.
         self._least_left = min(legs.settings.connect_timeout, self._usable / 2)
@@ -49,20 +54,29 @@ class InTurnFlow:
             if prefill.answer is not None:
                 job.answer(prefill.answer)
                 return
+            if prefill.unsplit is not None:
+                job.note("unsplit", prefill.unsplit, "context")
+                self.clean_up(job)
+                await self._whole.attempt(job)
+                return
 
-        lease = legs.generation_lease(job)
-        with lease:
+        lease, call = legs.generation_lease(job), None
+        try:
             leg = dialect.generation_request(job.request, prefill)
             within = job.expires_at - monotonic()
             call = legs.call_generation(job, lease, leg, prefill.reply, within)
-            try:
-                answer = await generated(job, call)
-            except LegFailed as failure:
-                _hide_handoff(failure.error, prefill)
-                raise
-            finally:
-                self._account_for_handoff(job, call)
+            call.lingers = True
+            answer = await generated(job, call)
             lease.finish()
+        except LegFailed as failure:
+            _hide_handoff(failure.error, prefill)
+            raise
+        finally:
+            if call is not None and call.abandoned and self._may_be_untaken(job, call):
+                job.prefill = None
+                legs.background.start(self._await_transfer(job, call, lease, prefill))
+            else:
+                self._end_generation(job, call, lease)
         deliver(job, answer, prefill.reply)
 
     def clean_up(self, job: Job) -> None:
@@ -77,10 +91,10 @@ class InTurnFlow:
         try:
             job.context_address, job.generation_address = lease.worker.address, None
             call = legs.call(job, lease, self._dialect.context_request(job.request))
+            call.lingers = True
             try:
                 reply = call.read(await call.body())
             except asyncio.CancelledError:
-                call.abandon()
                 legs.background.start(self._linger(job, call, lease))
                 raise
         except Exception:
@@ -109,7 +123,32 @@ class InTurnFlow:
             job.expires_at = monotonic() + self._usable
         return prefill
 
-    def _account_for_handoff(self, job: Job, call: Call) -> None:
+    def _may_be_untaken(self, job: Job, call: Call) -> bool:
+        """Whether closing this generation leg now could leave the KV on the context worker."""
+        if not call.exchange.sent or (job.relay is not None and job.relay.first_chunk is not None):
+            return False
+        return self._dialect.cancel_strands_kv(call.worker.server_info)
+
+    async def _await_transfer(self, job: Job, call: Call, lease: Lease, prefill: Prefill) -> None:
+        """The client left during the generation leg. Let the worker take the KV, then stop it."""
+        try:
+            with suppress(TimeoutError, LegFailed):
+                async with asyncio.timeout(
+                    _TRANSFER_SECONDS if call.streams else _UNSTREAMED_SECONDS
+                ):
+                    await call.body()
+        finally:
+            job.prefill = prefill
+            self._end_generation(job, call, lease)
+        self.clean_up(job)
+
+    def _end_generation(self, job: Job, call: Call | None, lease: Lease) -> None:
+        """Afterwards the job has its hand-off only if that can still be sent."""
+        lease.release()
+        if call is None:
+            return
+        if call.abandoned:
+            call.drop()
         if call.exchange.truncated:
             self.clean_up(job)  # the worker cannot have acted on part of a request
         elif self._spent(call):
@@ -126,17 +165,19 @@ class InTurnFlow:
             call.exchange.hang_up()
             lease.release()
 
-        timer = asyncio.get_running_loop().call_later(_GRACE_SECONDS, hang_up)
+        strands = self._dialect.cancel_strands_kv(call.worker.server_info)
+        grace = _TRANSFER_SECONDS if strands else _GRACE_SECONDS
+        timer = asyncio.get_running_loop().call_later(grace, hang_up)
         try:
             with suppress(TimeoutError, LegFailed, ApiError):
-                async with asyncio.timeout(_LINGER_SECONDS):
+                async with asyncio.timeout(grace + _LINGER_SECONDS):
                     reply = call.read(await call.body())
                 self._legs.computed(lease, call, reply)
                 self._verify(job, reply)
                 self.clean_up(job)
         finally:
             timer.cancel()
-            call.close()
+            call.drop()
             lease.release()
 
     async def _release(self, job: Job, leg: Leg, expires_at: float) -> None:

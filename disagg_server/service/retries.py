@@ -25,6 +25,7 @@ _CLEARING_OUTPUTS = 256
 # Words by which a 4xx points at the request. A wrong guess costs a retry, or fails one request.
 _names_request = re.compile(
     r"(?i)prompt|token|length|too l[oa]|messages|input|model|adapter|lora|must|valid|support"
+    r"|, got |cannot be less"
 ).search
 
 

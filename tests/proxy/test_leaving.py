@@ -55,7 +55,8 @@ async def test_a_prefill_that_is_about_to_end_is_let_end_and_released(start, eng
         if not call.left.is_set():
             await call.reply(reply)
 
-    monkeypatch.setattr(in_turn, "_GRACE_SECONDS", 6 * in_turn._GRACE_SECONDS)
+    for name in ("_GRACE_SECONDS", "_TRANSFER_SECONDS"):
+        monkeypatch.setattr(in_turn, name, 60)
     fleet, left = await start(engine), asyncio.Event()
     fleet.p.script.append(drops_its_reply_once_closed)
     async with fleet.proxy.leaving(PROMPT):
@@ -74,7 +75,7 @@ async def test_a_handoff_that_was_only_partly_written_is_released(start, engine)
     fleet, paused = await start(engine), []
     fleet.d.script.append(stops_reading)
     (await fleet.post(PROMPT)).ok()
-    async with fleet.proxy.leaving(PROMPT | {"stop": "x" * 30_000_000}):
+    async with fleet.proxy.leaving(PROMPT | {"cache_salt": "x" * 30_000_000}):
         await until(lambda: fleet.proxy.server.cluster.generation.workers[0].in_flight)
     await until(lambda: len(fleet.kv.released + fleet.kv.claimed) == 2, within=20)
     paused[0].resume_reading()
