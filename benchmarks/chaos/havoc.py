@@ -20,7 +20,7 @@ _MAX_POISONED = 2
 @dataclass(frozen=True)
 class Pace:
     gap: tuple[float, float]  # seconds between faults
-    length: tuple[float, float]  # of a freeze, a hang or a run of errors
+    length: tuple[float, float]  # of a freeze or a run of errors. A hang lasts three times as long
     recovery: float  # the proxy's longest wait before it tries a worker or a pair again
 
 
@@ -81,7 +81,7 @@ class Havoc:
             "killed": (victim.kill_for, (0, 2)),
             "frozen": (victim.freeze_for, self._pace.length),
             "restarted": (victim.restart_after, (0, 0.5)),
-            "hung": (victim.hang_for, self._pace.length),
+            "hung": (lambda seconds: victim.hang_for(3 * seconds), self._pace.length),
             "failing": (lambda seconds: victim.fail_for(status, seconds), self._pace.length),
         }[kind]
         settle = self._pace.recovery if kind in ("hung", "failing") else 0

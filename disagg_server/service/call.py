@@ -5,6 +5,7 @@ from math import inf
 from time import monotonic
 from typing import Protocol
 
+from disagg_server.core.address import Address
 from disagg_server.core.errors import ApiError, Headers, drop_tracebacks
 from disagg_server.core.fields import BAD_JSON, Fields
 from disagg_server.core.reply import is_error, read_refusal, split_reply
@@ -29,6 +30,9 @@ _BROKEN = (Kind.UNREACHABLE, Kind.STALE, Kind.LOST, Kind.ERROR)
 class Owner(Protocol):
     """The work that a call is for."""
 
+    context_address: Address | None
+    presumed_hung: bool  # it has been moved once for getting no answer from a live worker
+
     @property
     def progress(self) -> int:
         """Grows whenever its stream does."""
@@ -49,6 +53,10 @@ class Traffic:
 
 
 class _Stalled(TransportError):
+    pass
+
+
+class _StuckTransfer(TransportError):
     pass
 
 
@@ -190,6 +198,14 @@ class Call:
         if self.owner is None or self.owner.can_move():
             self.exchange.fail(_Stalled(why))
 
+    def presume_hung(self, why: str, *, transfer: bool = False) -> None:
+        """As `give_up`, but once for a request: one that is slow everywhere must end somewhere."""
+        owner = self.owner
+        if owner is None or (not owner.presumed_hung and owner.can_move()):
+            if owner is not None:
+                owner.presumed_hung = True
+            self.exchange.fail((_StuckTransfer if transfer else _Stalled)(why))
+
     def pause(self) -> None:
         self._paused = True
         self.exchange.pause()
@@ -242,6 +258,8 @@ class Call:
         elif not self.exchange.sent:
             kind = Kind.UNREACHABLE
             error = ApiError(503, f"No {role} worker could be reached.", code="worker_unreachable")
+        elif isinstance(cause, _StuckTransfer):
+            kind, error = Kind.TRANSFER, _transfer_error()
         elif isinstance(cause, _Stalled):
             kind, error.message = Kind.STALLED, f"The {role} worker stopped answering."
         elif isinstance(cause, ReplyTooLarge):
@@ -257,9 +275,7 @@ class Call:
 
     def _failed(self, error: ApiError, cause: str) -> LegFailed:
         if self._dialect.transfer_failed(self._leg, error, self.refusal):
-            problem = "The KV cache could not be passed from the context worker."
-            error = ApiError(502, problem, code="kv_transfer_failed")
-            return self._ended(Kind.TRANSFER, error, "the KV transfer failed")
+            return self._ended(Kind.TRANSFER, _transfer_error(), "the KV transfer failed")
         if fault := self._dialect.own_fault(error, self.refusal):
             return self._ended(Kind.ERROR, fault, f"{cause}. {fault.message.rstrip('.')}")
         kind = _FOUND.get(str(error.code)) or kind_of_status(error.status)
@@ -271,3 +287,8 @@ class Call:
         if kind in _BROKEN:
             self._traffic.broken_at = min(self._traffic.broken_at, monotonic())
         return LegFailed(kind, self.worker, error, cause)
+
+
+def _transfer_error() -> ApiError:
+    problem = "The KV cache could not be passed from the context worker."
+    return ApiError(502, problem, code="kv_transfer_failed")

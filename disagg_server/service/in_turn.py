@@ -105,8 +105,7 @@ class InTurnFlow:
         try:
             return self._verify(job, reply)
         except ApiError as error:
-            call.failure(error)  # for the record: another worker would do no better
-            raise
+            raise call.failure(error) from None
 
     def _verify(self, job: Job, reply: Fields) -> Prefill:
         try:

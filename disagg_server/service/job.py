@@ -40,6 +40,7 @@ class Job(Struct, eq=False):
     stale: int = 0  # retries that cost nothing
     failed: set[Address] = set()
     failed_pairs: Set[Pair] = frozenset()
+    presumed_hung: bool = False  # see `Call.presume_hung`
     refused: bool = False  # a worker has answered with a 4xx, and a second is being asked
     crashes: Crashes | None = None  # shared by all jobs of a request. Made when first needed
     trial: Trial | None = None  # set while it is retried after a crash

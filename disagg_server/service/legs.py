@@ -152,7 +152,7 @@ class Legs:
                 yield call
             except LegFailed as failure:
                 if failure.kind not in (*HARMLESS, Kind.REFUSED):
-                    crashes.add(FailedLeg(worker.role, vitals, started_at, monotonic()))
+                    crashes.add(FailedLeg(worker.role, vitals, started_at, monotonic(), outputs=0))
                 raise
             finally:
                 call.close()
@@ -202,6 +202,9 @@ async def generated(job: Job, call: Call) -> Fields | Relay:
             reply = call.read(await call.body())
             if was_aborted(reply):
                 raise call.failure(ApiError(502, "The generation worker aborted the request."))
+            if not reply.get("choices"):
+                problem = "The generation worker's reply has no choices."
+                raise call.failure(ApiError(502, problem, code="bad_reply"))
             return reply
         await _relay(job.relay, job.sink, call)
         return job.relay
@@ -236,8 +239,6 @@ def deliver(job: Job, answer: Fields | Relay, context: Fields | None) -> None:
         answer.context = context
         answer.end()
         return
-    if not answer.get("choices"):
-        raise ApiError(502, "The generation worker's reply has no choices.", code="bad_reply")
     if context is not None:
         correct_reply(job.request, answer, context)
     job.answer(answer)

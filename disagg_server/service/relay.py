@@ -169,6 +169,8 @@ class Relay:
             if rest.startswith(b"{"):
                 raise read_refusal(None, rest) if b'"error"' in rest else _cut("did not stream")
             done = sse.DONE.strip() == rest.strip()
+        if self.first_chunk is None:
+            raise _cut("sent an empty stream")
         if (self.produced and not self.finishes) if done else not self.whole:
             raise _cut("ended its stream before the answer was finished")
 
@@ -178,8 +180,6 @@ class Relay:
             self._flush()
 
     def end(self) -> None:
-        if self.first_chunk is None:
-            raise _cut("sent an empty stream")
         if self.usage_chunk is not None and self.context is not None:
             correct_usage(self.usage_chunk, self.context, chunk=True)
         self._sink.end(self._held, self.usage_chunk)

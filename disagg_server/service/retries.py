@@ -19,8 +19,6 @@ _MAX_STALE = 4
 # However quiet the fleet, this many retries are allowed at once, and this many a second.
 _RESERVE, _PER_SECOND = 20, 2
 _MEMORY = 500  # requests whose share of the budget can be saved up
-# A stream that goes on for this many chunks on another worker did not crash the one before.
-_CLEARING_OUTPUTS = 256
 
 # Words by which a 4xx points at the request. A wrong guess costs a retry, or fails one request.
 _names_request = re.compile(
@@ -68,6 +66,7 @@ class Retries:
         pair = _suspect_pair(job, failure)
         if stale:
             job.stale += 1
+            job.failed_pairs = job.failed_pairs | {pair} if pair else job.failed_pairs
         else:
             self._blame(job, failure, pair)
         try:
@@ -122,9 +121,7 @@ class Retries:
             crashes.add(leg)
             if leg.role == failure.worker.role:
                 own = leg
-                job.trial = self._isolations[leg.role].join(leg.ended_at - leg.started_at)
-        if job.relay is not None and job.relay.outputs >= _CLEARING_OUTPUTS:
-            crashes.forget("generation", before=job.attempt_at)
+                job.trial = self._isolations[leg.role].join(leg)
         await crashes.probe()
         crashes.check()
         if own is not None and own.crash() is None:
@@ -143,11 +140,13 @@ class Retries:
             role: Role = "context" if leg.role == "context" else "generation"
             address = job.context_address if role == "context" else job.generation_address
             # A context worker that has answered still has to send the KV.
-            if leg.outcome is OK and role != failure.worker.role and pair is None:
+            sending = pair is not None and failure.kind not in (Kind.LOST, Kind.STALE)
+            if leg.outcome is OK and role != failure.worker.role and not sending:
                 continue
             vitals = None if address is None else self._health.vitals.get(address)
             if vitals is not None and not vitals.draining:
-                legs.append(FailedLeg(role, vitals, leg.started_at, leg.ended_at or now))
+                outputs = leg.outputs if role == "context" or job.request.stream else None
+                legs.append(FailedLeg(role, vitals, leg.started_at, leg.ended_at or now, outputs))
         return legs
 
     def _may_retry(self, job: Job, failure: LegFailed, pair: Pair | None) -> bool:
@@ -202,5 +201,5 @@ def _suspect_pair(job: Job, failure: LegFailed) -> Pair | None:
         return None
     if failure.kind is Kind.TRANSFER:
         return context, generation
-    errs = failure.kind in (Kind.ERROR, Kind.REFUSED) or failure.error.code == "bad_stream"
+    errs = failure.kind not in HARMLESS
     return (context, generation) if errs and failure.worker.role == "generation" else None

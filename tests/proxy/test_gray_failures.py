@@ -7,7 +7,7 @@ import pytest
 
 from tests.proxy.harness import MESSAGES, PROMPT, STREAM, every_engine, until
 from tests.scripted.model import expected_text
-from tests.scripted.server import hangs, replies
+from tests.scripted.server import either, hangs, replies, resets, streams
 from tests.scripted.trtllm import engine_error
 
 ROLES = pytest.mark.parametrize("role", ["context", "generation"])
@@ -105,6 +105,51 @@ async def test_a_worker_that_fails_at_once_costs_no_request_and_is_ejected(
     del worker.serve
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize(
+    ("role", "fails", "body"),
+    [
+        ("context", replies({}), PROMPT),
+        ("generation", replies({}), PROMPT),
+        ("generation", streams(), PROMPT | STREAM),
+    ],
+    ids=["context", "generation", "stream"],
+)
+async def test_and_so_is_one_whose_200_holds_no_answer(start, engine, role, fails, body, caplog):
+    fleet = await start(engine, 1 + (role == "context"), 2, proxy={"health_interval": 0.2})
+    fleet.may_strand, worker = True, getattr(fleet, role)[0]
+    worker.serve = fails
+    await serve_until(fleet, lambda: ever_ejected(caplog), body)
+    assert ever_ejected(caplog) == {worker.url}
+    del worker.serve
+
+
+async def test_a_request_that_blocks_any_worker_is_moved_once(start, caplog):
+    fleet, go = await start(context=3, proxy=QUICK), asyncio.Event()
+    for worker in fleet.context:
+
+        async def one_at_a_time(call, well=worker.serve, engine=asyncio.Lock()):  # noqa: B008
+            async with engine:
+                if "messages" not in call.body or await either(go, call.left):
+                    await well(call)
+
+        worker.serve = one_at_a_time
+    long = asyncio.ensure_future(fleet.post(MESSAGES))
+
+    def runs():
+        return sum("messages" in body for worker in fleet.context for body in worker.bodies)
+
+    loop = asyncio.get_running_loop()
+    traffic = asyncio.ensure_future(serve_until(fleet, go.is_set))
+    await until(lambda: runs() == 2)
+    end = loop.time() + 2 * QUICK["stall_timeout"]
+    await until(lambda: loop.time() > end)
+    go.set()
+    await traffic
+    assert (await long).ok()
+    assert runs() == 2
+
+
 async def test_with_no_retries_it_is_backed_off_from(start):
     fleet = await start(
         "sglang", 3, router="load_balancing", max_retries=0, proxy={"health_interval": 600}
@@ -188,8 +233,9 @@ def _source(fleet, call):
         ("trtllm", replies(engine_error("unknown opaque state"), 400)),
         ("vllm", replies({"error": "handshake"}, 500)),
         ("sglang", replies({"error": "handshake"}, 500)),
+        ("vllm", resets),
     ],
-    ids=["transfer", "version", "vllm", "sglang"],
+    ids=["transfer", "version", "vllm", "sglang", "reset"],
 )
 @pytest.mark.parametrize("size", [2, 4])
 async def test_pairs_that_cannot_hand_off_are_learnt(start, engine, fails, size, caplog):
@@ -197,8 +243,7 @@ async def test_pairs_that_cannot_hand_off_are_learnt(start, engine, fails, size,
     in_racks(fleet, fails)
     await served(fleet, 100)
     assert 0 < fleet.crossings <= 3 * size * size // 2  # `unhealthy_threshold` for each bad pair
-    if size == 2:
-        assert "ejected" not in caplog.text
+    assert "ejected" not in caplog.text
 
     def named():
         return re.findall(r"Hand-offs from (\S+) to (\S+) fail", caplog.text)
@@ -210,6 +255,14 @@ async def test_pairs_that_cannot_hand_off_are_learnt(start, engine, fails, size,
         for generation in fleet.generation[i % 2 :: 2]
     }
     assert set(named()) <= bad
+
+
+@pytest.mark.parametrize("body", [PROMPT, PROMPT | STREAM], ids=["whole", "streamed"])
+async def test_and_so_are_pairs_whose_handoffs_hang(start, body, caplog):
+    fleet = await start("vllm", 2, 2, proxy=QUICK)
+    in_racks(fleet, hangs)
+    await serve_until(fleet, lambda: "Hand-offs from" in caplog.text, body)
+    fleet.split = False
 
 
 async def test_and_are_tried_again(start):

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from disagg_server.service.poison.crashes import Crash
 from tests.proxy.harness import PROMPT, STREAM, every_engine, until
 from tests.proxy.program import MANY
 from tests.scripted.model import expected_text
@@ -99,7 +100,8 @@ async def test_and_so_do_its_samples_and_prompts(start, engine, role, extra):
 
 
 @every_engine
-async def test_and_its_resumes(start, engine):
+@pytest.mark.parametrize("after", [1, 300])
+async def test_and_its_resumes(start, engine, after):
     fleet = await warmed(start, engine)
     dead = []
     for worker in fleet.generation:
@@ -108,12 +110,13 @@ async def test_and_its_resumes(start, engine):
             if not call.body.get("stream"):
                 return await well(call)
             await call.start_stream()
-            await call.event((await worker.collect(call)).chunks()[0])
+            for chunk in (await worker.collect(call)).chunks()[:after]:
+                await call.event(chunk)
             dead.append((worker, asyncio.ensure_future(worker.stop())))
             return await hangs(call)
 
         worker.serve = serve
-    result = await fleet.post(POISON | STREAM | {"max_tokens": 20})
+    result = await fleet.post(POISON | STREAM | {"max_tokens": 1000})
     assert "crashed" in result.cut()
     assert result.error["code"] == "resume_failed"
     assert len(dead) == 2
@@ -130,7 +133,7 @@ async def test_a_worker_that_reports_an_error_as_it_dies_counts_too(start):
     assert len(dead) == 2
 
 
-async def test_a_long_stream_outlives_more_than_two_workers(start):
+async def test_a_stream_outlives_workers_that_die_at_different_points(start):
     fleet = await start("vllm", generation=4)
     body, dead = PROMPT | STREAM | {"max_tokens": 1000}, []
     for worker in fleet.generation:
@@ -139,7 +142,7 @@ async def test_a_long_stream_outlives_more_than_two_workers(start):
             if len(dead) == 3 or not call.body.get("stream"):
                 return await well(call)
             await call.start_stream()
-            for chunk in (await worker.collect(call)).chunks()[:300]:
+            for chunk in (await worker.collect(call)).chunks()[: 100 * (len(dead) + 1)]:
                 await call.event(chunk)
             dead.append(asyncio.ensure_future(worker.stop()))
             return await hangs(call)
@@ -208,3 +211,22 @@ async def test_requests_of_several_samples_still_use_every_worker(start, samples
     for _ in range(8):
         (await fleet.post(PROMPT | {"n": samples})).ok()
     assert all(worker.calls for worker in fleet.workers)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "alike"),
+    [
+        ((0.01, 0), (9, 0), True),  # before the first token, however long that took
+        ((0.01, None), (0.4, None), True),
+        ((3, None), (3.3, None), True),
+        ((3, None), (6, None), False),
+        ((0.01, None), (6, None), False),
+        ((5, 300), (9, 301), True),
+        ((5, 300), (0.1, 0), True),  # where the last one stopped
+        ((5, 300), (5, 200), False),
+        ((0.1, 0), (5, 200), False),
+    ],
+)
+def test_which_crashes_are_alike(first, second, alike):
+    first, second = (Crash("generation", None, 0, *point) for point in (first, second))
+    assert first.is_like(second) == alike

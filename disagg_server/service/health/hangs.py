@@ -10,13 +10,14 @@ from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from math import inf
+from operator import itemgetter
 
 from disagg_server.config.proxy import ProxySettings
 from disagg_server.routing.worker import ROLES
 from disagg_server.service.call import Call
 from disagg_server.service.health.vitals import Vitals
 
-_SAMPLES = 64
+SAMPLES = 64
 # A slow prefill, of about 5,000 tokens a second. A worker gets that long for its largest prompt.
 _BYTES_PER_SECOND = 20_000
 
@@ -44,7 +45,7 @@ class Hangs:
         self._start_canary = start_canary
         self._silences: dict[Vitals, _Silence] = {}
         # How long each role's latest silences were, of those that ended in an answer.
-        self._usual = {role: deque[float](maxlen=_SAMPLES) for role in ROLES}
+        self._usual = {role: deque[float](maxlen=SAMPLES) for role in ROLES}
 
     def sweep(
         self, fleet: Collection[Vitals], canaries: dict[Vitals, float], now: float, gap: float
@@ -57,7 +58,7 @@ class Hangs:
             self._measure(vitals, now, gap)
             for worker in vitals.roles:
                 answered_at[worker.role] = max(answered_at[worker.role], vitals.answered_at)
-        usual = {role: _ninetieth_percentile(samples) for role, samples in self._usual.items()}
+        usual = {role: usual_wait(samples) for role, samples in self._usual.items()}
         hung = []
         for vitals, silence in self._silences.items():
             roles = [worker.role for worker in vitals.roles]
@@ -96,28 +97,33 @@ class Hangs:
         vitals.limit("overdue", int(silence.limit))
 
         prompts = [call.size for call in calls if call.worker.role == "context"]
-        allowed = max(prompts, default=0) / _BYTES_PER_SECOND
-        if canary >= max(self._stall / 4, 4 * usual) + allowed:
+        limit = max(self._stall, 4 * usual) + max(prompts, default=0) / _BYTES_PER_SECOND
+        # A request that was slow on another worker too explains this silence.
+        explained = any(call.owner is not None and call.owner.presumed_hung for call in calls)
+        if seconds - silence.moved_at < limit or explained:
+            return False
+        if canary >= limit / 2:
             return True
-        if seconds - silence.moved_at >= max(self._stall, 4 * usual) + allowed:
-            silence.moved_at = seconds
-            for call in self._to_move(calls):
-                call.give_up(f"it has answered nothing for {seconds:.0f} s")
+        silence.moved_at = seconds
+        for call in movable(calls, self._settings.unhealthy_threshold):
+            call.presume_hung(f"it has answered nothing for {seconds:.0f} s")
         return False
 
-    def _to_move(self, calls: Collection[Call]) -> list[Call]:
-        """The newest, which have the least work to lose. Their fate elsewhere is the evidence."""
-        enough = self._settings.unhealthy_threshold
-        movable = [
-            call
-            for call in calls
-            if call.record is not None
-            and not call.record.avoided  # a request that is slow everywhere must end somewhere
-            and (len(calls) >= enough or call.streams or call.worker.role == "context")
-        ]
-        movable.sort(key=lambda call: call.record.started_at if call.record else 0)
-        return movable[-enough:]
+
+def movable(calls: Collection[Call], enough: int) -> list[Call]:
+    """The calls to move as a test: the newest, which have the least work to lose.
+
+    Fewer than `enough` unstreamed answers may simply be long ones, and stay.
+    """
+    chosen = [
+        (call.record.started_at, call)
+        for call in calls
+        if call.record is not None
+        and (len(calls) >= enough or call.streams or call.worker.role == "context")
+    ]
+    return [call for _, call in sorted(chosen, key=itemgetter(0))[-enough:]]
 
 
-def _ninetieth_percentile(samples: Collection[float]) -> float:
+def usual_wait(samples: Collection[float]) -> float:
+    """The 90th percentile."""
     return sorted(samples)[len(samples) * 9 // 10] if samples else 0

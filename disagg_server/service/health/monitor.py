@@ -16,6 +16,7 @@ from disagg_server.service.background import Background
 from disagg_server.service.failure import Kind, LegFailed
 from disagg_server.service.health.hangs import Hangs
 from disagg_server.service.health.probe import Finding, State, canary, probe
+from disagg_server.service.health.stuck_handoffs import StuckHandoffs
 from disagg_server.service.health.suspicions import Suspicion, Suspicions
 from disagg_server.service.health.vitals import Verdict, Vitals
 from disagg_server.upstream.exchange import Transport
@@ -78,6 +79,7 @@ class Monitor:
         self._hangs = Hangs(
             settings, self._stall, lambda vitals: self._start_test(self._watches[vitals.address])
         )
+        self._handoffs = StuckHandoffs(settings, self._stall, pairs)
         self._tasks.start(self._sweep_forever())
 
     def add(self, worker: Worker, pool: Pool) -> None:
@@ -154,6 +156,8 @@ class Monitor:
         for address in (context, generation):
             if address in self.vitals:
                 self.vitals[address].successes += 1
+        if self._handoffs.waiting and context is not None and generation is not None:
+            self._handoffs.answered((context, generation), monotonic())
         if despite or self._pairs.breakers:
             self._suspicions.served(context, generation, despite or (), monotonic())
 
@@ -262,6 +266,7 @@ class Monitor:
                 self._sweep(vitals, now)
                 vitals.tick(now)
             self._suspicions.tick(now)
+            self._handoffs.sweep(self.vitals.values(), now)
             for vitals, why in self._hangs.sweep(self.vitals.values(), self._canaries, now, gap):
                 self._tasks.start(self._eject_hung(vitals, why))
 
@@ -283,4 +288,4 @@ class Monitor:
         for call, why in stalled:
             pool = vitals.roles.get(call.worker)
             if pool is not None and pool.has_other_than({vitals.address}):
-                call.give_up(why)
+                (call.presume_hung if vitals.failing else call.give_up)(why)

@@ -12,6 +12,8 @@ from disagg_server.service.health.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
+_ENOUGH_PARTNERS = 8
+
 
 class Suspicion(NamedTuple):
     """A failed leg, which counts against its worker if the request then succeeds elsewhere.
@@ -66,8 +68,8 @@ class Suspicions:
     def is_alone_at_fault(self, address: Address, pair: Pair | None) -> bool:
         """Whether a failure points at this worker, and not at the pair.
 
-        It does once the worker has failed with several partners. Routing may never give it several,
-        so repeated trials of one pair are enough too.
+        It does once the worker has failed with all its partners, or with many. Routing may give it
+        few, so repeated trials of one pair are enough too.
         """
         if pair is None:
             return True
@@ -76,7 +78,7 @@ class Suspicions:
             return True
         pools = self._vitals[address].roles.values()
         partners = max(len(pool.partners.usable) if pool.partners else 0 for pool in pools)
-        return self._pairs.partners(address) >= min(partners, self._settings.unhealthy_threshold)
+        return self._pairs.partners(address) >= min(partners, _ENOUGH_PARTNERS)
 
     def served(
         self,
@@ -125,8 +127,8 @@ class Suspicions:
 
     def _pair_failed(self, pair: Pair, failure: LegFailed, now: float) -> None:
         breaker = self._pairs.failed(pair, str(failure), now)
-        if breaker.failures == 1:
-            self._unreported[pair] = self._successes(pair)
+        if not breaker.reported:
+            self._unreported.setdefault(pair, self._successes(pair))
         # Other errors seldom come from the hand-off, so it takes several.
         if failure.kind is Kind.TRANSFER or breaker.failures >= self._settings.unhealthy_threshold:
             self._pairs.avoid(pair, self._settings.health_interval, now)

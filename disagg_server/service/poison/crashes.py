@@ -1,9 +1,16 @@
-"""The workers that one request may have crashed, over all its attempts, resumes and samples."""
+"""The workers that one request may have crashed, over all its attempts, resumes and samples.
+
+Workers also die for reasons of their own, so two deaths alone do not condemn a request. A request
+that is the cause crashes each worker at the same point: before its first token, after as many
+tokens, or after as much time.
+"""
 
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
+from math import isclose
 from typing import NamedTuple
 
 from disagg_server.core.address import Address
@@ -13,7 +20,10 @@ from disagg_server.service.failure import Kind
 from disagg_server.service.health.monitor import Monitor
 from disagg_server.service.health.vitals import Vitals
 
-MAX_CRASHES = 2  # of each role
+_MAX_ALIKE = 2  # crashes of one role's workers at the same point
+_MAX_CRASHES = 4  # at any points
+# An unstreamed answer shows no first token, so a crash within this time counts as one before it.
+_READING_SECONDS = 0.5
 POISON = "poison_request"
 # A worker that fails in one of these ways did not read the request, or has not crashed.
 HARMLESS = (Kind.UNREACHABLE, Kind.STALLED, Kind.OVERLOADED)
@@ -32,9 +42,30 @@ def poison_error(message: str) -> ApiError:
 
 
 class Crash(NamedTuple):
+    """A worker's death, and how far one leg had got by then."""
+
     role: Role
     address: Address
     at: float
+    seconds: float  # for which the worker had had the request
+    outputs: int | None  # the chunks that it had streamed. None if the answer is not streamed
+
+    @property
+    def death(self) -> tuple[Address, float]:
+        return self.address, self.at
+
+    @property
+    def on_reading(self) -> bool:
+        return self.seconds < _READING_SECONDS if self.outputs is None else self.outputs <= 0
+
+    def is_like(self, later: "Crash") -> bool:
+        if self.on_reading and later.on_reading:
+            return True
+        if self.outputs is None or later.outputs is None:
+            return isclose(self.seconds, later.seconds, rel_tol=0.2, abs_tol=0.1)
+        # A resumed stream starts where the last one crashed, and a replayed one from its beginning.
+        resumed_and_crashed = self.outputs > 0 and later.outputs <= 1
+        return resumed_and_crashed or isclose(self.outputs, later.outputs, rel_tol=0.02, abs_tol=1)
 
 
 @dataclass(eq=False, slots=True)
@@ -45,7 +76,12 @@ class FailedLeg:
     vitals: Vitals
     started_at: float
     ended_at: float
+    outputs: int | None
     probed: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return self.ended_at - self.started_at
 
     def crash(self) -> Crash | None:
         """Set if the worker died while it had this leg."""
@@ -55,7 +91,7 @@ class FailedLeg:
         # A worker that stops listening and serves on for a while is shutting down in good order.
         if self.vitals.stopped_listening and at < self.ended_at - _DYING_SECONDS:
             return None
-        return Crash(self.role, self.vitals.address, at)
+        return Crash(self.role, self.vitals.address, at, self.seconds, self.outputs)
 
 
 class Crashes:
@@ -66,7 +102,7 @@ class Crashes:
     """
 
     def __init__(self, health: Monitor) -> None:
-        self.found: set[Crash] = set()
+        self.found: set[Crash] = set()  # one for each leg, so samples may share a death
         self._health = health
         self._legs: list[FailedLeg] = []  # whose workers are not known to have died
         self._in_flight: Counter[Worker] = Counter()
@@ -74,11 +110,6 @@ class Crashes:
 
     def add(self, leg: FailedLeg) -> None:
         self._legs.append(leg)
-
-    def forget(self, role: Role, before: float) -> None:
-        """The request has since run long on another worker, so it did not cause those crashes."""
-        self._update()
-        self.found = {each for each in self.found if each.role != role or each.at >= before}
 
     async def probe(self) -> None:
         """Wait until it is known which of the workers that failed this request have died."""
@@ -95,9 +126,12 @@ class Crashes:
         """The crashes of a role whose allowance is used up, if there is one."""
         self._update()
         for role in ROLES:
-            crashes = [each for each in self.found if each.role == role]
-            if len(crashes) >= MAX_CRASHES:
-                return sorted(crashes, key=lambda crash: crash.at)
+            crashes = sorted((c for c in self.found if c.role == role), key=lambda c: c.at)
+            for first, second in combinations(crashes, 2):
+                if first.death != second.death and first.is_like(second):
+                    return [first, second]
+            if len(deaths := {crash.death: crash for crash in crashes}) >= _MAX_CRASHES:
+                return list(deaths.values())
         return []
 
     def check(self) -> None:
@@ -114,7 +148,7 @@ class Crashes:
         dead = {each.address for each in self.found if each.role == role}
         busy = {worker.address for worker in self._in_flight if worker.role == role}
         busy.update(leg.vitals.address for leg in self._legs if leg.role == role and not leg.probed)
-        if len(busy | dead) < MAX_CRASHES and not (busy and self.parts <= _FEW_PARTS):
+        if len(busy | dead) < _MAX_ALIKE and not (busy and self.parts <= _FEW_PARTS):
             return workers
         return [worker for worker in workers if worker.address in busy]
 
@@ -130,9 +164,12 @@ class Crashes:
     def _may_exceed(self, role: Role) -> bool:
         workers = {each.address for each in self.found if each.role == role}
         workers.update(leg.vitals.address for leg in self._legs if leg.role == role)
-        return len(workers) >= MAX_CRASHES
+        return len(workers) >= _MAX_ALIKE
 
     def _update(self) -> None:
         crashes = {leg: leg.crash() for leg in self._legs}
-        self.found.update(filter(None, crashes.values()))
+        for crash in filter(None, crashes.values()):
+            # Many samples may be on one worker. A few of them show where it crashed.
+            if sum(each.death == crash.death for each in self.found) < _FEW_PARTS:
+                self.found.add(crash)
         self._legs = [leg for leg, crash in crashes.items() if crash is None]

@@ -13,9 +13,10 @@ from operator import attrgetter
 
 from disagg_server.routing.pool import Pool
 from disagg_server.routing.worker import Worker
+from disagg_server.service.poison.crashes import FailedLeg
 
-# A generation worker that had run a request for this long did not crash on reading it.
-_RECENT_SECONDS = 2.0
+# A worker that had been decoding a request for this long did not crash on reading it.
+_RECENT_SECONDS = 0.5
 _MAX_WAIT_SECONDS = 2.0
 _MIN_TRIAL_SECONDS, _MAX_TRIAL_SECONDS = 0.1, 1.0
 
@@ -29,10 +30,10 @@ class Isolation:
         self.empty = asyncio.Event()
         self._waiting: list[Trial] = []
 
-    def join(self, age: float) -> "Trial":
-        """`age` is how long the worker had had the request. The caller must `end` the trial."""
-        trial = Trial(self, age)
-        if age < _RECENT_SECONDS or self.pool.role == "context":
+    def join(self, leg: FailedLeg) -> "Trial":
+        """The caller must `end` the trial."""
+        trial = Trial(self, leg.seconds)
+        if leg.seconds < _RECENT_SECONDS or leg.outputs == 0:
             insort(self._waiting, trial, key=attrgetter("age"))
             trial.turn = asyncio.Event()
             self.empty.clear()
