@@ -1,4 +1,5 @@
-# The proxy in front of vLLM servers with NixlConnector. docs/engines.md has their launch lines.
+# The proxy in front of vLLM servers with NixlConnector or NixlPushConnector.
+# docs/engines.md has their launch lines.
 #   disagg-server disaggregated -c configs/vllm.yaml
 hostname: localhost
 port: 8000

@@ -121,8 +121,8 @@ class InTurn(Dialect):
     def context_request(self, request: Request) -> Leg: ...
 
     @abstractmethod
-    def verify(self, request: Request, reply: Fields) -> Prefill:
-        """Raises `ApiError` (see `bad_context_reply`), naming the check that failed."""
+    def verify(self, request: Request, leg: Leg, reply: Fields) -> Prefill:
+        """Check the reply to a context `leg`. Raises `bad_context_reply`, naming what failed."""
 
     @abstractmethod
     def generation_request(self, request: Request, prefill: Prefill) -> Leg: ...
@@ -131,7 +131,7 @@ class InTurn(Dialect):
     def release_request(self, request: Request, prefill: Prefill) -> Leg:
         """The cheapest request to a generation worker that frees the KV of an unused hand-off."""
 
-    def left_unclaimed(self, status: int, body: bytes) -> bool:
+    def left_unclaimed(self, leg: Leg, status: int, body: bytes) -> bool:
         """Whether a generation worker's refusal proves that its engine never saw the hand-off."""
         return False
 

@@ -160,7 +160,7 @@ class ContextFirst(_Trtllm, InTurn):
         fields[PARAMS] = params
         return Leg(request.path, fields, handoff_field=PARAMS)
 
-    def verify(self, request: Request, reply: Fields) -> Prefill:
+    def verify(self, request: Request, leg: Leg, reply: Fields) -> Prefill:
         choice = only_choice(request, reply)
         params = _params(choice)
         ended = _ended(choice, params)
@@ -195,7 +195,7 @@ class ContextFirst(_Trtllm, InTurn):
         fields.update(stream=False, max_tokens=1)
         return Leg(leg.path, fields, leg.headers, PARAMS)
 
-    def left_unclaimed(self, status: int, body: bytes) -> bool:
+    def left_unclaimed(self, leg: Leg, status: int, body: bytes) -> bool:
         return status in (401, 403, 404, 413, 422, 429) or (
             status == 400 and bool(_failed_validation(body) or _refused_before_transfer(body))
         )

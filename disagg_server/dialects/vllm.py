@@ -1,4 +1,7 @@
-"""vLLM's hand-off over NixlConnector: `kv_transfer_params`.
+"""vLLM's hand-off over NIXL: `kv_transfer_params`.
+
+With NixlConnector the generation worker pulls the KV. With NixlPushConnector it asks the context
+worker to push it, naming it by `transfer_id` (vLLM 0.36) or by X-Request-Id (0.32).
 
 The generation worker trusts the parameters completely. Given another prompt's, or ones that were
 used already, it answers 200 with text from someone else's KV. The service sees to it that each is
@@ -6,6 +9,7 @@ used once, with the prompt that made it, and within its lease.
 """
 
 import re
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,13 +29,17 @@ from disagg_server.dialects.continuing import only_text
 
 PARAMS = "kv_transfer_params"
 
+_TRANSFER_ID = "transfer_id"
 _PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+_PUSH = Raw(b'"push"')
 _TRUE = Raw(b"true")
 _WHERE = ("remote_engine_id", "remote_host", "remote_port", "remote_request_id")
 # A list of block ids, or one for each group of layers. There may be thousands, so none is parsed.
 _lists_blocks = re.compile(rb"\[[\s\[\],]*[^\s\[\],]").match
 # Longer than any model's context, and still a 32-bit integer.
 _IMPOSSIBLE_LENGTH = 2**31 - 1
+# Refusals of the limits on length, which the context leg replaces and so cannot check.
+_refuses_limits = re.compile(rb"m(?:ax|in)_(?:completion_)?tokens").search
 
 
 class Vllm(InTurn):
@@ -51,9 +59,11 @@ class Vllm(InTurn):
         return None
 
     def context_request(self, request: Request) -> Leg:
-        return Leg(request.path, _with_params(_limited(request, 1), _PREFILL))
+        """Only the reply tells push mode from pull mode, which ignores the id."""
+        params = {**_PREFILL, _TRANSFER_ID: secrets.token_hex(16)}
+        return Leg(request.path, _with_params(_limited(request, 1), params))
 
-    def verify(self, request: Request, reply: Fields) -> Prefill:
+    def verify(self, request: Request, leg: Leg, reply: Fields) -> Prefill:
         """The worker holds KV even if its one token ended the answer, so generation always runs."""
         only_choice(request, reply)
         try:
@@ -64,9 +74,13 @@ class Vllm(InTurn):
             ) from None
         if params.get("do_remote_prefill") != _TRUE:
             raise bad_context_reply(f"does not set `do_remote_prefill` in its `{PARAMS}`")
-        # With no blocks to pull, the generation worker's engine exits on an assertion.
-        has_blocks = _lists_blocks(params.get("remote_block_ids", NULL))
-        if not has_blocks and value(params, "transfer_mode") != "push":
+        if _pushes(params):
+            params[_TRANSFER_ID] = leg.fields[PARAMS][_TRANSFER_ID]  # the reply does not echo it
+            # The generation worker's engine reads this one without a default.
+            if not is_set(params, "tp_size"):
+                raise bad_context_reply(f"has no `tp_size` in its `{PARAMS}`")
+        elif not _lists_blocks(params.get("remote_block_ids", NULL)):
+            # With no blocks to pull, the generation worker's engine exits on an assertion.
             raise bad_context_reply(f"has no `remote_block_ids` in its `{PARAMS}`")
         for name in _WHERE:
             # Older servers find their blocks without a request id, and have no such key.
@@ -78,9 +92,16 @@ class Vllm(InTurn):
         return Leg(request.path, _with_params(dict(request.fields), prefill.handoff))
 
     def release_request(self, request: Request, prefill: Prefill) -> Leg:
-        """A generation worker that rejects a request tells the context worker to free its KV."""
-        fields = _limited(request, _IMPOSSIBLE_LENGTH)
+        """A generation worker that rejects a request tells the context worker to free its KV.
+
+        In push mode it does not, so it must collect the KV, for one token.
+        """
+        fields = _limited(request, 1 if _pushes(prefill.handoff or {}) else _IMPOSSIBLE_LENGTH)
         return Leg(request.path, _with_params(fields, prefill.handoff))
+
+    def left_unclaimed(self, leg: Leg, status: int, body: bytes) -> bool:
+        """Only where it is sure: a worker that asks for KV that is gone waits for it forever."""
+        return status == 400 and _pushes(leg.fields[PARAMS]) and _refuses_limits(body) is not None
 
     def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
         """With both, since an older server reads the messages and a newer one prefers the ids.
@@ -91,6 +112,10 @@ class Vllm(InTurn):
         if fields is not None and ids is not None and only_text(request):
             fields[PARAMS] = {"prompt_token_ids": ids}
         return fields
+
+
+def _pushes(params: Fields) -> bool:
+    return bool(params.get("transfer_mode") == _PUSH)
 
 
 def _with_params(fields: Fields, params: Fields | None) -> Fields:

@@ -67,7 +67,6 @@ class Call:
         "_connect_timeout",
         "_dialect",
         "_headers",
-        "_leg",
         "_omit",
         "_paused",
         "_progress",
@@ -77,6 +76,7 @@ class Call:
         "_transport",
         "abandoned",
         "exchange",
+        "leg",
         "lingers",
         "owner",
         "record",
@@ -106,7 +106,7 @@ class Call:
         self._transport = transport
         self._dialect = dialect
         self._traffic = traffic
-        self._leg = leg
+        self.leg = leg
         self._paused = False
         self.lingers = False  # set it to have a cancelled `body` abandon the call, and not end it
         self.abandoned = False
@@ -159,7 +159,7 @@ class Call:
 
     def _negotiate(self, refusal: bytes) -> None:
         """Send again without the fields that an older worker rejects, before its engine runs."""
-        rejected = self._dialect.rejected_fields(self._leg, self.exchange.status, refusal)
+        rejected = self._dialect.rejected_fields(self.leg, self.exchange.status, refusal)
         if rejected <= self._omit or self.abandoned:
             raise self._refused(refusal)
         self._omit |= rejected
@@ -232,7 +232,7 @@ class Call:
             self.resume()
 
     def _send(self) -> Exchange:
-        leg = self._leg
+        leg = self.leg
         body = leg.body(self._omit)
         self.size = len(body)
         exchange = self._transport.send(
@@ -274,7 +274,7 @@ class Call:
         return self._failed(error, f"answered {status}")
 
     def _failed(self, error: ApiError, cause: str) -> LegFailed:
-        if self._dialect.transfer_failed(self._leg, error, self.refusal):
+        if self._dialect.transfer_failed(self.leg, error, self.refusal):
             return self._ended(Kind.TRANSFER, _transfer_error(), "the KV transfer failed")
         if fault := self._dialect.own_fault(error, self.refusal):
             return self._ended(Kind.ERROR, fault, f"{cause}. {fault.message.rstrip('.')}")

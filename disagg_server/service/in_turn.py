@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 from time import monotonic
 
-from disagg_server.core.errors import ApiError, drop_tracebacks
+from disagg_server.core.errors import ApiError, Headers, drop_tracebacks
 from disagg_server.core.fields import Fields, value
 from disagg_server.dialects.base import InTurn, Leg, Prefill
 from disagg_server.routing.pool import Lease
@@ -47,10 +47,12 @@ class InTurnFlow:
             job.name_handoff(unique=dialect.adopts_request_id)
         prefill = job.prefill
         if prefill is None:
-            prefill = await self._context(job)
+            leg = dialect.context_request(job.request)
+            prefill = await self._context(job, leg)
             if job.resumption is not None:
                 job.request = job.resumption.limited(prefill.reply)
-                prefill = self._verify(job, prefill.reply)  # one token left is a case of its own
+                # One token left is a case of its own.
+                prefill = self._verify(job, leg, prefill.reply)
             if prefill.answer is not None:
                 job.answer(prefill.answer)
                 return
@@ -82,15 +84,15 @@ class InTurnFlow:
     def clean_up(self, job: Job) -> None:
         if job.prefill is not None:
             leg = self._dialect.release_request(job.request, job.prefill)
-            self._legs.background.start(self._release(job, leg, job.expires_at))
+            self._legs.background.start(self._release(job, leg, job.headers, job.expires_at))
             job.prefill = None
 
-    async def _context(self, job: Job) -> Prefill:
+    async def _context(self, job: Job, leg: Leg) -> Prefill:
         legs = self._legs
         lease = await legs.context_lease(job)
         try:
             job.context_address, job.generation_address = lease.worker.address, None
-            call = legs.call(job, lease, self._dialect.context_request(job.request))
+            call = legs.call(job, lease, leg)
             call.lingers = True
             try:
                 reply = call.read(await call.body())
@@ -103,13 +105,13 @@ class InTurnFlow:
         legs.computed(lease, call, reply)
         lease.release()
         try:
-            return self._verify(job, reply)
+            return self._verify(job, leg, reply)
         except ApiError as error:
             raise call.failure(error) from None
 
-    def _verify(self, job: Job, reply: Fields) -> Prefill:
+    def _verify(self, job: Job, leg: Leg, reply: Fields) -> Prefill:
         try:
-            prefill = self._dialect.verify(job.request, reply)
+            prefill = self._dialect.verify(job.request, leg, reply)
         except ApiError as error:
             assert job.context_address is not None
             log.warning(
@@ -155,7 +157,9 @@ class InTurnFlow:
 
     def _spent(self, call: Call) -> bool:
         exchange = call.exchange
-        return exchange.sent and not self._dialect.left_unclaimed(exchange.status, call.refusal)
+        return exchange.sent and not self._dialect.left_unclaimed(
+            call.leg, exchange.status, call.refusal
+        )
 
     async def _linger(self, job: Job, call: Call, lease: Lease) -> None:
         """The client left during the context leg. If that makes a hand-off anyway, release it."""
@@ -172,20 +176,21 @@ class InTurnFlow:
                 async with asyncio.timeout(grace + _LINGER_SECONDS):
                     reply = call.read(await call.body())
                 self._legs.computed(lease, call, reply)
-                self._verify(job, reply)
+                self._verify(job, call.leg, reply)
                 self.clean_up(job)
         finally:
             timer.cancel()
             call.drop()
             lease.release()
 
-    async def _release(self, job: Job, leg: Leg, expires_at: float) -> None:
+    async def _release(self, job: Job, leg: Leg, headers: Headers, expires_at: float) -> None:
+        """`headers` have this hand-off's request id. The job may have gone on to another."""
         legs, pool = self._legs, self._legs.router.generation
         failed = set(job.failed)
         while pool.workers and (within := expires_at - monotonic()) > 0:
             query = Query(0, failed=failed, other_leg=job.context_address)
             try:
-                async with legs.errand(job, leg, query, within) as call:
+                async with legs.errand(job, leg, query, within, headers) as call:
                     with suppress(TimeoutError):
                         await asyncio.wait_for(call.body(), legs.settings.kv_lease_duration)
             except LegFailed as failure:

@@ -9,7 +9,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from disagg_server.config.proxy import ProxySettings
-from disagg_server.core.errors import ApiError
+from disagg_server.core.errors import ApiError, Headers
 from disagg_server.core.fields import Fields, value
 from disagg_server.core.reply import prompt_counts, was_aborted
 from disagg_server.dialects.base import Dialect, Leg
@@ -131,7 +131,7 @@ class Legs:
 
     @asynccontextmanager
     async def errand(
-        self, job: Job, leg: Leg, query: Query, within: float = 1e9
+        self, job: Job, leg: Leg, query: Query, within: float = 1e9, headers: Headers = ()
     ) -> AsyncIterator[Call]:
         """A call to a generation worker that is no part of the job's answer.
 
@@ -142,11 +142,12 @@ class Legs:
         await crashes.probe()
         crashes.check()
         query.failed_pairs, query.constraints = job.failed_pairs, job.constraints
+        headers = headers or job.headers
         limit, started_at = min(self.settings.connect_timeout, within), monotonic()
         with self.router.generation.lease(query) as worker:
             vitals = self.health.vitals[worker.address]
             call = Call(
-                self.transport, self.dialect, worker, vitals.traffic, None, leg, job.headers, limit
+                self.transport, self.dialect, worker, vitals.traffic, None, leg, headers, limit
             )
             try:
                 yield call

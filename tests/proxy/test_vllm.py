@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.proxy.harness import MESSAGES, PROMPT, STREAM, until
-from tests.scripted.model import Answer, expected_text
+from tests.scripted.model import Answer, expected_text, limit
 from tests.scripted.server import replies
 from tests.scripted.vllm import error
 
@@ -29,6 +29,7 @@ async def test_prefill_makes_one_token_and_decode_gets_what_the_client_sent(star
     fleet = await start("vllm")
     bare = {"model": "m", "messages": MESSAGES["messages"]}
     assert (await fleet.post(bare | limits)).ok().text == expected_text(bare | limits)
+    assert fleet.p.bodies[0][PARAMS].pop("transfer_id")
     assert fleet.p.bodies == [bare | {"stream": False, "max_tokens": 1, PARAMS: PREFILL}]
     assert fleet.d.bodies[0].pop(PARAMS)["remote_blocks_expiry_time"] is None
     assert fleet.d.bodies[0].pop("return_token_ids", None) == limits.get("stream")  # for resuming
@@ -53,6 +54,7 @@ async def test_stream_options_without_a_stream_fails_before_any_kv_is_held(start
         {"remote_port": None},
         {"remote_engine_id": None},
         {"do_remote_prefill": False},
+        {"tp_size": None, "transfer_mode": "push"},
         None,
         "text",
     ],
@@ -151,3 +153,87 @@ async def test_a_release_goes_to_a_worker_that_can_be_reached(start):
         await until(lambda: fleet.p.open)
     await until(lambda: fleet.kv.released)
     assert fleet.kv.claimed == []
+
+
+@pytest.fixture(params=["x-request-id", "transfer_id"], ids=["vLLM 0.32", "vLLM 0.36"])
+def start_pushing(request, start):
+    async def start_pushing(**settings):
+        fleet = await start("vllm", **settings)
+        for worker in fleet.workers:
+            worker.pushes_by = request.param
+        return fleet
+
+    return start_pushing
+
+
+async def test_push_mode_pairs_the_legs_of_each_sample(start_pushing, body):
+    fleet = await start_pushing()
+    (await fleet.post(body | {"n": 3}, headers={"x-request-id": "mine"})).ok()
+    prefill, decode = (
+        {sent[PARAMS]["transfer_id"] for sent in worker.bodies} for worker in fleet.workers
+    )
+    assert prefill == decode
+    assert len(decode) == len(fleet.kv.claimed) == 3
+
+
+async def test_a_retry_in_push_mode_has_a_new_transfer_id(start_pushing):
+    fleet = await start_pushing(generation=2)
+    fleet.may_strand = True
+    fleet.d.script.append(replies(error("no", 500), 500))
+    assert (await fleet.post(PROMPT)).ok().text == expected_text(PROMPT)
+    assert len({sent[PARAMS]["transfer_id"] for sent in fleet.p.bodies}) == 2
+
+
+async def test_a_stream_is_resumed_in_push_mode(start_pushing):
+    async def breaks_off(call):
+        await call.start_stream()
+        for chunk in (await fleet.d.collect(call)).chunks()[:3]:
+            await call.event(chunk)
+        call.close()
+
+    fleet, body = await start_pushing(generation=2), MESSAGES | STREAM | {"max_tokens": 8}
+    fleet.d.script.append(breaks_off)
+    assert (await fleet.post(body)).ok().text == expected_text(body)
+    assert (await fleet.proxy.info())["resumed_streams"] == 1
+
+
+async def test_an_unused_push_handoff_is_collected_for_one_token(start_pushing):
+    async def answers_too_late(call):
+        await call.left.wait()
+        await fleet.p.serve(call)
+
+    fleet = await start_pushing()
+    fleet.p.script.append(answers_too_late)
+    async with fleet.proxy.leaving(MESSAGES | STREAM | {"max_completion_tokens": 3}):
+        await until(lambda: fleet.p.open)
+    await until(lambda: fleet.kv.claimed)
+    assert [(limit(sent), sent["stream"]) for sent in fleet.d.bodies] == [(1, False)]
+
+
+@pytest.mark.parametrize("limits", [{"max_tokens": 5000}, {"max_tokens": 5, "min_tokens": 9}])
+async def test_a_push_handoff_is_collected_after_decode_refuses_the_limits(start_pushing, limits):
+    fleet = await start_pushing()
+    assert "max_tokens" in (await fleet.post(PROMPT | limits)).refused(400)
+    await fleet.settled()
+    assert len(fleet.kv.claimed) == 1
+
+
+async def test_a_push_handoff_is_spent_by_any_other_refusal(start_pushing):
+    async def refuses_after_generating(call):
+        await fleet.d.collect(call)
+        await call.reply(error("The tool call is malformed."), 400)
+
+    fleet = await start_pushing()
+    fleet.d.script.append(refuses_after_generating)
+    (await fleet.post(PROMPT)).refused(400)
+    await fleet.settled()
+    assert len(fleet.d.calls) == 1
+
+
+async def test_a_release_does_not_collect_the_next_push_handoff(start_pushing, monkeypatch):
+    fleet = await start_pushing(generation=2, proxy={"kv_lease_duration": 5})
+    with monkeypatch.context() as patch:
+        delay_connecting(patch, fleet.d, 2.1)
+        assert (await fleet.post(PROMPT)).ok().text == expected_text(PROMPT)
+    await fleet.settled()
+    assert len(fleet.kv.claimed) == 2

@@ -59,6 +59,7 @@ async def test_we_send_what_vllm_accepted_and_relay_what_it_said(fleet, name):
 
     prefill = recorded["prefill"]["request"]["body"]
     prefill[PARAMS] = {name: item for name, item in prefill[PARAMS].items() if item is not None}
+    assert fleet.p.bodies[0][PARAMS].pop("transfer_id")
     assert fleet.p.bodies == [prefill]
     assert fleet.d.bodies[0].pop("return_token_ids", False) == result.streamed  # for resuming
     assert fleet.d.bodies == [recorded["decode"]["request"]["body"]]
@@ -94,8 +95,21 @@ async def test_parameters_that_killed_a_decode_server_are_not_forwarded(fleet):
     reply = capture("completions")["prefill"]["response"]["body"] | {PARAMS: fatal[PARAMS]}
     fleet.p.script.append(replies(reply))
     assert "remote_block_ids" in (await fleet.post(fatal)).refused(502)
-    assert fleet.p.bodies[0][PARAMS] == {"do_remote_decode": True, "do_remote_prefill": False}
+    assert fleet.p.bodies[0][PARAMS].keys() == {
+        "do_remote_decode",
+        "do_remote_prefill",
+        "transfer_id",
+    }
     assert fleet.d.calls == []
+
+
+async def test_a_push_handoff_goes_on_with_the_transfer_id_that_prefill_got(fleet):
+    reply, decode = capture("push_prefill")["body"], capture("completions")["decode"]
+    fleet.p.script.append(replies(reply))
+    replay(fleet.d, decode)
+    (await fleet.post(client_body(decode))).ok()
+    transfer_id = fleet.p.bodies[0][PARAMS]["transfer_id"]
+    assert fleet.d.bodies[0][PARAMS] == reply[PARAMS] | {"transfer_id": transfer_id}
 
 
 async def test_the_prompt_list_that_mixed_up_answers_gets_a_handoff_for_each(fleet):

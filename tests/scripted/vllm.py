@@ -1,4 +1,4 @@
-"""A vLLM server with NixlConnector. Like the real one, it trusts whatever hand-off it is given."""
+"""A vLLM server with NIXL. Like the real one, it trusts whatever hand-off it is given."""
 
 import uuid
 
@@ -17,11 +17,14 @@ class Worker(Server):
         super().__init__()
         self.kv = kv
         self.cached = 0
+        # For push mode, what pairs the legs: "x-request-id" in vLLM 0.32, "transfer_id" in 0.36.
+        self.pushes_by = None
         self.pages["/v1/models"] = (200, {"data": [{"id": "m", "owned_by": "vllm"}]})
 
     async def serve(self, call):
         body = call.body
         params = body.get("kv_transfer_params") or {}
+        paired = not self.pushes_by or self._push_key(call)  # else it serves the request alone
         if call.path == "/tokenize":
             await call.reply({"tokens": tokenize(body["prompt"])})
         elif call.path == "/detokenize":
@@ -29,21 +32,21 @@ class Worker(Server):
         elif body.get("stream_options") and not body.get("stream"):
             await call.reply(error("Stream options can only be defined when `stream=True`."), 400)
         elif problem := _engine_problem(body):
-            if self.kv.held.pop(params.get("remote_request_id"), None):
+            if not self.pushes_by and self.kv.held.pop(params.get("remote_request_id"), None):
                 self.kv.released.append(params["remote_request_id"])
             await call.reply(error(problem), 400)
-        elif params.get("do_remote_decode"):
-            await call.reply(self.prefill(body))
-        elif params.get("do_remote_prefill"):
+        elif params.get("do_remote_decode") and paired:
+            await call.reply(self.prefill(body, key=self._push_key(call)))
+        elif params.get("do_remote_prefill") and paired:
             await (await self.collect(call)).send(call)
         else:
             await Answer(body, words(prompt_ids(body), limit(body), body.get("seed"))).send(call)
 
-    def prefill(self, body, finish="length"):
+    def prefill(self, body, finish="length", key=None):
         ids, request_id = prompt_ids(body), f"cmpl-{uuid.uuid4().hex}"
         if limit(body) != 1 or body.get("stream") or body.get("n", 1) != 1:
             self.kv.misuses.append(body)
-        self.kv.held[request_id] = ids
+        self.kv.held[key or request_id] = ids
         answer = Answer(body, words(ids, 1, body.get("seed")), cached=self.cached, finish=finish)
         params = {
             "do_remote_prefill": True,
@@ -53,19 +56,26 @@ class Worker(Server):
             "remote_request_id": request_id,
             "remote_host": "127.0.0.1",
             "remote_port": 15600,
+            "tp_size": 1,
             "remote_blocks_expiry_time": None,
-            "transfer_mode": "pull",
+            "transfer_mode": "push" if self.pushes_by else "pull",
         }
         return answer.whole() | {"kv_transfer_params": params}
 
     async def collect(self, call):
         body, params = call.body, call.body["kv_transfer_params"]
-        ids = self.kv.held.pop(params.get("remote_request_id"), None)
-        if ids is None or ids != prompt_ids(body) or not params.get("remote_block_ids"):
+        ids = self.kv.held.pop(self._push_key(call) or params.get("remote_request_id"), None)
+        needed = "tp_size" if self.pushes_by else "remote_block_ids"
+        if ids is None or ids != prompt_ids(body) or not params.get(needed):
             self.kv.misuses.append(body)
         else:
             self.kv.claimed.append(params["remote_request_id"])
         return Answer(body, words(ids, limit(body), body.get("seed")), cached=len(ids or ()))
+
+    def _push_key(self, call):
+        if self.pushes_by == "x-request-id":
+            return call.headers["x-request-id"]
+        return self.pushes_by and (call.body.get("kv_transfer_params") or {}).get("transfer_id")
 
 
 def _engine_problem(body):
