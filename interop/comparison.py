@@ -74,21 +74,23 @@ class Comparison:
             problem = self._why_no_proof(kind, name, got)
         return got if self.expect(not problem, f"{name}: {problem}") else None
 
-    def cut_streams(self, proxy: Server, cutter: Cutter, cases: Mapping[str, Json]) -> None:
-        """Break each stream after four events. `proxy` reaches generation through `cutter`."""
+    def cut_streams(
+        self, proxy: Server, cutter: Cutter, cases: Mapping[str, Json], after: int = 4
+    ) -> None:
+        """Break each stream after so many events. `proxy` reaches generation through `cutter`."""
         same = 0
         for name, body in cases.items():
             wanted = matrix.ask(self._http, self._plain_url, body)
             before = proxy.cluster_info()["resumed_streams"]
-            cutter.events_left = 4
+            cutter.events_left = after
             got = matrix.ask(self._http, proxy.url, body)
             cutter.events_left = None
             resumed = proxy.cluster_info()["resumed_streams"] - before
             same += self.expect(
                 got == wanted and _answered(got) and resumed == 1,
-                f"{name}, cut ({resumed} resumed):\n  proxy {got}\n  plain {wanted}",
+                f"{name}, cut after {after} ({resumed} resumed):\n  proxy {got}\n  plain {wanted}",
             )
-        click.echo(f"Cut streams that read as undisturbed ones: {same} of {len(cases)}")
+        click.echo(f"Cut after {after} events, and read as undisturbed: {same} of {len(cases)}")
 
     def finish(self) -> NoReturn:
         for problem in self.problems:

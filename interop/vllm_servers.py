@@ -3,8 +3,6 @@
 import json
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +14,9 @@ from interop.servers import Launcher, Server
 
 VERSION = "0.32.0"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONNECTORS = {"pull": "NixlConnector", "push": "NixlPushConnector"}
 
+_SPINNING_SECONDS = 0.15  # of CPU in 2 s: on a busy machine it gets only a share of a core
 _ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -49,59 +49,59 @@ _FLAGS = [
 
 
 @dataclass
-class Servers:
+class Pair:
+    """A prefill and a decode server, and two proxies in front of them."""
+
     prefill: Server
     decode: Server
-    plain: Server
     proxy: Server
-    second_prefill: Server
-    steered_proxy: Server  # over both prefill servers, knowing only what their events say
     cutter: Cutter
     cut_proxy: Server  # which reaches the decode server through the cutter
 
 
-@contextmanager
-def running(http: httpx.Client, logs: Path) -> Iterator[Servers]:
-    from disagg_server.worker.download import fetch_model
+class VllmLauncher(Launcher):
+    """Starts vLLM servers, and proxies for them."""
 
-    python, model = _install() / "bin/python", str(fetch_model(MODEL))
-    with Launcher(http, logs) as launcher:
+    def __init__(self, http: httpx.Client, logs: Path) -> None:
+        from disagg_server.worker.download import fetch_model
 
-        def start_vllm(name: str, role: str | None, **events: str) -> Server:
-            # `vllm serve` looks for a distribution named vllm, which this build is not.
-            port, env = launcher.port(), dict(_ENV)
-            command = [str(python), "-m", "vllm.entrypoints.openai.api_server", *_FLAGS]
-            command += ["--model", model, "--port", str(port)]
-            if role is not None:
-                env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(launcher.port())
-                kv = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
-                command += ["--kv-transfer-config", json.dumps(kv)]
-            if events:
-                settings = {"enable_kv_cache_events": True, **events}
-                command += ["--kv-events-config", json.dumps(settings)]
-            return launcher.start(name, port, command, env)
+        super().__init__(http, logs)
+        self._python, self._model = _install() / "bin/python", str(fetch_model(MODEL))
 
-        def start_proxy(name: str, context: list[Server], router: object, to: str) -> Server:
-            urls = [server.url for server in context]
-            return launcher.proxy(name, {"urls": urls, "router": router}, {"urls": [to]})
+    def vllm(self, name: str, role: str | None = None, mode: str = "pull", **events: str) -> Server:
+        # `vllm serve` looks for a distribution named vllm, which this build is not.
+        port, env = self.port(), dict(_ENV)
+        command = [str(self._python), "-m", "vllm.entrypoints.openai.api_server", *_FLAGS]
+        command += ["--model", self._model, "--port", str(port)]
+        if role is not None:
+            env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(self.port())
+            kv = {"kv_connector": CONNECTORS[mode], "kv_role": role, "kv_buffer_device": "cpu"}
+            command += ["--kv-transfer-config", json.dumps(kv)]
+        if events:
+            settings = {"enable_kv_cache_events": True, **events}
+            command += ["--kv-events-config", json.dumps(settings)]
+        return self.start(name, port, command, env)
 
-        # One of each kind of endpoint: vLLM binds an ipc path, and connects to a TCP address.
-        ipc = {"endpoint": f"ipc://{logs}/events", "replay_endpoint": f"ipc://{logs}/replay"}
-        prefill = start_vllm("prefill", "kv_producer", **ipc)
-        second = start_vllm(
-            "prefill-2", "kv_producer", endpoint=f"tcp://127.0.0.1:{launcher.port()}"
-        )
-        decode, plain = start_vllm("decode", "kv_consumer"), start_vllm("plain", None)
-        for server in (prefill, second, decode, plain):
-            server.wait_until_ready()
-        _demote_spinning_threads([prefill, second, decode])
+    def pair(self, mode: str) -> Pair:
+        """Returns once all are ready."""
+        ipc = f"ipc://{self.logs}/{mode}"
+        events = {"endpoint": f"{ipc}-events", "replay_endpoint": f"{ipc}-replay"}
+        prefill = self.vllm(f"{mode}-prefill", "kv_producer", mode, **events)
+        decode = self.vllm(f"{mode}-decode", "kv_consumer", mode)
+        _wait_for_nixl([prefill, decode])
+        cutter, context = self.cutter(decode), {"urls": [prefill.url]}
+        proxy = self.proxy(f"{mode}-proxy", context, {"urls": [decode.url]})
+        cut_proxy = self.proxy(f"{mode}-cut-proxy", context, {"urls": [cutter.url]})
+        return Pair(prefill, decode, proxy, cutter, cut_proxy)
 
-        proxy = start_proxy("proxy", [prefill], "round_robin", decode.url)
-        by_events = {"type": "kv_cache_aware", "track_routed_blocks": False, "model_path": model}
-        steered = start_proxy("steered-proxy", [prefill, second], by_events, decode.url)
-        cutter = launcher.cutter(decode)
-        cut_proxy = start_proxy("cut-proxy", [prefill], "round_robin", cutter.url)
-        yield Servers(prefill, decode, plain, proxy, second, steered, cutter, cut_proxy)
+    def second_prefill(self, pair: Pair) -> tuple[Server, Server]:
+        """That server, and a proxy over both that knows only what their KV events say."""
+        # The other kind of endpoint: vLLM binds an ipc path, and connects to a TCP address.
+        second = self.vllm("prefill-2", "kv_producer", endpoint=f"tcp://127.0.0.1:{self.port()}")
+        _wait_for_nixl([second])
+        router = {"type": "kv_cache_aware", "track_routed_blocks": False, "model_path": self._model}
+        context = {"urls": [pair.prefill.url, second.url], "router": router}
+        return second, self.proxy("steered-proxy", context, {"urls": [pair.decode.url]})
 
 
 def _install() -> Path:
@@ -119,11 +119,13 @@ def _install() -> Path:
     return ensure_env(f"vllm-{VERSION}", ["torch==2.13.0"], pinned, finish=finish)
 
 
-def _demote_spinning_threads(servers: list[Server]) -> None:
-    """NIXL polls on a whole core even when idle, which halves the speed of a small machine."""
+def _wait_for_nixl(servers: list[Server]) -> None:
+    """NIXL polls on a whole core even when idle, so its threads get the lowest priority."""
+    for server in servers:
+        server.wait_until_ready()
     before = [server.process.thread_seconds() for server in servers]
-    time.sleep(1)
+    time.sleep(2)
     for server, earlier in zip(servers, before, strict=True):
         for thread, seconds in server.process.thread_seconds().items():
-            if seconds - earlier.get(thread, seconds) > 0.3:
+            if seconds - earlier.get(thread, seconds) > _SPINNING_SECONDS:
                 os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
