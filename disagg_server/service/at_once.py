@@ -27,6 +27,9 @@ from disagg_server.service.relay import Relay
 
 # The context reply nearly always comes first. A finished answer waits this long for its usage.
 _USAGE_WAIT_SECONDS = 0.25
+# A cut stream waits longer. Without that reply it must prefill the prompt again, and the usage
+# would then count the hit on its own KV as cached tokens.
+_RESUME_WAIT_SECONDS = 2
 
 # The context leg's outcome: its reply, or each chunk of it, or why there is none.
 _Context = asyncio.Task[list[Fields] | LegFailed]
@@ -67,10 +70,14 @@ class AtOnceFlow:
                 answer = await self._generation(job, call, only_collect)
                 generation.finish()
             await self._finish(job, answer, context)
-        except BaseException:
-            if context is not None:
-                context.cancel()
-            lease.release()
+        except BaseException as error:
+            try:
+                if context is not None and job.delivered and isinstance(error, LegFailed):
+                    await asyncio.wait([context], timeout=_RESUME_WAIT_SECONDS)
+            finally:
+                if context is not None:
+                    context.cancel()
+                lease.release()
             raise
 
     def clean_up(self, job: Job) -> None:

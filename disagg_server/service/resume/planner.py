@@ -121,7 +121,9 @@ class Planner:
         # A stop string or a tool parser may have held back part of a token.
         if stop_strings(request) or has_tools(request) or value(request.fields, "return_token_ids"):
             return False
-        return not (self._starts_with_marker() or self._trimmed(said.text) != said.text)
+        # White space at the end of a prompt merges into fewer tokens. The count of events misses
+        # that if an event had several.
+        return not (self._starts_with_marker() or said.text[-1:].isspace())
 
     def _trimmed(self, text: str) -> str:
         """Chat templates trim a message, so that the worker would say the white space again."""
