@@ -8,11 +8,12 @@ from interop.dynamo_check import dynamo
 from interop.fuzz import fuzz
 from interop.kubernetes_check import kubernetes
 from interop.openapi_check import schemathesis
+from interop.sglang_check import sglang
 from interop.smg_check import smg
 from interop.vllm_check import vllm
 
 interop = click.Group(
-    commands=[aiperf, compose, dynamo, fuzz, kubernetes, schemathesis, smg, vllm],
+    commands=[aiperf, compose, dynamo, fuzz, kubernetes, schemathesis, sglang, smg, vllm],
     help="Check the proxy and the worker against outside software.",
 )
 

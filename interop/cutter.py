@@ -1,4 +1,4 @@
-"""A TCP relay on loopback that breaks a connection mid-stream, as a worker's death would."""
+"""A TCP relay on loopback that makes a worker seem to die mid-stream, or to be misconfigured."""
 
 import select
 import socket
@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 class Cutter(socketserver.ThreadingTCPServer):
     daemon_threads = True
     events_left: int | None = None  # set it, and the next stream breaks after about so many
+    rewrite: tuple[bytes, bytes] | None = None  # a text in replies, and one as long to put there
 
     def __init__(self, target_port: int) -> None:
         super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
@@ -32,6 +33,8 @@ class Cutter(socketserver.ThreadingTCPServer):
                 [source, *_], _, _ = select.select([request, worker], [], [])
                 if not (data := source.recv(1 << 16)):
                     return
+                if source is worker and self.rewrite is not None:
+                    data = data.replace(*self.rewrite)
                 (worker if source is request else request).sendall(data)
                 if source is worker and self.events_left is not None:
                     self.events_left -= data.count(b"data: {")

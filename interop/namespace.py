@@ -5,7 +5,8 @@ import ctypes
 import os
 import shutil
 import subprocess
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
@@ -24,6 +25,12 @@ def require(**packages: str) -> None:
 
 
 def run_isolated(check: Callable[[], Coroutine[None, None, None]]) -> None:
+    with isolated():
+        asyncio.run(check())
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
     """Moves this process for good. It has only `lo` there, and an empty /run."""
     user, group = os.geteuid(), os.getegid()
     if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWUSER | _CLONE_NEWNS | _CLONE_NEWNET):
@@ -38,7 +45,7 @@ def run_isolated(check: Callable[[], Coroutine[None, None, None]]) -> None:
         run("mount", "--make-rprivate", "/")
         run("mount", "-t", "tmpfs", "tmpfs", "/run")
         run("ip", "link", "set", "lo", "up")
-        asyncio.run(check())
+        yield
     except* Failed as failures:
         raise click.ClickException("; ".join(map(str, failures.exceptions))) from None
 
