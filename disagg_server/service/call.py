@@ -228,7 +228,7 @@ class Call:
         if not self.exchange.sent:
             self.exchange.close()
         elif self._receiver is not None:
-            self.exchange._receiver = lambda _: True
+            self.exchange.stop_at_next_data()
             self.resume()
 
     def _send(self) -> Exchange:

@@ -99,6 +99,11 @@ class Exchange(Struct, eq=False):
         if self._wire is not None:
             self._wire.resume_reading()
 
+    def stop_at_next_data(self) -> None:
+        """Discard a stream's next bytes, and end the exchange there."""
+        if self._receiver is not None:
+            self._receiver = lambda _: True
+
     def hang_up(self) -> None:
         """Abandon the request, but let `result` give a reply that was already on its way."""
         if self._wire is not None and self.sent:

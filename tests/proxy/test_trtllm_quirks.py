@@ -154,6 +154,16 @@ async def test_the_failure_of_the_only_engine_is_a_502(start, role, body):
     assert "engine failed: CUDA error" in (await fleet.post(body)).refused(502)
 
 
+async def test_and_the_proxy_is_not_ready_until_that_engine_works_again(start):
+    fleet = await start(proxy={"health_interval": 0.2})
+    fleet.p.failure = CUDA_ERROR
+    while fleet.proxy.is_ready():
+        assert (await fleet.post(PROMPT)).status in (502, 503)
+    fleet.p.failure = None
+    await until(fleet.proxy.is_ready)
+    (await fleet.post(PROMPT)).ok()
+
+
 @pytest.mark.parametrize(
     "refusal",
     [

@@ -232,9 +232,10 @@ class Monitor:
         # It may queue behind all that the worker has now, which ends or answers in time.
         busy = vitals.traffic.calls and not vitals.silent
         limit = self._settings.request_timeout + self._stall if busy else self._stall / 4
+        limit = max(limit, self._least_wait)
         self._canaries[vitals] = monotonic()
         try:
-            return await canary(self._transport, vitals.address, leg, max(limit, self._least_wait))
+            return await canary(self._transport, self._dialect, vitals.address, leg, limit)
         finally:
             self._canaries.pop(vitals, None)
 

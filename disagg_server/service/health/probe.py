@@ -7,6 +7,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from disagg_server.core.address import Address
+from disagg_server.core.reply import read_refusal
 from disagg_server.dialects.base import Dialect, Leg
 from disagg_server.service.failure import LOCAL_ERRORS
 from disagg_server.upstream.exchange import Transport, TransportError
@@ -31,10 +32,10 @@ async def probe(transport: Transport, dialect: Dialect, address: Address, limit:
     least, asked_at = dialect.health_seconds, monotonic()
     limit = max(limit, 2 * least)
     front_path = dialect.ready_path or "/v1/models"
-    health = asyncio.ensure_future(_ask(transport, address, "/health", None, limit))
+    health = asyncio.ensure_future(_get(transport, address, "/health", limit))
     try:
         done, _ = await asyncio.wait([health], timeout=limit / 2)
-        front = None if done else await _ask(transport, address, front_path, None, limit / 2)
+        front = None if done else await _get(transport, address, front_path, limit / 2)
         answer = await health
     finally:
         health.cancel()
@@ -50,28 +51,37 @@ async def probe(transport: Transport, dialect: Dialect, address: Address, limit:
     return Finding(State.UNKNOWN) if isinstance(front, int) else answer
 
 
-async def canary(transport: Transport, address: Address, leg: Leg, limit: float) -> Finding:
+async def canary(
+    transport: Transport, dialect: Dialect, address: Address, leg: Leg, limit: float
+) -> Finding:
     """A request of our own, for a worker whose /health says nothing of its engine."""
-    answer = await _ask(transport, address, leg.path, leg.body(), limit)
+    answer = await _exchange(transport, address, leg.path, leg.body(), limit)
     if isinstance(answer, Finding):
         return answer
-    if answer == 200:
+    status, body = answer
+    if status == 200:
         return Finding(State.WELL)
-    state = State.REFUSING if answer < 500 else State.UNWELL
-    return Finding(state, f"it answered {answer} to a test request")
+    broken = status >= 500 or dialect.own_fault(read_refusal(status, body), body) is not None
+    state = State.UNWELL if broken else State.REFUSING
+    return Finding(state, f"it answered {status} to a test request")
 
 
-async def _ask(
-    transport: Transport, address: Address, path: str, body: bytes | None, limit: float
-) -> int | Finding:
+async def _get(transport: Transport, address: Address, path: str, limit: float) -> int | Finding:
     """The status, or why there is none."""
+    answer = await _exchange(transport, address, path, None, limit)
+    return answer if isinstance(answer, Finding) else answer[0]
+
+
+async def _exchange(
+    transport: Transport, address: Address, path: str, body: bytes | None, limit: float
+) -> tuple[int, bytes] | Finding:
     try:
         async with asyncio.timeout(limit):
             while True:
                 exchange = transport.send(address, path, (), body, connect_timeout=limit)
                 try:
-                    await exchange.result()
-                    return exchange.status
+                    reply = await exchange.result()
+                    return exchange.status, reply
                 except TransportError:
                     if not exchange.stale:
                         raise
