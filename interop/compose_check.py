@@ -33,7 +33,7 @@ _PROXIES = ("proxy-1", "proxy-2")
 _FETCH = """
 import sys
 from huggingface_hub import constants
-from disagg_server.worker.download import fetch_model
+from disagg_server.worker.engines.cpu.download import fetch_model
 fetch_model(sys.argv[1])
 print(constants.HF_HOME)
 """

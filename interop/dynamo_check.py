@@ -26,7 +26,7 @@ _ENDLESS = {"prompt": "Once upon a time", "max_tokens": 4000, "ignore_eos": True
 @click.command()
 def dynamo() -> None:
     """Serve the real model through Dynamo's frontend, split and whole."""
-    from disagg_server.worker.download import fetch_model
+    from disagg_server.worker.engines.cpu.download import fetch_model
 
     require(ip="iproute2")
     folder = Path(tempfile.mkdtemp(prefix="interop-dynamo-"))
@@ -72,7 +72,7 @@ def _other_fronts(deployment: Deployment, cases: Json) -> dict[str, str]:
     from smg_grpc_proto import trtllm_service_pb2 as pb
     from smg_grpc_proto import trtllm_service_pb2_grpc as stubs
 
-    from disagg_server.tokenizer.load import load_tokenizer
+    from disagg_server.common.tokenizer.load import load_tokenizer
 
     http, rpc = deployment.plain("http"), deployment.plain("grpc", "--grpc")
     http.until_serving()

@@ -11,7 +11,7 @@ import httpx
 
 from benchmarks.envs import InstallError
 from benchmarks.outcome import Json
-from disagg_server.core.request import COMPLETIONS
+from disagg_server.common.core.request import COMPLETIONS
 from interop import matrix, sglang_faults, sglang_matrix
 from interop.comparison import Comparison
 from interop.namespace import isolated, require
@@ -40,7 +40,7 @@ _HELD = (
 )
 def sglang(kinds: tuple[str, ...]) -> None:
     """Compare the proxy over an SGLang prefill and decode server with one plain SGLang server."""
-    from disagg_server.worker.download import fetch_model
+    from disagg_server.worker.engines.cpu.download import fetch_model
 
     require(ip="iproute2")
     logs = Path(tempfile.mkdtemp(prefix="interop-sglang-"))

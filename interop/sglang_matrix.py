@@ -8,7 +8,7 @@ from dataclasses import replace
 import httpx
 
 from benchmarks.outcome import Json, Outcome
-from disagg_server.core.request import CHAT, COMPLETIONS
+from disagg_server.common.core.request import CHAT, COMPLETIONS
 from interop import matrix
 
 _ENDS_WITH_ASSISTANT = [

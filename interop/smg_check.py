@@ -18,7 +18,7 @@ import httpx
 from benchmarks.envs import ensure_env
 from benchmarks.failures import Failed
 from benchmarks.process import Process, free_ports
-from disagg_server.tokenizer.hub_tokenizer import HubTokenizer
+from disagg_server.common.tokenizer.hub_tokenizer import HubTokenizer
 from interop.namespace import confirm
 
 VERSION = "1.13.0"
@@ -57,7 +57,7 @@ class Server:
 @click.command()
 def smg() -> None:
     """Compare smg over our gRPC worker, with and without remote prefill, with our HTTP worker."""
-    from disagg_server.worker.download import fetch_model
+    from disagg_server.worker.engines.cpu.download import fetch_model
 
     program = ensure_env("smg", [f"smg=={VERSION}"]) / "bin/smg"
     folder, logs = fetch_model(MODEL), Path(tempfile.mkdtemp(prefix="interop-smg-"))

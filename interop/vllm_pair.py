@@ -9,10 +9,10 @@ import click
 import httpx
 
 from benchmarks.outcome import Json
-from disagg_server.core.reply import split_reply
-from disagg_server.core.request import COMPLETIONS, parse_request
-from disagg_server.dialects.base import Leg
-from disagg_server.dialects.vllm import Vllm
+from disagg_server.common.core.reply import split_reply
+from disagg_server.common.core.request import COMPLETIONS, parse_request
+from disagg_server.proxy.dialects.base import Leg
+from disagg_server.proxy.dialects.vllm import Vllm
 from interop import matrix
 from interop.comparison import RESUMABLE, Comparison, streams
 from interop.servers import Server, wait_for

@@ -6,7 +6,7 @@ import time
 import click
 
 from benchmarks.outcome import Json, read_outcome
-from disagg_server.core.request import CHAT, COMPLETIONS
+from disagg_server.common.core.request import CHAT, COMPLETIONS
 from interop import matrix
 from interop.comparison import Comparison
 from interop.servers import Server, wait_for

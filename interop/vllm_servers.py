@@ -63,7 +63,7 @@ class VllmLauncher(Launcher):
     """Starts vLLM servers, and proxies for them."""
 
     def __init__(self, http: httpx.Client, logs: Path) -> None:
-        from disagg_server.worker.download import fetch_model
+        from disagg_server.worker.engines.cpu.download import fetch_model
 
         super().__init__(http, logs)
         self._python, self._model = _install() / "bin/python", str(fetch_model(MODEL))

@@ -4,7 +4,7 @@ import pytest
 import uvloop
 from hypothesis import HealthCheck, settings
 
-from disagg_server.service import in_turn
+from disagg_server.proxy.pipeline import sequential
 
 # A verdict must depend neither on luck nor on how busy the machine is.
 settings.register_profile(
@@ -27,5 +27,5 @@ def pytest_asyncio_loop_factories(config, item):
 @pytest.fixture(autouse=True)
 def short_waits_for_abandoned_legs(monkeypatch):
     """Many tests leave a leg that never ends. Those of the waits themselves set their own."""
-    monkeypatch.setattr(in_turn, "_TRANSFER_SECONDS", 0.25)
-    monkeypatch.setattr(in_turn, "_UNSTREAMED_SECONDS", 0)
+    monkeypatch.setattr(sequential, "_TRANSFER_SECONDS", 0.25)
+    monkeypatch.setattr(sequential, "_UNSTREAMED_SECONDS", 0)

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from benchmarks.chaos.traffic import poison_marker
 from benchmarks.outcome import Json
 from disagg_server.cli.main import main
-from disagg_server.worker.http import app as worker_app
+from disagg_server.worker.frontends.http import app as worker_app
 
 
 class Faulty:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from benchmarks.verdict import Verdict
-from disagg_server.config.load import parse_config
-from disagg_server.planner import report
-from disagg_server.planner.cluster import BASELINES, Scenario
+from disagg_server.common.config.load import parse_config
 from disagg_server.planner.parallel import usable_cores
-from disagg_server.planner.replay import percentile
-from disagg_server.planner.study import Finding, Study
+from disagg_server.planner.simulator import report
+from disagg_server.planner.simulator.cluster import BASELINES, Scenario
+from disagg_server.planner.simulator.replay import percentile
+from disagg_server.planner.simulator.study import Finding, Study
 from disagg_server.planner.trace.model import Trace
 
 _OURS = "kv_cache_aware"

@@ -14,7 +14,7 @@ from benchmarks.routing.memory import memory
 from benchmarks.routing.replicas import replicas
 from benchmarks.scorecard import Line, Scorecard, scored
 from benchmarks.verdict import Skipped
-from disagg_server.core.errors import StartupError
+from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.trace.read import read_trace
 
 _PARTS = ("mooncake", "azure", "replicas", "live", "fleet", "cost", "memory")

@@ -15,12 +15,12 @@ import msgspec
 from benchmarks.failures import Failed
 from benchmarks.routing.pools import context_pool
 from benchmarks.verdict import Verdict
-from disagg_server.core.request import CHAT, COMPLETIONS, parse_request
-from disagg_server.planner.clock import SimClock
+from disagg_server.common.core.request import CHAT, COMPLETIONS, parse_request
+from disagg_server.planner.simulator.clock import SimClock
+from disagg_server.proxy.pipeline.prompts import PromptReader
+from disagg_server.proxy.routing.pool import Lease
+from disagg_server.proxy.routing.request import Query
 from disagg_server.proxy.tuning import tune_process
-from disagg_server.routing.pool import Lease
-from disagg_server.routing.query import Query
-from disagg_server.service.prompts import PromptReader
 
 _WORKERS, _BUSY = 1000, 500
 _TOKENS, _SYSTEM_TOKENS, _TURN_TOKENS, _HUGE_TOKENS = 32_768, 512, 512, 1_000_000

@@ -12,7 +12,7 @@ from benchmarks.failures import Failed
 from benchmarks.routing.replicas import kept_reuse
 from benchmarks.routing.serving import LiveSlice, Replicas, Watcher
 from benchmarks.verdict import Verdict
-from disagg_server.planner.replay import percentile
+from disagg_server.planner.simulator.replay import percentile
 from disagg_server.planner.trace.model import Trace
 
 _WAYS = (("One process", 1, 1), ("Two processes", 2, 1), ("Two replicas", 1, 2))

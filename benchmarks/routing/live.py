@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from benchmarks.routing.serving import LiveSlice
 from benchmarks.verdict import Verdict
-from disagg_server.planner.cluster import Scenario
-from disagg_server.planner.replay import Simulator, percentile
+from disagg_server.planner.simulator.cluster import Scenario
+from disagg_server.planner.simulator.replay import Simulator, percentile
 from disagg_server.planner.trace.model import Trace
 
 _MAX_GAP_POINTS = 3

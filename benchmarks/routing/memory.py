@@ -10,10 +10,10 @@ from pathlib import Path
 from benchmarks.failures import Failed
 from benchmarks.routing.pools import context_pool
 from benchmarks.verdict import Verdict
-from disagg_server.core.kv_events import Label, Stored
-from disagg_server.planner.clock import SimClock
-from disagg_server.routing.prompt import Prompt, block_hashes
-from disagg_server.routing.query import Query
+from disagg_server.common.core.kv_events import Label, Stored
+from disagg_server.planner.simulator.clock import SimClock
+from disagg_server.proxy.routing.prompt import Prompt, block_hashes
+from disagg_server.proxy.routing.request import Query
 
 _PROMPTS, _BLOCKS, _BLOCK_TOKENS = 4000, 250, 32
 _MAX_MB = 200

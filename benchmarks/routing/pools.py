@@ -1,9 +1,9 @@
 """The proxy's own context pool, with workers that are only names."""
 
-from disagg_server.config.load import parse_config
-from disagg_server.routing.clock import Clock
-from disagg_server.routing.prefill_pool import PrefillPool
-from disagg_server.routing.router import make_pool
+from disagg_server.common.clock import Clock
+from disagg_server.common.config.load import parse_config
+from disagg_server.proxy.routing.prefill_pool import PrefillPool
+from disagg_server.proxy.routing.router import make_pool
 
 
 def context_pool(num_workers: int, clock: Clock, replicas: int = 1) -> PrefillPool:

@@ -6,12 +6,12 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.verdict import Verdict
-from disagg_server.config.load import parse_config
-from disagg_server.planner.capacity import find_capacity
-from disagg_server.planner.cluster import Scenario
+from disagg_server.common.config.load import parse_config
 from disagg_server.planner.parallel import Progress, run_all, usable_cores
-from disagg_server.planner.replay import Outcome, Simulator, percentile
-from disagg_server.planner.report import capacity_text
+from disagg_server.planner.simulator.capacity import find_capacity
+from disagg_server.planner.simulator.cluster import Scenario
+from disagg_server.planner.simulator.replay import Outcome, Simulator, percentile
+from disagg_server.planner.simulator.report import capacity_text
 from disagg_server.planner.trace.model import Trace
 
 _CACHES = (1_000_000, 4_000_000)

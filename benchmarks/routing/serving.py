@@ -13,8 +13,8 @@ import httpx
 import msgspec
 
 from benchmarks.failures import Failed
-from disagg_server.config.load import parse_config
-from disagg_server.config.models import Config
+from disagg_server.common.config.load import parse_config
+from disagg_server.common.config.models import Config
 from disagg_server.launcher.cluster import Cluster
 from disagg_server.launcher.plan import plan_workers
 from disagg_server.planner.trace.model import Trace, TraceRequest

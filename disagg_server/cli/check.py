@@ -14,8 +14,8 @@ from disagg_server.cli.options import config_option, metadata_server_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def check(config_file: Path, metadata_server_config_file: Path | None, as_json: bool) -> None:
     """Validate a config and print what it means."""
-    from disagg_server.config.describe import as_data, as_text
-    from disagg_server.config.load import load_config, load_metadata_server, override
+    from disagg_server.common.config.describe import as_data, as_text
+    from disagg_server.common.config.load import load_config, load_metadata_server, override
 
     loaded = load_config(config_file)
     config, file = loaded.config, metadata_server_config_file

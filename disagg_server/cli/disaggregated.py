@@ -15,10 +15,10 @@ from disagg_server.cli.options import (
     metadata_server_option,
     report_addr_option,
 )
-from disagg_server.telemetry.logs import configure_logging
+from disagg_server.common.logs import configure_logging
 
 if TYPE_CHECKING:
-    from disagg_server.config.models import Config
+    from disagg_server.common.config.models import Config
 
 logger = logging.getLogger(__name__)
 
@@ -70,8 +70,8 @@ def disaggregated(
 ) -> None:
     """Run the proxy in front of running workers."""
     signal.signal(signal.SIGHUP, lambda *_: None)  # until there is something to reload
-    from disagg_server.config.advice import no_effect
-    from disagg_server.config.load import load_config, load_metadata_server, override
+    from disagg_server.common.config.config_warnings import no_effect
+    from disagg_server.common.config.load import load_config, load_metadata_server, override
 
     def read() -> "Config":
         loaded = load_config(config_file)

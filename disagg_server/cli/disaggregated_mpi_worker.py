@@ -10,7 +10,7 @@ from disagg_server.cli.options import (
     log_format_option,
     log_level_option,
 )
-from disagg_server.telemetry.logs import configure_logging
+from disagg_server.common.logs import configure_logging
 
 
 @click.command("disaggregated_mpi_worker")

@@ -7,7 +7,7 @@ import click
 
 from disagg_server.cli.flag_names import RoleChoice
 from disagg_server.cli.options import engine_option, log_format_option, log_level_option
-from disagg_server.telemetry.logs import configure_logging
+from disagg_server.common.logs import configure_logging
 
 
 def _one_task(_context: click.Context, _option: click.Parameter, tasks: tuple[str, ...]) -> str:
@@ -86,7 +86,7 @@ def dynamo_worker(**options: Any) -> None:
 
     It finds the frontend through Dynamo's own variables, such as DYN_DISCOVERY_BACKEND.
     """
-    from disagg_server.worker.dynamo.run import Options, run_dynamo_worker
+    from disagg_server.worker.frontends.dynamo.run import Options, run_dynamo_worker
 
     configure_logging(options["log_level"])
     run_dynamo_worker(Options(**options))

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from disagg_server.config.spelling import same_name
-from disagg_server.core.roles import parse_role
+from disagg_server.common.config.spelling import same_name
+from disagg_server.common.core.roles import parse_role
 
 if TYPE_CHECKING:
     _Choice = click.Choice[str]

@@ -8,8 +8,8 @@ import click
 
 from disagg_server import __version__
 from disagg_server.cli.flag_names import normalize_flag
-from disagg_server.config.spelling import near_miss
-from disagg_server.core.errors import StartupError
+from disagg_server.common.config.spelling import near_miss
+from disagg_server.common.core.errors import StartupError
 
 # Each is the click command of that name in the module of that name, with `_` for `-`.
 COMMANDS = (

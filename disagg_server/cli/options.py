@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import click
 
-from disagg_server.telemetry.logs import FORMAT_VARIABLE, LEVELS
-from disagg_server.worker.flags import ENGINES
+from disagg_server.common.logs import FORMAT_VARIABLE, LEVELS
+from disagg_server.worker.engines.flags import ENGINES
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

@@ -13,10 +13,10 @@ import click
 from disagg_server.cli.flag_names import RoleChoice
 from disagg_server.cli.options import config_option
 from disagg_server.cli.traces import FINITE
-from disagg_server.core.errors import StartupError, Stopped
+from disagg_server.common.core.errors import StartupError, Stopped
 
 if TYPE_CHECKING:
-    from disagg_server.config.models import Config
+    from disagg_server.common.config.models import Config
     from disagg_server.launcher.plan import WorkerPlan
     from disagg_server.planner.profile.model import Phase
 
@@ -78,8 +78,8 @@ def profile(
     **flags: Any,
 ) -> None:
     """Measure how fast a worker prefills and decodes."""
-    from disagg_server.config.load import override
-    from disagg_server.config.proxy import ProxySettings
+    from disagg_server.common.config.load import override
+    from disagg_server.common.config.proxy import ProxySettings
     from disagg_server.planner.profile.model import PHASES
     from disagg_server.planner.profile.run import Run
     from disagg_server.planner.profile.sweep import Limits
@@ -125,7 +125,7 @@ def profile(
 
 
 def _address(url: str) -> str:
-    from disagg_server.config.urls import normalise_url
+    from disagg_server.common.config.urls import normalise_url
 
     try:
         return normalise_url(re.sub(r"/v1(/(chat/)?completions)?/?\s*$", "", url))
@@ -161,7 +161,7 @@ def _deployed(
 
 def _workers(config_file: Path) -> tuple["Config", dict["Phase", "WorkerPlan"]]:
     """One of each section's workers, or just one if they are alike."""
-    from disagg_server.config.load import load_config
+    from disagg_server.common.config.load import load_config
     from disagg_server.launcher.plan import plan_workers
 
     loaded = load_config(config_file)
@@ -190,7 +190,7 @@ def _facts(worker: "WorkerPlan") -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _started(config: "Config", worker: "WorkerPlan") -> Iterator[str]:
-    from disagg_server.config.load import parse_config
+    from disagg_server.common.config.load import parse_config
     from disagg_server.launcher.cluster import Cluster
     from disagg_server.launcher.signals import stop_on_signals
 

@@ -13,8 +13,8 @@ from disagg_server.cli.options import (
     log_format_option,
     metadata_server_option,
 )
-from disagg_server.telemetry.logs import LEVELS, configure_logging
-from disagg_server.worker.flags import FLAGS
+from disagg_server.common.logs import LEVELS, configure_logging
+from disagg_server.worker.engines.flags import FLAGS
 
 
 def _argument(key: str, help: str, **details: Any) -> Callable[[Command], Command]:

@@ -10,7 +10,7 @@ import click
 
 from disagg_server.cli.options import config_option
 from disagg_server.cli.traces import FINITE, POSITIVE, load_trace, trace_options
-from disagg_server.core.extras import install_line
+from disagg_server.common.core.extras import install_line
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -79,11 +79,11 @@ def simulate(
     **speeds: float | None,
 ) -> None:
     """Compare routing policies on a trace, with no workers."""
-    from disagg_server.config.load import load_config
-    from disagg_server.planner import report
-    from disagg_server.planner.cluster import Scenario
+    from disagg_server.common.config.load import load_config
     from disagg_server.planner.parallel import usable_cores
-    from disagg_server.planner.study import Study
+    from disagg_server.planner.simulator import report
+    from disagg_server.planner.simulator.cluster import Scenario
+    from disagg_server.planner.simulator.study import Study
 
     names = _policy_names(policies)
     plot_file = None if no_plot else _plot_path(plot_file)
@@ -101,15 +101,15 @@ def simulate(
     else:
         click.echo(report.as_text(study, findings))
     if plot_file:
-        from disagg_server.planner.plot import save_plot
+        from disagg_server.planner.simulator.plot import save_plot
 
         save_plot(study, findings, plot_file)
         click.echo(f"The plot is in {plot_file}", err=True)
 
 
 def _policy_names(text: str) -> list[str]:
-    from disagg_server.config.fields import canonical_name
-    from disagg_server.planner.cluster import POLICIES
+    from disagg_server.common.config.fields import canonical_name
+    from disagg_server.planner.simulator.cluster import POLICIES
 
     names: list[str] = []
     for word in text.strip(", ").split(","):

@@ -16,8 +16,8 @@ import threading
 import time
 from pathlib import Path
 
-from disagg_server.core.errors import StartupError
-from disagg_server.telemetry.logs import configure_logging
+from disagg_server.common.core.errors import StartupError
+from disagg_server.common.logs import configure_logging
 
 GRACE_SECONDS = 3
 

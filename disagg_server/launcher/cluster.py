@@ -13,15 +13,15 @@ from typing import Self
 import httpx
 from pydantic import SecretStr
 
-from disagg_server.config.load import AUTH_KEY_VARIABLE, override
-from disagg_server.config.models import Config
-from disagg_server.core.errors import StartupError
+from disagg_server.common.config.load import AUTH_KEY_VARIABLE, override
+from disagg_server.common.config.models import Config
+from disagg_server.common.core.errors import StartupError
 from disagg_server.launcher.child import GRACE_SECONDS
 from disagg_server.launcher.console import say
 from disagg_server.launcher.gpus import GPU_VARIABLE, assign_gpus
 from disagg_server.launcher.plan import WorkerPlan, check_addresses, serve_args
 from disagg_server.launcher.process import Process, stop_all
-from disagg_server.worker.trtllm.runtime import require_trtllm
+from disagg_server.worker.engines.trtllm.runtime import require_trtllm
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def _fetch_models(plans: Sequence[WorkerPlan]) -> None:
     """Download each model once, here, where its progress bar can be seen."""
     for plan in plans:
         if plan.engine == "cpu":
-            from disagg_server.worker.download import DEFAULT_MODEL, fetch_model
+            from disagg_server.worker.engines.cpu.download import DEFAULT_MODEL, fetch_model
 
             fetch_model(plan.model or DEFAULT_MODEL, needs_tokenizer=not plan.args.get("tokenizer"))
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 import httpx
 
-from disagg_server.core.errors import StartupError
+from disagg_server.common.core.errors import StartupError
 from disagg_server.launcher.cluster import Cluster
 
 QUESTION = "Why is the sky blue? Answer in two sentences."

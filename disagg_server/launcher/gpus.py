@@ -4,7 +4,7 @@ import itertools
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from disagg_server.core.errors import StartupError
+from disagg_server.common.core.errors import StartupError
 from disagg_server.launcher.plan import WorkerPlan
 
 GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from disagg_server.config.models import Config, Section
-from disagg_server.core.errors import StartupError
-from disagg_server.listener import listen
-from disagg_server.worker.flags import ENGINES, default_engine, overlay
-from disagg_server.worker.trtllm.arguments import needed_for_handoffs
+from disagg_server.common.config.models import Config, Section
+from disagg_server.common.core.errors import StartupError
+from disagg_server.common.net.listener import listen
+from disagg_server.worker.engines.flags import ENGINES, default_engine, overlay
+from disagg_server.worker.engines.trtllm.arguments import needed_for_handoffs
 
 DEFAULT_CONFIG = Path(__file__).with_name("default.yaml")
 _RANK_FACTORS = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")

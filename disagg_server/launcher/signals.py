@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 from types import FrameType
 
-from disagg_server.core.errors import Stopped
+from disagg_server.common.core.errors import Stopped
 
 
 def _stop(number: int, frame: FrameType | None) -> None:

@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from disagg_server.core.errors import StartupError
+from disagg_server.common.core.errors import StartupError
 
 
 def write_bytes(path: Path, data: bytes) -> None:

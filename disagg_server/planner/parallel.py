@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from typing import TypeVar
 
-from disagg_server.core.errors import StartupError
+from disagg_server.common.core.errors import StartupError
 
 Result = TypeVar("Result")
 Progress = Callable[[], object]

@@ -1,1 +1,1 @@
-"""The HTTP front of the proxy, and the only place that wires its parts together."""
+"""The proxy. docs/architecture.md has a map of its packages."""

@@ -1,141 +1,199 @@
-"""The proxy's routes."""
+"""One serving process's parts, wired together from its config: pools, health and service."""
 
-from functools import partial
+import asyncio
+import logging
+from time import monotonic
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
-from fastapi.routing import APIRoute
-from starlette.exceptions import HTTPException
-from starlette.routing import Match
-from starlette.types import ASGIApp, Receive, Scope, Send
+from disagg_server.common.background import Background
+from disagg_server.common.clock import LoopClock
+from disagg_server.common.config.models import Config
+from disagg_server.common.core.address import Address
+from disagg_server.common.core.errors import ApiError
+from disagg_server.common.core.roles import ROLES
+from disagg_server.common.net.upstream.clients import WorkerClients
+from disagg_server.proxy.dialects.choose import make_dialect
+from disagg_server.proxy.health.monitor import Monitor
+from disagg_server.proxy.health.worker_health import Verdict, Vitals
+from disagg_server.proxy.http.handler import Gate
+from disagg_server.proxy.membership.desired import minimal_workers
+from disagg_server.proxy.membership.members import Members
+from disagg_server.proxy.membership.messages import CacheNews, FeedNews, Fleet, News, Refresh
+from disagg_server.proxy.multiprocess.control_plane import Alone, Collect, Counts, Hub
+from disagg_server.proxy.pipeline.dispatcher import Legs
+from disagg_server.proxy.pipeline.pipeline import Service
+from disagg_server.proxy.pipeline.poison.quarantine import Quarantine
+from disagg_server.proxy.pipeline.prompts import PromptReader
+from disagg_server.proxy.pipeline.redact import hide_addresses
+from disagg_server.proxy.pipeline.tokenizing import give_tokenizer
+from disagg_server.proxy.routing.router import INDEXED, Router, block_tokens, make_pool
+from disagg_server.proxy.routing.worker import Worker
+from disagg_server.proxy.telemetry.waterfall import waterfall
 
-from disagg_server import __version__
-from disagg_server.core.errors import ApiError
-from disagg_server.core.request import CHAT, COMPLETIONS
-from disagg_server.discovery.sources import serves_store
-from disagg_server.proxy import openapi
-from disagg_server.proxy.admin import ADMIN_PATHS, admin_routes
-from disagg_server.proxy.api_keys import OPEN_PATHS, Keys, require_key
-from disagg_server.proxy.cluster import Cluster
-from disagg_server.proxy.completions import Completions
-from disagg_server.proxy.gate import Gate, Handler, error_response
-from disagg_server.proxy.info import cluster_info
-from disagg_server.proxy.observe import observe_routes
-from disagg_server.proxy.page import PAGE_PATH
-from disagg_server.proxy.side_routes import SideRoutes
-from disagg_server.proxy.store_routes import STORE_PATHS, store_routes
+log = logging.getLogger(__name__)
 
-_MODELS = "/v1/models"
+_RELEASE_GRACE_SECONDS = 2.0
 
 
-def create_app(cluster: Cluster) -> ASGIApp:
-    """The caller runs and closes `cluster`."""
-    gate, complete = cluster.gate, Completions(cluster).complete
-    api = _api(cluster, gate, complete)
+class Cluster:
+    def __init__(self, config: Config, gate: Gate, hub: Hub | None = None) -> None:
+        """Without a `hub` it is the proxy's only process."""
+        self.config = config
+        self.gate = gate
+        clock = LoopClock()
+        self.context = make_pool(config, "context", (), clock)
+        self.generation = make_pool(config, "generation", (), clock)
+        self.router = Router(config, self.context, self.generation, clock)
+        routers = {config.context.router.type, config.generation.router.type}
+        self.by_conversation = "conversation" in routers
+        self.prompts = None if routers.isdisjoint(INDEXED) else PromptReader(block_tokens(config))
+        self.clients = WorkerClients(config.proxy)
+        self.hub: Hub = hub or Alone(config, self.clients, self)
+        self.quarantine = Quarantine(self.hub.announce)
+        self.fleet = Fleet()
+        self.feeds: dict[str, FeedNews] = {}
+        self.not_ready: str | None = "some workers are still starting"
+        self.minimal = minimal_workers(config)
+        # These need the dialect.
+        self.health: Monitor | None = None
+        self.members: Members | None = None
+        self._service: Service | None = None
+        self._background = Background()
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope.get("path")
-        if path in (COMPLETIONS, CHAT) and scope.get("method") == "POST":
-            await gate.serve(complete, path, scope, receive, send)
+    @property
+    def workers(self) -> list[Worker]:
+        return [*self.context.workers, *self.generation.workers]
+
+    def service(self) -> Service:
+        """Raises a 503 until the first workers have been met, and while a role has too few."""
+        if self.not_ready or self._service is None:
+            raise ApiError(
+                503,
+                f"The cluster is not ready: {self.not_ready}.",
+                code="not_ready",
+                headers=((b"retry-after", b"1"),),
+            )
+        return self._service
+
+    def hide_addresses(self, error: ApiError) -> None:
+        hosts = self.members.hosts if self.members else set()
+        error.message = hide_addresses(error.message, hosts.__contains__, self.clients.key)
+
+    async def run(self) -> None:
+        """Runs until cancelled, or raises `StartupError`."""
+        tokenizer = asyncio.create_task(give_tokenizer(self.prompts, self.config))
+        try:
+            await self.hub.run(tokenizer)
+        finally:
+            tokenizer.cancel()
+
+    async def close(self) -> None:
+        await self._background.close(_RELEASE_GRACE_SECONDS)
+        if self.health is not None and self.members is not None:
+            self.members.close()
+            await self.health.close()
+        await self.clients.close()
+        if self.prompts is not None:
+            self.prompts.close()
+
+    def counts(self) -> Counts:
+        """This process's own."""
+        gate, admission = self.gate, self.gate.admission
+        totals = gate.recorder.metrics.totals() | {"refusals": dict(gate.refusals.counts)}
+        now = {
+            "processes": 1,
+            "in_flight": {
+                pool.role: {w.address.url: w.in_flight - w.mirrored for w in pool.workers}
+                for pool in (self.context, self.generation)
+            },
+            "queued_prefills": self.context.queued,
+            "admitted_requests": admission.in_flight,
+            "queued_requests": admission.queued,
+            "buffered_bytes": self.gate.bodies.buffered,
+        }
+        return {"totals": totals, "now": now}
+
+    def collect(self, what: Collect) -> list[Any]:
+        """This process's own."""
+        recorder = self.gate.recorder
+        if what.kind == "timings":
+            entries = list(recorder.unclaimed)
+            recorder.unclaimed.clear()
+            return entries
+        routers: dict[str, str] = {role: getattr(self.config, role).router.type for role in ROLES}
+        found = [one for one in recorder.recent if what.id in (None, one.id.decode())]
+        return [waterfall(record, routers) for record in found[-what.most :]]
+
+    # What the hub tells us.
+
+    def hear(self, news: News) -> None:
+        if isinstance(news, CacheNews):
+            if self.members is not None:
+                self.members.apply(news)
+        elif isinstance(news, FeedNews):
+            self.feeds[news.url] = news
         else:
-            await api(scope, receive, send)
+            self._take_fleet(news)
 
-    settings, unlocked = cluster.config.proxy, {*OPEN_PATHS, PAGE_PATH}
-    if serves_store(cluster.config):
-        api.router.routes += store_routes(cluster).routes
-        unlocked |= STORE_PATHS
-    if settings.admin_key:
-        api.router.routes += admin_routes(cluster, Keys([settings.admin_key])).routes
-        unlocked |= ADMIN_PATHS  # they have a key of their own
-    keys = settings.api_keys
-    return require_key(app, Keys(keys), unlocked, gate) if keys else app
+    def adopt(self, verdict: Verdict) -> None:
+        if self.health is not None and (vitals := self.health.vitals.get(verdict.address)):
+            vitals.adopt(verdict, monotonic())
+            self._judge_readiness()
 
+    # What the health monitor asks of us.
 
-class _Gated(Response):
-    """Hands a request that FastAPI has routed, and not read, to the gate."""
+    def owns(self, address: Address) -> bool:
+        return self.hub.owns(address)
 
-    def __init__(self, gate: Gate, handler: Handler, path: str) -> None:
-        super().__init__()
-        self._serve = partial(gate.serve, handler, path)
+    def changed(self, vitals: Vitals) -> None:
+        self._judge_readiness()
+        self.hub.announce(vitals.verdict)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._serve(scope, receive, send)
+    async def answers_others(self, address: Address) -> bool:
+        return await self.hub.answers_others(address)
 
+    async def returning(self, address: Address) -> None:
+        await self.hub.execute(Refresh(address.url))
 
-def _api(cluster: Cluster, gate: Gate, complete: Handler) -> FastAPI:
-    api = FastAPI(
-        title="disagg-server",
-        summary="An OpenAI-compatible proxy for disaggregated LLM serving",
-        version=__version__,
-        redoc_url=None,
-        redirect_slashes=False,  # a redirect would echo the client's Host header
-        exception_handlers=dict.fromkeys(
-            (ApiError, HTTPException, RequestValidationError, Exception), _on_error
-        ),
-    )
-    relay = SideRoutes(cluster).relay
+    def _take_fleet(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+        urls = {listing.url for listing in fleet.listings}
+        self.feeds = {url: state for url, state in self.feeds.items() if url in urls}
+        self.gate.recorder.metrics.keep_only(urls)
+        if self.prompts is not None:
+            self.prompts.base_models = fleet.base_models
+        if fleet.dialect is not None:
+            (self.members or self._start_service(fleet.dialect)).update(fleet.listings)
+            self._judge_readiness()
 
-    def add(method: str, path: str, handler: Handler, name: str, spec: dict[str, Any]) -> None:
-        async def route() -> Response:
-            return _Gated(gate, handler, path)
+    def _start_service(self, dialect_name: str) -> Members:
+        config, transport = self.config, self.clients.transport
+        dialect = make_dialect(dialect_name, config)
+        self.health = Monitor(config.proxy, transport, dialect, self, self.router.pairs)
+        legs = Legs(
+            self.router,
+            self.prompts,
+            dialect,
+            transport,
+            config.proxy,
+            self._background,
+            self.health,
+            self.hide_addresses,
+            names_handoffs=config.perf_metrics_max_requests > 0,
+        )
+        self._service = Service(legs, config.max_retries, self.gate.admission, self.quarantine)
+        self.members = Members(self.router, self.health)
+        return self.members
 
-        api.add_api_route(path, route, methods=[method], name=name, openapi_extra=spec)
-
-    # FastAPI sees a completion only under a mounted prefix.
-    add("POST", COMPLETIONS, complete, "completions", openapi.COMPLETION)
-    add("POST", CHAT, complete, "chat_completions", openapi.CHAT_COMPLETION)
-    add("GET", _MODELS, relay, "models", openapi.MODELS)
-
-    @api.head("/health", include_in_schema=False)
-    @api.get("/health", response_class=Response, openapi_extra=openapi.MAY_FAIL)
-    async def health() -> Response:
-        """200 while each role has enough healthy workers, and 503 once shutdown has begun."""
-        if gate.draining:
-            raise ApiError(503, "The server is shutting down.", code="shutting_down")
-        cluster.service()
-        return Response()
-
-    @api.head("/live", include_in_schema=False)
-    @api.get("/live", response_class=Response)
-    async def live() -> Response:
-        """200 for as long as the process answers."""
-        return Response()
-
-    @api.get("/version", openapi_extra=openapi.MAY_FAIL)
-    async def version() -> dict[str, str]:
-        return {"version": __version__}
-
-    @api.get("/cluster_info", openapi_extra=openapi.MAY_FAIL)
-    async def describe_cluster() -> dict[str, Any]:
-        """The workers, their load, the refusals, and whether the proxy is ready."""
-        return cluster_info(cluster, await cluster.hub.counts())
-
-    api.router.routes += observe_routes(cluster).routes
-    taken = {route.path for route in api.routes if isinstance(route, APIRoute)}
-    for path in dict.fromkeys(cluster.config.proxy.relay_paths):
-        if path not in taken:
-            add("GET", path, relay, "relay", openapi.RELAYED_GET)
-            add("POST", path, relay, "relay", openapi.RELAYED_POST)
-    if cluster.config.proxy.api_keys:
-        openapi.require_bearer(api.openapi(), OPEN_PATHS)  # FastAPI keeps this dict
-    return api
-
-
-async def _on_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.scope['path']}"
-        headers = ((b"allow", _methods(request).encode()),) if error.status_code == 405 else ()
-        error = ApiError(error.status_code, message, headers=headers)
-    elif isinstance(error, RequestValidationError):
-        name, problem = error.errors()[0]["loc"][-1], error.errors()[0]["msg"]
-        error = ApiError(400, f"`{name}`: {problem}.", param=str(name))
-    elif not isinstance(error, ApiError):
-        error = ApiError(500, "The proxy failed; its log has the cause.")
-    return error_response(error)
-
-
-def _methods(request: Request) -> str:
-    """Starlette names only those of a path's first route."""
-    routes = [r for r in request.app.routes if r.matches(request.scope)[0] is not Match.NONE]
-    return ", ".join(sorted(method for route in routes for method in route.methods))
+    def _judge_readiness(self) -> None:
+        was_ready, self.not_ready = not self.not_ready, None
+        for pool in (self.generation, self.context):
+            if (count := len(pool.usable)) < (needed := self.minimal[pool.role]):
+                self.not_ready = f"{count} {pool.role} workers are healthy, and it needs {needed}"
+        if not self.hub.speaks:
+            return
+        if self.not_ready and was_ready:
+            log.warning("Not ready: %s", self.not_ready)
+        elif not self.not_ready and not was_ready:
+            counts = len(self.context.usable), len(self.generation.usable)
+            log.info("Ready, with %d context and %d generation workers", *counts)

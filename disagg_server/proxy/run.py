@@ -9,15 +9,21 @@ from pathlib import Path
 
 import uvloop
 
-from disagg_server.config.models import Config
-from disagg_server.coordinator.coordinator import Coordinator
-from disagg_server.core.errors import StartupError
-from disagg_server.listener import host_port, listen, listen_shared, report_address, server_tls
-from disagg_server.proxy.hub import Alone
-from disagg_server.proxy.processes.supervisor import Supervisor
-from disagg_server.proxy.server import ProxyServer
+from disagg_server.common.config.models import Config
+from disagg_server.common.core.errors import StartupError
+from disagg_server.common.net.listener import (
+    host_port,
+    listen,
+    listen_shared,
+    report_address,
+    server_tls,
+)
+from disagg_server.proxy.http.server.server import ProxyServer
+from disagg_server.proxy.membership.coordinator import Coordinator
+from disagg_server.proxy.multiprocess.control_plane import Alone
+from disagg_server.proxy.multiprocess.supervisor import Supervisor
+from disagg_server.proxy.telemetry.timing_files import check_folder
 from disagg_server.proxy.tuning import tune_process
-from disagg_server.telemetry.timing_files import check_folder
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from disagg_server.config.load import load_metadata_server, parse_worker_cluster
-from disagg_server.config.urls import join_url
-from disagg_server.core.address import Address
-from disagg_server.core.errors import StartupError
-from disagg_server.discovery.entries import Entry, MetadataEntry, cluster_entry
-from disagg_server.discovery.members import Member
-from disagg_server.discovery.registry import Outage, RegistryError
-from disagg_server.routing.worker import Role
+from disagg_server.common.config.load import load_metadata_server, parse_worker_cluster
+from disagg_server.common.config.urls import join_url
+from disagg_server.common.core.address import Address
+from disagg_server.common.core.errors import StartupError
+from disagg_server.common.core.roles import Role
+from disagg_server.common.registry.client import Outage, RegistryError
+from disagg_server.common.registry.entries import Entry, MetadataEntry, cluster_entry
+from disagg_server.common.registry.members import Member
 
 logger = logging.getLogger(__name__)
 

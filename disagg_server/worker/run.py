@@ -10,15 +10,15 @@ from typing import Any
 
 import uvloop
 
-from disagg_server.core.errors import StartupError
-from disagg_server.core.extras import require_extra
-from disagg_server.listener import host_port, listen, report_address
-from disagg_server.worker.download import DEFAULT_MODEL
-from disagg_server.worker.engines import EngineOptions, load_engine
-from disagg_server.worker.flags import choose_engine
-from disagg_server.worker.http.app import create_app, serve_http
-from disagg_server.worker.http.prefill import context_address
-from disagg_server.worker.settings import Settings
+from disagg_server.common.core.errors import StartupError
+from disagg_server.common.core.extras import require_extra
+from disagg_server.common.net.listener import host_port, listen, report_address
+from disagg_server.worker.engines.cpu.download import DEFAULT_MODEL
+from disagg_server.worker.engines.flags import choose_engine
+from disagg_server.worker.engines.load import EngineOptions, load_engine
+from disagg_server.worker.engines.settings import Settings
+from disagg_server.worker.frontends.http.app import create_app, serve_http
+from disagg_server.worker.frontends.http.prefill import context_address
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def run_worker(options: Options) -> None:
     name = options.served_model_name or loaded.name
     on_ready = _announcer(options, name, host_port(sockets[0]))
     if options.grpc:
-        from disagg_server.worker.grpc.server import run_grpc
+        from disagg_server.worker.frontends.grpc.server import run_grpc
 
         if loaded.settings.disagg_cluster:
             logger.warning("--grpc ignores disagg_cluster: the proxy's workers speak HTTP")
@@ -96,7 +96,7 @@ def run_worker(options: Options) -> None:
 
 
 def _run_trtllm_server(options: Options) -> None:
-    from disagg_server.worker.trtllm.server import run_server
+    from disagg_server.worker.engines.trtllm.server import run_server
 
     registers = options.disagg_cluster_uri is not None or options.metadata_server_config_file
     if registers and not options.server_role:

@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager, suppress
 import httpx
 import yaml
 
-from tests.programs import program
-from tests.proxy.harness import until
+from tests.support.harness import until
+from tests.support.programs import program
 
 
 class Prometheus:

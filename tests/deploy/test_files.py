@@ -5,8 +5,8 @@ from pathlib import Path
 
 import yaml
 
-from disagg_server.config.kubernetes import KubernetesSettings
-from disagg_server.config.load import load_config, parse_config
+from disagg_server.common.config.kubernetes import KubernetesSettings
+from disagg_server.common.config.load import load_config, parse_config
 
 ROOT = Path(__file__).parents[2]
 COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]

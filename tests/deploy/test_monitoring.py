@@ -13,13 +13,13 @@ import yaml
 from tests.deploy.alert_cases import CASES
 from tests.deploy.prometheus import scraping
 from tests.deploy.test_files import MANIFESTS, ROOT
-from tests.programs import program
-from tests.proxy.harness import PROMPT, STREAM, Fleet, Proxy, until
-from tests.proxy.test_membership import ADMIN, admin
-from tests.proxy.test_resume import dies
-from tests.proxy.test_routing import conditional, stored
-from tests.scripted.server import replies
-from tests.scripted.trtllm import engine_error
+from tests.proxy.membership.test_membership import ADMIN, admin
+from tests.proxy.pipeline.test_resume import dies
+from tests.proxy.routing.test_served import conditional, stored
+from tests.support.harness import PROMPT, STREAM, Fleet, Proxy, until
+from tests.support.programs import program
+from tests.support.scripted.server import replies
+from tests.support.scripted.trtllm import engine_error
 
 ALERTS = ROOT / "deploy/monitoring/alerts.yaml"
 RULES = {

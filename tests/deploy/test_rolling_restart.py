@@ -12,7 +12,7 @@ import yaml
 from benchmarks.chaos.fleet import Server
 from benchmarks.process import Process
 from interop.rollout import restart_in_turn, streaming, until
-from tests.programs import program
+from tests.support.programs import program
 from tests.worker.process import running, sim
 
 COMPOSE = Path(__file__).parents[2] / "deploy/compose"

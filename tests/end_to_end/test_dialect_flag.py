@@ -6,8 +6,8 @@ import httpx
 import pytest
 
 from tests.end_to_end.proxy_process import proxy
-from tests.proxy.harness import COMPLETIONS, PROMPT, Fleet
-from tests.scripted.model import expected_text
+from tests.support.harness import COMPLETIONS, PROMPT, Fleet
+from tests.support.scripted.model import expected_text
 
 HANDOFF = {
     "trtllm": "disaggregated_params",

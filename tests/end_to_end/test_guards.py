@@ -14,8 +14,8 @@ import httpx
 import pytest
 
 from tests.end_to_end.proxy_process import proxy_process
-from tests.proxy.harness import Result
-from tests.proxy.wire import connect, head, request
+from tests.support.harness import Result
+from tests.support.wire import connect, head, request
 from tests.worker.legs import streamed_text
 from tests.worker.process import running, sim
 

@@ -9,15 +9,15 @@ from itertools import cycle
 
 import h11
 
-from disagg_server.core.errors import ApiError
-from disagg_server.core.request import CHAT, parse_request
-from disagg_server.core.sse import Framer, event_data
-from disagg_server.service.relay import Relay
-from disagg_server.service.resume.plan import Plan
-from disagg_server.service.resume.splice import Splice
-from disagg_server.service.resume.transcript import Transcript
-from disagg_server.upstream.exchange import Exchange, TransportError
-from disagg_server.upstream.fast import _Connection
+from disagg_server.common.core.errors import ApiError
+from disagg_server.common.core.request import CHAT, parse_request
+from disagg_server.common.core.sse import Framer, event_data
+from disagg_server.common.net.upstream.exchange import Exchange, TransportError
+from disagg_server.common.net.upstream.fast import _Connection
+from disagg_server.proxy.pipeline.relay import Relay
+from disagg_server.proxy.pipeline.resume.plan import Plan
+from disagg_server.proxy.pipeline.resume.splice import Splice
+from disagg_server.proxy.pipeline.resume.transcript import Transcript
 
 _LIMIT = 1 << 20
 _REQUEST = parse_request(CHAT, b'{"messages": [{"role": "user", "content": ""}], "stream": true}')

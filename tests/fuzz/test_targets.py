@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from disagg_server.core.sse import event_data
-from disagg_server.service.relay import Relay
+from disagg_server.common.core.sse import event_data
+from disagg_server.proxy.pipeline.relay import Relay
 from tests.fuzz import targets
 from tests.fuzz.targets import STREAMS, TARGETS, pieces
 

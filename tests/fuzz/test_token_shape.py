@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from disagg_server.service.relay import Relay
-from disagg_server.service.token_shape import TokenShape
+from disagg_server.proxy.pipeline.relay import Relay
+from disagg_server.proxy.pipeline.token_shape import TokenShape
 from tests.fuzz import targets
 
 # Where an event has its token. The last two have some of the answer beside the reasoning.

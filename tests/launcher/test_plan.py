@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from disagg_server.config.load import parse_config
-from disagg_server.core.errors import StartupError
+from disagg_server.common.config.load import parse_config
+from disagg_server.common.core.errors import StartupError
 from disagg_server.launcher.cluster import Cluster
 from disagg_server.launcher.gpus import assign_gpus
 from disagg_server.launcher.plan import check_addresses, plan_workers

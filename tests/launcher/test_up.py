@@ -11,8 +11,8 @@ import pytest
 import trustme
 
 from disagg_server.launcher.child import GRACE_SECONDS
-from tests.fake_trtllm import Fake
 from tests.launcher.conftest import wait_until
+from tests.support.fake_trtllm import Fake
 
 SIM = {"port": 0, "engine": "sim", "sim": {"decode_tokens_per_second": 5000}}
 

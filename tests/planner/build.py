@@ -1,7 +1,7 @@
 """Scenarios and traces in round numbers, so that a replay can be worked out on paper."""
 
-from disagg_server.config.load import parse_config
-from disagg_server.planner.cluster import Scenario
+from disagg_server.common.config.load import parse_config
+from disagg_server.planner.simulator.cluster import Scenario
 from disagg_server.planner.trace.model import Trace, TraceRequest
 
 # A block takes 0.1 s to compute, and a decode step 0.1 s for each sequence in the batch.

@@ -3,11 +3,11 @@ from contextlib import suppress
 
 import pytest
 
-from disagg_server.dialects.sglang import Sglang
-from tests.proxy.harness import EVERY_FORM, PROMPT, Fleet, Proxy, until
-from tests.proxy.program import Program
-from tests.scripted.model import expected_text
-from tests.scripted.sglang import HEALTH_SECONDS
+from disagg_server.proxy.dialects.sglang import Sglang
+from tests.support.harness import EVERY_FORM, PROMPT, Fleet, Proxy, until
+from tests.support.program import Program
+from tests.support.scripted.model import expected_text
+from tests.support.scripted.sglang import HEALTH_SECONDS
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from disagg_server.core.errors import StartupError
-from disagg_server.worker.settings import load_settings
+from disagg_server.common.core.errors import StartupError
+from disagg_server.worker.engines.settings import load_settings
 from tests.worker.legs import abandoned
 from tests.worker.process import Spec, running, sim, without
 from tests.worker.tiny_models import write_model

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from disagg_server.config.models import Config
-from disagg_server.core.errors import StartupError
+from disagg_server.common.config.models import Config
+from disagg_server.common.core.errors import StartupError
 from disagg_server.launcher.plan import WorkerPlan, plan_workers
 
 

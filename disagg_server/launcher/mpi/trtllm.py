@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from disagg_server.core.errors import StartupError
-from disagg_server.worker.trtllm.runtime import count_gpus, load_module
+from disagg_server.common.core.errors import StartupError
+from disagg_server.worker.engines.trtllm.runtime import count_gpus, load_module
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 

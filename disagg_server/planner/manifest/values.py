@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from disagg_server.core.errors import StartupError
+from disagg_server.common.core.errors import StartupError
 
 BackendName = Literal["vllm", "sglang", "trtllm"]
 Phase = Literal["prefill", "decode"]

@@ -7,12 +7,12 @@ import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from disagg_server.config.proxy import ProxySettings
-from disagg_server.core.address import Address
-from disagg_server.core.errors import ApiError, StartupError
-from disagg_server.core.sse import DONE_DATA, Framer, event_data
-from disagg_server.upstream.clients import WorkerClients
-from disagg_server.upstream.exchange import Exchange, TransportError
+from disagg_server.common.config.proxy import ProxySettings
+from disagg_server.common.core.address import Address
+from disagg_server.common.core.errors import ApiError, StartupError
+from disagg_server.common.core.sse import DONE_DATA, Framer, event_data
+from disagg_server.common.net.upstream.clients import WorkerClients
+from disagg_server.common.net.upstream.exchange import Exchange, TransportError
 
 # Past the special tokens that most vocabularies start with, and within the smallest of them.
 _TOKEN_IDS = range(1000, 8000)

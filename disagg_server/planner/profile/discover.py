@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from disagg_server.config.errors import validate
-from disagg_server.core.errors import StartupError
+from disagg_server.common.config.errors import validate
+from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.profile.client import WorkerClient
 from disagg_server.planner.profile.model import EMBEDDED_ENGINES, WorkerFacts
 

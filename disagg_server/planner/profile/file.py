@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from disagg_server.config.errors import validate
-from disagg_server.core.errors import StartupError
+from disagg_server.common.config.errors import validate
+from disagg_server.common.core.errors import StartupError
 from disagg_server.planner import atomic
 from disagg_server.planner.profile.model import FORMAT, VERSION, Profile
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from disagg_server.config.fields import AnyCase, Integer, Number
+from disagg_server.common.config.fields import AnyCase, Integer, Number
 
 FORMAT = "disagg-server-profile"
 VERSION = 1

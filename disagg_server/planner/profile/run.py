@@ -11,8 +11,8 @@ from typing import Any
 
 import uvloop
 
-from disagg_server.config.proxy import ProxySettings
-from disagg_server.core.errors import StartupError, Stopped
+from disagg_server.common.config.proxy import ProxySettings
+from disagg_server.common.core.errors import StartupError, Stopped
 from disagg_server.planner.profile.client import WorkerClient
 from disagg_server.planner.profile.discover import discover
 from disagg_server.planner.profile.file import read_profile, write_profile

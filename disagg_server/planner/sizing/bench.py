@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from disagg_server.config.load import parse_config
-from disagg_server.planner.cluster import Scenario
-from disagg_server.planner.replay import Simulator, Timeline, percentile
+from disagg_server.common.config.load import parse_config
+from disagg_server.planner.simulator.cluster import Scenario
+from disagg_server.planner.simulator.replay import Simulator, Timeline, percentile
+from disagg_server.planner.simulator.speeds import Speeds, WorkerModel
 from disagg_server.planner.sizing.load import Load, Targets
-from disagg_server.planner.speeds import Speeds, WorkerModel
 
 CONTEXT_ROUTER, GENERATION_ROUTER = "kv_cache_aware", "load_balancing"
 INSTANT = WorkerModel(math.inf, decode_tokens_per_second=math.inf, cache_tokens=0)

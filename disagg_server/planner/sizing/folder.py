@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from disagg_server.core.errors import StartupError
+from disagg_server.common.core.errors import StartupError
 from disagg_server.planner import atomic
 from disagg_server.planner.manifest import Manifest
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from disagg_server.planner.replay import prompts_of
+from disagg_server.planner.simulator.replay import prompts_of
 from disagg_server.planner.trace.model import Trace, TraceRequest
-from disagg_server.routing.prompt import Prompt
+from disagg_server.proxy.routing.prompt import Prompt
 
 _FEWEST_REQUESTS, _MOST_REQUESTS = 4000, 30_000
 

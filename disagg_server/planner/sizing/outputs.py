@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from disagg_server.core.errors import StartupError
+from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.manifest import Manifest, Parallelism
 from disagg_server.planner.profile.launch import kept_args
 from disagg_server.planner.profile.model import EMBEDDED_ENGINES, PHASES, Profile

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from disagg_server.core.errors import StartupError
+from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.profile.model import Phase
 from disagg_server.planner.sizing.bench import Bench, Latency
 from disagg_server.planner.sizing.curves import Curves

@@ -9,7 +9,7 @@ from itertools import accumulate
 from operator import attrgetter
 from statistics import fmean
 
-from disagg_server.planner.replay import Timeline
+from disagg_server.planner.simulator.replay import Timeline
 from disagg_server.planner.sizing.bench import INSTANT, Bench, Latency
 from disagg_server.planner.sizing.curves import Curves
 from disagg_server.planner.trace.model import TraceRequest

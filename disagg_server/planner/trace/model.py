@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from disagg_server.core.errors import StartupError
+from disagg_server.common.core.errors import StartupError
 
 
 class TraceError(StartupError):

@@ -1,0 +1,77 @@
+"""A config as `check` shows it. Secrets are masked, and worker arguments are only named."""
+
+import json
+from typing import Any
+
+from disagg_server.common.config.errors import key_path
+from disagg_server.common.config.models import Config, Section
+from disagg_server.common.config.urls import join_url
+
+# An address of another service can carry a password, so these show only whether they are set.
+_ONLY_WHETHER_SET = ("disagg_cluster", "otlp_config", "disagg_coordinator_url")
+
+
+def as_data(config: Config) -> dict[str, Any]:
+    sections = {"context": _section(config.context), "generation": _section(config.generation)}
+    settings = config.model_dump(mode="json", exclude={*sections, "metadata_server"})
+    return sections | settings | {k: getattr(config, k) is not None for k in _ONLY_WHETHER_SET}
+
+
+def _section(section: Section) -> dict[str, Any]:
+    return {
+        "num_instances": section.num_instances,
+        "urls": list(section.urls),
+        "router": section.router.type,
+        # JSON has no infinity, which `load_cap` may be. This writes it as null.
+        "router_args": json.loads(section.router.model_dump_json())["args"],
+        "worker_args": sorted(map(key_path, section.worker_args)),
+    }
+
+
+def as_text(config: Config) -> str:
+    data, defaults = as_data(config), as_data(Config())
+    scheme = "https" if config.proxy.tls_cert_file else "http"
+    lines = [f"proxy: {join_url(scheme, config.hostname, config.port)}"]
+    for key, value in data.items():
+        if key not in ("context", "generation", "hostname", "port", "proxy"):
+            lines += _changed(key, value, defaults[key])
+    for key, value in data["proxy"].items():
+        lines += _changed(key, value, defaults["proxy"][key])
+    for role in ("context", "generation"):
+        lines += _section_lines(role, data[role], _without_urls(config))
+    return "\n".join(lines)
+
+
+def _changed(key: str, value: object, default: object) -> list[str]:
+    return [] if value == default else [f"  {key}: {_show(value)}"]
+
+
+def _without_urls(config: Config) -> str:
+    """What `disaggregated` does about a role that has none."""
+    sources = {
+        "disagg_cluster": config.disagg_cluster,
+        "the metadata server": config.metadata_server,
+        "Kubernetes": config.proxy.kubernetes,
+        "the admin API": config.proxy.admin_key,
+    }
+    if names := [name for name, source in sources.items() if source]:
+        return f"and `disaggregated` takes workers from {' and '.join(names)}"
+    return "but `disaggregated` needs urls"
+
+
+def _section_lines(role: str, section: dict[str, Any], without_urls: str) -> list[str]:
+    count = section["num_instances"]
+    lines = [f"{role}: {count} worker{'' if count == 1 else 's'}, routed by {section['router']}"]
+    lines += [f"  {url}" for url in section["urls"]]
+    if count and not section["urls"]:
+        lines.append(f"  no urls: `up` picks ports, {without_urls}")
+    if section["router_args"]:
+        args = (f"{key}={_show(value)}" for key, value in section["router_args"].items())
+        lines.append(f"  router arguments: {', '.join(args)}")
+    if section["worker_args"]:
+        lines.append(f"  worker arguments: {', '.join(section['worker_args'])}")
+    return lines
+
+
+def _show(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

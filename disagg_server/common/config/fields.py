@@ -1,0 +1,97 @@
+"""Field types that read a value the way a person meant it."""
+
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    model_validator,
+)
+
+from disagg_server.common.config.spelling import same_name, with_known_keys
+from disagg_server.common.config.urls import normalise_host, normalise_url
+
+
+def canonical_name(value: object) -> object:
+    """`Round-Robin` is `round_robin`."""
+    if isinstance(value, str):
+        return "_".join(value.lower().replace("-", " ").split())
+    return value
+
+
+def role_choice(*choices: str) -> BeforeValidator:
+    """As `AnyCase`, for choices that name a role: `prefill_first` is `context_first`."""
+    return BeforeValidator(lambda value: same_name(str(canonical_name(value)), choices) or value)
+
+
+def _not_boolean(value: object) -> object:
+    # YAML reads `yes` and `on` as true, which pydantic would take for 1.
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+def _not_empty(secret: SecretStr) -> SecretStr:
+    if not secret.get_secret_value().strip():
+        raise ValueError("is empty. Give it a value, or remove the key")
+    return secret
+
+
+def fits_header(secret: SecretStr) -> SecretStr:
+    """A key read from a file often ends in a newline, which is not part of it."""
+    key = secret.get_secret_value().strip()
+    if not key.isascii() or not key.isprintable():
+        raise ValueError("must be printable ASCII, since it travels in a header")
+    return SecretStr(key)
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _split_at_commas(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
+
+
+def _distinct(urls: tuple[str, ...]) -> tuple[str, ...]:
+    seen: set[str] = set()
+    for url in urls:
+        if url in seen:
+            raise ValueError(f"lists {url} twice. Remove one, or correct its port")
+        seen.add(url)
+    return urls
+
+
+AnyCase = BeforeValidator(canonical_name)
+Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Count = Annotated[Integer, Field(ge=0)]
+Size = Annotated[Integer, Field(ge=1)]
+Number = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
+Secret = Annotated[SecretStr, AfterValidator(_not_empty)]
+ApiKeys = Annotated[
+    tuple[Annotated[Secret, AfterValidator(fits_header)], ...], BeforeValidator(_split_at_commas)
+]
+Host = Annotated[str, AfterValidator(normalise_host)]
+Urls = Annotated[
+    tuple[Annotated[str, BeforeValidator(normalise_url)], ...],
+    BeforeValidator(_as_list),
+    AfterValidator(_distinct),
+]
+
+
+class Block(BaseModel):
+    """A mapping in the file. A key may use any name of a role. With no value, it is unset."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = with_known_keys(data, cls.model_fields)
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}

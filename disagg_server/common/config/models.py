@@ -1,0 +1,112 @@
+"""What a config means, once it is loaded. Field names are TensorRT-LLM's keys."""
+
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import ConfigDict, Field
+
+from disagg_server.common.config.fields import (
+    AnyCase,
+    Block,
+    Count,
+    Host,
+    Number,
+    Secret,
+    Size,
+    Urls,
+    role_choice,
+)
+from disagg_server.common.config.proxy import ProxySettings
+from disagg_server.common.config.registries import DisaggCluster, MetadataServer
+from disagg_server.common.config.registries import MinimalInstances as MinimalInstances
+
+SECTIONS = ("context_servers", "generation_servers")
+
+RouterType = Literal["round_robin", "load_balancing", "kv_cache_aware", "conversation"]
+ScheduleStyle = Literal["context_first", "generation_first"]
+
+
+class RouterArgs(Block):
+    """The arguments of every router. Their defaults belong to the routers."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    use_tokens: bool | None = None
+    tokens_per_block: Size | None = None
+    max_batch_size: Size | None = None
+    max_num_tokens: Size | None = None
+    load_weight: Number | None = None
+    load_cap: Number | None = None
+    track_routed_blocks: bool | None = None
+    tokenizer_dir: str | None = None
+    custom_tokenizer: str | None = None
+    model_path: str | None = None
+    use_harmony: bool | None = None
+    match_threshold: Number | None = None
+    use_token_ids: bool | None = None
+    hash_skip_count: Count | None = None
+    max_sessions: Size | None = None
+
+
+class Router(Block):
+    type: Annotated[RouterType, AnyCase] = "round_robin"
+    # Only those that are set, already of the types in RouterArgs.
+    args: dict[str, Any] = Field(default={})
+
+
+class Section(Block):
+    """The workers of one role. `urls` is empty, or has `num_instances` entries."""
+
+    num_instances: Count = 1
+    urls: Urls = ()
+    router: Router = Router()
+    # Kept out of repr because they can hold tokens, as in `env_overrides`.
+    worker_args: dict[str, Any] = Field(default={}, repr=False)
+
+
+class ConditionalDisagg(Block):
+    max_local_prefill_length: Count = 0
+
+
+class Otlp(Block):
+    otlp_traces_endpoint: str | None = None
+
+
+class Settings(Block):
+    """The top-level keys that are the proxy's own, and so are not inherited by the sections."""
+
+    hostname: Host = "localhost"
+    port: Annotated[Count, Field(le=65535)] = 8000
+    max_retries: Count = 5
+    node_id: Annotated[Count, Field(le=255)] | None = None
+    schedule_style: Annotated[ScheduleStyle, role_choice(*get_args(ScheduleStyle))] = (
+        "context_first"
+    )
+    allow_request_chat_template: bool = False
+    gen_strip_message_history: bool = False
+    gen_tokids_ctxbytes: bool = False
+    server_keep_alive_timeout: Count = 75
+    internal_request_auth_key: Secret | None = None
+    bounded_replay_on_generation: bool = False
+    proxy: ProxySettings = Field(default_factory=ProxySettings)
+
+    conditional_disagg_config: ConditionalDisagg | None = None
+    disagg_cluster: DisaggCluster | None = None
+    otlp_config: Otlp | None = None
+    perf_metrics_max_requests: Count = 0
+    return_perf_metrics: bool = False
+    perf_metrics_output_dir: str | None = None
+    num_workers: Annotated[Size, Field(le=64)] = 1
+    disagg_coordinator_url: str | None = None
+    conversation_affinity_header_for_subagents: str | None = None
+    subagent_affinity_scope: Annotated[
+        Literal["context", "both"], role_choice("context", "both")
+    ] = "context"
+    ctx_strip_message_history: bool = False
+    output_length_prediction: Any = None
+
+
+class Config(Settings):
+    context: Section = Section()
+    generation: Section = Section()
+    gen_only: bool = False
+    metadata_server: MetadataServer | None = None  # from the file that -m names

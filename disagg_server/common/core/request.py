@@ -1,0 +1,280 @@
+"""A client's request: split into fields, with the few that steer the proxy checked and parsed."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, get_args
+
+import msgspec
+from msgspec import Meta, Raw
+
+from disagg_server.common.core.bounded import (
+    MAX_KEYS,
+    SMALL_BYTES,
+    split_items,
+    split_keys,
+    too_complex,
+)
+from disagg_server.common.core.errors import ApiError
+from disagg_server.common.core.fields import BAD_JSON, NULL, Fields, encode, is_set, value
+from disagg_server.common.core.nesting import TOO_DEEP, nests_deeper
+
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+
+TOO_MANY_HANDOFFS = "too_many_handoffs"
+MAX_PROMPTS = 1024  # unless `proxy.max_handoffs` is higher
+_GZIP_MAGIC = b"\x1f\x8b"
+
+# These tell a worker which memory to read and which host to call, so only the proxy sets them.
+# Every dialect's names are here, because a request may be aimed at any engine.
+HANDOFF_FIELDS = frozenset(
+    {
+        "disaggregated_params",
+        "prompt_token_ids_b64",
+        "kv_transfer_params",
+        "ec_transfer_params",
+        "bootstrap_host",
+        "bootstrap_port",
+        "bootstrap_room",
+        "disagg_prefill_dp_rank",
+    }
+)
+# These pick a data-parallel rank in SGLang, the second in its older versions. One value cannot
+# suit both legs, and on the context leg it contradicts the rank that the hand-off implies.
+_RANK_FIELDS = frozenset({"routed_dp_rank", "data_parallel_rank"})
+_PROXY_FIELDS = HANDOFF_FIELDS | _RANK_FIELDS
+# The objects from which vLLM's connector reads a hand-off too. `sampling_params` belongs to its
+# token-in, token-out route, which `relay_paths` may list.
+_EXTRAS: dict[str, Any] = {"vllm_xargs": {}, "sampling_params": {"extra_args": {}}}
+_SUSPECT = _PROXY_FIELDS.union(_EXTRAS)
+_CONVERSATION_HEADERS = (
+    b"x-session-id",
+    b"x-correlation-id",
+    b"x-session-affinity",
+    b"x-multi-turn-session-id",
+)
+
+
+class Request(msgspec.Struct, frozen=True, gc=False):
+    """Never changed once made: every leg and every attempt starts from the same fields."""
+
+    path: str
+    fields: Mapping[str, Any]
+    size: int
+    stream: bool
+    include_usage: bool
+    continuous_usage: bool
+    max_tokens: int | None
+    n: int
+    best_of: int
+    beam_search: bool
+    echo: bool
+    seed: int | None
+    prompts: list[Raw] | None  # the items of a list of prompts; None for a single prompt
+    conversation: str | None  # its id, if the client gave one and a router wants it
+
+    @property
+    def chat(self) -> bool:
+        return self.path == CHAT
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+_Flag = Annotated[bool, Meta(description="true or false")]
+_Number = Annotated[float, Meta(description="a number")]
+_Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
+_Positive = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
+_Options = Annotated[_StreamOptions, Meta(description='an object such as {"include_usage": true}')]
+
+
+class _Known(msgspec.Struct, gc=False):
+    """The fields that are checked here. Each description ends the message for a bad value."""
+
+    model: Annotated[str, Meta(description="a string")] | None = None
+    stream: _Flag | None = None
+    stream_options: _Options | None = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    min_tokens: _Count | None = None
+    n: _Positive | None = None
+    best_of: _Positive | None = None
+    use_beam_search: _Flag | None = None
+    echo: _Flag | None = None
+    seed: Annotated[int, Meta(description="a whole number")] | None = None
+    temperature: _Number | None = None
+    top_p: _Number | None = None
+
+
+_KNOWN = frozenset(_Known.__struct_fields__)
+# The fields that may be no larger than `SMALL_BYTES`, so that `value` is safe to call on them.
+# Add any other field of a client's that the proxy parses, or check its length first.
+SMALL_FIELDS = _KNOWN | {
+    *("stop", "logprobs", "return_token_ids", "conversation_params"),
+    *("add_generation_prompt", "continue_final_message"),
+}
+# As lax as the workers are: "16" and 16.0 are both 16 to them.
+_decode_known = msgspec.json.Decoder(_Known, strict=False).decode
+
+# Only the first bytes of a long value are looked at; the worker validates the rest.
+_is_prompt = re.compile(rb'"|\[\s*+\d').match
+_is_prompt_list = re.compile(rb'\[\s*+["\[]').match
+_is_object_list = re.compile(rb"\[\s*+\{").match
+# Of a chat's messages. Inside a JSON string these quotes would be escaped, so only a part matches.
+# It starts from the underscore, since a prompt of JSON or code has far more quotes.
+has_media = re.compile(
+    rb'_(?:url"(?<="(?:image|video|audio)_url")'
+    rb'|embeds"(?<="(?:image|video|audio)_embeds")'
+    rb'|audio"(?<="input_audio"))'
+).search
+
+
+def client_fields(body: bytes, max_depth: int | None = None) -> Fields:
+    """Split a client's JSON body, leaving out anything that names a hand-off or a rank."""
+    try:
+        fields = split_keys(body)
+    except msgspec.ValidationError:
+        raise ApiError(400, "The request body must be a JSON object.") from None
+    except RecursionError:
+        raise _too_deep() from None
+    except BAD_JSON as error:
+        if body.startswith(_GZIP_MAGIC):
+            problem = "The request body is gzipped, and needs the header `Content-Encoding: gzip`."
+            raise ApiError(400, problem) from None
+        raise ApiError(400, f"The request body is not valid JSON: {error}") from None
+    if max_depth is not None and nests_deeper(body, fields.values(), max_depth):
+        raise _too_deep()
+    # Not `lower`: to Go's JSON reader, as in a sidecar, a long s is an s.
+    if _SUSPECT.isdisjoint(map(str.casefold, fields)):
+        return fields
+    return _without_handoff(fields, _EXTRAS, MAX_KEYS - len(fields))[0]
+
+
+def parse_request(
+    path: str,
+    body: bytes,
+    headers: Iterable[tuple[bytes, bytes]] | None = None,
+    max_depth: int | None = None,
+    max_prompts: int = MAX_PROMPTS,
+) -> Request:
+    """`headers` are only for the conversation's id. Without them, none is looked for."""
+    fields = client_fields(body, max_depth)
+    if len(body) > SMALL_BYTES:
+        for name in SMALL_FIELDS.intersection(fields):
+            if len(fields[name]) > SMALL_BYTES:
+                raise too_complex(f"`{name}` is larger than {SMALL_BYTES} bytes.", name)
+    try:
+        known = _decode_known(encode({name: fields[name] for name in _KNOWN.intersection(fields)}))
+    except BAD_JSON:
+        raise _first_invalid(fields) from None
+
+    prompts, max_tokens = None, known.max_tokens
+    if path == CHAT:
+        if not _is_object_list(fields.get("messages", NULL)):
+            raise _invalid("messages", "a list of one or more message objects")
+        if known.max_completion_tokens is not None:
+            max_tokens = known.max_completion_tokens
+    elif not _is_prompt(fields.get("prompt", NULL)):
+        prompts = _prompt_list(fields, max_prompts)
+
+    options, n = known.stream_options, known.n or 1
+    return Request(
+        path=path,
+        fields=fields,
+        size=len(body),
+        stream=known.stream is True,
+        # TensorRT-LLM takes a bare `stream_options: {}` as asking for usage.
+        include_usage=options is not None and options.include_usage is not False,
+        continuous_usage=options is not None and options.continuous_usage_stats is True,
+        max_tokens=max_tokens,
+        n=n,
+        best_of=known.best_of or n,
+        beam_search=known.use_beam_search is True,
+        echo=known.echo is True,
+        seed=known.seed,
+        prompts=prompts,
+        conversation=None if headers is None else _conversation(fields, dict(headers)),
+    )
+
+
+def check_chat_template(fields: Mapping[str, Any]) -> None:
+    """Refuse a client's own template, which is a program that the worker would run."""
+    name, variables = "chat_template", "chat_template_kwargs"
+    if name not in fields and variables not in fields:
+        return
+    if is_set(fields, variables):
+        check_chat_template({name: _object(variables, fields[variables]).get(name)})
+    if is_set(fields, name):
+        raise ApiError(
+            400,
+            f"`{name}` is not allowed in a request unless the proxy's config sets "
+            "`allow_request_chat_template: true`.",
+            param=name,
+        )
+
+
+def _conversation(fields: Fields, headers: dict[bytes, bytes]) -> str | None:
+    params = value(fields, "conversation_params")
+    if isinstance(params, dict) and (given := params.get("conversation_id")):
+        return str(given)
+    named = (headers.get(name) for name in _CONVERSATION_HEADERS)
+    return next((found.decode("latin-1") for found in named if found), None)
+
+
+def _prompt_list(fields: Fields, limit: int) -> list[Raw] | None:
+    prompt = fields.get("prompt", NULL)
+    if prompt == NULL and is_set(fields, "prompt_embeds"):
+        return None
+    if _is_prompt_list(prompt):
+        if (prompts := split_items(prompt, limit)) is None:
+            problem = f"This request has more prompts than the limit of {limit} hand-offs."
+            raise ApiError(400, problem, param="prompt", code=TOO_MANY_HANDOFFS)
+        if all(_is_prompt(item) for item in prompts):
+            return prompts
+    raise _invalid(
+        "prompt", "a string, a list of token ids, or a list of either, and no empty list"
+    )
+
+
+def _without_handoff(fields: Fields, extras: Mapping[str, Any], room: int) -> tuple[Fields, int]:
+    """Keys are written out anew, so a worker sees no escape or duplicate that we did not.
+
+    `room` is how many more keys the nested objects may have in all. What is left is returned.
+    """
+    kept = {}
+    for name, raw in fields.items():
+        folded = name.casefold()
+        if folded in extras and raw != NULL:
+            inner = _object(name, raw, room)
+            kept[name], room = _without_handoff(inner, extras[folded], room - len(inner))
+        elif folded not in _PROXY_FIELDS:
+            kept[name] = raw
+    return kept, room
+
+
+def _object(name: str, raw: Raw, max_keys: int = MAX_KEYS) -> Fields:
+    """What we cannot look into is refused, since a worker's parser may be more forgiving."""
+    try:
+        return split_keys(raw, max_keys)
+    except BAD_JSON:
+        raise _invalid(name, "an object") from None
+
+
+def _first_invalid(fields: Fields) -> ApiError:
+    for name in filter(_KNOWN.__contains__, fields):
+        try:
+            _decode_known(encode({name: fields[name]}))
+        except BAD_JSON:
+            break
+    annotated, _ = get_args(_Known.__annotations__[name])
+    return _invalid(name, get_args(annotated)[1].description)
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, "The request body is nested too deeply.", code=TOO_DEEP)
+
+
+def _invalid(name: str, expected: str) -> ApiError:
+    return ApiError(400, f"`{name}` must be {expected}.", param=name)

@@ -1,0 +1,1 @@
+"""Listening sockets, and HTTP connections to workers."""

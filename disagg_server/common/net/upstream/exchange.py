@@ -1,0 +1,188 @@
+"""One request to a worker and its reply, whichever transport carries them.
+
+A transport pushes what it reads into the `Exchange`, and the service waits on it. A stream's bytes
+go on to their receiver inside that push, so a chunk wakes no task.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from disagg_server.common.core.address import Address
+from disagg_server.common.core.errors import Headers
+
+# Workers close a connection that has idled for 5 s. Ours must go first, or a request races that.
+IDLE_SECONDS = 3.0
+# After a stream's last event, how long its worker has to end the reply and so keep the connection.
+_DRAIN_SECONDS = 1.0
+
+# Takes the next bytes of a stream, and returns True once it wants no more.
+Receiver = Callable[[bytes], bool]
+
+
+class TransportError(Exception):
+    """The connection to a worker failed. The exchange says how far the request had got."""
+
+    def __init__(self, message: str, cause: BaseException | None = None) -> None:
+        super().__init__(message)
+        self.errno = errno_of(cause)
+
+
+class ReplyTooLarge(TransportError):
+    pass
+
+
+def errno_of(error: BaseException | None) -> int | None:
+    """The system's error at the bottom of a library's."""
+    while error is not None:
+        if isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        elif isinstance(error, OSError) and error.errno:
+            return error.errno
+        else:
+            error = error.__cause__ or error.__context__
+    return None
+
+
+class Wire(Protocol):
+    """What an exchange can do to the connection under it."""
+
+    def pause_reading(self) -> None: ...
+
+    def resume_reading(self) -> None: ...
+
+    def hang_up(self) -> None:
+        """Let the worker see that we left. If possible, still read a reply that it has sent."""
+
+    def abort(self) -> None: ...
+
+
+class Exchange(Struct, eq=False):
+    _receiver: Receiver | None
+    _room: int  # the bytes left for a body that is kept whole
+
+    status: int = 0
+    retry_after: bytes | None = None
+    headers: dict[str, str] | None = None  # set it at once to have the reply's kept
+    sent: bool = False  # some byte was written, so the worker may have acted on the request
+    stale: bool = False  # a kept-alive connection closed without a byte of reply
+    truncated: bool = False  # we gave up with some of the request still unwritten
+
+    _chunks: list[bytes] = []
+    _wire: Wire | None = None
+    _paused: bool = False
+    _settled: bool = False
+    _error: Exception | None = None
+    _waiter: asyncio.Future[None] | None = None
+    _timer: asyncio.TimerHandle | None = None
+
+    # The service's side.
+
+    async def result(self) -> bytes:
+        """Wait for the reply's end. The body is empty if it went to the receiver."""
+        if not self._settled:
+            self._waiter = asyncio.Future()
+            await self._waiter
+        if self._error is not None:
+            raise self._error
+        return b"".join(self._chunks)
+
+    def pause(self) -> None:
+        self._paused = True
+        if self._wire is not None:
+            self._wire.pause_reading()
+
+    def resume(self) -> None:
+        self._paused = False
+        if self._wire is not None:
+            self._wire.resume_reading()
+
+    def stop_at_next_data(self) -> None:
+        """Discard a stream's next bytes, and end the exchange there."""
+        if self._receiver is not None:
+            self._receiver = lambda _: True
+
+    def hang_up(self) -> None:
+        """Abandon the request, but let `result` give a reply that was already on its way."""
+        if self._wire is not None and self.sent:
+            self._wire.hang_up()
+        else:
+            self.close()
+
+    def close(self) -> None:
+        """Abandon the request, unless it has ended. Safe to repeat."""
+        if not self._settled:
+            self.fail(TransportError("abandoned"))
+
+    def fail(self, error: Exception) -> None:
+        wire, self._wire = self._wire, None
+        self._settle(error)
+        if wire is not None:
+            wire.abort()
+
+    # The transport's side.
+
+    def attach(self, wire: Wire) -> None:
+        self._wire = wire
+        if self._paused:
+            wire.pause_reading()
+
+    def on_data(self, data: bytes, last: bool = False) -> None:
+        """`last` if `on_end` follows at once."""
+        receiver = self._receiver
+        if receiver is not None and self.status == 200:
+            try:
+                satisfied = receiver(data)
+            except Exception as error:
+                self.fail(error)
+            else:
+                if satisfied and not last:
+                    self._drain()
+        elif not self._settled:
+            self._chunks.append(data)
+            self._room -= len(data)
+            if self._room < 0:
+                self._chunks.clear()
+                self.fail(ReplyTooLarge("reply is larger than proxy.max_reply_bytes"))
+
+    def on_end(self) -> None:
+        self._wire = None
+        if self._timer is not None:
+            self._timer.cancel()
+        self._settle(None)
+
+    def _drain(self) -> None:
+        self._settle(None)
+        self.resume()
+        self._timer = asyncio.get_running_loop().call_later(
+            _DRAIN_SECONDS, self.fail, TransportError("the reply outlasted its last event")
+        )
+
+    def _settle(self, error: Exception | None) -> None:
+        if not self._settled:
+            self._settled = True
+            self._error = error
+            self._receiver = None
+            if self._waiter is not None and not self._waiter.done():
+                self._waiter.set_result(None)
+
+
+class Transport(Protocol):
+    # At this many, a new connection takes the place of an idle one. No request waits for it.
+    max_connections: int
+
+    def send(
+        self,
+        address: Address,
+        path: str,
+        headers: Headers,
+        body: bytes | None,
+        *,
+        connect_timeout: float,
+        receiver: Receiver | None = None,
+    ) -> Exchange:
+        """Start to POST a JSON body, or to GET. A 200's body goes to any `receiver`."""
+
+    async def close(self) -> None: ...

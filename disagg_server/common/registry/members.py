@@ -1,0 +1,26 @@
+"""The discovery seam: a source reports its whole membership, each time that changes."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from disagg_server.common.core.roles import Role
+
+
+class Member(NamedTuple):
+    url: str  # as `config.urls.normalise_url` spells it
+    role: Role
+    # Changes when the worker restarts. For a while, its old and new ids may both be reported.
+    id: str = ""
+
+
+Report = Callable[[frozenset[Member]], None]
+
+
+class Source(Protocol):
+    replaces_static: bool  # from its first report on, the config's lists no longer count
+
+    async def watch(self, report: Report) -> None:
+        """Runs until cancelled. It reports nothing during an outage, so the last report stands.
+
+        Raises `StartupError` only if it can never work, as for want of a library.
+        """

@@ -1,0 +1,130 @@
+"""A study's findings as one figure. Importing this needs the `plot` extra."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from disagg_server.common.core.errors import StartupError
+from disagg_server.planner.simulator.cluster import BASELINES, POLICIES
+from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, percentile
+from disagg_server.planner.simulator.report import capacity_text, describe
+from disagg_server.planner.simulator.study import Finding, Study
+
+# Okabe and Ito's, which stay apart for colour-blind readers.
+_COLOURS = ("#777777", "#56B4E9", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#0072B2")
+_TAIL_TICKS = (0, 50, 90, 99, 99.9)
+_TAIL_POINTS = 150
+
+
+def save_plot(study: Study, findings: Sequence[Finding], path: Path) -> None:
+    try:
+        draw(study, findings).savefig(path, dpi=130)
+    except OSError as error:
+        raise StartupError(f"cannot write the plot to {path}: {error.strerror}") from error
+
+
+def draw(study: Study, findings: Sequence[Finding]) -> Figure:
+    searched = study.target is not None
+    figure = Figure(figsize=(12, 8.5 if searched else 4.8), layout="constrained")
+    figure.suptitle("\n".join(describe(study)), x=0.01, ha="left", fontsize=10)
+    rows = figure.subplots(2 if searched else 1, 2, squeeze=False)
+    if study.target is not None:
+        _capacities(rows[0][0], findings, study.target)
+        _curves(rows[0][1], findings, study.target)
+    first_token, inter_token = rows[-1]
+    for finding in findings:
+        if outcome := finding.at_speed:
+            _tail(first_token, finding.policy, outcome.first_token)
+            _tail(inter_token, finding.policy, [1000 * each for each in outcome.inter_token])
+    _finish_tail(first_token, f"First token, all at {study.speed:g}x", "seconds")
+    _finish_tail(inter_token, f"Inter-token, all at {study.speed:g}x", "ms, mean of an answer")
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(
+        *first_token.get_legend_handles_labels(),
+        loc="outside lower center",
+        ncols=len(findings),
+        frameon=False,
+        fontsize=9,
+    )
+    return figure
+
+
+def _style(policy: str) -> dict[str, Any]:
+    return {
+        "color": _COLOURS[POLICIES.index(policy) % len(_COLOURS)],
+        "linestyle": "--" if policy in BASELINES else "-",
+        "linewidth": 1.6,
+    }
+
+
+def _capacities(axes: Axes, findings: Sequence[Finding], target: float) -> None:
+    ranked = sorted(findings, key=lambda each: each.capacity or 0)
+    widest = max((each.at_capacity.speed for each in ranked if each.at_capacity), default=1)
+    bars = axes.barh(
+        [each.policy for each in ranked],
+        # With no limit, a bar is drawn past all the others.
+        [min(each.capacity or 0, 1.25 * widest) for each in ranked],
+        color=[_style(each.policy)["color"] for each in ranked],
+        height=0.65,
+    )
+    labels = [capacity_text(each.capacity) for each in ranked]
+    for number, each in enumerate(ranked):
+        if outcome := each.at_capacity:
+            p99 = percentile(outcome.first_token, 99)
+            labels[number] += f"   {outcome.reused:.0%} reused, p99 {p99:.1f} s"
+        elif each.capacity:
+            labels[number] += " speed"
+            bars[number].set(hatch="//", alpha=0.5)
+    axes.bar_label(bars, labels, padding=4, fontsize=9)
+    axes.set_xlim(0, 1.65 * max(bar.get_width() for bar in bars) or 1)
+    axes.set_title(f"Capacity: {ON_TIME_PERCENT}% of first tokens within {target:g} s", loc="left")
+    axes.set_xlabel("replay speed (1 = as recorded)")
+
+
+def _curves(axes: Axes, findings: Sequence[Finding], target: float) -> None:
+    for finding in findings:
+        style = _style(finding.policy)
+        axes.plot(*zip(*finding.curve, strict=True), marker=".", **style)
+    axes.axhline(target, color="black", linewidth=0.8)
+    axes.annotate(
+        "target", (1, 0.99 * target), xycoords=("axes fraction", "data"), ha="right", va="top"
+    )
+    # What matters is near the target, unless nothing comes near it.
+    lowest = min((p90 for each in findings for _, p90 in each.curve), default=0)
+    axes.set(xlim=(0, None), ylim=(0, 2 * max(target, lowest)))
+    axes.set(xlabel="replay speed (1 = as recorded)", ylabel="seconds")
+    axes.set_title(f"First token, p{ON_TIME_PERCENT}, as the load grows", loc="left")
+    axes.grid(alpha=0.25)
+
+
+def _nines(percent: float) -> float:
+    """Where a percentile lies on an axis that gives each further nine the same room."""
+    return -math.log10(1 - percent / 100)
+
+
+def _tail(axes: Axes, policy: str, ordered: Sequence[float]) -> None:
+    if ordered:
+        places = [_nines(_TAIL_TICKS[-1]) * n / _TAIL_POINTS for n in range(1, _TAIL_POINTS + 1)]
+        values = [percentile(ordered, 100 * (1 - 10**-place)) for place in places]
+        axes.plot(places, values, label=policy, **_style(policy))
+
+
+def _finish_tail(axes: Axes, title: str, unit: str) -> None:
+    axes.set_title(title, loc="left")
+    axes.set_xticks(list(map(_nines, _TAIL_TICKS)), [f"p{tick:g}" for tick in _TAIL_TICKS])
+    axes.set_ylabel(unit)
+    axes.grid(alpha=0.25)
+    low, high = axes.dataLim.intervaly
+    if low > 0 and high > 20 * low:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.set_ylim(0, 1.1 * high if high > 0 else 1)

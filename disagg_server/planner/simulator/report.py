@@ -1,0 +1,153 @@
+"""A study's findings, as data and as tables."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, Outcome, percentile
+from disagg_server.planner.simulator.speeds import WorkerModel
+from disagg_server.planner.simulator.study import Finding, Study
+
+_FIRST_TOKEN = (("p50", 50), ("p90", 90), ("p99", 99), ("max", 100))
+_INTER_TOKEN = _FIRST_TOKEN[:3]
+_WIDTH = 8
+
+
+def as_data(study: Study, findings: Sequence[Finding]) -> dict[str, Any]:
+    scenario, trace = study.scenario, study.trace
+    return {
+        "trace": {
+            "requests": len(trace.requests),
+            "seconds": trace.duration,
+            "reusable": trace.reusable_share(),
+        },
+        "context": _role(scenario.config.context.num_instances, scenario.context),
+        "generation": _role(scenario.config.generation.num_instances, scenario.generation),
+        "kv_events": scenario.kv_events,
+        "replicas": scenario.replicas,
+        "target_seconds": study.target,
+        "policies": {
+            each.policy: {
+                "at_speed": _outcome(each.at_speed),
+                "capacity": "unlimited" if each.capacity == math.inf else each.capacity,
+                "at_capacity": _outcome(each.at_capacity),
+                "curve": [{"speed": speed, "first_token_p90": p90} for speed, p90 in each.curve],
+            }
+            for each in findings
+        },
+    }
+
+
+def _role(count: int, model: WorkerModel) -> dict[str, Any]:
+    fields = asdict(model)
+    if model.decode_doubles_at_tokens == math.inf:
+        del fields["decode_doubles_at_tokens"]
+    # JSON has no infinity.
+    return {"workers": count} | {k: None if v == math.inf else v for k, v in fields.items()}
+
+
+def _outcome(outcome: Outcome | None) -> dict[str, Any] | None:
+    if outcome is None:
+        return None
+    first, inter = outcome.first_token, outcome.inter_token
+    return {
+        "speed": outcome.speed,
+        "reused": outcome.reused,
+        "prefills_skipped": outcome.skipped,
+        "first_token_seconds": {name: percentile(first, at) for name, at in _FIRST_TOKEN},
+        "inter_token_seconds": {
+            name: percentile(inter, at) if inter else None for name, at in _INTER_TOKEN
+        },
+    }
+
+
+def describe(study: Study) -> list[str]:
+    """What was simulated."""
+    trace, scenario = study.trace, study.scenario
+    config, context, generation = scenario.config, scenario.context, scenario.generation
+    count, seconds = len(trace.requests), trace.duration
+    reuse = "It has no hash_ids, so nothing can be reused."
+    if any(request.blocks for request in trace.requests):
+        reuse = f"One unlimited cache would reuse {trace.reusable_share():.1%} of their tokens."
+    slowing = ""
+    if context.prefill_doubles_at < math.inf:
+        slowing = f" (half that at {context.prefill_doubles_at:,.0f} tokens of context)"
+    lines = [
+        f"Trace: {count:,} request{'s' * (count != 1)} in {_amount(seconds)} s. {reuse}",
+        f"Context: {config.context.num_instances} x {_amount(context.prefill_tokens_per_second)} "
+        f"tokens/s{slowing}, with caches of {context.cache_tokens:,} tokens and "
+        f"{'' if scenario.kv_events else 'no '}KV events.",
+        f"Generation: {config.generation.num_instances} x "
+        f"{_amount(generation.decode_tokens_per_second)} tokens/s for a sequence alone, "
+        f"routed by {config.generation.router.type}.",
+    ]
+    if scenario.replicas > 1:
+        lines.append(f"Proxies: {scenario.replicas} replicas, picked at random for each request.")
+    return lines
+
+
+def _amount(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e12 else f"{value:.3g}"
+
+
+def as_text(study: Study, findings: Sequence[Finding]) -> str:
+    lines = describe(study)
+    if study.speed is not None:
+        lines += ["", f"All replayed at {study.speed:g}x the trace's own speed:", ""]
+        lines += _table(study, findings, at_capacity=False)
+    if study.target is not None:
+        lines += [
+            "",
+            f"Each replayed at its own capacity, the highest speed at which {ON_TIME_PERCENT}% of "
+            f"first tokens come within {study.target:g} s:",
+            "",
+            *_table(study, findings, at_capacity=True),
+        ]
+    notes = []
+    if study.scenario.policy in study.policies:
+        notes.append("* The config's context router.")
+    if any(each.capacity == 0 for each in findings):
+        notes.append(
+            "0: misses the target even when requests are far apart. Try a longer --target."
+        )
+    if any(each.capacity == math.inf for each in findings):
+        notes.append("any: meets the target even if all requests come at once. Try a longer trace.")
+    return "\n".join([*lines, "", *notes]).rstrip()
+
+
+def capacity_text(capacity: float | None) -> str:
+    if not capacity:
+        return "0"
+    if capacity == math.inf:
+        return "any"
+    return f"{capacity:.3g}x" if capacity < 1 else f"{capacity:.2f}x"
+
+
+def _table(study: Study, findings: Sequence[Finding], *, at_capacity: bool) -> list[str]:
+    outcomes = [each.at_capacity if at_capacity else each.at_speed for each in findings]
+    skips = any(outcome and outcome.skipped for outcome in outcomes)
+    shares = ["reused", "skipped"] if skips else ["reused"]
+    header = ["policy", "capacity" if at_capacity else "speed", *shares]
+    times = [name for name, _ in (*_FIRST_TOKEN, *_INTER_TOKEN)]
+    rows = [header + times]
+    for finding, outcome in zip(findings, outcomes, strict=True):
+        name = finding.policy + (" *" if finding.policy == study.scenario.policy else "")
+        row = [name, capacity_text(finding.capacity if at_capacity else study.speed)]
+        if outcome is not None:
+            row += [f"{share:.1%}" for share in (outcome.reused, outcome.skipped)[: len(shares)]]
+            row += [f"{percentile(outcome.first_token, at):.2f}" for _, at in _FIRST_TOKEN]
+            if inter := outcome.inter_token:
+                row += [f"{1000 * percentile(inter, at):.1f}" for _, at in _INTER_TOKEN]
+        rows.append(row + ["-"] * (len(rows[0]) - len(row)))
+
+    widths = [max(_WIDTH, 2 + max(map(len, column))) for column in zip(*rows, strict=True)]
+    first, inter_at = len(header), len(header) + len(_FIRST_TOKEN)
+    groups = (
+        " " * sum(widths[:first])
+        + f"  {' first token (s) ':-^{sum(widths[first:inter_at]) - 2}}"
+        + f"  {' inter-token (ms) ':-^{sum(widths[inter_at:]) - 2}}"
+    )
+    return [groups] + [
+        row[0].ljust(widths[0]) + "".join(map(str.rjust, row[1:], widths[1:])) for row in rows
+    ]

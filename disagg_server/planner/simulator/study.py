@@ -1,0 +1,78 @@
+"""All the replays that compare policies on one trace."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from disagg_server.planner.parallel import run_all
+from disagg_server.planner.simulator.capacity import find_capacity
+from disagg_server.planner.simulator.cluster import Scenario
+from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, Outcome, Simulator, percentile
+from disagg_server.planner.simulator.speeds import WorkerModel
+from disagg_server.planner.trace.model import Trace
+from disagg_server.proxy.routing.router import INDEXED
+
+# Shares of its capacity at which a policy is replayed, to draw its curve.
+_CURVE = (0.25, 0.6, 0.85, 1.15)
+_USUAL_SEARCH = 10  # replays
+
+
+@dataclass(frozen=True)
+class Finding:
+    policy: str
+    at_speed: Outcome | None
+    capacity: float | None  # None if it was not looked for
+    at_capacity: Outcome | None  # None too, if that is 0 or has no limit
+    curve: Sequence[tuple[float, float]]  # replay speeds, each with its p90 first token
+
+
+@dataclass(frozen=True)
+class Study:
+    scenario: Scenario[WorkerModel]
+    trace: Trace
+    policies: Sequence[str]
+    speed: float | None = 1.0  # at which all are replayed alike
+    target: float | None = 2.0  # seconds to the first token. None: no search for capacity
+    curves: bool = True
+
+    @property
+    def steps(self) -> int:
+        """How often `run` reports progress."""
+        return len(self.policies) * self._steps_each
+
+    @property
+    def _steps_each(self) -> int:
+        return 1 if self.target is None else 2 + _USUAL_SEARCH + self.curves * len(_CURVE)
+
+    def run(self, jobs: int = 1, progress: Callable[[], object] = lambda: None) -> list[Finding]:
+        """In the order of `policies`. The findings do not depend on `jobs`."""
+        slowest_first = sorted(self.policies, key=lambda policy: policy not in INDEXED)
+        tasks = [partial(self._examine, policy) for policy in slowest_first]
+        found = dict(zip(slowest_first, run_all(tasks, jobs, progress), strict=True))
+        return [found[policy] for policy in self.policies]
+
+    def _examine(self, policy: str, progress: Callable[[], object]) -> Finding:
+        # A search is not always of the usual length, and the last step is kept for the end.
+        steps = iter(range(self._steps_each - 1))
+
+        def step() -> None:
+            if next(steps, None) is not None:
+                progress()
+
+        simulator = Simulator(self.scenario.with_policy(policy), self.trace)
+        at_speed = None if self.speed is None else simulator.replay(self.speed)
+        step()
+        capacity = None if self.target is None else find_capacity(simulator, self.target, step)
+        at_capacity, curve = None, {}
+        if capacity and capacity < math.inf:
+            at_capacity = simulator.replay(capacity)
+            curve[capacity] = percentile(at_capacity.first_token, ON_TIME_PERCENT)
+        for share in _CURVE if self.curves and capacity is not None else ():
+            speed = share * (at_capacity.speed if at_capacity else self.speed or 1)
+            first_token = simulator.replay(speed, inter_token=False).first_token
+            curve[speed] = percentile(first_token, ON_TIME_PERCENT)
+            step()
+        for _ in (*steps, None):
+            progress()
+        return Finding(policy, at_speed, capacity, at_capacity, sorted(curve.items()))

@@ -1,0 +1,41 @@
+"""The ways in which the proxy turns a client away, and how often it has."""
+
+from disagg_server.common.core.bounded import TOO_COMPLEX
+from disagg_server.common.core.errors import ApiError, Headers
+from disagg_server.common.core.nesting import TOO_DEEP
+from disagg_server.proxy.admission.content_encoding import UNSUPPORTED_ENCODING
+
+_RETRY = (b"retry-after", b"1")
+_CLOSE = (b"connection", b"close")
+
+# Each reason is also its error's `code`.
+_ANSWERS: dict[str, tuple[int, Headers]] = {
+    "malformed_http": (400, (_CLOSE,)),
+    "invalid_api_key": (401, ((b"www-authenticate", b"Bearer"), _CLOSE)),
+    "slow_sender": (408, (_CLOSE,)),
+    "body_too_large": (413, (_CLOSE,)),
+    "buffers_full": (429, (_RETRY,)),
+    "queue_full": (429, (_RETRY,)),
+    "queue_timeout": (429, (_RETRY,)),
+    "too_many_open_files": (429, (_RETRY, _CLOSE)),
+    "headers_too_large": (431, (_CLOSE,)),
+    "shutting_down": (503, (_RETRY,)),
+}
+SLOW_READER = "slow_reader"  # which can be told nothing
+# Codes of errors that are raised while a body is read, and counted by the gate.
+BAD_BODY = (TOO_DEEP, TOO_COMPLEX, UNSUPPORTED_ENCODING)
+
+
+class Refusals:
+    def __init__(self) -> None:
+        self.counts = dict.fromkeys([*_ANSWERS, *BAD_BODY, SLOW_READER], 0)
+
+    def refuse(self, reason: str, message: str) -> ApiError:
+        """Count a refusal, and make its error."""
+        self.counts[reason] += 1
+        status, headers = _ANSWERS[reason]
+        return ApiError(status, message, code=reason, headers=headers)
+
+    def out_of_files(self) -> ApiError:
+        message = "The server is at its limit on open files. Try again shortly."
+        return self.refuse("too_many_open_files", message)

@@ -1,0 +1,137 @@
+"""vLLM's hand-off over NIXL: `kv_transfer_params`.
+
+With NixlConnector the generation worker pulls the KV. With NixlPushConnector it asks the context
+worker to push it, naming it by `transfer_id` (vLLM 0.36) or by X-Request-Id (0.32).
+
+The generation worker trusts the parameters completely. Given another prompt's, or ones that were
+used already, it answers 200 with text from someone else's KV. The service sees to it that each is
+used once, with the prompt that made it, and within its lease.
+"""
+
+import re
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Raw
+
+from disagg_server.common.core.fields import BAD_JSON, NULL, Fields, is_set, split_object, value
+from disagg_server.common.core.request import Request
+from disagg_server.proxy.dialects.base import (
+    InTurn,
+    Leg,
+    Prefill,
+    bad_context_reply,
+    only_choice,
+    unstreamed,
+)
+from disagg_server.proxy.dialects.continuing import only_text
+
+PARAMS = "kv_transfer_params"
+
+_TRANSFER_ID = "transfer_id"
+_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+_PUSH = Raw(b'"push"')
+_TRUE = Raw(b"true")
+_WHERE = ("remote_engine_id", "remote_host", "remote_port", "remote_request_id")
+# A list of block ids, or one for each group of layers. There may be thousands, so none is parsed.
+_lists_blocks = re.compile(rb"\[[\s\[\],]*[^\s\[\],]").match
+# Longer than any model's context, and still a 32-bit integer.
+_IMPOSSIBLE_LENGTH = 2**31 - 1
+# Refusals of the limits on length, which the context leg replaces and so cannot check.
+_refuses_limits = re.compile(rb"m(?:ax|in)_(?:completion_)?tokens").search
+
+
+class Vllm(InTurn):
+    name = "vllm"
+    token_ids_field = "return_token_ids"
+
+    def why_unsplit(self, request: Request) -> str | None:
+        """`best_of` is no reason: vLLM ignores it."""
+        if request.beam_search:
+            return "beam_search"  # it runs as many engine requests, and none gets the parameters
+        if is_set(request.fields, "prompt_embeds"):
+            return "prompt_embeds"  # each one is a prompt of its own
+        if is_set(request.fields, "prompt_logprobs") or (
+            request.echo and _wants_logprobs(request.fields)
+        ):
+            return "prompt_logprobs"  # these need the whole prompt computed where the answer is
+        return None
+
+    def context_request(self, request: Request) -> Leg:
+        """Only the reply tells push mode from pull mode, which ignores the id."""
+        params = {**_PREFILL, _TRANSFER_ID: secrets.token_hex(16)}
+        return Leg(request.path, _with_params(_limited(request, 1), params))
+
+    def verify(self, request: Request, leg: Leg, reply: Fields) -> Prefill:
+        """The worker holds KV even if its one token ended the answer, so generation always runs."""
+        only_choice(request, reply)
+        try:
+            params = split_object(reply[PARAMS])
+        except (KeyError, *BAD_JSON):
+            raise bad_context_reply(
+                f"has no `{PARAMS}`. Start it with NixlConnector in --kv-transfer-config"
+            ) from None
+        if params.get("do_remote_prefill") != _TRUE:
+            raise bad_context_reply(f"does not set `do_remote_prefill` in its `{PARAMS}`")
+        if _pushes(params):
+            params[_TRANSFER_ID] = leg.fields[PARAMS][_TRANSFER_ID]  # the reply does not echo it
+            # The generation worker's engine reads this one without a default.
+            if not is_set(params, "tp_size"):
+                raise bad_context_reply(f"has no `tp_size` in its `{PARAMS}`")
+        elif not _lists_blocks(params.get("remote_block_ids", NULL)):
+            # With no blocks to pull, the generation worker's engine exits on an assertion.
+            raise bad_context_reply(f"has no `remote_block_ids` in its `{PARAMS}`")
+        for name in _WHERE:
+            # Older servers find their blocks without a request id, and have no such key.
+            if params.get(name, NULL) == NULL and (name in params or name != "remote_request_id"):
+                raise bad_context_reply(f"has no `{name}` in its `{PARAMS}`")
+        return Prefill(reply, params)
+
+    def generation_request(self, request: Request, prefill: Prefill) -> Leg:
+        return Leg(request.path, _with_params(dict(request.fields), prefill.handoff))
+
+    def release_request(self, request: Request, prefill: Prefill) -> Leg:
+        """A generation worker that rejects a request tells the context worker to free its KV.
+
+        In push mode it does not, so it must collect the KV, for one token.
+        """
+        fields = _limited(request, 1 if _pushes(prefill.handoff or {}) else _IMPOSSIBLE_LENGTH)
+        return Leg(request.path, _with_params(fields, prefill.handoff))
+
+    def left_unclaimed(self, leg: Leg, status: int, body: bytes) -> bool:
+        """Only where it is sure: a worker that asks for KV that is gone waits for it forever."""
+        return status == 400 and _pushes(leg.fields[PARAMS]) and _refuses_limits(body) is not None
+
+    def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
+        """With both, since an older server reads the messages and a newer one prefers the ids.
+
+        Ids would stand in for any media, so such a chat has only its messages.
+        """
+        fields = super().continue_chat(request, text, ids)
+        if fields is not None and ids is not None and only_text(request):
+            fields[PARAMS] = {"prompt_token_ids": ids}
+        return fields
+
+
+def _pushes(params: Fields) -> bool:
+    return bool(params.get("transfer_mode") == _PUSH)
+
+
+def _with_params(fields: Fields, params: Fields | None) -> Fields:
+    """Any that are there already come from `continue_chat`: a client's were dropped."""
+    fields[PARAMS] = fields[PARAMS] | params if PARAMS in fields else params
+    return fields
+
+
+def _limited(request: Request, max_tokens: int) -> Fields:
+    fields = unstreamed(request)
+    fields["max_tokens"] = max_tokens
+    fields.pop("max_completion_tokens", None)  # it would win over `max_tokens`
+    fields.pop("min_tokens", None)  # above `max_tokens` it is a 400
+    return fields
+
+
+def _wants_logprobs(fields: Mapping[str, Any]) -> bool:
+    logprobs = value(fields, "logprobs")
+    return logprobs is not None and logprobs is not False

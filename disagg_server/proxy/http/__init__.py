@@ -1,0 +1,1 @@
+"""The proxy's routes, and what guards them."""

@@ -1,0 +1,112 @@
+"""The routes for operators: metrics, timings, and the status page with its data."""
+
+import asyncio
+from operator import itemgetter
+from typing import Any
+
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import HTMLResponse
+
+from disagg_server import __version__
+from disagg_server.common.core.fields import encode
+from disagg_server.proxy.app import Cluster
+from disagg_server.proxy.http import openapi
+from disagg_server.proxy.http.info import worker_states
+from disagg_server.proxy.http.page import PAGE_PATH, page
+from disagg_server.proxy.membership.messages import JoinTimings
+from disagg_server.proxy.multiprocess.control_plane import Collect, Counts
+from disagg_server.proxy.telemetry.metrics import BOUNDS, RELAYED, notes_by_reason
+
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+_SHOWN = 30
+
+
+class _Text(Response):
+    media_type = "text/plain"
+
+
+def observe_routes(cluster: Cluster) -> APIRouter:
+    routes, hub = APIRouter(tags=["observability"]), cluster.hub
+
+    @routes.get("/metrics", response_class=_Text, openapi_extra=openapi.MAY_FAIL)
+    @routes.get("/metrics/", include_in_schema=False)
+    @routes.get("/prometheus/metrics", include_in_schema=False)
+    @routes.get("/prometheus/metrics/", include_in_schema=False)
+    async def metrics() -> Response:
+        """For Prometheus. Also at /prometheus/metrics."""
+        from disagg_server.proxy import prometheus  # its library would slow start-up
+
+        snapshot = prometheus.snapshot(cluster, await hub.counts())
+        text = await asyncio.to_thread(prometheus.render, snapshot)
+        return Response(text, media_type=_PROMETHEUS_TEXT)
+
+    @routes.get("/perf_metrics", openapi_extra=openapi.MAY_FAIL)
+    async def perf_metrics() -> Response:
+        """Each finished request once, with its workers' own timings, as in TensorRT-LLM."""
+        return _json(await hub.execute(JoinTimings(await hub.collect(Collect("timings")))))
+
+    @routes.api_route(PAGE_PATH, methods=["GET", "HEAD"], include_in_schema=False)
+    async def status_page() -> Response:
+        html, headers = page()
+        return HTMLResponse(html, headers=headers)
+
+    @routes.get("/status", openapi_extra=openapi.MAY_FAIL)
+    async def status(
+        request: str | None = Query(None, description="Only this request's id"),
+    ) -> Response:
+        """What the status page shows. Its shape may change between releases."""
+        recent = await hub.collect(Collect("recent", request, _SHOWN))
+        recent.sort(key=itemgetter("arrived_at"), reverse=True)
+        return _json(_status(cluster, await hub.counts()) | {"recent": recent[:_SHOWN]})
+
+    return routes
+
+
+def _status(cluster: Cluster, counts: Counts) -> dict[str, Any]:
+    totals, now, config = counts["totals"], counts["now"], cluster.config
+    requests: dict[str, int] = {}
+    for (route, _, outcome, _), count in totals["requests"].items():
+        if route != RELAYED:
+            requests[outcome] = requests.get(outcome, 0) + count
+    workers = worker_states(cluster, counts)
+    for worker in workers:
+        for kind in ("prompt", "cached", "predicted"):
+            worker[f"{kind}_tokens"] = totals["tokens"].get(
+                (worker["role"], worker["url"], kind), 0
+            )
+    return {
+        "version": __version__,
+        "not_ready": "it is shutting down" if cluster.gate.draining else cluster.not_ready,
+        "warnings": cluster.fleet.warnings,
+        "dialect": cluster.fleet.dialect,
+        "model": min(cluster.fleet.base_models, default=None),
+        "routers": {
+            "context": config.context.router.type,
+            "generation": config.generation.router.type,
+        },
+        "processes": now["processes"],
+        "in_flight": now["admitted_requests"],
+        "queued": now["queued_requests"] + now["queued_prefills"],
+        "workers": workers,
+        "totals": {
+            "requests": requests,
+            "prompt_tokens": sum(n for key, n in totals["tokens"].items() if key[2] == "prompt"),
+            "output_tokens": totals["output_tokens"],
+            "retries": sum(notes_by_reason(totals, "retry").values()),
+            "resumed_streams": sum(notes_by_reason(totals, "resume").values()),
+        },
+        "seconds": {
+            name: {
+                "bounds": BOUNDS[name],
+                "counts": [found[at] for at in range(len(BOUNDS[name]) + 1)],
+                "sum": found["sum"],
+            }
+            for name, found in totals["seconds"].items()
+        },
+    }
+
+
+def _json(content: object) -> Response:
+    return Response(
+        encode(content), media_type="application/json", headers={"cache-control": "no-store"}
+    )

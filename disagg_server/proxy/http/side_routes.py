@@ -1,0 +1,88 @@
+"""Requests that any one worker can answer, such as /v1/models and /tokenize."""
+
+import asyncio
+import logging
+
+import httpx
+from starlette.types import Scope
+
+from disagg_server.common.core.errors import ApiError
+from disagg_server.common.core.fields import encode
+from disagg_server.common.core.open_files import OUT_OF_FILES, ShortageLog
+from disagg_server.common.core.reply import read_refusal
+from disagg_server.common.core.request import check_chat_template, client_fields
+from disagg_server.common.net.upstream.exchange import errno_of
+from disagg_server.proxy.app import Cluster
+from disagg_server.proxy.http.client import JSON, Client
+
+log = logging.getLogger(__name__)
+
+_MAX_WORKERS_TRIED = 3
+
+
+class SideRoutes:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._settings = cluster.config.proxy
+        self._turn = -1
+        self._shortage = ShortageLog()
+
+    async def relay(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
+        """GET `path` from a worker, or POST `body` to it."""
+        cluster, seconds = self._cluster, self._settings.request_timeout
+        cluster.service()
+        content = None
+        if scope["method"] == "POST":
+            fields = client_fields(body, self._settings.max_json_depth)
+            if not cluster.config.allow_request_chat_template:
+                check_chat_template(fields)
+            content = encode(fields)
+        try:
+            async with asyncio.timeout(seconds):
+                reply, content_type = await self._ask_any(path, content, client.record.id)
+        except TimeoutError:
+            raise ApiError(504, f"No worker answered for {seconds:g} s.", code="timeout") from None
+        client.respond(200, reply, content_type=content_type)
+
+    async def _ask_any(self, path: str, content: bytes | None, id: bytes) -> tuple[bytes, bytes]:
+        for url in self._candidates():
+            try:
+                return await self._ask(url + path, content, id)
+            except httpx.HTTPError as error:
+                if errno_of(self._shortage.cause_of(error)) in OUT_OF_FILES:
+                    raise self._cluster.gate.refusals.out_of_files() from None
+                # Its text may quote what the worker sent, and so a prompt.
+                kind = type(error).__name__
+                log.warning("The worker %s failed a request for %s: %s", url, path, kind)
+        raise ApiError(503, "No worker could be reached.", code="worker_unreachable")
+
+    async def _ask(self, url: str, content: bytes | None, id: bytes) -> tuple[bytes, bytes]:
+        """The reply and its content type."""
+        limit, reply = self._settings.max_reply_bytes, bytearray()
+        method = "GET" if content is None else "POST"
+        headers = {b"accept-encoding": b"identity"}  # or a small reply could unpack to any size
+        headers[b"x-request-id"] = id
+        if content is not None:
+            headers[b"content-type"] = JSON
+        async with self._cluster.clients.http.stream(
+            method, url, content=content, headers=headers
+        ) as got:
+            async for piece in got.aiter_raw():
+                reply += piece
+                if len(reply) > limit:
+                    problem = "The worker's reply is larger than proxy.max_reply_bytes."
+                    raise ApiError(502, problem, code="reply_too_large")
+        if got.status_code != 200:
+            error = read_refusal(got.status_code, bytes(reply))
+            self._cluster.hide_addresses(error)
+            raise error
+        return bytes(reply), got.headers.get("content-type", JSON.decode()).encode()
+
+    def _candidates(self) -> list[str]:
+        """Context workers first, in turn: it is their tokenisation that a prompt gets."""
+        self._turn += 1
+        return [
+            workers[(self._turn + i) % len(workers)].address.url
+            for workers in (self._cluster.context.usable, self._cluster.generation.usable)
+            for i in range(min(len(workers), _MAX_WORKERS_TRIED))
+        ]

@@ -1,0 +1,31 @@
+"""Reads one worker's KV events, whatever its engine."""
+
+import httpx
+
+from disagg_server.common.net.upstream.exchange import Transport
+from disagg_server.proxy.kv_events.aggregator import Feed
+from disagg_server.proxy.kv_events.intervals import Pace
+from disagg_server.proxy.kv_events.listener import Listener
+from disagg_server.proxy.kv_events.trtllm import TrtllmReader
+from disagg_server.proxy.kv_events.vllm import VllmReader
+
+__all__ = ["Listener", "follow"]
+
+
+async def follow(
+    dialect: str,
+    url: str,
+    http: httpx.AsyncClient,
+    transport: Transport,
+    listener: Listener,
+    *,
+    pace: Pace | None = None,
+) -> None:
+    """Runs until cancelled, or returns once it is clear that the events cannot be read.
+
+    Run only one for each worker: TensorRT-LLM gives each event to a single reader.
+    """
+    if dialect == "trtllm":
+        await TrtllmReader(url, transport, Feed(url, listener), pace or Pace()).run()
+    elif dialect == "vllm":
+        await VllmReader(url, http, Feed(url, listener), pace or Pace()).run()

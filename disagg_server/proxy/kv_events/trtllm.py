@@ -1,0 +1,159 @@
+"""Polls a TensorRT-LLM worker for its KV events."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import deque
+
+from disagg_server.common.core.address import Address
+from disagg_server.common.kv_events.trtllm_wire import (
+    Event,
+    Malformed,
+    Splitter,
+    decode_block,
+    text_blocks,
+)
+from disagg_server.common.net.upstream.exchange import Transport, TransportError
+from disagg_server.proxy.kv_events.aggregator import Feed
+from disagg_server.proxy.kv_events.cursor import Cursor, Order
+from disagg_server.proxy.kv_events.intervals import Pace, pause
+
+logger = logging.getLogger(__name__)
+
+_PATH = "/kv_cache_events"
+_MAX_REPLY_BYTES = 1 << 30  # a token takes about 70
+_BLOCKED_POLLS = 2  # one slow reply may only mean that the worker, or this process, was busy
+
+
+class _Refused(Exception):
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+class TrtllmReader:
+    def __init__(self, url: str, transport: Transport, feed: Feed, pace: Pace) -> None:
+        self._address = Address.parse(url)
+        self._transport = transport  # not httpx, through which an empty poll costs over 1 ms
+        self._feed = feed
+        self._pace = pace
+        self._cursors: dict[int, Cursor] = {}  # each attention DP rank numbers its own events
+        self._started: set[int] = set()  # ranks that are past their `created` events
+        self._last_event = time.monotonic()
+        self._failures = 0
+        self._blocked = 0  # empty polls in a row that were slow
+
+    async def run(self) -> None:
+        """Returns if the worker waits for events: 1.2 does that on its HTTP server's event loop."""
+        while True:
+            wait = await self._poll()
+            if self._blocked >= _BLOCKED_POLLS:
+                break
+            await pause(wait)
+        self._feed.stopped(
+            "no longer read, because a poll blocks this TensorRT-LLM's HTTP server until it has "
+            "events. Routing goes by the prompts sent to it. Upgrade it to have them read"
+        )
+
+    async def _poll(self) -> float:
+        """Returns how long to wait before the next."""
+        pace, began = self._pace, time.monotonic()
+        # Reading is destructive, so after any failure a removal may be gone for good.
+        try:
+            await self._read()
+        except _Refused as refused:
+            status = refused.status
+            self._feed.stopped(f"/kv_cache_events answered {status}", level=logging.INFO)
+            return self._failed(pace.rare) if status >= 500 or self._cursors else pace.rare
+        except (TransportError, TimeoutError) as error:
+            logger.debug("%s: %r", self._address.url, error)
+            self._feed.stopped("the worker does not answer", down=True)
+            return self._failed(pace.quiet)
+        except Malformed as error:
+            logger.debug("%s: %s", self._address.url, error)
+            self._feed.stopped("a reply is malformed")
+            return self._failed(pace.rare)
+        self._failures = 0
+        if self._last_event >= began:
+            return pace.busy
+        self._blocked = self._blocked + 1 if time.monotonic() - began >= pace.blocking else 0
+        return pace.after_silence(time.monotonic() - self._last_event)
+
+    def _failed(self, longest: float) -> float:
+        self._failures += 1
+        return self._pace.after_failures(self._failures, longest)
+
+    async def _read(self) -> None:
+        chunks: deque[bytes] = deque()
+        size = 0
+
+        def receive(data: bytes) -> bool:
+            nonlocal size
+            size += len(data)
+            if size > _MAX_REPLY_BYTES:
+                raise Malformed("the reply is too large")
+            chunks.append(data)
+            return False
+
+        exchange = self._transport.send(
+            self._address, _PATH, (), b"", connect_timeout=self._pace.connect, receiver=receive
+        )
+        try:
+            async with asyncio.timeout(self._pace.read):
+                await exchange.result()
+        finally:
+            exchange.close()
+        if exchange.status != 200:
+            raise _Refused(exchange.status)
+
+        splitter = Splitter()
+        while chunks:
+            await self._take(splitter.add(chunks.popleft()))
+            await asyncio.sleep(0)
+        await self._take(splitter.end())
+        self._feed.answered()
+
+    async def _take(self, events: list[Event]) -> None:
+        for event in events:
+            await asyncio.sleep(0)
+            # Not before the first event: a worker with events off answers `[]` for ever.
+            self._feed.reading()
+            if self._admit(event):
+                await self._apply(event)
+            self._last_event = time.monotonic()
+
+    def _admit(self, event: Event) -> bool:
+        rank, digest = event.attention_dp_rank or 0, event.digest()
+        order = self._cursors.setdefault(rank, Cursor()).place(event.event_id, digest)
+        # Each layer group's `created` comes before all else, and is the same in every run.
+        created = event.data.type == "created"
+        if order is Order.RESTART or (created and rank in self._started):
+            self._cursors = {rank: Cursor()}  # the ranks restart together
+            self._started.clear()
+            self._feed.restart()
+        elif order is Order.DUPLICATE:
+            return False
+        elif order is Order.GAP:
+            self._feed.gap()
+            self._feed.clear()
+        self._cursors[rank].advance(event.event_id, digest)
+        if not created:
+            self._started.add(rank)
+        return True
+
+    async def _apply(self, event: Event) -> None:
+        data, rank = event.data, event.attention_dp_rank or 0
+        # `updated` moves a block between memory tiers, and it is a hit in any of them.
+        if data.type not in ("created", "stored", "removed"):
+            return
+        self._feed.add_place(rank)
+        # Layer groups with the same window need no telling apart: a hit needs all of them.
+        if not self._feed.follows(event.window_size or math.inf):
+            return
+        if data.type == "removed":
+            await self._feed.remove(rank, data.block_hashes)
+        elif data.type == "stored" and data.blocks:
+            first = decode_block(data.blocks[0])
+            adapter = None if first.lora_id is None else str(first.lora_id)
+            blocks = text_blocks(data.blocks)
+            await self._feed.store(rank, data.parent_hash, blocks, adapter, first.cache_salt)

@@ -1,0 +1,44 @@
+"""Whether a worker belongs where it is listed."""
+
+import logging
+from collections.abc import Mapping
+
+from disagg_server.common.config.models import Config
+from disagg_server.common.core.errors import StartupError
+from disagg_server.common.core.roles import Role
+from disagg_server.proxy.dialects.choose import fleet_dialect, make_dialect
+from disagg_server.proxy.membership.probes import Description
+
+log = logging.getLogger(__name__)
+
+_SGLANG_MODES = {"context": "prefill", "generation": "decode"}
+
+
+def choose_dialect(config: Config, found: Mapping[str, Description]) -> str:
+    """From the first workers met, by url. Raises `StartupError` if the config cannot use it."""
+    seen = fleet_dialect({url: description.dialect for url, description in found.items()})
+    name: str = config.proxy.dialect
+    why = "as configured"
+    if name == "auto":
+        name = seen or "trtllm"
+        why = "told from what the workers answer" if seen else "the workers name no engine"
+    make_dialect(name, config)
+    log.info("Dialect: %s (%s)", name, why)
+    if seen not in (None, name):
+        log.warning("The dialect is set to %s, but the workers answer like %s", name, seen)
+    return name
+
+
+def check_role(url: str, role: Role, found: Description) -> None:
+    """An SGLang worker in the wrong role would leave every request waiting for its partner."""
+    mode, wanted = found.server_info.get("disaggregation_mode"), _SGLANG_MODES[role]
+    if mode is not None and mode != wanted:
+        raise StartupError(
+            f"{url} is listed under {role}_servers, but runs with "
+            f"--disaggregation-mode {mode}. Start it with --disaggregation-mode {wanted}."
+        )
+
+
+def check_engine(config: Config, dialect: str, found: Description) -> None:
+    if config.proxy.dialect == "auto" and found.dialect not in (None, dialect):
+        raise StartupError(f"it answers like {found.dialect}, in a fleet of {dialect}")

@@ -1,0 +1,294 @@
+"""One leg sent to one worker, with every way that can go wrong turned into a `LegFailed`."""
+
+import asyncio
+from math import inf
+from time import monotonic
+from typing import Protocol
+
+from disagg_server.common.core.address import Address
+from disagg_server.common.core.errors import ApiError, Headers, drop_tracebacks
+from disagg_server.common.core.fields import BAD_JSON, Fields
+from disagg_server.common.core.reply import is_error, read_refusal, split_reply
+from disagg_server.common.net.upstream.exchange import (
+    Exchange,
+    Receiver,
+    ReplyTooLarge,
+    Transport,
+    TransportError,
+)
+from disagg_server.proxy.dialects.base import Dialect, Leg
+from disagg_server.proxy.health.failure import LOCAL_ERRORS, Kind, LegFailed, kind_of_status
+from disagg_server.proxy.routing.worker import Worker
+from disagg_server.proxy.telemetry import timings
+from disagg_server.proxy.telemetry.record import OK, LegRecord
+
+# Errors that the proxy itself finds in a reply, by their code.
+_FOUND = {"bad_stream": Kind.LOST, "reply_too_large": Kind.REFUSED, "resume_diverged": Kind.REFUSED}
+_BROKEN = (Kind.UNREACHABLE, Kind.STALE, Kind.LOST, Kind.ERROR)
+
+
+class Owner(Protocol):
+    """The work that a call is for."""
+
+    context_address: Address | None
+    presumed_hung: bool  # it has been moved once for getting no answer from a live worker
+
+    @property
+    def progress(self) -> int:
+        """Grows whenever its stream does."""
+
+    def can_move(self) -> bool:
+        """Whether it would carry on elsewhere, if this call failed now."""
+
+
+class Traffic:
+    """What calls tell the health checks about one worker."""
+
+    __slots__ = ("answers", "broken_at", "calls")
+
+    def __init__(self) -> None:
+        self.calls: set[Call] = set()  # that are waiting for it now
+        self.answers = 0
+        self.broken_at = inf  # when a call first broke, of those that no good probe has followed
+
+
+class _Stalled(TransportError):
+    pass
+
+
+class _StuckTransfer(TransportError):
+    pass
+
+
+class Call:
+    """Starts when it is made. Its owner must `close` it, or `drop` it once it is `abandoned`."""
+
+    __slots__ = (
+        "_connect_timeout",
+        "_dialect",
+        "_headers",
+        "_omit",
+        "_paused",
+        "_progress",
+        "_progress_at",
+        "_receiver",
+        "_traffic",
+        "_transport",
+        "abandoned",
+        "exchange",
+        "leg",
+        "lingers",
+        "owner",
+        "record",
+        "refusal",
+        "size",
+        "worker",
+    )
+
+    def __init__(
+        self,
+        transport: Transport,
+        dialect: Dialect,
+        worker: Worker,
+        traffic: Traffic,
+        owner: Owner | None,
+        leg: Leg,
+        headers: Headers,
+        connect_timeout: float,
+        receiver: Receiver | None = None,
+        record: LegRecord | None = None,
+    ) -> None:
+        self.record = record
+        self._headers = headers
+        self.worker = worker
+        self.owner = owner
+        self.refusal = b""  # the body of a reply other than 200
+        self._transport = transport
+        self._dialect = dialect
+        self._traffic = traffic
+        self.leg = leg
+        self._paused = False
+        self.lingers = False  # set it to have a cancelled `body` abandon the call, and not end it
+        self.abandoned = False
+        self._connect_timeout = connect_timeout
+        self._receiver = receiver
+        self._omit = worker.unknown_fields
+        self._progress, self._progress_at = 0, 0.0
+        self.exchange = self._send()
+
+    @property
+    def streams(self) -> bool:
+        return self._receiver is not None
+
+    async def body(self) -> bytes:
+        """The body of the worker's 200, unless the receiver got it."""
+        traffic, record = self._traffic, self.record
+        traffic.calls.add(self)
+        try:
+            while True:
+                try:
+                    body = await self.exchange.result()
+                except TransportError as error:
+                    drop_tracebacks(error)  # the exchange keeps it, and its frames lead back here
+                    raise self._broken(error) from None
+                except ApiError as error:  # the receiver found it in the stream
+                    raise self.failure(error) from None
+                if self.exchange.status == 200:
+                    break
+                self._negotiate(body)
+        except LegFailed:
+            self.worker.unknown_fields = frozenset()  # it may have come back as another version
+            raise
+        except asyncio.CancelledError:
+            if self.lingers:
+                self._abandon()
+            raise
+        finally:
+            traffic.calls.discard(self)
+            if record is not None:
+                record.ended_at = monotonic()
+        traffic.answers += 1
+        # Remember only what a success confirms, or a client could teach us a lie by getting a
+        # field's name quoted in a refusal.
+        self.worker.unknown_fields = self._omit
+        if record is not None:
+            record.outcome = OK
+            if self.exchange.headers:
+                record.timing = timings.from_headers(self.exchange.headers)
+        return body
+
+    def _negotiate(self, refusal: bytes) -> None:
+        """Send again without the fields that an older worker rejects, before its engine runs."""
+        rejected = self._dialect.rejected_fields(self.leg, self.exchange.status, refusal)
+        if rejected <= self._omit or self.abandoned:
+            raise self._refused(refusal)
+        self._omit |= rejected
+        self.exchange = self._send()
+        if self._paused:
+            self.exchange.pause()
+
+    def read(self, body: bytes) -> Fields:
+        """Split an unstreamed reply, or one chunk of a stream."""
+        try:
+            reply = split_reply(body)
+        except BAD_JSON:
+            problem = f"The {self.worker.role} worker's reply is not a completion in JSON."
+            raise self.failure(ApiError(502, problem)) from None
+        if is_error(reply):
+            raise self.failure(read_refusal(None, body))
+        return reply
+
+    def failure(self, error: ApiError) -> LegFailed:
+        """For a 200 that turned out to hold no answer."""
+        return self._failed(error, f"answered 200, then failed ({error.status})")
+
+    def silence(self, now: float) -> float | None:
+        """Seconds since a look found that its stream had grown. None before the first output."""
+        progress = self.owner.progress if self.owner and self._receiver else 0
+        if not progress:
+            return None
+        if progress != self._progress:
+            self._traffic.answers += 1
+        if progress != self._progress or self._paused:
+            self._progress, self._progress_at = progress, now
+        return now - self._progress_at
+
+    def give_up(self, why: str) -> None:
+        """Fail as stalled, if that would move the work elsewhere. Otherwise waiting is better."""
+        if self.owner is None or self.owner.can_move():
+            self.exchange.fail(_Stalled(why))
+
+    def presume_hung(self, why: str, *, transfer: bool = False) -> None:
+        """As `give_up`, but once for a request: one that is slow everywhere must end somewhere."""
+        owner = self.owner
+        if owner is None or (not owner.presumed_hung and owner.can_move()):
+            if owner is not None:
+                owner.presumed_hung = True
+            self.exchange.fail((_StuckTransfer if transfer else _Stalled)(why))
+
+    def pause(self) -> None:
+        self._paused = True
+        self.exchange.pause()
+
+    def resume(self) -> None:
+        self._paused = False
+        self.exchange.resume()
+
+    def close(self) -> None:
+        if not self.abandoned:
+            self.exchange.close()
+
+    def drop(self) -> None:
+        """Close the connection now, unless the reply has ended."""
+        self.exchange.fail(TransportError("abandoned"))
+
+    def _abandon(self) -> None:
+        """Send nothing more. `body` can be awaited again, and ends at a stream's next bytes."""
+        self.abandoned = True
+        if not self.exchange.sent:
+            self.exchange.close()
+        elif self._receiver is not None:
+            self.exchange.stop_at_next_data()
+            self.resume()
+
+    def _send(self) -> Exchange:
+        leg = self.leg
+        body = leg.body(self._omit)
+        self.size = len(body)
+        exchange = self._transport.send(
+            self.worker.address,
+            leg.path,
+            leg.headers + self._headers,
+            body,
+            connect_timeout=self._connect_timeout,
+            receiver=self._receiver,
+        )
+        if self.record is not None and self.record.timing is not None:
+            exchange.headers = {}
+        return exchange
+
+    def _broken(self, cause: TransportError) -> LegFailed:
+        role, kind = self.worker.role, Kind.STALE if self.exchange.stale else Kind.LOST
+        error = ApiError(502, f"The connection to the {role} worker broke.", code="worker_lost")
+        if cause.errno in LOCAL_ERRORS:
+            kind, problem = Kind.REFUSED, "The server has too many connections. Try again shortly."
+            error = ApiError(
+                429, problem, code="too_many_open_files", headers=((b"retry-after", b"1"),)
+            )
+        elif not self.exchange.sent:
+            kind = Kind.UNREACHABLE
+            error = ApiError(503, f"No {role} worker could be reached.", code="worker_unreachable")
+        elif isinstance(cause, _StuckTransfer):
+            kind, error = Kind.TRANSFER, _transfer_error()
+        elif isinstance(cause, _Stalled):
+            kind, error.message = Kind.STALLED, f"The {role} worker stopped answering."
+        elif isinstance(cause, ReplyTooLarge):
+            kind = Kind.REFUSED
+            error = ApiError(502, f"The {role} worker's {cause}.", code="reply_too_large")
+        return self._ended(kind, error, str(cause))
+
+    def _refused(self, body: bytes) -> LegFailed:
+        self.refusal = body
+        status, retry_after = self.exchange.status, self.exchange.retry_after
+        error = read_refusal(status, body, ((b"retry-after", retry_after),) if retry_after else ())
+        return self._failed(error, f"answered {status}")
+
+    def _failed(self, error: ApiError, cause: str) -> LegFailed:
+        if self._dialect.transfer_failed(self.leg, error, self.refusal):
+            return self._ended(Kind.TRANSFER, _transfer_error(), "the KV transfer failed")
+        if fault := self._dialect.own_fault(error, self.refusal):
+            return self._ended(Kind.ERROR, fault, f"{cause}. {fault.message.rstrip('.')}")
+        kind = _FOUND.get(str(error.code)) or kind_of_status(error.status)
+        return self._ended(kind, error, cause)
+
+    def _ended(self, kind: Kind, error: ApiError, cause: str) -> LegFailed:
+        if self.record is not None:
+            self.record.outcome = kind.value
+        if kind in _BROKEN:
+            self._traffic.broken_at = min(self._traffic.broken_at, monotonic())
+        return LegFailed(kind, self.worker, error, cause)
+
+
+def _transfer_error() -> ApiError:
+    problem = "The KV cache could not be passed from the context worker."
+    return ApiError(502, problem, code="kv_transfer_failed")

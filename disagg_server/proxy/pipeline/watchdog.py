@@ -1,0 +1,84 @@
+"""Requests' deadlines and heartbeats, kept by one timer for all of them."""
+
+import asyncio
+from time import monotonic
+from typing import Any, Self
+
+from msgspec import Struct
+
+from disagg_server.common.core import sse
+from disagg_server.common.core.errors import ApiError
+from disagg_server.proxy.pipeline.downstream import Downstream
+
+# The time between looks, as a share of the shorter limit. A limit may be noticed two looks late.
+_PRECISION = 0.05
+_MIN_INTERVAL, _MAX_INTERVAL = 0.001, 1.0  # uvloop would round less to 0, and spin
+
+
+class Watchdog(Struct, eq=False):
+    """Turns a silence of `timeout` seconds into a 504, by cancelling the task inside it."""
+
+    _watched: set["Watchdog"]
+    _client: Downstream
+    _task: asyncio.Task[Any]
+    _timeout: float
+    _heartbeat: float | None
+    _active_at: float = 0.0
+    _beat_at: float = 0.0
+    expired: bool = False
+
+    def __enter__(self) -> Self:
+        self._active_at = monotonic()
+        self._watched.add(self)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._watched.discard(self)
+        if self.expired and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
+            late = "The client read nothing" if self._client.paused else "No worker answered"
+            raise ApiError(504, f"{late} for {self._timeout:g} s.", code="timeout")
+
+    def check(self, now: float) -> None:
+        client, active_at = self._client, self._active_at
+        if client.active:
+            client.active, self._active_at = False, now
+        elif now >= active_at + self._timeout:
+            self._watched.discard(self)
+            self.expired = True
+            self._task.cancel()
+        elif self._heartbeat and now >= max(active_at, self._beat_at) + self._heartbeat:
+            self._beat_at = now
+            if not client.paused:
+                client.write(sse.HEARTBEAT)
+                client.active = False  # a heartbeat is no sign of life from a worker
+
+
+class Watchdogs:
+    def __init__(self, timeout: float, heartbeat: float | None) -> None:
+        self._timeout = timeout
+        self._heartbeat = heartbeat
+        interval = _PRECISION * min(timeout, heartbeat or timeout)
+        self._interval = min(max(interval, _MIN_INTERVAL), _MAX_INTERVAL)
+        self._watched: set[Watchdog] = set()
+        self._ticking = False
+
+    def watch(self, client: Downstream, stream: bool) -> Watchdog:
+        """For a `with` block in the request's own task."""
+        task = asyncio.current_task()
+        assert task is not None
+        if not self._ticking:
+            self._tick_later()
+        heartbeat = self._heartbeat if stream else None
+        return Watchdog(self._watched, client, task, self._timeout, heartbeat)
+
+    def _tick_later(self) -> None:
+        self._ticking = True
+        asyncio.get_running_loop().call_later(self._interval, self._tick)
+
+    def _tick(self) -> None:
+        self._ticking = False
+        if self._watched:
+            self._tick_later()
+        now = monotonic()
+        for watchdog in list(self._watched):
+            watchdog.check(now)

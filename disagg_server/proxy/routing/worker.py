@@ -1,0 +1,23 @@
+"""A worker as the proxy knows it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from disagg_server.common.core.address import Address
+from disagg_server.common.core.roles import Role
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    """One address in one role. A mixed worker appears once in each pool."""
+
+    address: Address
+    role: Role
+    in_flight: int = 0
+    mirrored: int = 0  # how many of those are another process's
+    bytes_in_flight: int = 0  # of those requests' bodies: a stand-in for their prompt tokens
+    draining: bool = False  # it gets nothing new. Its pool must be told, by `set_workers`
+    prefilling_until: float = 0.0  # for a generation worker that takes overflow
+    model: str | None = None  # what it calls its base model
+    server_info: dict[str, Any] = field(default_factory=dict)
+    unknown_fields: frozenset[str] = frozenset()  # hand-off fields that its version rejects

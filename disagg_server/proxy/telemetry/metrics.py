@@ -1,0 +1,137 @@
+"""One process's counters and histograms, as plain numbers that add up across processes."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Set
+from typing import Any
+
+from disagg_server.proxy.telemetry.record import CANCELLED, CLIENT_LEFT, OK, LegRecord, Record
+
+# TensorRT-LLM's bounds, in seconds.
+SHORT = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
+    *(1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0, 2560.0),
+)
+LONG = (
+    *(0.1, 0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0),
+    *(20.0, 30.0, 40.0, 50.0, 60.0, 120.0, 240.0, 480.0, 960.0, 1920.0),
+)
+BOUNDS = {
+    **dict.fromkeys(("queue", "prefill", "handoff", "first_token", "inter_token"), SHORT),
+    **dict.fromkeys(("context_leg", "generation_leg", "request"), LONG),
+}
+RELAYED = "relayed"  # the route of all that is not a completion
+GONE = ""  # stands for the workers that have left
+
+
+class Histogram:
+    __slots__ = ("_bounds", "_counts", "_sum")
+
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float, times: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, seconds)] += times
+        self._sum += seconds * times
+
+    def totals(self) -> dict[int | str, float]:
+        """Each bucket's own count, by its number, and the sum."""
+        return {"sum": self._sum} | dict(enumerate(self._counts))
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._histograms = {name: Histogram(bounds) for name, bounds in BOUNDS.items()}
+        self._requests: defaultdict[tuple[str, bool | None, str, int], int] = defaultdict(int)
+        self._notes: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+        # These two start with a role and a worker.
+        self._legs: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+        self._tokens: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+        self._output_tokens = 0
+
+    def add(self, record: Record) -> None:
+        outcome = OK if record.status == 200 else _outcome(record)
+        self._requests[record.route, record.stream, outcome, record.status] += 1
+        if not record.legs and not record.notes:
+            return
+        histograms, arrived_at = self._histograms, record.arrived_at
+        split = None  # every attempt
+        for note in record.notes:
+            self._notes[note.kind, note.role, note.reason] += 1
+            if split is None and note.kind in ("skipped_prefill", "unsplit"):
+                split = {leg.attempt for leg in record.legs if leg.role == "context"}
+        for leg in record.legs:
+            self._add_leg(leg, split is None or leg.attempt in split)
+        self._output_tokens += record.output_tokens
+        if record.legs:
+            histograms["queue"].observe(record.legs[0].started_at - arrived_at)
+        if record.stream and (first_token_at := record.first_token_at):
+            histograms["first_token"].observe(first_token_at - arrived_at)
+        if outcome is OK:
+            histograms["request"].observe(record.ended_at - arrived_at)
+
+    def keep_only(self, workers: Set[str]) -> None:
+        """So that a fleet's churn cannot grow the counters. Their sums stay as they were."""
+        for counter in (self._legs, self._tokens):
+            for role, worker, what in list(counter):
+                if worker not in workers and worker != GONE:
+                    counter[role, GONE, what] += counter.pop((role, worker, what))
+
+    def totals(self) -> dict[str, Any]:
+        return {
+            "requests": dict(self._requests),
+            "notes": dict(self._notes),
+            "legs": dict(self._legs),
+            "tokens": dict(self._tokens),
+            "output_tokens": self._output_tokens,
+            "seconds": {name: each.totals() for name, each in self._histograms.items()},
+        }
+
+    def _add_leg(self, leg: LegRecord, handed_off: bool) -> None:
+        role, worker, histograms = leg.role, leg.worker, self._histograms
+        self._legs[role, worker, leg.outcome] += 1
+        if prompt := leg.prompt_tokens:
+            tokens = self._tokens
+            tokens[role, worker, "prompt"] += prompt
+            if cached := leg.cached_tokens:
+                tokens[role, worker, "cached"] += cached if cached < prompt else prompt
+            if leg.predicted:  # as a share, since routing may have had to estimate the length
+                tokens[role, worker, "predicted"] += leg.predicted * prompt // leg.estimate
+        if first := leg.first_output_at:
+            if handed_off:
+                histograms["handoff"].observe(first - leg.started_at)
+            if (gaps := leg.outputs - 1) > 0 and leg.outcome is OK:
+                histograms["inter_token"].observe((leg.ended_at - first) / gaps, gaps)
+        if leg.outcome is OK:
+            seconds = leg.ended_at - leg.started_at
+            if role == "context":
+                histograms["prefill"].observe(seconds)
+                histograms["context_leg"].observe(seconds)
+            else:
+                histograms["generation_leg"].observe(seconds)
+
+
+def notes_by_reason(totals: dict[str, Any], kind: str) -> dict[str, int]:
+    found: defaultdict[str, int] = defaultdict(int)
+    for (each, _, reason), count in totals["notes"].items():
+        if each == kind:
+            found[reason] += count
+    return dict(found)
+
+
+def _outcome(record: Record) -> str:
+    # A worker may send either of these as its own status or code.
+    if record.status == CLIENT_LEFT and not any(leg.outcome == "refused" for leg in record.legs):
+        return "client_left"
+    if record.code == "internal_error" and not _a_leg_failed_for_good(record):
+        return "internal_error"
+    if record.status in (408, 429) or record.status >= 500:
+        return "failed" if record.legs else "turned_away"
+    return "refused_by_worker" if record.legs else "invalid"
+
+
+def _a_leg_failed_for_good(record: Record) -> bool:
+    failures = sum(leg.outcome not in (OK, CANCELLED) for leg in record.legs)
+    return failures > sum(note.kind == "retry" for note in record.notes)

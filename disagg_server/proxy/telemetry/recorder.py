@@ -1,0 +1,135 @@
+"""Opens each request's record, and closes it: the one place that feeds all the rest."""
+
+import logging
+import random
+import re
+from collections import deque
+from collections.abc import Iterable
+from time import monotonic
+from typing import Annotated
+
+import msgspec
+
+from disagg_server.common.config.models import Config
+from disagg_server.common.core.fields import BAD_JSON
+from disagg_server.common.core.request import _CONVERSATION_HEADERS, CHAT, COMPLETIONS
+from disagg_server.proxy.telemetry import timings
+from disagg_server.proxy.telemetry.metrics import RELAYED, Metrics
+from disagg_server.proxy.telemetry.record import Record
+from disagg_server.proxy.telemetry.timing_files import TimingFile
+from disagg_server.proxy.telemetry.traces import make_tracer
+
+log = logging.getLogger(__name__)
+
+RECENT = 100
+
+_ROUTES = {COMPLETIONS: "completions", CHAT: "chat"}
+# An id goes into headers, logs and a worker's own ids, so any other is replaced.
+_is_id = re.compile(rb"[\w.:=+/@-]{1,128}").fullmatch
+_is_traceparent = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}").fullmatch
+_is_tracestate = re.compile(rb"[ -~]{1,512}").fullmatch
+# Workers pick a data-parallel rank by these, or schedule a conversation's turns together.
+_CONVERSATION = frozenset({*_CONVERSATION_HEADERS, b"x-sgl-routing-key"})
+_is_conversation_id = re.compile(rb"[ -~\x80-\xff]{1,1024}").fullmatch
+
+
+class _Usage(msgspec.Struct, gc=False):
+    # One absurd count would stay in the counter for good.
+    completion_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+
+
+_decode_usage = msgspec.json.Decoder(_Usage).decode
+
+
+class Recorder:
+    def __init__(self, config: Config) -> None:
+        """Raises `StartupError` if the folder for timings cannot be written."""
+        self.metrics = Metrics()
+        self.recent: deque[Record] = deque(maxlen=RECENT)
+        # For /perf_metrics, which takes them away.
+        self.unclaimed: deque[timings.Entry] = deque(maxlen=config.perf_metrics_max_requests)
+        self._returns_timing = config.return_perf_metrics
+        self._access_log = config.proxy.access_log
+        folder = config.perf_metrics_output_dir
+        self._file = TimingFile(folder) if folder else None
+        endpoint = config.otlp_config and config.otlp_config.otlp_traces_endpoint
+        self._tracer = make_tracer(endpoint) if endpoint else None
+        self._random_bits = random.Random().getrandbits
+
+    def open(self, path: str, header_list: Iterable[tuple[bytes, bytes]]) -> Record:
+        headers = dict(header_list)
+        id = headers.get(b"x-request-id")
+        own_id = id is None or not _is_id(id)
+        if id is None or own_id:
+            id = b"%024x" % self._random_bits(96)
+        record = Record(id, _ROUTES.get(path, RELAYED), monotonic(), [], [], own_id)
+        if (parent := headers.get(b"traceparent")) and _is_traceparent(parent):
+            record.passed_on = ((b"traceparent", parent),)
+            if (state := headers.get(b"tracestate")) and _is_tracestate(state):
+                record.passed_on += ((b"tracestate", state),)
+        if self._tracer is not None and record.route is not RELAYED:
+            record.trace, record.passed_on = self._tracer.start(path, record), ()
+        if not _CONVERSATION.isdisjoint(headers):
+            ids = ((name, text.strip()) for name, text in headers.items() if name in _CONVERSATION)
+            record.passed_on += tuple(each for each in ids if _is_conversation_id(each[1]))
+        if self._returns_timing or self._file is not None:
+            record.wants_timing = self._returns_timing and headers.get(timings.ASK[0]) == b"1"
+            record.asks_timing = record.wants_timing or self._file is not None
+            if record.asks_timing:
+                record.passed_on += (timings.ASK,)
+        return record
+
+    def close(self, record: Record) -> None:
+        record.ended_at = monotonic()
+        record.output_tokens = _output_tokens(record)
+        record.usage = None  # it may keep a whole reply alive
+        self.metrics.add(record)
+        if self._access_log:
+            _log(record)
+        if record.route is RELAYED:
+            return
+        self.recent.append(record)
+        if record.trace is not None:
+            record.trace.close(record)
+            record.trace = None
+        if record.legs:
+            if self.unclaimed.maxlen and record.status == 200:
+                self.unclaimed.extend(timings.entries(record))
+            if self._file is not None:
+                self._file.add(timings.line(record))
+
+    async def stop(self) -> None:
+        """Write out what is still in memory."""
+        if self._file is not None:
+            await self._file.close()
+        if self._tracer is not None:
+            await self._tracer.close()
+
+
+def _output_tokens(record: Record) -> int:
+    """A stream without usage is taken to have had one token in each event."""
+    usage = record.usage
+    if usage is not None:
+        try:
+            if isinstance(usage, msgspec.Raw):
+                return _decode_usage(usage).completion_tokens
+            return msgspec.convert(usage, _Usage).completion_tokens
+        except BAD_JSON:
+            pass
+    outputs = sum(leg.outputs for leg in record.legs)
+    # A context worker's only token makes a stream that no leg relayed.
+    return outputs or (1 if record.stream and record.status == 200 else 0)
+
+
+def _log(record: Record) -> None:
+    seconds = record.ended_at - record.arrived_at
+    workers = {role: record.last_leg(role) for role in ("context", "generation")}
+    fields = {
+        "route": record.route,
+        "status": record.status,
+        "seconds": round(seconds, 4),
+        "output_tokens": record.output_tokens,
+        "attempts": record.attempts,
+        **{f"{role}_worker": leg.worker for role, leg in workers.items() if leg},
+    }
+    log.info("Request ended", extra=record.log_fields() | {"fields": fields})

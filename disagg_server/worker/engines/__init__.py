@@ -1,0 +1,1 @@
+"""What computes tokens. `load` chooses an engine from a worker's flags."""

@@ -1,0 +1,1 @@
+"""The in-process engine, which runs the `cpu` and `sim` models."""

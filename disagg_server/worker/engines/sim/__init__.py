@@ -1,0 +1,1 @@
+"""A simulated model, for tests and demos."""

@@ -1,0 +1,1 @@
+"""The protocols by which clients reach an engine: HTTP, gRPC and Dynamo."""

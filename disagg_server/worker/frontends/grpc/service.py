@@ -1,0 +1,186 @@
+"""The RPCs of `trtllm.TrtllmService`."""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+from contextlib import aclosing
+from typing import Any
+
+from grpc import StatusCode
+from smg_grpc_proto import trtllm_service_pb2 as pb
+from smg_grpc_proto.generated import common_pb2
+
+from disagg_server.common.core.signing import SIGNATURE_HEADER
+from disagg_server.worker.engine import (
+    KV_TRANSFER_FAILED,
+    Engine,
+    RequestError,
+    Unavailable,
+    client_message,
+)
+from disagg_server.worker.engines.load import Loaded
+from disagg_server.worker.frontends.choices import generate_choices
+from disagg_server.worker.frontends.grpc.kv_events import KvEvents
+from disagg_server.worker.frontends.grpc.parse import Job, Message, read_job
+from disagg_server.worker.frontends.grpc.replies import Reply
+from disagg_server.worker.frontends.grpc.tokenizer_zip import tokenizer_zip
+from disagg_server.worker.kv.handoff import check_signature, to_params
+
+logger = logging.getLogger(__name__)
+
+Context = Any  # grpc.aio.ServicerContext
+
+INLINE_REQUEST_BYTES = 8192  # a larger one is read in a thread
+PIECE_BYTES = 1 << 20
+MAX_DETAILS = 600  # characters; they travel in a header, and clients refuse those over 8 KB
+
+
+class Service:
+    def __init__(self, engine: Engine, loaded: Loaded, name: str) -> None:
+        self._engine = engine
+        self._tokenizer = loaded.tokenizer
+        self._name = name
+        self._sources = loaded.source, loaded.tokenizer_source
+        self._auth_key = loaded.settings.internal_request_auth_key
+        self._kv_events = KvEvents(engine)
+        self._answering: dict[str, asyncio.Task[None]] = {}
+
+    async def aclose(self) -> None:
+        """Wait until the requests that the server has cancelled have left the engine."""
+        await asyncio.gather(*self._answering.values(), return_exceptions=True)
+
+    async def Generate(self, message: Message, context: Context) -> None:
+        request_id = message.request_id or secrets.token_hex(16)
+        if request_id in self._answering:
+            await context.abort(StatusCode.ALREADY_EXISTS, "this request_id is still in use")
+        # In a task of its own, which Abort cancels just as the end of the call does.
+        task = asyncio.create_task(self._answer(request_id, message, context))
+        self._answering[request_id] = task
+        task.add_done_callback(lambda _: self._answering.pop(request_id))
+        try:
+            await asyncio.wait([task])
+        finally:
+            _cancel(task)
+        if task.cancelled():
+            await context.abort(StatusCode.CANCELLED, "the request was aborted")
+
+    async def Abort(self, message: Message, context: Context) -> Message:
+        task = self._answering.get(message.request_id)
+        if task is None:
+            return pb.AbortResponse(success=False, message="no such request is running")
+        _cancel(task)
+        await asyncio.wait([task])
+        return pb.AbortResponse(success=True, message="the request was aborted")
+
+    async def HealthCheck(self, message: Message, context: Context) -> Message:
+        return pb.HealthCheckResponse(status=self._engine.fault() or "OK")
+
+    async def GetModelInfo(self, message: Message, context: Context) -> Message:
+        info = self._engine.info
+        return pb.GetModelInfoResponse(
+            model_id=self._name,
+            max_input_len=_int32(info.max_input_len or info.max_seq_len - 1),
+            max_seq_len=_int32(info.max_seq_len),
+            max_batch_size=_int32(info.max_batch_size),
+            vocab_size=_int32(info.vocab_size),
+            hidden_size=info.hidden_size,
+            num_layers=info.num_layers,
+            num_heads=info.num_heads,
+            supported_features=sorted(info.features),
+        )
+
+    async def GetServerInfo(self, message: Message, context: Context) -> Message:
+        info = self._engine.info
+        tensor, pipeline = info.tensor_parallel_size, info.pipeline_parallel_size
+        return pb.GetServerInfoResponse(
+            version=info.version,
+            backend=info.backend,
+            tensor_parallel_size=tensor,
+            pipeline_parallel_size=pipeline,
+            context_parallel_size=info.context_parallel_size,
+            world_size=tensor * pipeline * info.context_parallel_size,
+        )
+
+    async def GetTokenizer(self, message: Message, context: Context) -> None:
+        data = None
+        if not self._engine.info.simulated:
+            data = await asyncio.to_thread(tokenizer_zip, *self._sources)
+        if data is None:
+            await context.abort(StatusCode.NOT_FOUND, "this worker has no tokenizer.json")
+            return
+        for start in range(0, len(data), PIECE_BYTES):
+            piece = common_pb2.GetTokenizerChunk(data=data[start : start + PIECE_BYTES])
+            if start + PIECE_BYTES >= len(data):
+                piece.sha256 = hashlib.sha256(data).hexdigest()
+            await _write(context, piece)
+
+    async def Embed(self, message: Message, context: Context) -> None:
+        await context.abort(StatusCode.UNIMPLEMENTED, "this worker only generates")
+
+    async def SubscribeKvEvents(self, message: Message, context: Context) -> None:
+        async with aclosing(self._kv_events.batches(message.start_sequence_number)) as batches:
+            async for batch in batches:
+                await _write(context, batch)
+
+    async def _answer(self, request_id: str, message: Message, context: Context) -> None:
+        try:
+            job = await self._read(message, context)
+            await self._generate(request_id, job, context, streaming=message.streaming)
+        except Exception as error:
+            context.set_code(_status(error))
+            context.set_details(client_message(error)[:MAX_DETAILS])
+
+    async def _read(self, message: Message, context: Context) -> Job:
+        arguments = message, self._engine.info, self._tokenizer
+        # A hand-off is never kept waiting, in which time a cancel would leave it unclaimed.
+        if message.ByteSize() <= INLINE_REQUEST_BYTES or message.HasField("disaggregated_params"):
+            job = read_job(*arguments)
+        else:
+            job = await asyncio.to_thread(read_job, *arguments)
+        request = job.requests[0]
+        signature = dict(context.invocation_metadata()).get(SIGNATURE_HEADER)
+        check_signature(self._auth_key, to_params(request.handoff, request.type), signature)
+        return job
+
+    async def _generate(
+        self, request_id: str, job: Job, context: Context, *, streaming: bool
+    ) -> None:
+        reply = Reply(request_id, job)
+        deltas = generate_choices(self._engine, self._tokenizer, job.requests, job.text)
+        try:
+            async with aclosing(deltas):
+                async for index, delta in deltas:
+                    if delta.handoff:  # no response has a field for it
+                        self._engine.release(delta.handoff)
+                    if reply.add(index, delta) and streaming:
+                        await _write(context, reply.chunk(index, delta))
+        except asyncio.CancelledError:
+            logger.info("Request %.100r was aborted after %d tokens", request_id, reply.num_tokens)
+            raise
+        for complete in reply.completes():
+            await _write(context, complete)
+
+
+def _cancel(task: asyncio.Task[None]) -> None:
+    if not task.cancelling():  # a second cancel would cut its clean-up short
+        task.cancel()
+
+
+async def _write(context: Context, response: Message) -> None:
+    try:
+        await context.write(response)
+    except Exception:  # the call has ended, and grpc has yet to cancel it
+        raise asyncio.CancelledError from None
+
+
+def _status(error: Exception) -> Any:
+    if isinstance(error, RequestError) and error.code != KV_TRANSFER_FAILED:
+        return StatusCode.INVALID_ARGUMENT
+    if isinstance(error, RequestError):
+        return StatusCode.FAILED_PRECONDITION  # only a new hand-off can help
+    return StatusCode.UNAVAILABLE if isinstance(error, Unavailable) else StatusCode.INTERNAL
+
+
+def _int32(value: int) -> int:
+    return min(value, 2**31 - 1)

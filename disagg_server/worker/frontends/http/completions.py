@@ -1,0 +1,152 @@
+"""The two completion routes, in plain ASGI so that a client that leaves is noticed at once."""
+
+import asyncio
+from contextlib import aclosing
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from disagg_server.common.core.signing import SIGNATURE_HEADER
+from disagg_server.worker.engine import Engine, RequestError, Tokenizer, client_message
+from disagg_server.worker.engines.settings import Settings
+from disagg_server.worker.frontends.choices import Deltas, generate_choices
+from disagg_server.worker.frontends.http.parse import Job, Translator
+from disagg_server.worker.frontends.http.replies import (
+    DONE,
+    ChatReply,
+    CompletionReply,
+    Reply,
+    event,
+)
+from disagg_server.worker.frontends.http.schema import ChatBody, CompletionBody
+from disagg_server.worker.frontends.text import TextDelta
+
+INLINE_BODY_BYTES = 8192  # a larger one is tokenized in a thread
+STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+class Completions:
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, settings: Settings, model: str, *, chat: bool
+    ) -> None:
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._translator = Translator(engine.info, tokenizer, settings)
+        self._model = model
+        self._max_body_bytes = settings.max_body_bytes
+        self._body: type[ChatBody | CompletionBody] = ChatBody if chat else CompletionBody
+        self._reply = ChatReply if chat else CompletionReply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = HttpRequest(scope, receive)
+        try:
+            data = await _read_body(request, self._max_body_bytes)
+        except ClientDisconnect:
+            return
+        if data is None:
+            message = f"the request body is larger than max_body_bytes ({self._max_body_bytes})"
+            await JSONResponse({"error": message}, 413)(scope, receive, send)
+            return
+        signature = request.headers.get(SIGNATURE_HEADER)
+        try:
+            if len(data) <= INLINE_BODY_BYTES:
+                job = self._read(data, signature)
+            else:
+                job = await asyncio.to_thread(self._read, data, signature)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            await JSONResponse({"error": str(error)}, 400)(scope, receive, send)
+            return
+        except RequestError as error:
+            await _failure(error)(scope, receive, send)
+            return
+        # In this order, the engine sees even a request whose client has already left, and so a
+        # generation request always gets to claim its hand-off.
+        answering = asyncio.create_task(self._answer(job, scope, receive, send))
+        leaving = asyncio.ensure_future(receive())  # the body is read: only a disconnect is left
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            answering.cancel()
+        if answering.done():
+            answering.result()
+
+    def _read(self, data: bytes, signature: str | None) -> Job:
+        return self._translator.job(msgspec.json.decode(data, type=self._body), signature)
+
+    async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+        reply = self._reply(job, self._model, self._tokenizer)
+        deltas = generate_choices(self._engine, self._tokenizer, job.requests, job.text)
+        async with aclosing(deltas):
+            try:
+                # No 200 before the first token, so that a failed KV transfer gets a status.
+                first = await anext(deltas)
+                if (handoff := first[1].handoff) is not None and _has_left(receive):
+                    self._engine.release(handoff)  # nobody will ever be told of this lease
+                    return
+                if job.body.stream:
+                    await _stream(reply, first, deltas, send)
+                    return
+                reply.collect(*first)
+                async for index, delta in deltas:
+                    reply.collect(index, delta)
+                response = Response(reply.whole(), media_type="application/json")
+            except Exception as error:
+                response = _failure(error)
+        await response(scope, receive, send)
+
+
+async def _read_body(request: HttpRequest, limit: int) -> bytes | None:
+    """None if it is too large. The server then drops the rest as it arrives."""
+    pieces, size = [], 0
+    async with aclosing(request.stream()) as stream:
+        async for piece in stream:
+            size += len(piece)
+            if size > limit:
+                return None
+            pieces.append(piece)
+    return b"".join(pieces)
+
+
+def _has_left(receive: Receive) -> bool:
+    """Without a turn of the event loop, in which the client could leave unseen."""
+    waiting = receive().__await__()
+    try:
+        next(waiting)
+    except StopIteration as done:
+        return bool(done.value["type"] == "http.disconnect")
+    waiting.close()
+    return False
+
+
+async def _stream(reply: Reply, first: tuple[int, TextDelta], rest: Deltas, send: Send) -> None:
+    async def write(events: bytes) -> None:
+        if events:
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+
+    await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+    try:
+        await write(reply.stream(*first))
+        async for index, delta in rest:
+            await write(reply.stream(index, delta))
+        ending = reply.end_of_stream()
+    except Exception as error:
+        failure = {
+            "message": client_message(error),
+            "type": "server_error",
+            "code": None,
+            "param": None,
+        }
+        ending = event({"error": failure}) + DONE
+    await send({"type": "http.response.body", "body": ending})
+
+
+def _failure(error: Exception) -> Response:
+    status, type, param, code = 500, "InternalServerError", None, None
+    if isinstance(error, RequestError):
+        status, type, param, code = 400, "BadRequestError", error.param, error.code
+    body = {"object": "error", "message": client_message(error), "type": type, "param": param}
+    return JSONResponse(body | {"code": code or status}, status)

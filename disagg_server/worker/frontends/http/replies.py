@@ -1,0 +1,221 @@
+"""OpenAI's reply shapes, whole and streamed, with TensorRT-LLM's additions."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import msgspec
+
+from disagg_server.worker.engine import Handoff, Token, Tokenizer
+from disagg_server.worker.frontends.http.parse import Job
+from disagg_server.worker.frontends.text import INCOMPLETE, TextDelta
+from disagg_server.worker.kv.handoff import DisaggregatedParams, ranked_logprobs, to_params
+from disagg_server.worker.model import pack_tokens
+
+Json = dict[str, Any]
+
+DONE = b"data: [DONE]\n\n"
+
+
+def event(data: Json) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(data)
+
+
+class Reply(ABC):
+    """Takes the deltas of every choice: through `stream` or through `collect`."""
+
+    ID_PREFIX: ClassVar[str]
+    WHOLE: ClassVar[str]
+    CHUNK: ClassVar[str]
+
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
+        self._job = job
+        self._tokenizer = tokenizer
+        self._head = {
+            "id": f"{self.ID_PREFIX}-{secrets.token_hex(16)}",
+            "object": self.CHUNK if job.body.stream else self.WHOLE,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._collected: list[list[TextDelta]] = [[] for _ in job.requests]
+        self._started: set[int] = set()
+        self._prompt_tokens = sum(len(request.prompt) for request in job.requests[:: job.samples])
+        self._cached_tokens = self._completion_tokens = 0
+        options = job.body.stream_options
+        self._final_usage = bool(options and options.include_usage)
+        self._running_usage = bool(options and self._final_usage and options.continuous_usage_stats)
+
+    def collect(self, index: int, delta: TextDelta) -> None:
+        self._count(index, delta)
+        self._collected[index].append(delta)
+
+    def whole(self) -> bytes:
+        choices = []
+        for index, deltas in enumerate(self._collected):
+            text = self._job.echoes[index // self._job.samples] + "".join(d.text for d in deltas)
+            choices.append(self._choice(index, self._content(text), deltas))
+        reply = {**self._head, "choices": choices, "usage": self._usage()}
+        params = self._job.body.disaggregated_params
+        if params and params.request_type == "context_only":
+            choices[0]["disaggregated_params"] = _handoff(params, self._collected[0][0])
+            reply |= self._prompt_ids(params, self._job.requests[0].prompt)
+        return msgspec.json.encode(reply)
+
+    def stream(self, index: int, delta: TextDelta) -> bytes:
+        """The events for one delta: none while its text is held back."""
+        events = b""
+        if self._count(index, delta) and (opening := self._opening(index)):
+            events += self._chunk(self._choice(index, opening, []))
+        if delta.text or delta.finish_reason or (delta.token and delta.token.logprobs):
+            events += self._chunk(self._choice(index, self._piece(delta.text), [delta]))
+        return events
+
+    def end_of_stream(self) -> bytes:
+        if not self._final_usage:
+            return DONE
+        return event({**self._head, "choices": [], "usage": self._usage()}) + DONE
+
+    @abstractmethod
+    def _content(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def _piece(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def _opening(self, index: int) -> Json | None:
+        """What a streamed choice starts with, ahead of its first token."""
+
+    @abstractmethod
+    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json: ...
+
+    def _prompt_ids(self, params: DisaggregatedParams, prompt: Sequence[int]) -> Json:
+        return {"prompt_token_ids": prompt}
+
+    def _count(self, index: int, delta: TextDelta) -> bool:
+        """Add a delta to the usage, and say whether it is the first of its choice."""
+        self._completion_tokens += delta.token is not None
+        if index in self._started:
+            return False
+        self._started.add(index)
+        if index % self._job.samples == 0:
+            self._cached_tokens += delta.cached_tokens
+        return True
+
+    def _choice(self, index: int, content: Json, deltas: Sequence[TextDelta]) -> Json:
+        wanted = deltas and self._job.requests[index].sampling.logprobs is not None
+        tokens = [delta.token for delta in deltas if delta.token]
+        return {
+            "index": index,
+            **content,
+            "logprobs": self._logprobs(index, tokens) if wanted else None,
+            "finish_reason": deltas[-1].finish_reason if deltas else None,
+            "stop_reason": deltas[-1].stop_reason if deltas else None,
+        }
+
+    def _chunk(self, choice: Json) -> bytes:
+        chunk = {**self._head, "choices": [choice]}
+        if self._running_usage:
+            chunk["usage"] = self._usage()
+        return event(chunk)
+
+    def _usage(self) -> Json:
+        prompt_tokens, cached_tokens = self._prompt_tokens, self._cached_tokens
+        params = self._job.body.disaggregated_params
+        if params and params.ctx_usage:
+            prompt_tokens = params.ctx_usage.prompt_tokens
+            cached_tokens = params.ctx_usage.cached_tokens
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
+
+    def _spell(self, token_id: int) -> str:
+        # After another token, because some tokenizers drop a space from the start of a text.
+        before = self._tokenizer.decode(self._anchor, skip_special_tokens=False)
+        text = self._tokenizer.decode([*self._anchor, token_id], skip_special_tokens=False)
+        return text.removeprefix(before)
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return self._tokenizer.encode("a", add_special_tokens=False)
+
+
+class CompletionReply(Reply):
+    ID_PREFIX = "cmpl"
+    WHOLE = CHUNK = "text_completion"
+
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(job, model, tokenizer)
+        self._offsets = [0] * len(job.requests)
+
+    def _content(self, text: str) -> Json:
+        return {"text": text}
+
+    _piece = _content
+
+    def _opening(self, index: int) -> Json | None:
+        echo = self._job.echoes[index // self._job.samples]
+        return {"text": echo} if echo else None
+
+    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json:
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token in tokens:
+            assert token.logprobs
+            text = self._spell(token.id)
+            top = {self._spell(id): logprob for id, logprob in token.logprobs.top}
+            columns["tokens"].append(text)
+            columns["token_logprobs"].append(token.logprobs.logprob)
+            columns["top_logprobs"].append(top | {text: token.logprobs.logprob})
+            columns["text_offset"].append(self._offsets[index])
+            self._offsets[index] += len(text)
+        return columns
+
+
+class ChatReply(Reply):
+    ID_PREFIX = "chatcmpl"
+    WHOLE = "chat.completion"
+    CHUNK = "chat.completion.chunk"
+
+    def _content(self, text: str) -> Json:
+        return {"message": {"role": "assistant", "content": text}}
+
+    def _piece(self, text: str) -> Json:
+        return {"delta": {"content": text}}
+
+    def _opening(self, index: int) -> Json | None:
+        return {"delta": {"role": "assistant", "content": ""}}
+
+    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json:
+        content = []
+        for token in tokens:
+            assert token.logprobs
+            top = [self._entry(*pair) for pair in token.logprobs.top]
+            content.append({**self._entry(token.id, token.logprobs.logprob), "top_logprobs": top})
+        return {"content": content}
+
+    def _entry(self, token_id: int, logprob: float) -> Json:
+        text = self._spell(token_id)
+        data = None if INCOMPLETE in text else list(text.encode())
+        return {"token": text, "logprob": logprob, "bytes": data}
+
+    def _prompt_ids(self, params: DisaggregatedParams, prompt: Sequence[int]) -> Json:
+        if params.return_prompt_token_ids_b64:
+            return {"prompt_token_ids": None, "prompt_token_ids_b64": pack_tokens(prompt)}
+        return super()._prompt_ids(params, prompt)
+
+
+def _handoff(asked: DisaggregatedParams, delta: TextDelta) -> DisaggregatedParams:
+    """Lists every field, null or not: that is how a proxy learns which ones this worker knows."""
+    handoff = delta.handoff or Handoff()
+    if delta.handoff is None and delta.token:  # the answer has ended, and no KV cache waits
+        handoff = Handoff(
+            first_tokens=(delta.token.id,), first_logprobs=ranked_logprobs(delta.token)
+        )
+    params = to_params(handoff, "context_only")
+    params.disagg_request_id, params.schedule_style = asked.disagg_request_id, asked.schedule_style
+    return params

@@ -1,0 +1,124 @@
+"""Request bodies. As on TensorRT-LLM's workers, a field that is not listed here is an error."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from disagg_server.worker.engine import (
+    Count,
+    Factor,
+    Fraction,
+    NotNegative,
+    NumLogprobs,
+    Penalty,
+    Positive,
+)
+from disagg_server.worker.frontends.text import MAX_STOP_STRINGS
+from disagg_server.worker.kv.handoff import DisaggregatedParams
+
+# Fields that we know but do not implement, with the values that ask for nothing. Null always does.
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "bad": ([],),
+    "detokenize": (True,),
+    "documents": ([],),
+    "early_stopping": (False,),
+    "length_penalty": (1,),
+    "logit_bias": ({},),
+    "lora_request": (),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"},),
+    "return_context_logits": (False,),
+    "spaces_between_special_tokens": (True,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "top_p_min": (0,),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+}
+
+
+class Strict(Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = True
+    continuous_usage_stats: bool | None = False
+
+
+class Body(Strict, kw_only=True):
+    model: str | None = None
+    user: str | None = None
+    n: Positive | None = None
+    best_of: Positive | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    echo: bool | None = None
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    min_tokens: Count | None = None
+    temperature: NotNegative | None = None
+    top_p: Fraction | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Fraction | None = None
+    seed: int | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Factor | None = None
+    stop: str | Annotated[list[str], Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    stop_token_ids: list[int] | None = None
+    bad_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    add_special_tokens: bool | None = None
+    cache_salt: str | None = None
+    conversation_params: dict[str, Any] | None = None  # a hint for routers
+    disaggregated_params: DisaggregatedParams | None = None
+
+    bad: Any = None
+    detokenize: Any = None
+    documents: Any = None
+    early_stopping: Any = None
+    length_penalty: Any = None
+    logit_bias: Any = None
+    lora_request: Any = None
+    reasoning_effort: Any = None
+    response_format: Any = None
+    return_context_logits: Any = None
+    spaces_between_special_tokens: Any = None
+    suffix: Any = None
+    tool_choice: Any = None
+    tools: Any = None
+    top_p_min: Any = None
+    truncate_prompt_tokens: Any = None
+    use_beam_search: Any = None
+
+
+class CompletionBody(Body, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    logprobs: NumLogprobs | None = None
+
+
+class ContentPart(Struct):
+    type: str
+    text: str = ""
+
+
+class Message(Struct):
+    role: str
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    tool_calls: list[Any] | None = None
+
+
+class ChatBody(Body, kw_only=True):
+    messages: list[Message]
+    logprobs: bool | None = None
+    top_logprobs: NumLogprobs | None = None
+    add_generation_prompt: bool | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_token_ids_b64: bytes | None = None

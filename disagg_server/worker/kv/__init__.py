@@ -1,0 +1,1 @@
+"""Handing KV cache from a context worker to a generation worker."""

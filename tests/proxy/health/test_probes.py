@@ -1,0 +1,93 @@
+"""Telling an engine from what its workers answer."""
+
+import logging
+
+import httpx
+import pytest
+
+from disagg_server.common.core.errors import StartupError
+from disagg_server.proxy.membership.probes import NotReady, describe
+from tests.support.harness import PROMPT
+
+URL = "http://worker.test:1"
+
+
+@pytest.mark.parametrize(
+    ("models", "info", "dialect"),
+    [
+        ({"data": [{"owned_by": "vllm"}]}, None, "vllm"),
+        ({"data": [{"owned_by": "sglang"}]}, None, "sglang"),
+        ({"data": [{"owned_by": "tensorrt_llm"}]}, None, "trtllm"),
+        ({"data": [{"owned_by": "acme"}]}, {"disaggregation_mode": "decode"}, "sglang"),
+        (None, {"disaggregated_params": {}}, "trtllm"),
+        ({"data": "nonsense"}, ["nonsense"], None),
+        ({"data": [None, {"owned_by": []}]}, None, None),
+        (None, None, None),
+    ],
+)
+async def test_what_gives_an_engine_away(respx_mock, models, info, dialect):
+    respx_mock.get(URL + "/health").respond(200)
+    for path, page in [("/v1/models", models), ("/server_info", info)]:
+        respx_mock.get(URL + path).respond(404 if page is None else 200, json=page)
+    async with httpx.AsyncClient() as http:
+        assert (await describe(http, URL)).dialect == dialect
+
+
+async def test_a_probe_that_breaks_is_tried_again_rather_than_guessed_at(respx_mock):
+    respx_mock.get(URL + "/health").respond(200)
+    respx_mock.get(URL + "/v1/models").mock(side_effect=httpx.ReadTimeout(""))
+    async with httpx.AsyncClient() as http:
+        with pytest.raises(NotReady, match="ReadTimeout"):
+            await describe(http, URL)
+
+
+async def launch(fleet):
+    for worker in fleet.workers:
+        await worker.start()
+    return await fleet.launch().ready()
+
+
+@pytest.mark.parametrize("engine", ["trtllm", "vllm", "sglang"])
+async def test_the_dialect_is_detected_and_logged(start, caplog, engine):
+    caplog.set_level(logging.INFO, "disagg_server")
+    assert (await (await start(engine)).proxy.info())["dialect"] == engine
+    assert f"Dialect: {engine}" in caplog.text
+
+
+@pytest.mark.parametrize(("engine", "dialect"), [("trtllm", "auto"), ("vllm", "vllm")])
+async def test_workers_that_name_no_engine(start, engine, dialect):
+    fleet = await start(engine, run=False, proxy={"dialect": dialect})
+    for worker in fleet.workers:
+        worker.pages = {"/health": (200, b"")}
+    await launch(fleet)
+    (await fleet.post(PROMPT)).ok()
+
+
+async def test_a_mixed_fleet_is_an_error(start):
+    fleet = await start("vllm", run=False)
+    fleet.d.pages["/v1/models"] = (200, {"data": [{"owned_by": "sglang"}]})
+    with pytest.raises(StartupError, match=f"vllm at {fleet.p.url}; sglang at {fleet.d.url}"):
+        await launch(fleet)
+
+
+async def test_a_dialect_that_the_workers_contradict_is_warned_of(start, caplog):
+    await launch(await start("vllm", run=False, proxy={"dialect": "trtllm"}))
+    assert "set to trtllm, but the workers answer like vllm" in caplog.text
+
+
+async def test_sglang_workers_in_each_others_roles(start):
+    fleet = await start("sglang", run=False)
+    fleet.context, fleet.generation = fleet.generation, fleet.context
+    with pytest.raises(StartupError, match="runs with --disaggregation-mode decode"):
+        await launch(fleet)
+
+
+async def test_vllm_has_no_generation_first(start):
+    with pytest.raises(StartupError, match="generation_first"):
+        await launch(await start("vllm", run=False, schedule_style="generation_first"))
+
+
+async def test_sglang_cannot_skip_prefill(start):
+    settings = {"conditional_disagg_config": {"max_local_prefill_length": 9}}
+    with pytest.raises(StartupError, match="cannot prefill for itself"):
+        await launch(await start("sglang", run=False, router="kv_cache_aware", **settings))

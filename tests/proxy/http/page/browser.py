@@ -1,0 +1,97 @@
+"""Headless Chromium, driven from threads so that the proxy on the test's loop keeps serving."""
+
+import asyncio
+import json
+import os
+
+from selenium import webdriver
+
+from tests.support.programs import program
+
+# Not loopback by name, so the page is an insecure context, as it is on a cluster's network.
+HOST = "proxy.test"
+PATIENCE_SECONDS = 60
+_FLAGS = (
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-dev-shm-usage",
+    "--no-first-run",
+    "--no-proxy-server",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--window-size=1400,1000",
+    f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND",
+)
+
+
+def chromium(profile):
+    options = webdriver.ChromeOptions()
+    options.binary_location = program("chromium")
+    for flag in (*_FLAGS, f"--user-data-dir={profile}"):
+        options.add_argument(flag)
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")  # it does not start as root otherwise
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    # Given a driver's path, Selenium downloads nothing.
+    return webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver")))
+
+
+class Page:
+    def __init__(self, driver):
+        self.driver = driver
+        self.origin = None
+        self._requested = []
+
+    async def open(self, port, path="/"):
+        self.origin = f"http://{HOST}:{port}"
+        await asyncio.to_thread(self.driver.get, self.origin + path)
+
+    async def reload(self):
+        await asyncio.to_thread(self.driver.refresh)
+
+    async def run(self, script, *args):
+        return await asyncio.to_thread(self.driver.execute_script, script, *args)
+
+    async def texts(self, selector):
+        """Of the elements that can be seen."""
+        script = """return [...document.querySelectorAll(arguments[0])]
+            .filter((node) => node.checkVisibility()).map((node) => node.innerText)"""
+        return [" ".join(text.split()) for text in await self.run(script, selector)]
+
+    async def until(self, selector, condition):
+        deadline = asyncio.get_running_loop().time() + PATIENCE_SECONDS
+        while not condition(texts := await self.texts(selector)):
+            assert asyncio.get_running_loop().time() < deadline, (selector, texts)
+            await asyncio.sleep(0.05)
+        return texts
+
+    async def shows(self, selector, text):
+        return await self.until(selector, lambda texts: any(text in each for each in texts))
+
+    async def click(self, selector):
+        await asyncio.to_thread(lambda: self._find(selector).click())
+
+    async def press(self, selector, *keys):
+        await asyncio.to_thread(lambda: self._find(selector).send_keys(*keys))
+
+    def requested(self):
+        """Every URL that a document of ours has asked for."""
+        for entry in self.driver.get_log("performance"):
+            event = json.loads(entry["message"])["message"]
+            if event["method"] == "Network.requestWillBeSent":
+                self._requested.append(event["params"])
+        return [
+            each["request"]["url"]
+            for each in self._requested
+            if each["documentURL"].startswith(self.origin)
+        ]
+
+    def complaints(self):
+        """Uncaught errors and breaches of the policy, but not a request's own failure."""
+        entries = self.driver.get_log("browser")
+        return [e for e in entries if e["level"] == "SEVERE" and e["source"] != "network"]
+
+    def _find(self, selector):
+        return self.driver.find_element("css selector", selector)

@@ -1,0 +1,22 @@
+import pytest
+
+from tests.proxy.conftest import stack, start  # noqa: F401
+from tests.proxy.http.page.browser import Page, chromium
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("chromium")) as driver:
+        yield driver
+
+
+@pytest.fixture
+def page(driver):
+    """After the test, it must have raised nothing and asked no other origin for anything."""
+    page = Page(driver)
+    yield page
+    driver.get("about:blank")
+    requested = [url for url in page.requested() if not url.startswith("data:")]
+    assert page.complaints() == []
+    assert any(url.endswith("/status") for url in requested)
+    assert [url for url in requested if not url.startswith(f"{page.origin}/")] == []

@@ -1,0 +1,141 @@
+"""The page in Chromium, served by a real proxy in front of scripted workers."""
+
+import asyncio
+
+from selenium.webdriver import Keys
+
+from tests.support.harness import PROMPT
+from tests.support.scripted.model import expected_text
+from tests.support.scripted.server import either, replies
+from tests.support.scripted.trtllm import engine_error
+
+HOSTILE = "</script><img src=x onerror=alert(1)><b id=injected>&amp;"
+
+
+def address(worker):
+    return worker.url.removeprefix("http://")
+
+
+async def test_a_killed_worker_then_a_pool_then_the_proxy(start, page):
+    fleet = await start(generation=2, proxy={"health_interval": 0.05})
+    fleet.check_after = False
+    await page.open(fleet.proxy.port)
+    await page.until("#generation .badge", lambda found: found == ["healthy", "healthy"])
+    assert await page.texts("#state, #banner") == ["Ready"]
+
+    await fleet.d.stop()
+    await page.until("#generation .badge", lambda found: found == ["unhealthy", "healthy"])
+    assert address(fleet.d) in (await page.texts("#generation tbody tr"))[0]
+    assert await page.texts("#state, #banner") == ["Ready, 1 worker unhealthy"]
+
+    await fleet.generation[1].stop()
+    await page.shows("#banner", "not ready: 0 generation workers are healthy")
+    await fleet.proxy.close()
+    await page.shows("#banner", "cannot be reached")
+
+
+async def test_a_missing_worker_and_a_second_model_are_shown(start, page, monkeypatch):
+    monkeypatch.setattr("disagg_server.proxy.membership.startup._WAIT_FOR_REST_SECONDS", 0)
+    fleet = await start(run=False, generation=2)
+    late = fleet.generation[1]
+    late.pages["/v1/models"] = (200, {"data": [{"id": HOSTILE}]})
+    await fleet.p.start()
+    await fleet.d.start()
+    await page.open((await fleet.launch().ready()).port)
+    await page.until("#generation .badge", lambda found: found == ["healthy", "joining"])
+    assert await page.texts("#state, #banner") == ["Ready, 1 worker joining"]
+
+    await late.start()
+    await page.shows("#banner", f"'{HOSTILE}' at {late.url}")
+    assert await page.texts("#state") == ["Ready, 1 warning"]
+
+
+async def test_a_prompt_streams_is_resumed_and_gets_its_waterfall(start, page):
+    fleet = await start(generation=2, router="kv_cache_aware")
+    seen = asyncio.Event()
+
+    async def dies_once_seen(call):
+        answer = await fleet.d.collect(call)
+        await call.start_stream()
+        for chunk in answer.chunks()[:2]:
+            await call.event(chunk)
+        await either(seen, call.left)
+
+    fleet.d.script.append(dies_once_seen)
+    await page.open(fleet.proxy.port)
+    await page.shows("#recent", "No request has ended")
+    assert await page.run("return isSecureContext") is False
+    await page.press("#route", "Completion")
+    await page.press("#prompt", Keys.CONTROL, "a", Keys.NULL, "Hello", Keys.CONTROL, Keys.ENTER)
+    expected = expected_text({"prompt": "Hello", "max_tokens": 80}).split()
+    await page.until("#answer", lambda found: found == [" ".join(expected[:2])])
+    seen.set()
+
+    legs = await page.until("#way .leg", bool)
+    assert await page.texts("#answer, #prompt-error") == [" ".join(expected)]
+    workers = [fleet.p, fleet.d, fleet.p, fleet.generation[1]]
+    assert await page.texts("#way .leg code") == list(map(address, workers))
+    assert "Earliest finish" in legs[0]
+    assert "lost" in legs[1]
+    assert "after 1 failed" in legs[3]
+    await page.shows("#way .badge", "resumed: lost")
+    for phase in ("queue", "prefill", "handoff", "decode"):
+        assert len(await page.texts(f"#way .track .{phase}")) == 2
+
+    secret = PROMPT | {"prompt": "confidential"}
+    theirs = (await fleet.post(secret, headers={"x-request-id": "theirs"})).ok().text
+    await page.until("#recent .badge", lambda found: found == ["ok", "resumed"])
+    await page.press("#recent summary", Keys.ENTER)
+    await page.shows("#recent .waterfall", "theirs")
+    everything = await page.run("return document.documentElement.outerHTML")
+    assert "confidential" not in everything
+    assert theirs.strip() not in everything
+
+
+async def test_a_workers_text_stays_text(start, page):
+    fleet = await start("vllm", run=False)
+    for worker in fleet.workers:
+        worker.pages["/v1/models"] = (200, {"data": [{"id": HOSTILE, "owned_by": "vllm"}]})
+        await worker.start()
+    await fleet.launch().ready()
+    await page.open(fleet.proxy.port)
+    await page.shows("#about", HOSTILE)
+
+    error = {"error": engine_error(HOSTILE) | {"code": HOSTILE}}
+    fleet.p.script.append(replies(error, 400))
+    await page.click("#send")
+    await page.shows("#prompt-error", HOSTILE)
+    await page.shows("#way", "status 400")
+
+    async def answers(call):
+        answer = await fleet.d.collect(call)
+        answer.tokens = [HOSTILE]
+        await answer.send(call)
+
+    fleet.d.script.append(answers)
+    await page.click("#send")
+    await page.until("#answer", lambda found: found == [HOSTILE])
+    assert await page.run("return document.querySelectorAll('img, #injected').length") == 0
+
+
+async def test_the_page_asks_for_a_key_and_keeps_it_to_the_tab(start, page):
+    fleet = await start(proxy={"api_keys": ["hush"]})
+    fleet.proxy.http.headers["authorization"] = "Bearer hush"
+    await page.open(fleet.proxy.port)
+    await page.shows("#state", "Needs a key")
+    assert await page.texts("main") == []
+    await page.press("#key", "wrong", Keys.ENTER)
+    await page.shows("#key-error", "refused")
+    await page.press("#key", "hush", Keys.ENTER)
+    await page.shows("#context", address(fleet.p))
+
+    await page.reload()
+    await page.shows("#context", address(fleet.p))
+    await page.click("#send")
+    await page.shows("#way", "80 output tokens")
+    assert await page.run("return [localStorage.length, document.cookie]") == [0, ""]
+    assert "hush" not in " ".join(page.requested())
+
+    await page.click("#forget-key")
+    await page.shows("#state", "Needs a key")
+    assert await page.run("return sessionStorage.length") == 0

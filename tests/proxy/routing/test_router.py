@@ -1,0 +1,10 @@
+import pytest
+
+from disagg_server.common.config.load import parse_config
+from disagg_server.proxy.routing.router import block_tokens
+
+
+@pytest.mark.parametrize("kind", ["kv_cache_aware", "conversation"])
+def test_the_index_takes_its_block_from_the_router(kind):
+    data = {"context_servers": {"router": {"type": kind, "tokens_per_block": 128}}}
+    assert block_tokens(parse_config(data, {}).config) == 128
