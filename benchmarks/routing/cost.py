@@ -19,7 +19,7 @@ from disagg_server.common.core.request import CHAT, COMPLETIONS, parse_request
 from disagg_server.planner.simulator.clock import SimClock
 from disagg_server.proxy.pipeline.prompts import PromptReader
 from disagg_server.proxy.routing.pool import Lease
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.tuning import tune_process
 
 _WORKERS, _BUSY = 1000, 500
@@ -94,7 +94,7 @@ class _Trial:
         request = parse_request(*self._encode(self._prompt(2 * _SYSTEM_TOKENS)))
         prompt = await self._reader.read(request)
         for worker in self._pool.workers:
-            lease = self._pool.charge(worker, Query(request.size, prompt))
+            lease = self._pool.charge(worker, RoutingRequest(request.size, prompt))
             self._clock.run(self._clock.time() + prompt.tokens / _TOKENS_PER_SECOND)
             lease.finish()
 
@@ -135,11 +135,11 @@ class _Trial:
 
     def _route(self, tokens: list[int]) -> tuple[Lease, list[float]]:
         leases: list[Lease] = []
-        held: list[tuple[Query, Callable[[], None]]] = []
+        held: list[tuple[RoutingRequest, Callable[[], None]]] = []
 
         async def route(path: str, body: bytes) -> None:
             request = parse_request(path, body)
-            query = Query(request.size, await self._reader.read(request))
+            query = RoutingRequest(request.size, await self._reader.read(request))
             await asyncio.sleep(0)  # so that the choice is timed apart
             if withdraw := self._pool.request(query, leases.append):
                 held.append((query, withdraw))

@@ -13,7 +13,7 @@ from benchmarks.verdict import Verdict
 from disagg_server.common.core.kv_events import Label, Stored
 from disagg_server.planner.simulator.clock import SimClock
 from disagg_server.proxy.routing.prompt import Prompt, block_hashes
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.request import RoutingRequest
 
 _PROMPTS, _BLOCKS, _BLOCK_TOKENS = 4000, 250, 32
 _MAX_MB = 200
@@ -52,7 +52,7 @@ def _growth(num_workers: int, label_type: type | None) -> int:
         blocks = [[number * _BLOCKS + block] * _BLOCK_TOKENS for block in range(_BLOCKS)]
         tokens = [token for block in blocks for token in block]
         prompt = Prompt.of_blocks(block_hashes(tokens, _BLOCK_TOKENS), _BLOCK_TOKENS, len(tokens))
-        lease = pool.charge(worker, Query(len(tokens), prompt))
+        lease = pool.charge(worker, RoutingRequest(len(tokens), prompt))
         if label_type is not None:
             pool.index.apply(worker, Stored(None, [label() for _ in blocks], blocks))
         lease.finish()

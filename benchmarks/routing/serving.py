@@ -15,7 +15,7 @@ import msgspec
 from benchmarks.failures import Failed
 from disagg_server.common.config.load import parse_config
 from disagg_server.common.config.models import Config
-from disagg_server.launcher.cluster import Cluster
+from disagg_server.launcher.cluster import LocalCluster
 from disagg_server.launcher.plan import plan_workers
 from disagg_server.planner.trace.model import Trace, TraceRequest
 
@@ -39,7 +39,7 @@ class Served(NamedTuple):
     latencies: list[float]  # of whole replies, sorted
 
 
-class Replicas(Cluster):
+class Replicas(LocalCluster):
     """As many proxies as `proxy.replicas` says, in front of the same workers."""
 
     proxies: dict[str, int]  # each one's process id, by its url

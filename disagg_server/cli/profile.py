@@ -191,13 +191,13 @@ def _facts(worker: "WorkerPlan") -> dict[str, Any]:
 @contextlib.contextmanager
 def _started(config: "Config", worker: "WorkerPlan") -> Iterator[str]:
     from disagg_server.common.config.load import parse_config
-    from disagg_server.launcher.cluster import Cluster
+    from disagg_server.launcher.cluster import LocalCluster
     from disagg_server.launcher.signals import stop_on_signals
 
     # Not the user's own: its port may be taken, and its registries must not hear of this worker.
     waiting = {"server_start_timeout": config.proxy.server_start_timeout}
     private = parse_config({"hostname": "127.0.0.1", "port": 0, "proxy": waiting}).config
-    cluster = Cluster(private, [worker], "error")
+    cluster = LocalCluster(private, [worker], "error")
     cluster.prepare()
     with stop_on_signals(), cluster:
         cluster.start()

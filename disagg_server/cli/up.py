@@ -41,7 +41,7 @@ def up(
     from disagg_server.common.config.load import load_config, override
     from disagg_server.common.core.errors import Stopped
     from disagg_server.common.net.listener import report_address
-    from disagg_server.launcher.cluster import Cluster
+    from disagg_server.launcher.cluster import LocalCluster
     from disagg_server.launcher.console import say
     from disagg_server.launcher.demo import curl_line, show_one_answer
     from disagg_server.launcher.plan import DEFAULT_CONFIG, is_free, plan_workers
@@ -56,7 +56,7 @@ def up(
         say(f"Port {config.port} is in use, so the demo picks another.")
         config = override(config, port=0)
 
-    cluster = Cluster(config, plan_workers(config, engine), log_level)
+    cluster = LocalCluster(config, plan_workers(config, engine), log_level)
     # Before our signal handlers: native download code would keep them from running.
     cluster.prepare()
     with contextlib.suppress(Stopped), stop_on_signals(), cluster:

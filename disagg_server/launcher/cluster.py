@@ -31,7 +31,7 @@ class RunningWorker:
     process: Process
 
 
-class Cluster:
+class LocalCluster:
     """Use it in a `with` block. Leaving the block stops every process that `start` began."""
 
     url: str

@@ -10,7 +10,7 @@ import click
 import httpx
 
 from disagg_server.common.core.errors import StartupError
-from disagg_server.launcher.cluster import Cluster
+from disagg_server.launcher.cluster import LocalCluster
 
 QUESTION = "Why is the sky blue? Answer in two sentences."
 MAX_TOKENS = 80
@@ -22,13 +22,13 @@ _DEEDS = {
 }
 
 
-def curl_line(cluster: Cluster) -> str:
+def curl_line(cluster: LocalCluster) -> str:
     url, body = f"{cluster.url}/v1/chat/completions", json.dumps(_request(cluster))
     line = shlex.join(["curl", url, "-H", "Content-Type: application/json", "-d", body])
     return line + ' -H "Authorization: Bearer $API_KEY"' if cluster.proxy_headers else line
 
 
-def show_one_answer(cluster: Cluster) -> None:
+def show_one_answer(cluster: LocalCluster) -> None:
     before = _counters(cluster)
     request = _request(cluster) | {"stream": True, "temperature": 0}
     click.echo(f"\n> {QUESTION}\n")
@@ -60,7 +60,7 @@ def _deeds(before: dict[str, Any], after: dict[str, Any]) -> str:
     )
 
 
-def _request(cluster: Cluster) -> dict[str, Any]:
+def _request(cluster: LocalCluster) -> dict[str, Any]:
     return {
         "model": _get(cluster, f"{cluster.url}/v1/models", cluster.proxy_headers)["data"][0]["id"],
         "messages": [{"role": "user", "content": QUESTION}],
@@ -68,7 +68,7 @@ def _request(cluster: Cluster) -> dict[str, Any]:
     }
 
 
-def _counters(cluster: Cluster) -> dict[str, dict[str, Any]]:
+def _counters(cluster: LocalCluster) -> dict[str, dict[str, Any]]:
     return {
         worker.plan.name: _get(cluster, f"{worker.url}/stats")
         for worker in cluster.workers
@@ -76,7 +76,7 @@ def _counters(cluster: Cluster) -> dict[str, dict[str, Any]]:
     }
 
 
-def _get(cluster: Cluster, url: str, headers: dict[str, str] | None = None) -> Any:
+def _get(cluster: LocalCluster, url: str, headers: dict[str, str] | None = None) -> Any:
     try:
         reply = cluster.http.get(url, headers=headers)
     except httpx.TransportError as error:
@@ -86,7 +86,7 @@ def _get(cluster: Cluster, url: str, headers: dict[str, str] | None = None) -> A
     return reply.json()
 
 
-def _stream(cluster: Cluster, request: dict[str, Any]) -> Iterator[str]:
+def _stream(cluster: LocalCluster, request: dict[str, Any]) -> Iterator[str]:
     url = f"{cluster.url}/v1/chat/completions"
     try:
         with cluster.http.stream("POST", url, json=request, headers=cluster.proxy_headers) as reply:

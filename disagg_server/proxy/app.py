@@ -14,14 +14,25 @@ from disagg_server.common.core.roles import ROLES
 from disagg_server.common.net.upstream.clients import WorkerClients
 from disagg_server.proxy.dialects.choose import make_dialect
 from disagg_server.proxy.health.monitor import Monitor
-from disagg_server.proxy.health.worker_health import Verdict, Vitals
-from disagg_server.proxy.http.handler import Gate
+from disagg_server.proxy.health.worker_health import HealthStatus, WorkerHealth
+from disagg_server.proxy.http.handler import RequestHandler
 from disagg_server.proxy.membership.desired import minimal_workers
 from disagg_server.proxy.membership.members import Members
-from disagg_server.proxy.membership.messages import CacheNews, FeedNews, Fleet, News, Refresh
-from disagg_server.proxy.multiprocess.control_plane import Alone, Collect, Counts, Hub
-from disagg_server.proxy.pipeline.dispatcher import Legs
-from disagg_server.proxy.pipeline.pipeline import Service
+from disagg_server.proxy.membership.messages import (
+    CacheUpdate,
+    ControlEvent,
+    KvReaderStatus,
+    MembershipSnapshot,
+    Refresh,
+)
+from disagg_server.proxy.multiprocess.control_plane import (
+    Collect,
+    ControlPlane,
+    Counts,
+    SingleProcess,
+)
+from disagg_server.proxy.pipeline.dispatcher import LegDispatcher
+from disagg_server.proxy.pipeline.pipeline import RequestPipeline
 from disagg_server.proxy.pipeline.poison.quarantine import Quarantine
 from disagg_server.proxy.pipeline.prompts import PromptReader
 from disagg_server.proxy.pipeline.redact import hide_addresses
@@ -35,8 +46,10 @@ log = logging.getLogger(__name__)
 _RELEASE_GRACE_SECONDS = 2.0
 
 
-class Cluster:
-    def __init__(self, config: Config, gate: Gate, hub: Hub | None = None) -> None:
+class ProxyApp:
+    def __init__(
+        self, config: Config, gate: RequestHandler, hub: ControlPlane | None = None
+    ) -> None:
         """Without a `hub` it is the proxy's only process."""
         self.config = config
         self.gate = gate
@@ -48,23 +61,23 @@ class Cluster:
         self.by_conversation = "conversation" in routers
         self.prompts = None if routers.isdisjoint(INDEXED) else PromptReader(block_tokens(config))
         self.clients = WorkerClients(config.proxy)
-        self.hub: Hub = hub or Alone(config, self.clients, self)
+        self.hub: ControlPlane = hub or SingleProcess(config, self.clients, self)
         self.quarantine = Quarantine(self.hub.announce)
-        self.fleet = Fleet()
-        self.feeds: dict[str, FeedNews] = {}
+        self.fleet = MembershipSnapshot()
+        self.feeds: dict[str, KvReaderStatus] = {}
         self.not_ready: str | None = "some workers are still starting"
         self.minimal = minimal_workers(config)
         # These need the dialect.
         self.health: Monitor | None = None
         self.members: Members | None = None
-        self._service: Service | None = None
+        self._service: RequestPipeline | None = None
         self._background = Background()
 
     @property
     def workers(self) -> list[Worker]:
         return [*self.context.workers, *self.generation.workers]
 
-    def service(self) -> Service:
+    def service(self) -> RequestPipeline:
         """Raises a 503 until the first workers have been met, and while a role has too few."""
         if self.not_ready or self._service is None:
             raise ApiError(
@@ -126,16 +139,16 @@ class Cluster:
 
     # What the hub tells us.
 
-    def hear(self, news: News) -> None:
-        if isinstance(news, CacheNews):
+    def on_event(self, news: ControlEvent) -> None:
+        if isinstance(news, CacheUpdate):
             if self.members is not None:
                 self.members.apply(news)
-        elif isinstance(news, FeedNews):
+        elif isinstance(news, KvReaderStatus):
             self.feeds[news.url] = news
         else:
             self._take_fleet(news)
 
-    def adopt(self, verdict: Verdict) -> None:
+    def adopt(self, verdict: HealthStatus) -> None:
         if self.health is not None and (vitals := self.health.vitals.get(verdict.address)):
             vitals.adopt(verdict, monotonic())
             self._judge_readiness()
@@ -145,7 +158,7 @@ class Cluster:
     def owns(self, address: Address) -> bool:
         return self.hub.owns(address)
 
-    def changed(self, vitals: Vitals) -> None:
+    def changed(self, vitals: WorkerHealth) -> None:
         self._judge_readiness()
         self.hub.announce(vitals.verdict)
 
@@ -155,7 +168,7 @@ class Cluster:
     async def returning(self, address: Address) -> None:
         await self.hub.execute(Refresh(address.url))
 
-    def _take_fleet(self, fleet: Fleet) -> None:
+    def _take_fleet(self, fleet: MembershipSnapshot) -> None:
         self.fleet = fleet
         urls = {listing.url for listing in fleet.listings}
         self.feeds = {url: state for url, state in self.feeds.items() if url in urls}
@@ -170,7 +183,7 @@ class Cluster:
         config, transport = self.config, self.clients.transport
         dialect = make_dialect(dialect_name, config)
         self.health = Monitor(config.proxy, transport, dialect, self, self.router.pairs)
-        legs = Legs(
+        legs = LegDispatcher(
             self.router,
             self.prompts,
             dialect,
@@ -181,7 +194,9 @@ class Cluster:
             self.hide_addresses,
             names_handoffs=config.perf_metrics_max_requests > 0,
         )
-        self._service = Service(legs, config.max_retries, self.gate.admission, self.quarantine)
+        self._service = RequestPipeline(
+            legs, config.max_retries, self.gate.admission, self.quarantine
+        )
         self.members = Members(self.router, self.health)
         return self.members
 
@@ -190,7 +205,7 @@ class Cluster:
         for pool in (self.generation, self.context):
             if (count := len(pool.usable)) < (needed := self.minimal[pool.role]):
                 self.not_ready = f"{count} {pool.role} workers are healthy, and it needs {needed}"
-        if not self.hub.speaks:
+        if not self.hub.is_log_leader:
             return
         if self.not_ready and was_ready:
             log.warning("Not ready: %s", self.not_ready)

@@ -20,7 +20,7 @@ from disagg_server.common.net.listener import (
 )
 from disagg_server.proxy.http.server.server import ProxyServer
 from disagg_server.proxy.membership.coordinator import Coordinator
-from disagg_server.proxy.multiprocess.control_plane import Alone
+from disagg_server.proxy.multiprocess.control_plane import SingleProcess
 from disagg_server.proxy.multiprocess.supervisor import Supervisor
 from disagg_server.proxy.telemetry.timing_files import check_folder
 from disagg_server.proxy.tuning import tune_process
@@ -48,7 +48,7 @@ def run(
             sockets, serve = shares[0], partial(server.serve, shares)
         else:
             server = ProxyServer(config)
-            assert isinstance(server.cluster.hub, Alone)
+            assert isinstance(server.cluster.hub, SingleProcess)
             coordinator = server.cluster.hub.coordinator
             sockets = listen(config.hostname, config.port)
             serve = partial(server.serve, sockets)

@@ -1,4 +1,4 @@
-"""What an engine says of the changes to its prefix cache, whichever front passes them on."""
+"""What an engine says of the changes to its prefix cache, whichever frontend passes them on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What every front checks before a request reaches an engine."""
+"""What every frontend checks before a request reaches an engine."""
 
 import math
 from collections.abc import Collection, Iterator

@@ -1,4 +1,4 @@
-"""The seam between a front and an engine: token ids in, deltas out."""
+"""The seam between a frontend and an engine: token ids in, deltas out."""
 
 import logging
 import sys

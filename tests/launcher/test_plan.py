@@ -5,7 +5,7 @@ import pytest
 
 from disagg_server.common.config.load import parse_config
 from disagg_server.common.core.errors import StartupError
-from disagg_server.launcher.cluster import Cluster
+from disagg_server.launcher.cluster import LocalCluster
 from disagg_server.launcher.gpus import assign_gpus
 from disagg_server.launcher.plan import check_addresses, plan_workers
 
@@ -110,7 +110,7 @@ def nvidia_smi(tmp_path, monkeypatch):
 
 def test_a_missing_tensorrt_llm_is_named_before_any_gpu_is_looked_for(nvidia_smi):
     with pytest.raises(StartupError, match=r"pip install '\.\[trtllm\]'"):
-        Cluster(parse_config(THREE).config, plan(THREE), "info")
+        LocalCluster(parse_config(THREE).config, plan(THREE), "info")
 
 
 def test_each_trtllm_worker_gets_gpus_of_its_own(nvidia_smi):

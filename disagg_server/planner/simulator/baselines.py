@@ -8,11 +8,11 @@ from typing import Any
 from disagg_server.planner.simulator.workers import SimWorker
 from disagg_server.planner.trace.model import TraceRequest
 from disagg_server.proxy.routing.policies import Cheapest
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
 
-class TraceQuery(Query, kw_only=True):
+class TraceQuery(RoutingRequest, kw_only=True):
     request: TraceRequest
 
 
@@ -26,7 +26,7 @@ class Baseline(ABC):
         self._load_cap: float = args.get("load_cap", math.inf)
         self._cheapest = Cheapest()
 
-    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
         assert isinstance(query, TraceQuery)
         request, workers = query.request, self._workers
         costs = [
@@ -56,7 +56,7 @@ class TrtllmOld(Baseline):
 class TrtllmNew(Baseline):
     """Cached blocks, less a weight for each request. A trace has no messages for its chat pin."""
 
-    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
         limit = self._load_cap * self._max_batch_size
         return super().pick(query, [w for w in candidates if w.in_flight < limit] or candidates)
 

@@ -57,7 +57,7 @@ class Scenario(Generic[Model]):
         return replace(self, policy=policy)
 
 
-class Cluster:
+class SimCluster:
     def __init__(self, scenario: Scenario[Speeds], tokens_per_block: int) -> None:
         self.clock = SimClock()
         self.workers: dict[Worker, SimWorker] = {}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from disagg_server.planner.simulator.baselines import TraceQuery
-from disagg_server.planner.simulator.cluster import Cluster, Scenario
+from disagg_server.planner.simulator.cluster import Scenario, SimCluster
 from disagg_server.planner.simulator.speeds import Speeds
 from disagg_server.planner.trace.model import Trace
 from disagg_server.proxy.routing.pool import Lease
@@ -111,7 +111,7 @@ class _Run:
         speed: float,
         inter_token: bool,
     ) -> None:
-        cluster = Cluster(scenario, trace.tokens_per_block)
+        cluster = SimCluster(scenario, trace.tokens_per_block)
         self.clock, self.routers, self.workers = cluster.clock, cluster.routers, cluster.workers
         self._router_of = random.Random(_BALANCER_SEED).choices(self.routers, k=len(prompts))
         self._requests, self._prompts = trace.requests, prompts

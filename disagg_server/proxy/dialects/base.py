@@ -1,7 +1,7 @@
-"""The dialect seam: what the service may ask of an engine's hand-off protocol.
+"""The dialect seam: what the pipeline may ask of an engine's hand-off protocol.
 
-A dialect is of one of three kinds, by the order of its legs: `InTurn`, `AtOnce` or
-`GenerationOnly`.
+A dialect is of one of three kinds, by the order of its legs: `SequentialDialect`,
+`ConcurrentDialect` or `GenerationOnly`.
 """
 
 from abc import ABC, abstractmethod
@@ -114,7 +114,7 @@ class Dialect(ABC):
         return None
 
 
-class InTurn(Dialect):
+class SequentialDialect(Dialect):
     """The context worker replies with a hand-off, which the generation request then carries."""
 
     @abstractmethod
@@ -140,7 +140,7 @@ class InTurn(Dialect):
         return False
 
 
-class AtOnce(Dialect):
+class ConcurrentDialect(Dialect):
     """Both workers get the request together, under an id by which they find each other."""
 
     needs_server_info = True

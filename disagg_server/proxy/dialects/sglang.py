@@ -11,7 +11,7 @@ from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import Fields, value
 from disagg_server.common.core.request import Request
-from disagg_server.proxy.dialects.base import AtOnce, Leg
+from disagg_server.proxy.dialects.base import ConcurrentDialect, Leg
 from disagg_server.proxy.dialects.continuing import last_message
 
 _DEFAULT_BOOTSTRAP_PORT = 8998
@@ -25,7 +25,7 @@ _TRANSFER_FAILURES = (
 )
 
 
-class Sglang(AtOnce):
+class Sglang(ConcurrentDialect):
     name = "sglang"
     id_field = "rid"
     extension_field = "sglext"

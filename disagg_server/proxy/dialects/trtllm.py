@@ -31,12 +31,12 @@ from disagg_server.common.core.reply import usage_of
 from disagg_server.common.core.request import Request, has_media
 from disagg_server.common.core.signing import SIGNATURE_HEADER, SIGNED_FIELDS, sign_handoff
 from disagg_server.proxy.dialects.base import (
-    AtOnce,
+    ConcurrentDialect,
     Dialect,
     GenerationOnly,
-    InTurn,
     Leg,
     Prefill,
+    SequentialDialect,
     bad_context_reply,
     only_choice,
     unstreamed,
@@ -150,7 +150,7 @@ class _Trtllm(Dialect):
         return Leg(path, fields, headers, PARAMS)
 
 
-class ContextFirst(_Trtllm, InTurn):
+class ContextFirst(_Trtllm, SequentialDialect):
     def context_request(self, request: Request) -> Leg:
         request_id = new_disagg_request_id(self._config.node_id)
         params = {"request_type": "context_only", "disagg_request_id": request_id}
@@ -232,7 +232,7 @@ class ContextFirst(_Trtllm, InTurn):
             fields["messages"] = [*filter(_declares_tools, history), last]
 
 
-class GenerationFirst(_Trtllm, AtOnce):
+class GenerationFirst(_Trtllm, ConcurrentDialect):
     def why_unsplit(self, request: Request) -> str | None:
         # The first token of each beam, and its score, travel only in a context reply.
         return "beam_search" if _has_beams(request) else super().why_unsplit(request)

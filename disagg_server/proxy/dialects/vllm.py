@@ -18,9 +18,9 @@ from msgspec import Raw
 from disagg_server.common.core.fields import BAD_JSON, NULL, Fields, is_set, split_object, value
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.dialects.base import (
-    InTurn,
     Leg,
     Prefill,
+    SequentialDialect,
     bad_context_reply,
     only_choice,
     unstreamed,
@@ -42,7 +42,7 @@ _IMPOSSIBLE_LENGTH = 2**31 - 1
 _refuses_limits = re.compile(rb"m(?:ax|in)_(?:completion_)?tokens").search
 
 
-class Vllm(InTurn):
+class Vllm(SequentialDialect):
     name = "vllm"
     token_ids_field = "return_token_ids"
 

@@ -14,8 +14,8 @@ from operator import itemgetter
 
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.roles import ROLES
-from disagg_server.proxy.health.worker_health import Vitals
-from disagg_server.proxy.pipeline.call import Call
+from disagg_server.proxy.health.worker_health import WorkerHealth
+from disagg_server.proxy.pipeline.call import UpstreamCall
 
 SAMPLES = 64
 # A slow prefill, of about 5,000 tokens a second. A worker gets that long for its largest prompt.
@@ -38,18 +38,22 @@ class Hangs:
     """Looks at every worker once in each sweep. No I/O."""
 
     def __init__(
-        self, settings: ProxySettings, stall: float, start_canary: Callable[[Vitals], None]
+        self, settings: ProxySettings, stall: float, start_canary: Callable[[WorkerHealth], None]
     ) -> None:
         self._settings = settings
         self._stall = stall
         self._start_canary = start_canary
-        self._silences: dict[Vitals, _Silence] = {}
+        self._silences: dict[WorkerHealth, _Silence] = {}
         # How long each role's latest silences were, of those that ended in an answer.
         self._usual = {role: deque[float](maxlen=SAMPLES) for role in ROLES}
 
     def sweep(
-        self, fleet: Collection[Vitals], canaries: dict[Vitals, float], now: float, gap: float
-    ) -> list[tuple[Vitals, str]]:
+        self,
+        fleet: Collection[WorkerHealth],
+        canaries: dict[WorkerHealth, float],
+        now: float,
+        gap: float,
+    ) -> list[tuple[WorkerHealth, str]]:
         """`canaries` has when each unanswered one was sent. Gives the hung workers, and why."""
         for vitals in [each for each in self._silences if not each.roles]:
             del self._silences[vitals]
@@ -69,7 +73,7 @@ class Hangs:
                     hung.append((vitals, why))
         return hung
 
-    def _measure(self, vitals: Vitals, now: float, gap: float) -> None:
+    def _measure(self, vitals: WorkerHealth, now: float, gap: float) -> None:
         silence = self._silences.get(vitals)
         answered = vitals.answered_at == now
         if silence is not None and (answered or silence.ejections != vitals.ejections):
@@ -82,7 +86,7 @@ class Hangs:
             fresh = _Silence(vitals.ejections, now)
             self._silences.setdefault(vitals, fresh).seconds += gap
 
-    def _judge(self, vitals: Vitals, silence: _Silence, usual: float, canary: float) -> bool:
+    def _judge(self, vitals: WorkerHealth, silence: _Silence, usual: float, canary: float) -> bool:
         """Whether it has hung. `canary` is how long one has waited."""
         seconds, calls = silence.seconds, vitals.traffic.calls
         if not silence.trial_at and seconds < max(self._settings.health_interval, 2 * usual):
@@ -110,7 +114,7 @@ class Hangs:
         return False
 
 
-def movable(calls: Collection[Call], enough: int) -> list[Call]:
+def movable(calls: Collection[UpstreamCall], enough: int) -> list[UpstreamCall]:
     """The calls to move as a test: the newest, which have the least work to lose.
 
     Fewer than `enough` unstreamed answers may simply be long ones, and stay.

@@ -13,10 +13,10 @@ from disagg_server.common.net.upstream.exchange import Transport
 from disagg_server.proxy.dialects.base import Dialect
 from disagg_server.proxy.health.failure import Kind, LegFailed
 from disagg_server.proxy.health.hangs import Hangs
-from disagg_server.proxy.health.probe import Finding, State, canary, probe
-from disagg_server.proxy.health.strikes import Suspicion, Suspicions
+from disagg_server.proxy.health.probe import ProbeResult, State, canary, probe
+from disagg_server.proxy.health.strikes import PendingStrike, Strikes
 from disagg_server.proxy.health.stuck_handoffs import StuckHandoffs
-from disagg_server.proxy.health.worker_health import Verdict, Vitals
+from disagg_server.proxy.health.worker_health import HealthStatus, WorkerHealth
 from disagg_server.proxy.routing.pairs import FailingPairs, Pair
 from disagg_server.proxy.routing.pool import Pool
 from disagg_server.proxy.routing.worker import Worker
@@ -31,7 +31,7 @@ class Host(Protocol):
     def owns(self, address: Address) -> bool:
         """Whether the regular probes of this worker are this process's job."""
 
-    def changed(self, vitals: Vitals) -> None: ...
+    def changed(self, vitals: WorkerHealth) -> None: ...
 
     async def answers_others(self, address: Address) -> bool:
         """Whether it has just answered a request of another process."""
@@ -43,7 +43,7 @@ class Host(Protocol):
 class _Watch:
     task: asyncio.Task[None]
 
-    def __init__(self, vitals: Vitals) -> None:
+    def __init__(self, vitals: WorkerHealth) -> None:
         self.vitals = vitals
         self.wake = asyncio.Event()
         self.verdict = asyncio.Event()  # of the latest probe, which may still be running
@@ -63,7 +63,7 @@ class Monitor:
         host: Host,
         pairs: FailingPairs,
     ) -> None:
-        self.vitals: dict[Address, Vitals] = {}
+        self.vitals: dict[Address, WorkerHealth] = {}
         self._settings = settings
         self._transport = transport
         self._dialect = dialect
@@ -74,8 +74,8 @@ class Monitor:
         self._stall = min(settings.stall_timeout, settings.request_timeout / 2)
         self._least_wait = min(settings.health_timeout, self._stall)  # for a canary
         self._pairs = pairs
-        self._suspicions = Suspicions(settings, self.vitals, pairs)
-        self._canaries: dict[Vitals, float] = {}  # when each unanswered one was sent
+        self._suspicions = Strikes(settings, self.vitals, pairs)
+        self._canaries: dict[WorkerHealth, float] = {}  # when each unanswered one was sent
         self._hangs = Hangs(
             settings, self._stall, lambda vitals: self._start_test(self._watches[vitals.address])
         )
@@ -85,7 +85,7 @@ class Monitor:
     def add(self, worker: Worker, pool: Pool) -> None:
         address = worker.address
         if address not in self.vitals:
-            self.vitals[address] = Vitals(address, self._settings, self._host.changed)
+            self.vitals[address] = WorkerHealth(address, self._settings, self._host.changed)
             watch = self._watches[address] = _Watch(self.vitals[address])
             watch.task = self._tasks.start(self._probe_forever(watch))
         self.vitals[address].roles[worker] = pool
@@ -105,7 +105,7 @@ class Monitor:
 
     def start_afresh(self, address: Address) -> None:
         """It has just passed the probe that every newcomer gets."""
-        self.vitals[address].adopt(Verdict(address, None, False, False), monotonic())
+        self.vitals[address].adopt(HealthStatus(address, None, False, False), monotonic())
 
     def answers(self, address: Address) -> bool:
         vitals, limit = self.vitals.get(address), self._settings.health_timeout
@@ -114,7 +114,9 @@ class Monitor:
     async def close(self) -> None:
         await self._tasks.close(0)
 
-    def failed(self, failure: LegFailed, pair: Pair | None, *, of_request: bool) -> list[Suspicion]:
+    def failed(
+        self, failure: LegFailed, pair: Pair | None, *, of_request: bool
+    ) -> list[PendingStrike]:
         """A leg failed, so look into its worker now.
 
         `pair` is set if the hand-off may be the cause, and `of_request` if the worker's error
@@ -142,7 +144,7 @@ class Monitor:
             vitals.failed()
         return True
 
-    def acquit(self, suspicions: list[Suspicion] | None) -> None:
+    def acquit(self, suspicions: list[PendingStrike] | None) -> None:
         """The request has failed on another worker in the same way, so it is at fault itself."""
         self._suspicions.dismiss(suspicions or ())
 
@@ -151,7 +153,10 @@ class Monitor:
             self._start_test(self._watches[address])
 
     def served(
-        self, context: Address | None, generation: Address | None, despite: list[Suspicion] | None
+        self,
+        context: Address | None,
+        generation: Address | None,
+        despite: list[PendingStrike] | None,
     ) -> None:
         for address in (context, generation):
             if address in self.vitals:
@@ -193,14 +198,14 @@ class Monitor:
                 pause = min(pause, _MAX_GAP_WHILE_DOWN)
             pause -= monotonic() - started
 
-    async def _probe(self, watch: _Watch) -> Finding:
+    async def _probe(self, watch: _Watch) -> ProbeResult:
         address, limit = watch.vitals.address, self._settings.health_timeout
         watch.verdict, watch.next_verdict = watch.next_verdict, asyncio.Event()
         asked_at = monotonic()
         try:
             finding = await probe(self._transport, self._dialect, address, limit)
             if finding.state is State.SILENT and await self._host.answers_others(address):
-                finding = Finding(State.UNKNOWN)
+                finding = ProbeResult(State.UNKNOWN)
             watch.vitals.probed(finding, asked_at)
             return finding
         finally:
@@ -212,7 +217,7 @@ class Monitor:
             watch.test = self._tasks.start(self._test(vitals))
             watch.test.add_done_callback(lambda _: setattr(watch, "test", None))
 
-    async def _test(self, vitals: Vitals) -> None:
+    async def _test(self, vitals: WorkerHealth) -> None:
         answers, ejections = vitals.traffic.answers, vitals.ejections
         finding = await self._canary(vitals)
         if finding is not None and finding.state is State.REFUSING:
@@ -224,7 +229,7 @@ class Monitor:
         if vitals.failing and (finding is None or finding.state is State.WELL):
             await self._readmit(vitals)
 
-    async def _canary(self, vitals: Vitals) -> Finding | None:
+    async def _canary(self, vitals: WorkerHealth) -> ProbeResult | None:
         """None if the engine takes none."""
         leg = self._dialect.canary(next((worker.model for worker in vitals.roles), None))
         if leg is None:
@@ -239,7 +244,7 @@ class Monitor:
         finally:
             self._canaries.pop(vitals, None)
 
-    async def _compare(self, vitals: Vitals, refusal: Finding) -> Finding:
+    async def _compare(self, vitals: WorkerHealth, refusal: ProbeResult) -> ProbeResult:
         """A refused canary counts against an idle worker only, and only if a peer serves one."""
         peers = [
             peer.address
@@ -250,10 +255,10 @@ class Monitor:
         if peers and not vitals.traffic.calls:
             theirs = await self._canary(self.vitals[random.choice(peers)])
             if theirs is not None and theirs.state is State.WELL:
-                return Finding(State.UNWELL, f"{refusal.why}, which a peer served")
-        return Finding(State.WELL)
+                return ProbeResult(State.UNWELL, f"{refusal.why}, which a peer served")
+        return ProbeResult(State.WELL)
 
-    async def _readmit(self, vitals: Vitals) -> None:
+    async def _readmit(self, vitals: WorkerHealth) -> None:
         await self._host.returning(vitals.address)
         vitals.readmit(monotonic())
 
@@ -271,13 +276,13 @@ class Monitor:
             for vitals, why in self._hangs.sweep(self.vitals.values(), self._canaries, now, gap):
                 self._tasks.start(self._eject_hung(vitals, why))
 
-    async def _eject_hung(self, vitals: Vitals, why: str) -> None:
+    async def _eject_hung(self, vitals: WorkerHealth, why: str) -> None:
         if not await self._host.answers_others(vitals.address) and vitals.down is None:
             if (watch := self._watches.get(vitals.address)) and watch.test is not None:
                 watch.test.cancel()  # the canary that lets it back must be a new one
             vitals.eject_failing(why, monotonic(), hung=True)
 
-    def _sweep(self, vitals: Vitals, now: float) -> None:
+    def _sweep(self, vitals: WorkerHealth, now: float) -> None:
         stalled = []
         for call in vitals.traffic.calls:
             silence = call.silence(now)

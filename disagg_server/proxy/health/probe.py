@@ -22,12 +22,14 @@ class State(Enum):
     GONE = auto()  # nothing listens
 
 
-class Finding(NamedTuple):
+class ProbeResult(NamedTuple):
     state: State
     why: str = ""
 
 
-async def probe(transport: Transport, dialect: Dialect, address: Address, limit: float) -> Finding:
+async def probe(
+    transport: Transport, dialect: Dialect, address: Address, limit: float
+) -> ProbeResult:
     """A long prefill can hold up /health. A route that needs no engine tells busy from dead."""
     least, asked_at = dialect.health_seconds, monotonic()
     limit = max(limit, 2 * least)
@@ -40,41 +42,43 @@ async def probe(transport: Transport, dialect: Dialect, address: Address, limit:
     finally:
         health.cancel()
     if answer == 200:
-        return Finding(State.WELL)
+        return ProbeResult(State.WELL)
     # A hung engine is SILENT, not UNWELL: it has not crashed, and its requests will never end.
     if isinstance(answer, int):
         if answer == 503 and 0 < least <= monotonic() - asked_at:
-            return Finding(State.SILENT, "its engine has hung: /health waited for it in vain")
-        return Finding(State.UNWELL, f"/health answered {answer}")
+            return ProbeResult(State.SILENT, "its engine has hung: /health waited for it in vain")
+        return ProbeResult(State.UNWELL, f"/health answered {answer}")
     if front == 503 and dialect.ready_path and answer.state is State.SILENT:
-        return Finding(State.SILENT, f"its engine has hung: {front_path} answered 503")
-    return Finding(State.UNKNOWN) if isinstance(front, int) else answer
+        return ProbeResult(State.SILENT, f"its engine has hung: {front_path} answered 503")
+    return ProbeResult(State.UNKNOWN) if isinstance(front, int) else answer
 
 
 async def canary(
     transport: Transport, dialect: Dialect, address: Address, leg: Leg, limit: float
-) -> Finding:
+) -> ProbeResult:
     """A request of our own, for a worker whose /health says nothing of its engine."""
     answer = await _exchange(transport, address, leg.path, leg.body(), limit)
-    if isinstance(answer, Finding):
+    if isinstance(answer, ProbeResult):
         return answer
     status, body = answer
     if status == 200:
-        return Finding(State.WELL)
+        return ProbeResult(State.WELL)
     broken = status >= 500 or dialect.own_fault(read_refusal(status, body), body) is not None
     state = State.UNWELL if broken else State.REFUSING
-    return Finding(state, f"it answered {status} to a test request")
+    return ProbeResult(state, f"it answered {status} to a test request")
 
 
-async def _get(transport: Transport, address: Address, path: str, limit: float) -> int | Finding:
+async def _get(
+    transport: Transport, address: Address, path: str, limit: float
+) -> int | ProbeResult:
     """The status, or why there is none."""
     answer = await _exchange(transport, address, path, None, limit)
-    return answer if isinstance(answer, Finding) else answer[0]
+    return answer if isinstance(answer, ProbeResult) else answer[0]
 
 
 async def _exchange(
     transport: Transport, address: Address, path: str, body: bytes | None, limit: float
-) -> tuple[int, bytes] | Finding:
+) -> tuple[int, bytes] | ProbeResult:
     try:
         async with asyncio.timeout(limit):
             while True:
@@ -88,10 +92,10 @@ async def _exchange(
                 finally:
                     exchange.close()
     except TimeoutError:
-        return Finding(State.SILENT, f"{path} did not answer in {limit:g} s")
+        return ProbeResult(State.SILENT, f"{path} did not answer in {limit:g} s")
     except TransportError as error:
         if error.errno in LOCAL_ERRORS:
-            return Finding(State.UNKNOWN)
+            return ProbeResult(State.UNKNOWN)
         if error.errno == errno.ECONNREFUSED:
-            return Finding(State.GONE, "it refuses connections")
-        return Finding(State.UNWELL if exchange.sent else State.SILENT, str(error))
+            return ProbeResult(State.GONE, "it refuses connections")
+        return ProbeResult(State.UNWELL if exchange.sent else State.SILENT, str(error))

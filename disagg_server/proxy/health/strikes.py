@@ -7,7 +7,7 @@ from typing import NamedTuple
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.address import Address
 from disagg_server.proxy.health.failure import Kind, LegFailed
-from disagg_server.proxy.health.worker_health import Vitals
+from disagg_server.proxy.health.worker_health import WorkerHealth
 from disagg_server.proxy.routing.pairs import FailingPairs, Pair
 
 log = logging.getLogger(__name__)
@@ -15,26 +15,26 @@ log = logging.getLogger(__name__)
 _ENOUGH_PARTNERS = 8
 
 
-class Suspicion(NamedTuple):
+class PendingStrike(NamedTuple):
     """A failed leg, which counts against its worker if the request then succeeds elsewhere.
 
     It does not count if the worker has served another request meanwhile, or if either worker of
     the hand-off has been ejected, which is explanation enough.
     """
 
-    vitals: Vitals
+    vitals: WorkerHealth
     successes: int
-    ejections: dict[Vitals, int]
+    ejections: dict[WorkerHealth, int]
     kind: Kind
     pair: Pair | None
     ejects: bool  # or else it only makes new requests back off
 
 
-class Suspicions:
+class Strikes:
     """Turns failed legs into strikes against workers, and into pairs to avoid. No I/O."""
 
     def __init__(
-        self, settings: ProxySettings, vitals: Mapping[Address, Vitals], pairs: FailingPairs
+        self, settings: ProxySettings, vitals: Mapping[Address, WorkerHealth], pairs: FailingPairs
     ) -> None:
         self._settings = settings
         self._vitals = vitals
@@ -44,7 +44,7 @@ class Suspicions:
 
     def of(
         self, failure: LegFailed, pair: Pair | None, now: float, *, of_request: bool
-    ) -> list[Suspicion]:
+    ) -> list[PendingStrike]:
         kind, addresses = failure.kind, pair or (failure.worker.address,)
         if not all(address in self._vitals for address in addresses):
             return []  # that one has left is cause enough
@@ -52,7 +52,7 @@ class Suspicions:
         if pair is not None and not of_request:
             self._pair_failed(pair, failure, now)
         return [
-            Suspicion(
+            PendingStrike(
                 vitals,
                 vitals.successes,
                 ejections,
@@ -84,7 +84,7 @@ class Suspicions:
         self,
         context: Address | None,
         generation: Address | None,
-        despite: Iterable[Suspicion],
+        despite: Iterable[PendingStrike],
         now: float,
     ) -> None:
         if context is not None and generation is not None:
@@ -101,7 +101,7 @@ class Suspicions:
             elif self.is_alone_at_fault(vitals.address, pair):
                 vitals.strike(now, hung=kind is Kind.STALLED)
 
-    def dismiss(self, suspicions: Iterable[Suspicion]) -> None:
+    def dismiss(self, suspicions: Iterable[PendingStrike]) -> None:
         for suspicion in suspicions:
             suspicion.vitals.acquit()
             breaker = self._pairs.breakers.get(suspicion.pair) if suspicion.pair else None

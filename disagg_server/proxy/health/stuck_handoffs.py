@@ -10,8 +10,8 @@ from collections.abc import Collection
 
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.proxy.health.hangs import SAMPLES, movable, usual_wait
-from disagg_server.proxy.health.worker_health import Vitals
-from disagg_server.proxy.pipeline.call import Call
+from disagg_server.proxy.health.worker_health import WorkerHealth
+from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.routing.pairs import FailingPairs, Pair
 
 
@@ -30,8 +30,8 @@ class StuckHandoffs:
         if pair in self.waiting:
             self._waits.append(now - self.waiting.pop(pair))
 
-    def sweep(self, fleet: Collection[Vitals], now: float) -> None:
-        calls: defaultdict[Pair, list[Call]] = defaultdict(list)
+    def sweep(self, fleet: Collection[WorkerHealth], now: float) -> None:
+        calls: defaultdict[Pair, list[UpstreamCall]] = defaultdict(list)
         flowing: set[Pair] = set()
         answered_at = {vitals.address: vitals.answered_at for vitals in fleet}
         for call in (call for vitals in fleet for call in vitals.traffic.calls):
@@ -53,12 +53,12 @@ class StuckHandoffs:
                 if answered_at[pair[1]] > since:  # or else the worker itself is the suspect
                     self._move(pair, calls[pair], usual, now)
 
-    def _avoid(self, pair: Pair, calls: list[Call], now: float) -> None:
+    def _avoid(self, pair: Pair, calls: list[UpstreamCall], now: float) -> None:
         if len(calls) >= self._settings.unhealthy_threshold and pair not in self._pairs.breakers:
             self._pairs.failed(pair, "its requests got no answer", now)
             self._pairs.avoid(pair, self._settings.health_interval, now)
 
-    def _move(self, pair: Pair, calls: list[Call], usual: float, now: float) -> None:
+    def _move(self, pair: Pair, calls: list[UpstreamCall], usual: float, now: float) -> None:
         breaker, since = self._pairs.breakers.get(pair), self.waiting[pair]
         if breaker is not None and breaker.confirmed:
             chosen = calls if now - since >= max(self._stall / 4, 2 * usual) else []

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.address import Address
-from disagg_server.proxy.health.probe import Finding, State
+from disagg_server.proxy.health.probe import ProbeResult, State
 from disagg_server.proxy.pipeline.call import Traffic
 from disagg_server.proxy.routing.pool import Pool
 from disagg_server.proxy.routing.worker import Worker
@@ -29,7 +29,7 @@ _MAX_HOLD_SECONDS = 60
 _DOUBLINGS = 10  # of a worker's allowance, over its probation
 
 
-class Verdict(NamedTuple):
+class HealthStatus(NamedTuple):
     """What the processes of one proxy tell each other of a worker."""
 
     address: Address
@@ -38,11 +38,11 @@ class Verdict(NamedTuple):
     failing: bool
 
 
-class Vitals:
+class WorkerHealth:
     """Judges one worker, and tells its pools how much traffic it may have."""
 
     def __init__(
-        self, address: Address, settings: ProxySettings, changed: Callable[["Vitals"], None]
+        self, address: Address, settings: ProxySettings, changed: Callable[["WorkerHealth"], None]
     ) -> None:
         self.address = address
         self.roles: dict[Worker, Pool] = {}  # a mixed worker has two
@@ -84,10 +84,10 @@ class Vitals:
         return self._failures if self._successes_at_failure == self.successes else 0
 
     @property
-    def verdict(self) -> Verdict:
-        return Verdict(self.address, self.down, self.silent, self.failing)
+    def verdict(self) -> HealthStatus:
+        return HealthStatus(self.address, self.down, self.silent, self.failing)
 
-    def adopt(self, verdict: Verdict, now: float) -> None:
+    def adopt(self, verdict: HealthStatus, now: float) -> None:
         """Another process has said so already, and so has logged it."""
         self.silent = verdict.silent
         self._clear_doubt()
@@ -101,7 +101,7 @@ class Vitals:
                 self._died(now)
             self._take_out(verdict.down)
 
-    def probed(self, finding: Finding, asked_at: float) -> None:
+    def probed(self, finding: ProbeResult, asked_at: float) -> None:
         state, answers = finding.state, self.traffic.answers
         active, self._answers_at_probe = answers != self._answers_at_probe, answers
         if state in (State.WELL, State.UNKNOWN) or (state is State.SILENT and active):
@@ -138,7 +138,7 @@ class Vitals:
         self._failures, self._backoff_until = 0, None
         self.limit("backoff", None)
 
-    def tested(self, finding: Finding, active: bool, now: float) -> None:
+    def tested(self, finding: ProbeResult, active: bool, now: float) -> None:
         """A canary is back. `active` is whether real traffic moved in the meantime."""
         # A canary waits behind the worker's queue, which is no reason to lose the last worker.
         hung = finding.state is State.SILENT and not active and self.replaceable
@@ -184,7 +184,7 @@ class Vitals:
         else:
             self._limits[cause] = requests
         for worker, pool in self.roles.items():
-            pool.ration(worker, min(self._limits.values(), default=None))
+            pool.set_concurrency_limit(worker, min(self._limits.values(), default=None))
 
     def _allowance(self, now: float, since: float, answers_then: int) -> int | None:
         length, answers = self._settings.readmission_time, self.traffic.answers - answers_then

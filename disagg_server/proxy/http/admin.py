@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, Request
 from disagg_server.common.config.urls import normalise_url
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.roles import ROLE_ALIASES, Role, parse_role
-from disagg_server.proxy.app import Cluster
+from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.http.api_keys import Keys
 from disagg_server.proxy.http.info import worker_states
 from disagg_server.proxy.http.small_body import small_body
@@ -34,7 +34,7 @@ class _Body(msgspec.Struct, forbid_unknown_fields=True):
     role: str | None = None
 
 
-def admin_routes(cluster: Cluster, keys: Keys) -> APIRouter:
+def admin_routes(cluster: ProxyApp, keys: Keys) -> APIRouter:
     async def authorise(request: Request) -> None:
         if not keys.admit(request.scope):
             message = "The admin key is missing or wrong. Send it as `Authorization: Bearer KEY`."

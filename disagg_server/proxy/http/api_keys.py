@@ -7,7 +7,7 @@ from hmac import compare_digest
 from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from disagg_server.proxy.http.handler import Gate
+from disagg_server.proxy.http.handler import RequestHandler
 
 OPEN_PATHS = frozenset({"/health", "/live"})
 
@@ -28,7 +28,7 @@ class Keys:
         return False
 
 
-def require_key(app: ASGIApp, keys: Keys, unlocked: Set[str], gate: Gate) -> ASGIApp:
+def require_key(app: ASGIApp, keys: Keys, unlocked: Set[str], gate: RequestHandler) -> ASGIApp:
     """`app`, with all but `unlocked` closed to requests without a key. Their body is not read."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:

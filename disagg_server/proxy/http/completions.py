@@ -5,12 +5,12 @@ from collections.abc import Awaitable
 from starlette.types import Scope
 
 from disagg_server.common.core.request import MAX_PROMPTS, check_chat_template, parse_request
-from disagg_server.proxy.app import Cluster
+from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.http.client import Client
 
 
 class Completions:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: ProxyApp) -> None:
         self._cluster = cluster
         self._max_depth = cluster.config.proxy.max_json_depth
         self._max_prompts = max(cluster.config.proxy.max_handoffs, MAX_PROMPTS)

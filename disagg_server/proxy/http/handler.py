@@ -17,7 +17,7 @@ from disagg_server.proxy.admission.refusals import BAD_BODY, Refusals
 from disagg_server.proxy.http.asgi_client import AsgiClient
 from disagg_server.proxy.http.client import Client
 from disagg_server.proxy.http.server.protocol import SCOPE_KEY, DirectClient
-from disagg_server.proxy.telemetry.record import Record
+from disagg_server.proxy.telemetry.record import RequestRecord
 from disagg_server.proxy.telemetry.recorder import Recorder
 
 log = logging.getLogger(__name__)
@@ -31,12 +31,12 @@ def error_response(error: ApiError) -> Response:
     return Response(error.body(), error.status, headers, media_type="application/json")
 
 
-def _unread(error: ApiError, record: Record) -> Response:
+def _unread(error: ApiError, record: RequestRecord) -> Response:
     error.headers += ((b"x-request-id", record.id),)
     return error_response(error)
 
 
-class Gate:
+class RequestHandler:
     def __init__(self, settings: ProxySettings, recorder: Recorder) -> None:
         self.recorder = recorder
         self.refusals = Refusals()

@@ -5,12 +5,12 @@ from typing import Any
 from disagg_server.common.core.roles import ROLES
 from disagg_server.common.registry.members import Member
 from disagg_server.common.registry.records import as_record
-from disagg_server.proxy.app import Cluster
+from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.multiprocess.control_plane import Counts
 from disagg_server.proxy.telemetry.metrics import notes_by_reason
 
 
-def cluster_info(cluster: Cluster, counts: Counts) -> dict[str, Any]:
+def cluster_info(cluster: ProxyApp, counts: Counts) -> dict[str, Any]:
     listings, totals = cluster.fleet.listings, counts["totals"]
     info = {
         "is_ready": not cluster.not_ready,
@@ -48,7 +48,7 @@ def cluster_info(cluster: Cluster, counts: Counts) -> dict[str, Any]:
     return info
 
 
-def worker_states(cluster: Cluster, counts: Counts) -> list[dict[str, Any]]:
+def worker_states(cluster: ProxyApp, counts: Counts) -> list[dict[str, Any]]:
     ejected, loads = _ejected(cluster), counts["now"]["in_flight"]
     rows: list[tuple[str, str, str, str | None]] = [
         (one.url, one.role, one.state, one.problem) for one in cluster.fleet.listings
@@ -71,6 +71,6 @@ def worker_states(cluster: Cluster, counts: Counts) -> list[dict[str, Any]]:
     return workers
 
 
-def _ejected(cluster: Cluster) -> dict[str, str]:
+def _ejected(cluster: ProxyApp) -> dict[str, str]:
     vitals = cluster.health.vitals if cluster.health else {}
     return {address.url: each.down for address, each in vitals.items() if each.down}

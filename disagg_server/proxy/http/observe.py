@@ -9,7 +9,7 @@ from fastapi.responses import HTMLResponse
 
 from disagg_server import __version__
 from disagg_server.common.core.fields import encode
-from disagg_server.proxy.app import Cluster
+from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.http import openapi
 from disagg_server.proxy.http.info import worker_states
 from disagg_server.proxy.http.page import PAGE_PATH, page
@@ -25,7 +25,7 @@ class _Text(Response):
     media_type = "text/plain"
 
 
-def observe_routes(cluster: Cluster) -> APIRouter:
+def observe_routes(cluster: ProxyApp) -> APIRouter:
     routes, hub = APIRouter(tags=["observability"]), cluster.hub
 
     @routes.get("/metrics", response_class=_Text, openapi_extra=openapi.MAY_FAIL)
@@ -34,7 +34,7 @@ def observe_routes(cluster: Cluster) -> APIRouter:
     @routes.get("/prometheus/metrics/", include_in_schema=False)
     async def metrics() -> Response:
         """For Prometheus. Also at /prometheus/metrics."""
-        from disagg_server.proxy import prometheus  # its library would slow start-up
+        from disagg_server.proxy.http import prometheus  # its library would slow start-up
 
         snapshot = prometheus.snapshot(cluster, await hub.counts())
         text = await asyncio.to_thread(prometheus.render, snapshot)
@@ -62,7 +62,7 @@ def observe_routes(cluster: Cluster) -> APIRouter:
     return routes
 
 
-def _status(cluster: Cluster, counts: Counts) -> dict[str, Any]:
+def _status(cluster: ProxyApp, counts: Counts) -> dict[str, Any]:
     totals, now, config = counts["totals"], counts["now"], cluster.config
     requests: dict[str, int] = {}
     for (route, _, outcome, _), count in totals["requests"].items():

@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 
 from disagg_server import __version__
 from disagg_server.common.core.roles import ROLES
-from disagg_server.proxy.app import Cluster
+from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.health.failure import Kind
 from disagg_server.proxy.http.info import worker_states
 from disagg_server.proxy.multiprocess.control_plane import Counts
@@ -73,7 +73,7 @@ class _Snapshot(Collector):
         return self._families
 
 
-def snapshot(cluster: Cluster, counts: Counts) -> CollectorRegistry:
+def snapshot(cluster: ProxyApp, counts: Counts) -> CollectorRegistry:
     """Quick. `render` is not, for a large fleet, but may run in a thread."""
     totals = counts["totals"]
     families = [
@@ -108,7 +108,7 @@ def _requests(totals: Counts) -> Iterator[Metric]:
         yield _histogram(f"disagg_{name}_seconds", meaning, totals, name)
 
 
-def _faults(cluster: Cluster, totals: Counts) -> Iterator[Metric]:
+def _faults(cluster: ProxyApp, totals: Counts) -> Iterator[Metric]:
     retries: dict[tuple[str, ...], float] = {(r, reason): 0 for r in ROLES for reason in _RETRIED}
     retries |= {key[1:]: count for key, count in totals["notes"].items() if key[0] == "retry"}
     yield _counter("disagg_retries", "Failed legs that were tried again", "role reason", retries)
@@ -141,7 +141,7 @@ def _faults(cluster: Cluster, totals: Counts) -> Iterator[Metric]:
     yield _gauge("disagg_kv_events_live", "Whether its KV events are being read", "worker", live)
 
 
-def _workers(cluster: Cluster, counts: Counts) -> Iterator[Metric]:
+def _workers(cluster: ProxyApp, counts: Counts) -> Iterator[Metric]:
     totals, labels = counts["totals"], "role worker"
     workers = {(each["role"], each["url"]): each for each in worker_states(cluster, counts)}
     up = {seat: each["state"] == "serving" for seat, each in workers.items()}
@@ -158,7 +158,7 @@ def _workers(cluster: Cluster, counts: Counts) -> Iterator[Metric]:
         yield _counter(f"disagg_worker_{kind}_tokens", meaning, labels, tokens)
 
 
-def _state(cluster: Cluster, now: Counts) -> Iterator[Metric]:
+def _state(cluster: ProxyApp, now: Counts) -> Iterator[Metric]:
     build = {(__version__, cluster.fleet.dialect or ""): 1}
     yield _gauge("disagg_build_info", "Always 1", "version dialect", build)
     for name, meaning, figure in (

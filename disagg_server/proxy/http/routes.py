@@ -13,12 +13,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from disagg_server import __version__
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.request import CHAT, COMPLETIONS
-from disagg_server.proxy.app import Cluster
+from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.http import openapi
 from disagg_server.proxy.http.admin import ADMIN_PATHS, admin_routes
 from disagg_server.proxy.http.api_keys import OPEN_PATHS, Keys, require_key
 from disagg_server.proxy.http.completions import Completions
-from disagg_server.proxy.http.handler import Gate, Handler, error_response
+from disagg_server.proxy.http.handler import Handler, RequestHandler, error_response
 from disagg_server.proxy.http.info import cluster_info
 from disagg_server.proxy.http.observe import observe_routes
 from disagg_server.proxy.http.page import PAGE_PATH
@@ -29,7 +29,7 @@ from disagg_server.proxy.membership.sources.choose import serves_store
 _MODELS = "/v1/models"
 
 
-def create_app(cluster: Cluster) -> ASGIApp:
+def create_app(cluster: ProxyApp) -> ASGIApp:
     """The caller runs and closes `cluster`."""
     gate, complete = cluster.gate, Completions(cluster).complete
     api = _api(cluster, gate, complete)
@@ -55,7 +55,7 @@ def create_app(cluster: Cluster) -> ASGIApp:
 class _Gated(Response):
     """Hands a request that FastAPI has routed, and not read, to the gate."""
 
-    def __init__(self, gate: Gate, handler: Handler, path: str) -> None:
+    def __init__(self, gate: RequestHandler, handler: Handler, path: str) -> None:
         super().__init__()
         self._serve = partial(gate.serve, handler, path)
 
@@ -63,7 +63,7 @@ class _Gated(Response):
         await self._serve(scope, receive, send)
 
 
-def _api(cluster: Cluster, gate: Gate, complete: Handler) -> FastAPI:
+def _api(cluster: ProxyApp, gate: RequestHandler, complete: Handler) -> FastAPI:
     api = FastAPI(
         title="disagg-server",
         summary="An OpenAI-compatible proxy for disaggregated LLM serving",

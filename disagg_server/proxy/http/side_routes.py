@@ -12,7 +12,7 @@ from disagg_server.common.core.open_files import OUT_OF_FILES, ShortageLog
 from disagg_server.common.core.reply import read_refusal
 from disagg_server.common.core.request import check_chat_template, client_fields
 from disagg_server.common.net.upstream.exchange import errno_of
-from disagg_server.proxy.app import Cluster
+from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.http.client import JSON, Client
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _MAX_WORKERS_TRIED = 3
 
 
 class SideRoutes:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: ProxyApp) -> None:
         self._cluster = cluster
         self._settings = cluster.config.proxy
         self._turn = -1

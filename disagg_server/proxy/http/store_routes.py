@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
 
 from disagg_server.common.core.errors import ApiError
-from disagg_server.proxy.app import Cluster
+from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.http.small_body import small_body
 from disagg_server.proxy.membership.sources.store import StoreCall
 
@@ -24,7 +24,7 @@ class _Item(msgspec.Struct):
     overwrite_if_exists: bool = False
 
 
-def store_routes(cluster: Cluster) -> APIRouter:
+def store_routes(cluster: ProxyApp) -> APIRouter:
     networks = cluster.config.proxy.store_networks
 
     async def authorise(request: Request) -> None:

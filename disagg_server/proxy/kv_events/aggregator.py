@@ -17,7 +17,7 @@ MAX_TOKEN_ID = 2**31 - 1
 MAX_TRACKED = 2**17
 
 
-class Feed:
+class KvEventAggregator:
     """In doubt it claims too little, which costs a cache hit, and never too much.
 
     A `place` is a cache that can serve a block by itself: a rank's, or a tier of one.

@@ -3,7 +3,7 @@
 import httpx
 
 from disagg_server.common.net.upstream.exchange import Transport
-from disagg_server.proxy.kv_events.aggregator import Feed
+from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
 from disagg_server.proxy.kv_events.intervals import Pace
 from disagg_server.proxy.kv_events.listener import Listener
 from disagg_server.proxy.kv_events.trtllm import TrtllmReader
@@ -26,6 +26,6 @@ async def follow(
     Run only one for each worker: TensorRT-LLM gives each event to a single reader.
     """
     if dialect == "trtllm":
-        await TrtllmReader(url, transport, Feed(url, listener), pace or Pace()).run()
+        await TrtllmReader(url, transport, KvEventAggregator(url, listener), pace or Pace()).run()
     elif dialect == "vllm":
-        await VllmReader(url, http, Feed(url, listener), pace or Pace()).run()
+        await VllmReader(url, http, KvEventAggregator(url, listener), pace or Pace()).run()

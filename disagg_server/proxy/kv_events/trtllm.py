@@ -15,7 +15,7 @@ from disagg_server.common.kv_events.trtllm_wire import (
     text_blocks,
 )
 from disagg_server.common.net.upstream.exchange import Transport, TransportError
-from disagg_server.proxy.kv_events.aggregator import Feed
+from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
 from disagg_server.proxy.kv_events.cursor import Cursor, Order
 from disagg_server.proxy.kv_events.intervals import Pace, pause
 
@@ -32,7 +32,7 @@ class _Refused(Exception):
 
 
 class TrtllmReader:
-    def __init__(self, url: str, transport: Transport, feed: Feed, pace: Pace) -> None:
+    def __init__(self, url: str, transport: Transport, feed: KvEventAggregator, pace: Pace) -> None:
         self._address = Address.parse(url)
         self._transport = transport  # not httpx, through which an empty poll costs over 1 ms
         self._feed = feed

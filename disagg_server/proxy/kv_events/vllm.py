@@ -11,7 +11,7 @@ import msgspec
 
 from disagg_server.common.core.extras import install_line
 from disagg_server.common.kv_events.polling import MALFORMED, UNANSWERED, ask
-from disagg_server.proxy.kv_events.aggregator import Feed
+from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
 from disagg_server.proxy.kv_events.endpoints import Unusable, locate
 from disagg_server.proxy.kv_events.intervals import Pace, pause
 
@@ -30,7 +30,9 @@ class Source(msgspec.Struct, frozen=True):
 
 
 class VllmReader:
-    def __init__(self, url: str, http: httpx.AsyncClient, feed: Feed, pace: Pace) -> None:
+    def __init__(
+        self, url: str, http: httpx.AsyncClient, feed: KvEventAggregator, pace: Pace
+    ) -> None:
         self._url = url
         self._http = http
         self._feed = feed

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import aclosing, suppress
 
-from disagg_server.proxy.kv_events.aggregator import Feed
+from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
 from disagg_server.proxy.kv_events.cursor import Cursor, Order
 from disagg_server.proxy.kv_events.intervals import Pace
 from disagg_server.proxy.kv_events.sockets import Subscription, replay
@@ -12,7 +12,12 @@ from disagg_server.proxy.kv_events.vllm_wire import Translator
 
 class Rank:
     def __init__(
-        self, rank: int, live: Subscription, replay_address: str | None, feed: Feed, pace: Pace
+        self,
+        rank: int,
+        live: Subscription,
+        replay_address: str | None,
+        feed: KvEventAggregator,
+        pace: Pace,
     ) -> None:
         self._live = live
         self._replay_address = replay_address

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from disagg_server.common.kv_events.polling import MALFORMED
-from disagg_server.proxy.kv_events.aggregator import Feed
+from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
 
 # Other tiers are shared between workers or slow, and need not report what they evict.
 MEDIUMS = ("GPU", "CPU")
@@ -43,7 +43,7 @@ class _Event(Struct, gc=False):
 class Translator:
     """Passes one rank's batches to the feed."""
 
-    def __init__(self, rank: int, feed: Feed) -> None:
+    def __init__(self, rank: int, feed: KvEventAggregator) -> None:
         self._rank = rank
         self._feed = feed
         self._windows: dict[int | None, float] = {}  # by KV group: removals name only that

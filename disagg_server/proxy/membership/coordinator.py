@@ -16,16 +16,16 @@ from disagg_server.common.net.upstream.clients import WorkerClients
 from disagg_server.common.registry.members import Member, Source
 from disagg_server.proxy.dialects.choose import make_dialect
 from disagg_server.proxy.membership import compatibility
-from disagg_server.proxy.membership.desired import Roster, Seat
-from disagg_server.proxy.membership.kv_readers import Feeds
+from disagg_server.proxy.membership.desired import DesiredWorkers, WorkerKey
+from disagg_server.proxy.membership.kv_readers import KvReaders
 from disagg_server.proxy.membership.messages import (
     Command,
+    ControlEvent,
     Edit,
-    Fleet,
     JoinTimings,
-    Listing,
-    News,
+    MembershipSnapshot,
     Refresh,
+    WorkerStatus,
 )
 from disagg_server.proxy.membership.mixed_models import mixed_models_warning
 from disagg_server.proxy.membership.perf_metrics import PerfMetrics
@@ -56,18 +56,18 @@ class Coordinator:
     """Owns the membership. At start-up and later, a worker joins by the same probe."""
 
     def __init__(
-        self, config: Config, clients: WorkerClients, tell: Callable[[News], None]
+        self, config: Config, clients: WorkerClients, publish: Callable[[ControlEvent], None]
     ) -> None:
         """Raises `StartupError` if the config could never give a role a worker."""
         self._config = config
         self._clients = clients
-        self._tell = tell
+        self._publish = publish
         self._sources = make_sources(config, clients.http)
-        self._roster = Roster(config)
-        self._entries: dict[Seat, _Entry] = {}
-        self._fleet = Fleet()
+        self._roster = DesiredWorkers(config)
+        self._entries: dict[WorkerKey, _Entry] = {}
+        self._fleet = MembershipSnapshot()
         self._dialect: str | None = None
-        self._feeds: Feeds | None = None
+        self._feeds: KvReaders | None = None
         self._perf_metrics = PerfMetrics(clients.http, config.perf_metrics_max_requests)
         self._tasks = Background()
         self._changed = asyncio.Event()
@@ -100,7 +100,7 @@ class Coordinator:
             await asyncio.gather(*watches, return_exceptions=True)
             await self._tasks.close(0)
 
-    def so_far(self) -> list[News]:
+    def so_far(self) -> list[ControlEvent]:
         """For a process that starts late."""
         return [self._fleet, *(self._feeds.states() if self._feeds else ())]
 
@@ -162,7 +162,7 @@ class Coordinator:
             self._join(seat, found)
         self._sync()
 
-    def _check_fit(self, found: dict[Seat, Description]) -> None:
+    def _check_fit(self, found: dict[WorkerKey, Description]) -> None:
         """Raises `StartupError`. The first workers to be checked decide the dialect."""
         for (url, role), one in found.items():
             compatibility.check_role(url, role, one)
@@ -185,7 +185,7 @@ class Coordinator:
 
     def _set_dialect(self, name: str) -> None:
         self._dialect = name
-        self._feeds = Feeds(self._config, name, self._clients, self._tasks, self._tell)
+        self._feeds = KvReaders(self._config, name, self._clients, self._tasks, self._publish)
         if make_dialect(name, self._config).needs_server_info:
             self._tasks.start(self._refresh_forever())
 
@@ -212,12 +212,12 @@ class Coordinator:
             restarted, entry.ids = bool(ids - entry.ids), ids
             entry.restarts += restarted
             if self._running and entry.meeting is None and (restarted or entry.found is None):
-                entry.meeting = self._tasks.start(self._meet(seat, entry))
+                entry.meeting = self._tasks.start(self._probe_new_worker(seat, entry))
         self._announce()
 
     def _announce(self) -> None:
         found = {seat: entry.found for seat, entry in self._entries.items() if entry.found}
-        fleet = Fleet(
+        fleet = MembershipSnapshot(
             self._dialect,
             tuple(self._listing(seat, entry) for seat, entry in self._entries.items()),
             frozenset(name for one in found.values() for name in one.model.names),
@@ -228,11 +228,11 @@ class Coordinator:
                 if warning not in self._fleet.warnings:
                     log.warning("%s", warning)
             self._fleet = fleet
-            self._tell(fleet)
+            self._publish(fleet)
             if self._feeds is not None:
                 self._feeds.follow(fleet.listings)
 
-    def _warnings(self, found: dict[Seat, Description]) -> Iterator[str]:
+    def _warnings(self, found: dict[WorkerKey, Description]) -> Iterator[str]:
         draining = self._roster.draining
         models = {seat[0]: one.model for seat, one in found.items() if seat not in draining}
         if warning := mixed_models_warning(models):
@@ -246,13 +246,13 @@ class Coordinator:
                     f"taken off the list, the old ones stay: {_urls(late)}."
                 )
 
-    def _listing(self, seat: Seat, entry: _Entry) -> Listing:
+    def _listing(self, seat: WorkerKey, entry: _Entry) -> WorkerStatus:
         found, ids = entry.found, frozenset(entry.ids)
         if found is None:
-            return Listing(*seat, "joining", entry.problem, ids, entry.restarts, None, {})
+            return WorkerStatus(*seat, "joining", entry.problem, ids, entry.restarts, None, {})
         model, draining = min(found.model.names, default=None), seat in self._roster.draining
         old = self._roster.retiring.get(seat)
-        return Listing(
+        return WorkerStatus(
             *seat,
             "draining" if draining else "serving",
             f"no longer listed, and leaves once these join: {_urls(old.waits_for)}"
@@ -264,7 +264,7 @@ class Coordinator:
             found.server_info,
         )
 
-    async def _meet(self, seat: Seat, entry: _Entry) -> None:
+    async def _probe_new_worker(self, seat: WorkerKey, entry: _Entry) -> None:
         url, role = seat
 
         def note(problem: str, level: int = logging.INFO) -> None:
@@ -290,7 +290,7 @@ class Coordinator:
                 break
         self._changed.set()
 
-    def _join(self, seat: Seat, found: Description) -> None:
+    def _join(self, seat: WorkerKey, found: Description) -> None:
         (url, role), entry = seat, self._entries[seat]
         log.info("The %s worker %s has %s", role, url, "restarted" if entry.found else "joined")
         entry.found, entry.problem, entry.meeting = found, None, None
@@ -323,7 +323,7 @@ async def _next(event: asyncio.Event, seconds: float | None) -> None:
     event.clear()
 
 
-def _urls(seats: Iterable[Seat]) -> str:
+def _urls(seats: Iterable[WorkerKey]) -> str:
     return ", ".join(sorted(url for url, _ in seats))
 
 

@@ -10,7 +10,7 @@ from disagg_server.common.core.roles import ROLES, Role
 from disagg_server.common.registry.members import Member, Source
 from disagg_server.proxy.membership.messages import Edit
 
-Seat = tuple[str, Role]  # a url in a role
+WorkerKey = tuple[str, Role]  # a url in a role
 
 # A healthy replacement passes its first probe well within this time.
 _REPLACEMENT_SECONDS = 5.0
@@ -29,24 +29,24 @@ class Retirement:
 
     since: float
     by_reload: bool  # otherwise a discovery source has dropped it
-    added: set[Seat] = field(default_factory=set)  # to its role by reloads, and still joining
-    waits_for: set[Seat] = field(default_factory=set)
+    added: set[WorkerKey] = field(default_factory=set)  # to its role by reloads, and still joining
+    waits_for: set[WorkerKey] = field(default_factory=set)
     overdue: bool = False
 
 
-class Roster:
+class DesiredWorkers:
     """Merges the config's lists, the discovery sources and the admin API's edits into one list."""
 
     def __init__(self, config: Config) -> None:
-        self.retiring: dict[Seat, Retirement] = {}
+        self.retiring: dict[WorkerKey, Retirement] = {}
         self._minimal = minimal_workers(config)
-        self._wanted: set[Seat] = set()  # as of the last `update`
+        self._wanted: set[WorkerKey] = set()  # as of the last `update`
         self.static: list[Member] = []
-        self.draining: set[Seat] = set()
+        self.draining: set[WorkerKey] = set()
         self._found: dict[Source, frozenset[Member]] = {}
-        self._added: dict[Seat, None] = {}
-        self._moved: dict[Seat, None] = {}  # new seats of workers that are listed in another
-        self._removed: set[Seat] = set()
+        self._added: dict[WorkerKey, None] = {}
+        self._moved: dict[WorkerKey, None] = {}  # new seats of workers that are listed in another
+        self._removed: set[WorkerKey] = set()
         self.load(config)
 
     def load(self, config: Config) -> None:
@@ -58,7 +58,9 @@ class Roster:
     def report(self, source: Source, members: frozenset[Member]) -> None:
         self._found[source] = members
 
-    def update(self, joined: Set[Seat], now: float, reloaded: bool = False) -> dict[Seat, set[str]]:
+    def update(
+        self, joined: Set[WorkerKey], now: float, reloaded: bool = False
+    ) -> dict[WorkerKey, set[str]]:
         """The workers that are wanted now, with the ids under which each is registered."""
         listed, serving = self._listed(), joined - self.draining
         for seat in self._wanted - listed.keys():
@@ -81,10 +83,10 @@ class Roster:
         self.draining &= self._wanted
         return wanted
 
-    def _listed(self) -> dict[Seat, set[str]]:
+    def _listed(self) -> dict[WorkerKey, set[str]]:
         """With the admin API's edits, each of which lasts while its worker is listed."""
         replaced = any(source.replaces_static for source in self._found)
-        listed: defaultdict[Seat, set[str]] = defaultdict(set)
+        listed: defaultdict[WorkerKey, set[str]] = defaultdict(set)
         for members in (() if replaced else self.static, *map(sorted, self._found.values())):
             for url, role, id in members:
                 listed[url, role].update(filter(None, [id]))
@@ -126,7 +128,7 @@ class Roster:
             assert edit.role is not None
             self._add((edit.url, edit.role), self._added if added else self._moved)
 
-    def _add(self, seat: Seat, edits: dict[Seat, None]) -> None:
+    def _add(self, seat: WorkerKey, edits: dict[WorkerKey, None]) -> None:
         self._removed.discard(seat)
         self.draining.discard(seat)
         # One that is listed anyway is only being let back, and leaves when its listing does.

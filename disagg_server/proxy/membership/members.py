@@ -4,8 +4,8 @@ import asyncio
 
 from disagg_server.common.core.address import Address
 from disagg_server.proxy.health.monitor import Monitor
-from disagg_server.proxy.membership.desired import Seat
-from disagg_server.proxy.membership.messages import CacheNews, Listing
+from disagg_server.proxy.membership.desired import WorkerKey
+from disagg_server.proxy.membership.messages import CacheUpdate, WorkerStatus
 from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.routing.worker import Worker
 
@@ -14,16 +14,16 @@ _REAP_SECONDS = 0.25
 
 class Members:
     def __init__(self, router: Router, health: Monitor) -> None:
-        self.workers: dict[Seat, Worker] = {}
+        self.workers: dict[WorkerKey, Worker] = {}
         # Of workers that have left, which stay in their pools until their requests have ended.
-        self.leaving: set[Seat] = set()
+        self.leaving: set[WorkerKey] = set()
         self.hosts: set[str] = set()
         self._router = router
         self._health = health
-        self._restarts: dict[Seat, int] = {}
+        self._restarts: dict[WorkerKey, int] = {}
         self._reaper: asyncio.TimerHandle | None = None
 
-    def update(self, listings: tuple[Listing, ...]) -> None:
+    def update(self, listings: tuple[WorkerStatus, ...]) -> None:
         listed = {(one.url, one.role): one for one in listings if one.state != "joining"}
         known = {url for url, _ in self.workers.keys() - self.leaving}
         joined = []
@@ -50,7 +50,7 @@ class Members:
         self._fill_pools()
         self._reap()
 
-    def apply(self, news: CacheNews) -> None:
+    def apply(self, news: CacheUpdate) -> None:
         for pool in self._router.fed_by_events:
             worker = self.workers.get((news.url, pool.role))
             if worker is not None and pool.index is not None:

@@ -10,7 +10,7 @@ from disagg_server.proxy.membership.sources.store import StoreCall
 from disagg_server.proxy.telemetry.timings import Entry
 
 
-class Listing(Struct, frozen=True):
+class WorkerStatus(Struct, frozen=True):
     url: str
     role: Role
     state: Literal["joining", "serving", "draining"]
@@ -21,27 +21,27 @@ class Listing(Struct, frozen=True):
     server_info: dict[str, Any]
 
 
-class Fleet(Struct, frozen=True):
+class MembershipSnapshot(Struct, frozen=True):
     """The whole membership."""
 
     dialect: str | None = None  # None until enough workers have been met to tell
-    listings: tuple[Listing, ...] = ()
+    listings: tuple[WorkerStatus, ...] = ()
     base_models: frozenset[str] = frozenset()
     warnings: tuple[str, ...] = ()  # what the operator should correct, for as long as it holds
 
 
-class CacheNews(Struct, frozen=True, gc=False):
+class CacheUpdate(Struct, frozen=True, gc=False):
     url: str
     event: KvEvent
 
 
-class FeedNews(Struct, frozen=True):
+class KvReaderStatus(Struct, frozen=True):
     url: str
     live: bool
     gaps: dict[str, int]  # by reason
 
 
-News = Fleet | CacheNews | FeedNews
+ControlEvent = MembershipSnapshot | CacheUpdate | KvReaderStatus
 
 
 Action = Literal["add", "drain", "remove", "move"]

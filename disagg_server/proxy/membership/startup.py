@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 from disagg_server.common.core.errors import StartupError
-from disagg_server.proxy.membership.desired import Seat
+from disagg_server.proxy.membership.desired import WorkerKey
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +21,10 @@ class StartupWait:
 
     def __init__(self, limit: float) -> None:
         self._limit = limit
-        self._seats: set[Seat] = set()
+        self._seats: set[WorkerKey] = set()
         self._deadline = self._serve_at = self._report_at = math.inf
 
-    def is_over(self, problems: Mapping[Seat, str | None], now: float) -> bool:
+    def is_over(self, problems: Mapping[WorkerKey, str | None], now: float) -> bool:
         """`problems` has None for a healthy worker.
 
         Raises `StartupError` if a role still has no healthy worker at the time limit.

@@ -17,7 +17,7 @@ import uvloop
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.logs import configure_logging
-from disagg_server.proxy.health.worker_health import Verdict
+from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.http.server.server import ProxyServer
 from disagg_server.proxy.membership.messages import Command
 from disagg_server.proxy.multiprocess.control_plane import Collect, Counts
@@ -39,13 +39,13 @@ _GAP_SECONDS, _ROUND_ROBIN_GAP_SECONDS = 0.01, 0.25
 
 
 class Child:
-    """The `Hub` of its server."""
+    """The `ControlPlane` of its server."""
 
     server: ProxyServer
-    speaks: bool
+    is_log_leader: bool
 
     def __init__(self) -> None:
-        self._link = Link(self._hear, self._answer)
+        self._link = Link(self._on_event, self._answer)
         self._welcomed = asyncio.Event()
         self._mirrors: list[Mirror] = []
         self._due = False
@@ -70,7 +70,7 @@ class Child:
     def owns(self, address: Address) -> bool:
         return zlib.crc32(address.authority) % self._config.num_workers == self._number
 
-    def announce(self, verdict: Verdict | Suspect) -> None:
+    def announce(self, verdict: HealthStatus | Suspect) -> None:
         self._link.send(verdict)
 
     async def answers_others(self, address: Address) -> bool:
@@ -85,7 +85,7 @@ class Child:
     async def collect(self, what: Collect) -> list[Any]:
         return list(await self._link.call(what))
 
-    def _hear(self, message: Any) -> None:
+    def _on_event(self, message: Any) -> None:
         if isinstance(message, Leases):
             if members := self.server.cluster.members:
                 for mirror, changes in zip(
@@ -94,7 +94,7 @@ class Child:
                     mirror.apply(message.number, changes, members.workers)
         elif isinstance(message, Welcome):
             self._start(message)
-        elif isinstance(message, Verdict):
+        elif isinstance(message, HealthStatus):
             self.server.cluster.adopt(message)
         elif isinstance(message, Suspect):
             self.server.cluster.quarantine.adopt(message)
@@ -104,7 +104,7 @@ class Child:
         elif isinstance(message, Stop):
             self._stop(message.how)
         else:
-            self.server.cluster.hear(message)
+            self.server.cluster.on_event(message)
 
     async def _answer(self, question: AskCounts | AskAnswers | Collect) -> object:
         cluster = self.server.cluster
@@ -116,7 +116,7 @@ class Child:
 
     def _start(self, welcome: Welcome) -> None:
         config = self._config = welcome.config
-        self._number, self.speaks = welcome.number, welcome.number == 0
+        self._number, self.is_log_leader = welcome.number, welcome.number == 0
         configure_logging(welcome.log_level)
         self.server = ProxyServer(config, hub=self)
         cluster = self.server.cluster
@@ -126,7 +126,7 @@ class Child:
         blind = {config.context.router.type, config.generation.router.type} == {"round_robin"}
         self._gap = _ROUND_ROBIN_GAP_SECONDS if blind else _GAP_SECONDS
         for message in welcome.so_far:
-            self._hear(message)
+            self._on_event(message)
         self._welcomed.set()
 
     def _stop(self, how: str) -> None:
@@ -138,9 +138,9 @@ class Child:
     def _changed(self) -> None:
         if not self._due:
             self._due = True
-            asyncio.get_running_loop().call_later(self._gap, self._tell_leases)
+            asyncio.get_running_loop().call_later(self._gap, self._publish_leases)
 
-    def _tell_leases(self) -> None:
+    def _publish_leases(self) -> None:
         self._due = False
         changes = [mirror.take() for mirror in self._mirrors]
         if any(map(any, changes)):

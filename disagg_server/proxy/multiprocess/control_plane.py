@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
 from disagg_server.common.net.upstream.clients import WorkerClients
-from disagg_server.proxy.health.worker_health import Verdict
+from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.membership.coordinator import Coordinator
-from disagg_server.proxy.membership.messages import Command, News
+from disagg_server.proxy.membership.messages import Command, ControlEvent
 from disagg_server.proxy.pipeline.poison.quarantine import Suspect
 
 # Nested dicts of numbers. Under "totals" they only grow, and under "now" they also fall.
@@ -25,15 +25,15 @@ class Collect(NamedTuple):
 
 
 class Process(Protocol):
-    def hear(self, news: News) -> None: ...
+    def on_event(self, news: ControlEvent) -> None: ...
 
     def counts(self) -> Counts: ...
 
     def collect(self, what: Collect) -> list[Any]: ...
 
 
-class Hub(Protocol):
-    speaks: bool  # whether this process logs what all of them see
+class ControlPlane(Protocol):
+    is_log_leader: bool  # whether this process logs what all of them see
 
     async def run(self, tokenizer: asyncio.Task[None]) -> None:
         """Raises `StartupError` if the cluster cannot become ready."""
@@ -44,7 +44,7 @@ class Hub(Protocol):
     def owns(self, address: Address) -> bool:
         """Whether the regular probes of this worker are this process's job."""
 
-    def announce(self, verdict: Verdict | Suspect) -> None: ...
+    def announce(self, verdict: HealthStatus | Suspect) -> None: ...
 
     async def answers_others(self, address: Address) -> bool: ...
 
@@ -55,13 +55,13 @@ class Hub(Protocol):
         """From all the processes."""
 
 
-class Alone:
+class SingleProcess:
     """The only process, which is its own coordinator."""
 
-    speaks = True
+    is_log_leader = True
 
     def __init__(self, config: Config, clients: WorkerClients, process: Process) -> None:
-        self.coordinator = Coordinator(config, clients, process.hear)
+        self.coordinator = Coordinator(config, clients, process.on_event)
         self.execute = self.coordinator.execute
         self._process = process
 
@@ -72,7 +72,7 @@ class Alone:
     def owns(self, address: Address) -> bool:
         return True
 
-    def announce(self, verdict: Verdict | Suspect) -> None:
+    def announce(self, verdict: HealthStatus | Suspect) -> None:
         """There is nobody to tell."""
 
     async def answers_others(self, address: Address) -> bool:

@@ -36,10 +36,10 @@ def frame(message: object) -> bytes:
 
 class Link(asyncio.Protocol):
     def __init__(
-        self, hear: Callable[[Any], None], answer: Callable[[Any], Awaitable[object]]
+        self, on_event: Callable[[Any], None], answer: Callable[[Any], Awaitable[object]]
     ) -> None:
         self.closed = asyncio.Event()
-        self._hear = hear
+        self._on_event = on_event
         self._answer = answer
         self._transport: asyncio.Transport | None = None
         self._received = bytearray()
@@ -98,7 +98,7 @@ class Link(asyncio.Protocol):
             elif isinstance(message, _Answer):
                 self._settle(message.id, message)
             else:
-                self._hear(message)
+                self._on_event(message)
 
     def _settle(self, id: int, answer: _Answer | None) -> None:
         waiter = self._waiting.get(id)

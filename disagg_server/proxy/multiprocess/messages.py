@@ -4,15 +4,15 @@ from typing import Literal, NamedTuple
 
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
-from disagg_server.proxy.health.worker_health import Verdict
-from disagg_server.proxy.membership.messages import News
+from disagg_server.proxy.health.worker_health import HealthStatus
+from disagg_server.proxy.membership.messages import ControlEvent
 
 
 class Welcome(NamedTuple):
     config: Config
     number: int  # from 0. A replacement has the number of the process that it replaces
     log_level: int
-    so_far: list[News | Verdict]
+    so_far: list[ControlEvent | HealthStatus]
 
 
 class Leases(NamedTuple):

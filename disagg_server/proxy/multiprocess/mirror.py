@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from disagg_server.proxy.membership.desired import Seat
+from disagg_server.proxy.membership.desired import WorkerKey
 from disagg_server.proxy.routing.pool import Lease, Pool
 from disagg_server.proxy.routing.prompt import Prompt
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
 # Plain tuples, which pickle several times faster than named ones.
@@ -54,12 +54,12 @@ class Mirror:
             [(id(one), one.finished, one.prompt_tokens, one.cached_tokens) for one in closed],
         )
 
-    def apply(self, number: int, changes: Changes, workers: Mapping[Seat, Worker]) -> None:
+    def apply(self, number: int, changes: Changes, workers: Mapping[WorkerKey, Worker]) -> None:
         pool, leases = self._pool, self._theirs.setdefault(number, {})
         for key, url, size, prompt, conversation in changes.opened:
             worker = workers.get((url, pool.role))
             if worker is not None and key not in leases:
-                leases[key] = pool.mirror(worker, Query(size, prompt, conversation))
+                leases[key] = pool.mirror(worker, RoutingRequest(size, prompt, conversation))
         for key, finished, prompt_tokens, cached_tokens in changes.closed:
             if (lease := leases.pop(key, None)) is not None:
                 if finished:

@@ -16,9 +16,9 @@ from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.net.upstream.clients import WorkerClients
-from disagg_server.proxy.health.worker_health import Verdict
+from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.membership.coordinator import Coordinator
-from disagg_server.proxy.membership.messages import Fleet, News
+from disagg_server.proxy.membership.messages import ControlEvent, MembershipSnapshot
 from disagg_server.proxy.multiprocess.control_plane import Collect, Counts
 from disagg_server.proxy.multiprocess.link import Link, frame
 from disagg_server.proxy.multiprocess.messages import (
@@ -51,11 +51,11 @@ class Supervisor:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._clients = WorkerClients(config.proxy)
-        self.coordinator = Coordinator(config, self._clients, self._tell)
+        self.coordinator = Coordinator(config, self._clients, self._publish)
         self._children: dict[int, _Child] = {}
         self._sockets: Sequence[list[socket.socket]] = ()
         self._members: set[str] = set()  # the urls that have joined
-        self._ejected: dict[Address, Verdict] = {}
+        self._ejected: dict[Address, HealthStatus] = {}
         self._of_the_dead: Counts = {}  # their totals, so that no total ever falls
         self._stopping: Stop | None = None
 
@@ -122,7 +122,7 @@ class Supervisor:
             on_failure.enter_context(ours)
             process = _spawn([sock.fileno() for sock in (theirs, *self._sockets[number])])
             on_failure.pop_all()
-        link = Link(partial(self._hear, number), self._answer)
+        link = Link(partial(self._on_event, number), self._answer)
         await link.connect(ours)
         level = logging.getLogger("disagg_server").getEffectiveLevel()
         so_far = [*self.coordinator.so_far(), *self._ejected.values()]
@@ -134,13 +134,13 @@ class Supervisor:
         log.info("Proxy process %d has started", process.pid)
         return child
 
-    def _tell(self, news: News) -> None:
-        if isinstance(news, Fleet):
+    def _publish(self, news: ControlEvent) -> None:
+        if isinstance(news, MembershipSnapshot):
             urls = self._members = {one.url for one in news.listings if one.state != "joining"}
             self._ejected = {at: one for at, one in self._ejected.items() if at.url in urls}
         self._broadcast(news)
 
-    def _hear(self, number: int, message: Leases | Suspect | Verdict) -> None:
+    def _on_event(self, number: int, message: Leases | Suspect | HealthStatus) -> None:
         if isinstance(message, Leases | Suspect):
             self._broadcast(message, but=number)
             return

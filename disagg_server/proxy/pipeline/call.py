@@ -47,7 +47,7 @@ class Traffic:
     __slots__ = ("answers", "broken_at", "calls")
 
     def __init__(self) -> None:
-        self.calls: set[Call] = set()  # that are waiting for it now
+        self.calls: set[UpstreamCall] = set()  # that are waiting for it now
         self.answers = 0
         self.broken_at = inf  # when a call first broke, of those that no good probe has followed
 
@@ -60,7 +60,7 @@ class _StuckTransfer(TransportError):
     pass
 
 
-class Call:
+class UpstreamCall:
     """Starts when it is made. Its owner must `close` it, or `drop` it once it is `abandoned`."""
 
     __slots__ = (

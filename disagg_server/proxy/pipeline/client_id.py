@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from disagg_server.common.core.fields import Fields, encode, value, without
 from disagg_server.common.core.request import Request
-from disagg_server.proxy.pipeline.call import Call
+from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.pipeline.downstream import Sink
 
 
@@ -43,10 +43,10 @@ class _WithoutPrefix:
         events = events.replace(self._prefix, b"")
         self._sink.end(events, usage_chunk and self._restored(usage_chunk))
 
-    def follow(self, call: Call) -> None:
+    def follow(self, call: UpstreamCall) -> None:
         self._sink.follow(call)
 
-    def unfollow(self, call: Call) -> None:
+    def unfollow(self, call: UpstreamCall) -> None:
         self._sink.unfollow(call)
 
     def _restored(self, reply: Fields) -> Fields:

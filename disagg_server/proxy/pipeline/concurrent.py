@@ -15,12 +15,12 @@ from disagg_server.common.core.fields import (
     without,
 )
 from disagg_server.common.core.reply import as_chunks, drop_handoff, has_output, was_aborted
-from disagg_server.proxy.dialects.base import AtOnce
+from disagg_server.proxy.dialects.base import ConcurrentDialect
 from disagg_server.proxy.health.failure import LegFailed
-from disagg_server.proxy.pipeline.call import Call
+from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.pipeline.client_id import with_new_id
 from disagg_server.proxy.pipeline.corrections import echoes_logprobs
-from disagg_server.proxy.pipeline.dispatcher import Legs, deliver, generated
+from disagg_server.proxy.pipeline.dispatcher import LegDispatcher, deliver, generated
 from disagg_server.proxy.pipeline.job import Job
 from disagg_server.proxy.pipeline.relay import Relay
 from disagg_server.proxy.routing.pool import Lease
@@ -41,8 +41,8 @@ class _EndedAtContext(Exception):
     """No KV will come, so the generation leg has nothing to wait for."""
 
 
-class AtOnceFlow:
-    def __init__(self, legs: Legs, dialect: AtOnce) -> None:
+class ConcurrentFlow:
+    def __init__(self, legs: LegDispatcher, dialect: ConcurrentDialect) -> None:
         self._legs = legs
         self._dialect = dialect
 
@@ -83,7 +83,9 @@ class AtOnceFlow:
     def clean_up(self, job: Job) -> None:
         """Closing both connections is all that these engines need."""
 
-    def _start_context(self, job: Job, lease: Lease, call: Call, generation: Call) -> _Context:
+    def _start_context(
+        self, job: Job, lease: Lease, call: UpstreamCall, generation: UpstreamCall
+    ) -> _Context:
         """Read the context reply to its end, however late: hanging up would count as an abort."""
 
         def end(_: object) -> None:
@@ -95,7 +97,7 @@ class AtOnceFlow:
         return task
 
     async def _context(
-        self, job: Job, lease: Lease, call: Call, generation: Call
+        self, job: Job, lease: Lease, call: UpstreamCall, generation: UpstreamCall
     ) -> list[Fields] | LegFailed:
         relay = job.relay
         try:
@@ -125,7 +127,9 @@ class AtOnceFlow:
             generation.exchange.fail(_EndedAtContext())
         return parts
 
-    async def _generation(self, job: Job, call: Call, only_collect: bool) -> Fields | Relay | None:
+    async def _generation(
+        self, job: Job, call: UpstreamCall, only_collect: bool
+    ) -> Fields | Relay | None:
         """The generation worker's answer, or None if the context worker has it."""
         with suppress(_EndedAtContext):
             if not only_collect:
@@ -173,7 +177,7 @@ class AtOnceFlow:
         job.sink.end(b"".join(sse.event(encode(chunk)) for chunk in chunks), usage_chunk)
 
 
-def _read_parts(call: Call, body: bytes) -> list[Fields]:
+def _read_parts(call: UpstreamCall, body: bytes) -> list[Fields]:
     if not body.lstrip().startswith(b"{"):
         events = [data for _, data in sse.event_data(body) if data]
         if events:

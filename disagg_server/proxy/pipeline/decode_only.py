@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.dialects.base import Leg
-from disagg_server.proxy.pipeline.dispatcher import Legs, deliver, generated
+from disagg_server.proxy.pipeline.dispatcher import LegDispatcher, deliver, generated
 from disagg_server.proxy.pipeline.job import Job
 from disagg_server.proxy.pipeline.relay import Relay
 
 
-class SingleLegFlow:
-    def __init__(self, legs: Legs, make_leg: Callable[[Request], Leg]) -> None:
+class DecodeOnlyFlow:
+    def __init__(self, legs: LegDispatcher, make_leg: Callable[[Request], Leg]) -> None:
         self._legs = legs
         self._make_leg = make_leg
 

@@ -17,7 +17,7 @@ from disagg_server.common.net.upstream.exchange import Receiver, Transport
 from disagg_server.proxy.dialects.base import Dialect, Leg
 from disagg_server.proxy.health.failure import Kind, LegFailed
 from disagg_server.proxy.health.monitor import Monitor
-from disagg_server.proxy.pipeline.call import Call
+from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.pipeline.corrections import correct_reply
 from disagg_server.proxy.pipeline.downstream import Sink
 from disagg_server.proxy.pipeline.job import Job
@@ -26,14 +26,14 @@ from disagg_server.proxy.pipeline.prompts import PromptReader
 from disagg_server.proxy.pipeline.relay import Relay
 from disagg_server.proxy.pipeline.resume.rules import why_unsound
 from disagg_server.proxy.routing.pool import Lease
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.telemetry import timings
 from disagg_server.proxy.telemetry.record import OK, LegRecord
 
 
 @dataclass(frozen=True, slots=True)
-class Legs:
+class LegDispatcher:
     router: Router
     prompts: PromptReader | None  # None where no policy looks at prompts
     dialect: Dialect
@@ -94,7 +94,7 @@ class Legs:
             self.router.pairs.chosen((job.context_address, lease.worker.address), monotonic())
         return lease
 
-    def computed(self, lease: Lease, call: Call, reply: Fields | None) -> None:
+    def computed(self, lease: Lease, call: UpstreamCall, reply: Fields | None) -> None:
         """The leased worker has computed the prompt, and routing may learn from its `reply`."""
         tokens, cached = prompt_counts(reply or {})
         if call.record is not None:
@@ -112,7 +112,7 @@ class Legs:
         leg: Leg,
         receiver: Receiver | None = None,
         within: float = 1e9,
-    ) -> Call:
+    ) -> UpstreamCall:
         """`within` shortens the time allowed for connecting."""
         worker, record, headers = lease.worker, job.record, job.headers
         entry = _leg_record(job, lease, self.router.pool(worker.role).index is not None)
@@ -125,14 +125,14 @@ class Legs:
             entry.handoff_id = value({"id": self.dialect.handoff_id(leg)}, "id")
         limit = min(self.settings.connect_timeout, within)
         traffic = self.health.vitals[worker.address].traffic
-        return Call(
+        return UpstreamCall(
             self.transport, self.dialect, worker, traffic, job, leg, headers, limit, receiver, entry
         )
 
     @asynccontextmanager
-    async def errand(
-        self, job: Job, leg: Leg, query: Query, within: float = 1e9, headers: Headers = ()
-    ) -> AsyncIterator[Call]:
+    async def aux_call(
+        self, job: Job, leg: Leg, query: RoutingRequest, within: float = 1e9, headers: Headers = ()
+    ) -> AsyncIterator[UpstreamCall]:
         """A call to a generation worker that is no part of the job's answer.
 
         It carries the client's text all the same, so it shares the request's allowance of crashes.
@@ -146,7 +146,7 @@ class Legs:
         limit, started_at = min(self.settings.connect_timeout, within), monotonic()
         with self.router.generation.lease(query) as worker:
             vitals = self.health.vitals[worker.address]
-            call = Call(
+            call = UpstreamCall(
                 self.transport, self.dialect, worker, vitals.traffic, None, leg, headers, limit
             )
             try:
@@ -160,7 +160,7 @@ class Legs:
 
     def call_generation(
         self, job: Job, lease: Lease, leg: Leg, context: Fields | None, within: float = 1e9
-    ) -> Call:
+    ) -> UpstreamCall:
         """A stream flows to the job's sink from here on. Follow this with `generated`."""
         if not job.request.stream:
             return self.call(job, lease, leg, None, within)
@@ -196,7 +196,7 @@ def _resumes_by_ids(job: Job, safe: tuple[str, ...]) -> bool:
     return job.resumes_left > 0 and not request.echo and why_unsound(request, safe) is None
 
 
-async def generated(job: Job, call: Call) -> Fields | Relay:
+async def generated(job: Job, call: UpstreamCall) -> Fields | Relay:
     """Wait for a generation leg: its reply, or its stream with all but the end relayed."""
     try:
         if job.relay is None:
@@ -213,7 +213,7 @@ async def generated(job: Job, call: Call) -> Fields | Relay:
         call.close()
 
 
-async def _relay(relay: Relay, sink: Sink, call: Call) -> None:
+async def _relay(relay: Relay, sink: Sink, call: UpstreamCall) -> None:
     record = call.record
     assert record is not None
     sink.follow(call)

@@ -6,9 +6,9 @@ from typing import Protocol
 from disagg_server.common.core import sse
 from disagg_server.common.core.errors import ApiError, Headers
 from disagg_server.common.core.fields import Fields, encode
-from disagg_server.proxy.pipeline.call import Call
+from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.telemetry import timings
-from disagg_server.proxy.telemetry.record import Record
+from disagg_server.proxy.telemetry.record import RequestRecord
 
 
 class Sink(Protocol):
@@ -21,10 +21,10 @@ class Sink(Protocol):
 
     def end(self, events: bytes, usage_chunk: Fields | None) -> None: ...
 
-    def follow(self, call: Call) -> None:
+    def follow(self, call: UpstreamCall) -> None:
         """Until `unfollow`, pause this call whenever the client falls behind."""
 
-    def unfollow(self, call: Call) -> None: ...
+    def unfollow(self, call: UpstreamCall) -> None: ...
 
 
 class Downstream(ABC):
@@ -32,13 +32,13 @@ class Downstream(ABC):
 
     __slots__ = ("_sources", "active", "paused", "record", "streaming")
 
-    record: Record  # set before anything is sent
+    record: RequestRecord  # set before anything is sent
 
     def __init__(self) -> None:
         self.streaming = False  # the 200 has gone out, so an error can only be an event
         self.paused = False
         self.active = False  # set by `write`, and cleared by the watchdog
-        self._sources: list[Call] = []
+        self._sources: list[UpstreamCall] = []
 
     @abstractmethod
     def respond(self, status: int, body: bytes, headers: Headers = ()) -> None:
@@ -70,12 +70,12 @@ class Downstream(ABC):
         else:
             self.respond(error.status, error.body(), error.headers)
 
-    def follow(self, call: Call) -> None:
+    def follow(self, call: UpstreamCall) -> None:
         self._sources.append(call)
         if self.paused:
             call.pause()
 
-    def unfollow(self, call: Call) -> None:
+    def unfollow(self, call: UpstreamCall) -> None:
         self._sources.remove(call)
 
     def pause(self) -> None:

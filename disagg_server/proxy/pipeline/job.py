@@ -13,7 +13,7 @@ from disagg_server.common.core.fields import Fields, encode
 from disagg_server.common.core.reply import as_chunks, drop_handoff
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.dialects.base import Prefill
-from disagg_server.proxy.health.strikes import Suspicion
+from disagg_server.proxy.health.strikes import PendingStrike
 from disagg_server.proxy.pipeline.downstream import Sink
 from disagg_server.proxy.pipeline.poison.crashes import Crashes
 from disagg_server.proxy.pipeline.poison.isolation import Trial
@@ -22,12 +22,12 @@ from disagg_server.proxy.pipeline.resume.resumption import Resumption
 from disagg_server.proxy.routing.pairs import Pair
 from disagg_server.proxy.routing.pool import Lease
 from disagg_server.proxy.routing.prompt import Prompt
-from disagg_server.proxy.routing.request import Constraint, Query
-from disagg_server.proxy.telemetry.record import Note, NoteKind, Record
+from disagg_server.proxy.routing.request import Constraint, RoutingRequest
+from disagg_server.proxy.telemetry.record import Note, NoteKind, RequestRecord
 
 
 class Job(Struct, eq=False):
-    record: Record
+    record: RequestRecord
     request: Request
     sink: Sink
     prompt: Prompt | None
@@ -45,7 +45,7 @@ class Job(Struct, eq=False):
     crashes: Crashes | None = None  # shared by all jobs of a request. Made when first needed
     trial: Trial | None = None  # set while it is retried after a crash
     constraints: tuple[Constraint, ...] = ()
-    suspicions: list[Suspicion] | None = None
+    suspicions: list[PendingStrike] | None = None
     resumption: Resumption | None = None  # set if this continues a cut stream
     reserved: Lease | None = None  # a generation worker picked before the context leg
     relay: Relay | None = None  # of the latest attempt, if the client wants a stream
@@ -92,12 +92,12 @@ class Job(Struct, eq=False):
             return None  # with only a role said, it can simply start again
         return self.relay.why_unsound()
 
-    def suspect(self, suspicions: list[Suspicion]) -> None:
+    def suspect(self, suspicions: list[PendingStrike]) -> None:
         self.suspicions = [*(self.suspicions or ()), *suspicions]
 
-    def query(self, other_leg: Address | None = None) -> Query:
+    def query(self, other_leg: Address | None = None) -> RoutingRequest:
         request = self.request
-        return Query(
+        return RoutingRequest(
             request.size,
             self.prompt,
             request.conversation,
@@ -117,7 +117,7 @@ class Job(Struct, eq=False):
             self.trial.end()
             self.trial = None
 
-    def context_query(self) -> Query:
+    def context_query(self) -> RoutingRequest:
         return self.query(self.reserved.worker.address if self.reserved else None)
 
     def answer(self, reply: Fields) -> None:

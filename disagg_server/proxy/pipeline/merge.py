@@ -8,7 +8,7 @@ from disagg_server.common.core.fields import BAD_JSON, Fields, encode, value
 from disagg_server.common.core.reply import prompt_counts, split_reply, usage_of
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.dialects.base import Dialect
-from disagg_server.proxy.pipeline.call import Call
+from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.pipeline.downstream import Downstream
 from disagg_server.proxy.pipeline.fan_out import samples_per_prompt
 
@@ -134,10 +134,10 @@ class _PartSink:
         self.write(events)
         self._merge.add_result(self._part, usage_chunk)
 
-    def follow(self, call: Call) -> None:
+    def follow(self, call: UpstreamCall) -> None:
         self._merge.client.follow(call)
 
-    def unfollow(self, call: Call) -> None:
+    def unfollow(self, call: UpstreamCall) -> None:
         self._merge.client.unfollow(call)
 
 

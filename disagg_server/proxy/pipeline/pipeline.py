@@ -8,11 +8,16 @@ from typing import Protocol
 
 from disagg_server.common.core.errors import ApiError, drop_tracebacks
 from disagg_server.common.core.request import Request
-from disagg_server.proxy.dialects.base import AtOnce, GenerationOnly, InTurn, Leg
+from disagg_server.proxy.dialects.base import (
+    ConcurrentDialect,
+    GenerationOnly,
+    Leg,
+    SequentialDialect,
+)
 from disagg_server.proxy.health.failure import Kind, LegFailed
-from disagg_server.proxy.pipeline.concurrent import AtOnceFlow
-from disagg_server.proxy.pipeline.decode_only import SingleLegFlow
-from disagg_server.proxy.pipeline.dispatcher import Legs
+from disagg_server.proxy.pipeline.concurrent import ConcurrentFlow
+from disagg_server.proxy.pipeline.decode_only import DecodeOnlyFlow
+from disagg_server.proxy.pipeline.dispatcher import LegDispatcher
 from disagg_server.proxy.pipeline.downstream import Downstream, Sink
 from disagg_server.proxy.pipeline.fan_out import fan_out, samples_per_prompt
 from disagg_server.proxy.pipeline.job import Job
@@ -20,14 +25,14 @@ from disagg_server.proxy.pipeline.merge import Merge
 from disagg_server.proxy.pipeline.parts import Slots, run_parts
 from disagg_server.proxy.pipeline.poison.crashes import POISON, Crashes
 from disagg_server.proxy.pipeline.poison.quarantine import Quarantine
-from disagg_server.proxy.pipeline.resume.aux_requests import Errands
+from disagg_server.proxy.pipeline.resume.aux_requests import AuxRequests
 from disagg_server.proxy.pipeline.resume.flow import ResumingFlow
 from disagg_server.proxy.pipeline.resume.resumption import Resumption
 from disagg_server.proxy.pipeline.retries import Budget, Retries
-from disagg_server.proxy.pipeline.sequential import InTurnFlow
+from disagg_server.proxy.pipeline.sequential import SequentialFlow
 from disagg_server.proxy.pipeline.watchdog import Watchdogs
 from disagg_server.proxy.routing.prompt import Prompt
-from disagg_server.proxy.telemetry.record import Note, Record
+from disagg_server.proxy.telemetry.record import Note, RequestRecord
 
 log = logging.getLogger(__name__)
 
@@ -42,15 +47,17 @@ class Flow(Protocol):
         """Called once, after the job's last attempt, however that ended."""
 
 
-class Service:
-    def __init__(self, legs: Legs, max_retries: int, slots: Slots, quarantine: Quarantine) -> None:
+class RequestPipeline:
+    def __init__(
+        self, legs: LegDispatcher, max_retries: int, slots: Slots, quarantine: Quarantine
+    ) -> None:
         self.quarantine = quarantine
         self._slots = slots
         self._unsplit_reasons: set[str] = set()  # that have been logged
         self.retries = Retries(legs.router, legs.health, Budget(legs.settings.retry_budget))
         self._legs = legs
         self._watchdogs = Watchdogs(legs.settings.request_timeout, legs.settings.heartbeat_interval)
-        self._whole = SingleLegFlow(legs, lambda request: Leg(request.path, request.fields))
+        self._whole = DecodeOnlyFlow(legs, lambda request: Leg(request.path, request.fields))
         self._split = _flow_for(legs)
         self._max_retries = max_retries
         resumes = max_retries and not isinstance(legs.dialect, GenerationOnly)
@@ -86,7 +93,9 @@ class Service:
             if crashes := job.crashes if job else crashes:
                 self.quarantine.conclude(request, record, crashes, served=served)
 
-    def _job(self, record: Record, request: Request, sink: Sink, prompt: Prompt | None) -> Job:
+    def _job(
+        self, record: RequestRecord, request: Request, sink: Sink, prompt: Prompt | None
+    ) -> Job:
         self.retries.budget.requests += 1
         return Job(record, request, sink, prompt, self._max_retries, self._max_resumes)
 
@@ -130,7 +139,7 @@ class Service:
         legs, dialect = self._legs, self._legs.dialect
         limit = dialect.default_max_tokens(failure.worker.server_info)
         resumption = cut.resumption or Resumption(cut.request, cut.sink, cut.relay, dialect, limit)
-        errands = Errands(legs, cut, partial(self._run, self._split))
+        errands = AuxRequests(legs, cut, partial(self._run, self._split))
         try:
             request, splice = await resumption.continuation(errands)
         except ApiError as error:
@@ -182,21 +191,21 @@ class Service:
         await run_parts(parts, run, self._slots)
         merge.finish()
 
-    def _note_unsplit(self, record: Record, reason: str) -> None:
+    def _note_unsplit(self, record: RequestRecord, reason: str) -> None:
         record.notes.append(Note("unsplit", "context", reason))
         level = logging.DEBUG if reason in self._unsplit_reasons else logging.INFO
         self._unsplit_reasons.add(reason)
         log.log(level, "Requests with %s go whole to a generation worker, with no prefill", reason)
 
 
-def _flow_for(legs: Legs) -> Flow:
+def _flow_for(legs: LegDispatcher) -> Flow:
     dialect = legs.dialect
-    if isinstance(dialect, InTurn):
-        return ResumingFlow(InTurnFlow(legs, dialect))
-    if isinstance(dialect, AtOnce):
-        return ResumingFlow(AtOnceFlow(legs, dialect))
+    if isinstance(dialect, SequentialDialect):
+        return ResumingFlow(SequentialFlow(legs, dialect))
+    if isinstance(dialect, ConcurrentDialect):
+        return ResumingFlow(ConcurrentFlow(legs, dialect))
     assert isinstance(dialect, GenerationOnly)
-    return SingleLegFlow(legs, dialect.generation_request)
+    return DecodeOnlyFlow(legs, dialect.generation_request)
 
 
 def _final_error(job: Job, failure: LegFailed) -> ApiError:

@@ -1,4 +1,4 @@
-"""Legs in turn: context, verify, generation. A hand-off is sent once, or else released."""
+"""LegDispatcher in turn: context, verify, generation. A hand-off is sent once, or else released."""
 
 import asyncio
 import logging
@@ -7,14 +7,14 @@ from time import monotonic
 
 from disagg_server.common.core.errors import ApiError, Headers, drop_tracebacks
 from disagg_server.common.core.fields import Fields, value
-from disagg_server.proxy.dialects.base import InTurn, Leg, Prefill
+from disagg_server.proxy.dialects.base import Leg, Prefill, SequentialDialect
 from disagg_server.proxy.health.failure import LegFailed
-from disagg_server.proxy.pipeline.call import Call
-from disagg_server.proxy.pipeline.decode_only import SingleLegFlow
-from disagg_server.proxy.pipeline.dispatcher import Legs, deliver, generated
+from disagg_server.proxy.pipeline.call import UpstreamCall
+from disagg_server.proxy.pipeline.decode_only import DecodeOnlyFlow
+from disagg_server.proxy.pipeline.dispatcher import LegDispatcher, deliver, generated
 from disagg_server.proxy.pipeline.job import Job
 from disagg_server.proxy.routing.pool import Lease
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.request import RoutingRequest
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +29,11 @@ _TRANSFER_SECONDS, _UNSTREAMED_SECONDS = 30.0, 5.0
 _SECRET_LENGTH = 8
 
 
-class InTurnFlow:
-    def __init__(self, legs: Legs, dialect: InTurn) -> None:
+class SequentialFlow:
+    def __init__(self, legs: LegDispatcher, dialect: SequentialDialect) -> None:
         self._legs = legs
         self._dialect = dialect
-        self._whole = SingleLegFlow(legs, lambda request: Leg(request.path, request.fields))
+        self._whole = DecodeOnlyFlow(legs, lambda request: Leg(request.path, request.fields))
         self._usable = _USABLE_LEASE * legs.settings.kv_lease_duration
         # With less than this left to connect in, a healthy worker might be blamed as unreachable.
         self._least_left = min(legs.settings.connect_timeout, self._usable / 2)
@@ -124,13 +124,15 @@ class InTurnFlow:
             job.expires_at = monotonic() + self._usable
         return prefill
 
-    def _may_be_untaken(self, job: Job, call: Call) -> bool:
+    def _may_be_untaken(self, job: Job, call: UpstreamCall) -> bool:
         """Whether closing this generation leg now could leave the KV on the context worker."""
         if not call.exchange.sent or (job.relay is not None and job.relay.first_chunk is not None):
             return False
         return self._dialect.cancel_strands_kv(call.worker.server_info)
 
-    async def _await_transfer(self, job: Job, call: Call, lease: Lease, prefill: Prefill) -> None:
+    async def _await_transfer(
+        self, job: Job, call: UpstreamCall, lease: Lease, prefill: Prefill
+    ) -> None:
         """The client left during the generation leg. Let the worker take the KV, then stop it."""
         try:
             with suppress(TimeoutError, LegFailed):
@@ -143,7 +145,7 @@ class InTurnFlow:
             self._end_generation(job, call, lease)
         self.clean_up(job)
 
-    def _end_generation(self, job: Job, call: Call | None, lease: Lease) -> None:
+    def _end_generation(self, job: Job, call: UpstreamCall | None, lease: Lease) -> None:
         """Afterwards the job has its hand-off only if that can still be sent."""
         lease.release()
         if call is None:
@@ -155,13 +157,13 @@ class InTurnFlow:
         elif self._spent(call):
             job.prefill = None
 
-    def _spent(self, call: Call) -> bool:
+    def _spent(self, call: UpstreamCall) -> bool:
         exchange = call.exchange
         return exchange.sent and not self._dialect.left_unclaimed(
             call.leg, exchange.status, call.refusal
         )
 
-    async def _linger(self, job: Job, call: Call, lease: Lease) -> None:
+    async def _linger(self, job: Job, call: UpstreamCall, lease: Lease) -> None:
         """The client left during the context leg. If that makes a hand-off anyway, release it."""
 
         def hang_up() -> None:
@@ -188,9 +190,9 @@ class InTurnFlow:
         legs, pool = self._legs, self._legs.router.generation
         failed = set(job.failed)
         while pool.workers and (within := expires_at - monotonic()) > 0:
-            query = Query(0, failed=failed, other_leg=job.context_address)
+            query = RoutingRequest(0, failed=failed, other_leg=job.context_address)
             try:
-                async with legs.errand(job, leg, query, within, headers) as call:
+                async with legs.aux_call(job, leg, query, within, headers) as call:
                     with suppress(TimeoutError):
                         await asyncio.wait_for(call.body(), legs.settings.kv_lease_duration)
             except LegFailed as failure:

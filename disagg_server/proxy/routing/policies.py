@@ -8,7 +8,7 @@ from typing import Protocol
 from xxhash import xxh3_64_intdigest
 
 from disagg_server.proxy.routing.replicas.affinity import rendezvous
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
 # A home may have this many times its presumed hit in flight, beyond what the idlest worker has.
@@ -16,7 +16,7 @@ _HOME_WEIGHT = 4
 
 
 class Policy(Protocol):
-    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
         """`candidates` is never empty."""
 
 
@@ -27,7 +27,7 @@ class RoundRobin:
         # By the number of candidates, so that picks among a few skip nobody's turn among all.
         self._turns: defaultdict[int, int] = defaultdict(int)
 
-    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
         count = len(candidates)
         turn = self._turns[count]
         self._turns[count] = turn + 1
@@ -54,7 +54,7 @@ class LoadBalancing:
         self._load = attrgetter("bytes_in_flight" if use_tokens else "in_flight")
         self._cheapest = Cheapest()
 
-    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
         return self._cheapest(candidates, list(map(self._load, candidates)))
 
 
@@ -64,7 +64,7 @@ class CacheAwareGeneration:
     def __init__(self) -> None:
         self._cheapest = Cheapest()
 
-    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
         loads = [worker.in_flight for worker in candidates]
         per_token = (4 + min(loads) / 4) / max(query.tokens, 1)
         hit = query.likely_hits().get
@@ -90,7 +90,7 @@ class Conversation:
         self._sessions: OrderedDict[int, Worker] = OrderedDict()  # least recently used first
         self._balance = LoadBalancing(use_tokens=True)
 
-    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
         if query.conversation is None:
             preferred = self._holding(query, candidates) or self._home(query, candidates)
             return self._balance.pick(query, preferred or candidates)
@@ -104,7 +104,7 @@ class Conversation:
         self.pin(query, worker)
         return worker
 
-    def pin(self, query: Query, worker: Worker) -> None:
+    def pin(self, query: RoutingRequest, worker: Worker) -> None:
         if query.conversation is not None:
             session = _session(query.conversation)
             self._sessions[session] = worker
@@ -112,7 +112,7 @@ class Conversation:
             if len(self._sessions) > self._max_sessions:
                 self._sessions.popitem(last=False)
 
-    def _holding(self, query: Query, candidates: Sequence[Worker]) -> list[Worker]:
+    def _holding(self, query: RoutingRequest, candidates: Sequence[Worker]) -> list[Worker]:
         hit = query.hits().get
         best = max(hit(worker, 0) for worker in candidates)
         # What every prompt starts with says nothing about which conversation this is.
@@ -120,7 +120,7 @@ class Conversation:
             return []
         return [worker for worker in candidates if hit(worker) == best]
 
-    def _home(self, query: Query, candidates: Sequence[Worker]) -> list[Worker]:
+    def _home(self, query: RoutingRequest, candidates: Sequence[Worker]) -> list[Worker]:
         home = query.home
         if home is None or home.worker not in candidates:
             return []

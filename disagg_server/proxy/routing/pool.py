@@ -14,8 +14,8 @@ from disagg_server.proxy.routing.cache_view import CacheView, Claim
 from disagg_server.proxy.routing.index import PrefixIndex
 from disagg_server.proxy.routing.pairs import FailingPairs
 from disagg_server.proxy.routing.policies import Conversation, Policy
-from disagg_server.proxy.routing.replicas.affinity import Homes
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.replicas.affinity import Affinity
+from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
 
@@ -29,7 +29,7 @@ class Lease(Struct, eq=False):
 
     _pool: "Pool | None"
     worker: Worker
-    query: Query
+    query: RoutingRequest
     hit: int  # predicted, in tokens
     finished: bool = False
     prompt_tokens: int | None = None
@@ -69,7 +69,7 @@ class PoolOptions:
     index: PrefixIndex | None = None
     track_routed: bool = True  # index what is sent, beside what workers announce
     max_in_flight: float = inf  # a worker with this many is used only if all have
-    homes: Homes | None = None  # where there are replicas to agree with
+    homes: Affinity | None = None  # where there are replicas to agree with
 
 
 class Pool:
@@ -114,12 +114,14 @@ class Pool:
     def queued(self) -> int:
         return 0
 
-    def lease(self, query: Query) -> Lease:
+    def lease(self, query: RoutingRequest) -> Lease:
         """Pick a worker and charge it, in one step."""
         self.match(query)
         return self.charge(self._policy.pick(query, self.candidates(query)), query)
 
-    def request(self, query: Query, grant: Callable[[Lease], object]) -> Callable[[], None] | None:
+    def request(
+        self, query: RoutingRequest, grant: Callable[[Lease], object]
+    ) -> Callable[[], None] | None:
         """As `lease`, but a pool with a queue may call `grant` later.
 
         It then returns a function that takes the query out of the queue.
@@ -127,7 +129,7 @@ class Pool:
         grant(self.lease(query))
         return None
 
-    def mirror(self, worker: Worker, query: Query) -> Lease:
+    def mirror(self, worker: Worker, query: RoutingRequest) -> Lease:
         """Another process has picked this worker. Learn all that we would have from our own."""
         query.mirrored = True
         if isinstance(self._policy, Conversation):
@@ -159,7 +161,7 @@ class Pool:
         self._ejected.discard(worker)
         self._usable_changed()
 
-    def ration(self, worker: Worker, requests: int | None) -> None:
+    def set_concurrency_limit(self, worker: Worker, requests: int | None) -> None:
         """While there is a choice, give it no more at once. None lifts the limit."""
         if requests is None:
             self._rations.pop(worker, None)
@@ -177,13 +179,13 @@ class Pool:
         if self.index is not None:
             self.index.clear(worker)
 
-    def match(self, query: Query) -> None:
+    def match(self, query: RoutingRequest) -> None:
         if self.index is not None and query.prompt is not None:
             query.matches = self.index.match(query.prompt)
             if self._homes is not None and not query.mirrored:
                 query.home = self._homes.find(query, query.prompt)
 
-    def candidates(self, query: Query) -> Sequence[Worker]:
+    def candidates(self, query: RoutingRequest) -> Sequence[Worker]:
         """While there is a choice, leave out the ejected, the failed, the other leg, the full."""
         workers = self.usable or self.workers
         pairs_fail = self.pairs.avoiding or query.failed_pairs
@@ -208,7 +210,7 @@ class Pool:
     def _has_room(self, worker: Worker) -> bool:
         return worker.in_flight < self._rations.get(worker, inf)
 
-    def _pairable(self, query: Query, workers: Sequence[Worker]) -> Sequence[Worker]:
+    def _pairable(self, query: RoutingRequest, workers: Sequence[Worker]) -> Sequence[Worker]:
         """Those that can hand off with the other leg's worker, or else with a likely one."""
         retry, other = bool(query.failed), self.partners
 
@@ -231,7 +233,7 @@ class Pool:
             or paired_with([w.address for w in other.usable])
         )
 
-    def charge(self, worker: Worker, query: Query) -> Lease:
+    def charge(self, worker: Worker, query: RoutingRequest) -> Lease:
         """`query.matches` must be current."""
         lease = Lease(self, worker, query, query.hit(worker) if query.matches else 0)
         worker.in_flight += 1

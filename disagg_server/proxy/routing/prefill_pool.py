@@ -17,8 +17,8 @@ from disagg_server.common.clock import Clock, Timer
 from disagg_server.proxy.routing.backlog import STALL_SECONDS, Backlog
 from disagg_server.proxy.routing.policies import Cheapest
 from disagg_server.proxy.routing.pool import Lease, Pool, PoolOptions
-from disagg_server.proxy.routing.replicas.peer_load import UnseenWork
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.replicas.peer_load import PeerLoadEstimator
+from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
 _HIT_WEIGHT = 4
@@ -35,7 +35,7 @@ _TIMER_SLACK = 0.002
 
 
 class EarliestPrefill:
-    def __init__(self, backlog: Backlog, clock: Clock, unseen: UnseenWork | None) -> None:
+    def __init__(self, backlog: Backlog, clock: Clock, unseen: PeerLoadEstimator | None) -> None:
         self._backlog = backlog
         self._unseen = unseen
         self._clock = clock
@@ -44,7 +44,7 @@ class EarliestPrefill:
         self.promised_work: dict[Worker, float] = {}
         self.promised_requests: Counter[Worker] = Counter()
 
-    def pick(self, query: Query, candidates: Sequence[Worker]) -> Worker:
+    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
         promised = self.promised_requests.get
         loads = [worker.in_flight + promised(worker, 0) for worker in candidates]
         limit = _HOT_SPOT + 2 * min(loads)
@@ -69,7 +69,7 @@ class EarliestPrefill:
 class _Waiter:
     rank: float
     work: float
-    query: Query
+    query: RoutingRequest
     grant: Callable[[Lease], object]
     matched_at: int  # the pool's count of charges when `query.matches` was made
 
@@ -85,7 +85,7 @@ class PrefillPool(Pool):
         replicas: int = 1,
     ) -> None:
         self.backlog = Backlog()
-        self._unseen = UnseenWork(replicas - 1, self.backlog.speed) if replicas > 1 else None
+        self._unseen = PeerLoadEstimator(replicas - 1, self.backlog.speed) if replicas > 1 else None
         self._rule = EarliestPrefill(self.backlog, clock, self._unseen)
         self._clock = clock
         self._hold = hold
@@ -112,7 +112,9 @@ class PrefillPool(Pool):
     def queued(self) -> int:
         return len(self._queue)
 
-    def request(self, query: Query, grant: Callable[[Lease], object]) -> Callable[[], None] | None:
+    def request(
+        self, query: RoutingRequest, grant: Callable[[Lease], object]
+    ) -> Callable[[], None] | None:
         if not self.holds:
             return super().request(query, grant)
         rank, work = self._rank(query)
@@ -121,7 +123,7 @@ class PrefillPool(Pool):
         self._dispatch()
         return (lambda: self._withdraw(waiter)) if waiter in self._queue else None
 
-    def expected_seconds(self, query: Query) -> float:
+    def expected_seconds(self, query: RoutingRequest) -> float:
         """Until this prompt's prefill would end, if it came now."""
         rank, work = self._rank(query)
         ahead = sum(waiter.work for waiter in self._queue if waiter.rank <= rank)
@@ -129,7 +131,7 @@ class PrefillPool(Pool):
         wait = min(self.backlog.waits(workers, self._clock.time()), default=0.0)
         return wait + ahead / (len(workers) * (self.backlog.lanes or 1)) + work
 
-    def match(self, query: Query) -> None:
+    def match(self, query: RoutingRequest) -> None:
         index, prompt, idle = self.index, query.prompt, self._idle
         query.shortlisted = len(idle) > _MANY_IDLE and prompt is not None and not query.mirrored
         if not query.shortlisted or index is None or prompt is None:
@@ -144,7 +146,7 @@ class PrefillPool(Pool):
                 matches |= index.match_few(prompt, 0, [home.worker])
                 query.home = home._replace(hit=home.hit + query.hit(home.worker))
 
-    def charge(self, worker: Worker, query: Query) -> Lease:
+    def charge(self, worker: Worker, query: RoutingRequest) -> Lease:
         lease = super().charge(worker, query)
         self._idle.pop(worker, None)
         self._charges += 1
@@ -169,7 +171,7 @@ class PrefillPool(Pool):
         self._charges += 1  # a waiting prompt's matches may name a worker that has gone
         self._dispatch()
 
-    def _rank(self, query: Query) -> tuple[float, float]:
+    def _rank(self, query: RoutingRequest) -> tuple[float, float]:
         self.match(query)
         work = self.backlog.speed.work(query.tokens, max(query.hits().values(), default=0))
         return self._clock.time() + min(_HANDICAP * work, _MAX_HANDICAP_SECONDS), work

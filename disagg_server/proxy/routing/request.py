@@ -11,7 +11,7 @@ from disagg_server.proxy.routing.prompt import Prompt
 from disagg_server.proxy.routing.worker import Worker
 
 
-class Home(NamedTuple):
+class AffinityTarget(NamedTuple):
     """Where the other replicas would send a prompt. A guess, and so only ever used to choose."""
 
     worker: Worker
@@ -44,7 +44,7 @@ class SameWorker(NamedTuple):
         """It has no state."""
 
 
-class Query(Struct):
+class RoutingRequest(Struct):
     size: int  # bytes of the request
     prompt: Prompt | None = None  # only where some policy needs it
     conversation: str | None = None
@@ -56,7 +56,7 @@ class Query(Struct):
     # Filled in by a pool that has an index: the leading blocks that each worker holds.
     matches: Mapping[Worker, int] = {}
     shortlisted: bool = False  # `matches` has all the workers worth comparing, and no others
-    home: Home | None = None  # likewise, if there are replicas
+    home: AffinityTarget | None = None  # likewise, if there are replicas
 
     @property
     def tokens(self) -> int:

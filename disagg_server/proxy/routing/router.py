@@ -13,8 +13,8 @@ from disagg_server.proxy.routing import policies
 from disagg_server.proxy.routing.index import PrefixIndex
 from disagg_server.proxy.routing.pool import Lease, Pool, PoolOptions
 from disagg_server.proxy.routing.prefill_pool import PrefillPool
-from disagg_server.proxy.routing.replicas.affinity import Homes
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.replicas.affinity import Affinity
+from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
 INDEXED = ("kv_cache_aware", "conversation")
@@ -49,7 +49,7 @@ class Router:
     def pool(self, role: Role) -> Pool:
         return self.context if role == "context" else self.generation
 
-    def reserve(self, query: Query) -> Reservation:
+    def reserve(self, query: RoutingRequest) -> Reservation:
         """Where `reserves` is set: pick the generation worker first, then decide on prefill."""
         lease = self.generation.lease(query)
         reason = None
@@ -68,7 +68,7 @@ class Router:
         now = self._clock.time()
         start = max(lease.worker.prefilling_until, now)
         local = start - now + context.backlog.speed.work(query.tokens, lease.hit)
-        remote = context.expected_seconds(Query(query.size, query.prompt))
+        remote = context.expected_seconds(RoutingRequest(query.size, query.prompt))
         if remote - local < max(local, _MIN_OVERFLOW_GAIN_SECONDS):
             return False
         lease.worker.prefilling_until = now + local
@@ -99,7 +99,7 @@ def make_pool(
 
     index = PrefixIndex(workers, block_size or block_tokens(config), config.proxy.max_index_blocks)
     replicated = config.proxy.replicas > 1
-    homes = Homes(index) if replicated else None
+    homes = Affinity(index) if replicated else None
     if kind == "conversation":
         given = {name: args[name] for name in _CONVERSATION_ARGS if name in args}
         policy = policies.Conversation(**given, replicated=replicated)

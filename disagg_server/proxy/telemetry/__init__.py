@@ -1,1 +1,1 @@
-"""Metrics, traces, timings and logs, all read from one `Record` for each request."""
+"""Metrics, traces, timings and logs, all read from one `RequestRecord` for each request."""

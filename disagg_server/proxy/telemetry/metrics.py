@@ -5,7 +5,13 @@ from collections import defaultdict
 from collections.abc import Set
 from typing import Any
 
-from disagg_server.proxy.telemetry.record import CANCELLED, CLIENT_LEFT, OK, LegRecord, Record
+from disagg_server.proxy.telemetry.record import (
+    CANCELLED,
+    CLIENT_LEFT,
+    OK,
+    LegRecord,
+    RequestRecord,
+)
 
 # TensorRT-LLM's bounds, in seconds.
 SHORT = (
@@ -51,7 +57,7 @@ class Metrics:
         self._tokens: defaultdict[tuple[str, str, str], int] = defaultdict(int)
         self._output_tokens = 0
 
-    def add(self, record: Record) -> None:
+    def add(self, record: RequestRecord) -> None:
         outcome = OK if record.status == 200 else _outcome(record)
         self._requests[record.route, record.stream, outcome, record.status] += 1
         if not record.legs and not record.notes:
@@ -121,7 +127,7 @@ def notes_by_reason(totals: dict[str, Any], kind: str) -> dict[str, int]:
     return dict(found)
 
 
-def _outcome(record: Record) -> str:
+def _outcome(record: RequestRecord) -> str:
     # A worker may send either of these as its own status or code.
     if record.status == CLIENT_LEFT and not any(leg.outcome == "refused" for leg in record.legs):
         return "client_left"
@@ -132,6 +138,6 @@ def _outcome(record: Record) -> str:
     return "refused_by_worker" if record.legs else "invalid"
 
 
-def _a_leg_failed_for_good(record: Record) -> bool:
+def _a_leg_failed_for_good(record: RequestRecord) -> bool:
     failures = sum(leg.outcome not in (OK, CANCELLED) for leg in record.legs)
     return failures > sum(note.kind == "retry" for note in record.notes)

@@ -51,10 +51,10 @@ class Trace(Protocol):
     def leg(self, leg: LegRecord) -> Headers:
         """Open the leg's span, and give the headers that name it."""
 
-    def close(self, record: "Record") -> None: ...
+    def close(self, record: "RequestRecord") -> None: ...
 
 
-class Record(Struct, gc=False):
+class RequestRecord(Struct, gc=False):
     id: bytes
     route: str
     arrived_at: float

@@ -15,7 +15,7 @@ from disagg_server.common.core.fields import BAD_JSON
 from disagg_server.common.core.request import _CONVERSATION_HEADERS, CHAT, COMPLETIONS
 from disagg_server.proxy.telemetry import timings
 from disagg_server.proxy.telemetry.metrics import RELAYED, Metrics
-from disagg_server.proxy.telemetry.record import Record
+from disagg_server.proxy.telemetry.record import RequestRecord
 from disagg_server.proxy.telemetry.timing_files import TimingFile
 from disagg_server.proxy.telemetry.traces import make_tracer
 
@@ -45,7 +45,7 @@ class Recorder:
     def __init__(self, config: Config) -> None:
         """Raises `StartupError` if the folder for timings cannot be written."""
         self.metrics = Metrics()
-        self.recent: deque[Record] = deque(maxlen=RECENT)
+        self.recent: deque[RequestRecord] = deque(maxlen=RECENT)
         # For /perf_metrics, which takes them away.
         self.unclaimed: deque[timings.Entry] = deque(maxlen=config.perf_metrics_max_requests)
         self._returns_timing = config.return_perf_metrics
@@ -56,13 +56,13 @@ class Recorder:
         self._tracer = make_tracer(endpoint) if endpoint else None
         self._random_bits = random.Random().getrandbits
 
-    def open(self, path: str, header_list: Iterable[tuple[bytes, bytes]]) -> Record:
+    def open(self, path: str, header_list: Iterable[tuple[bytes, bytes]]) -> RequestRecord:
         headers = dict(header_list)
         id = headers.get(b"x-request-id")
         own_id = id is None or not _is_id(id)
         if id is None or own_id:
             id = b"%024x" % self._random_bits(96)
-        record = Record(id, _ROUTES.get(path, RELAYED), monotonic(), [], [], own_id)
+        record = RequestRecord(id, _ROUTES.get(path, RELAYED), monotonic(), [], [], own_id)
         if (parent := headers.get(b"traceparent")) and _is_traceparent(parent):
             record.passed_on = ((b"traceparent", parent),)
             if (state := headers.get(b"tracestate")) and _is_tracestate(state):
@@ -79,7 +79,7 @@ class Recorder:
                 record.passed_on += (timings.ASK,)
         return record
 
-    def close(self, record: Record) -> None:
+    def close(self, record: RequestRecord) -> None:
         record.ended_at = monotonic()
         record.output_tokens = _output_tokens(record)
         record.usage = None  # it may keep a whole reply alive
@@ -106,7 +106,7 @@ class Recorder:
             await self._tracer.close()
 
 
-def _output_tokens(record: Record) -> int:
+def _output_tokens(record: RequestRecord) -> int:
     """A stream without usage is taken to have had one token in each event."""
     usage = record.usage
     if usage is not None:
@@ -121,7 +121,7 @@ def _output_tokens(record: Record) -> int:
     return outputs or (1 if record.stream and record.status == 200 else 0)
 
 
-def _log(record: Record) -> None:
+def _log(record: RequestRecord) -> None:
     seconds = record.ended_at - record.arrived_at
     workers = {role: record.last_leg(role) for role in ("context", "generation")}
     fields = {

@@ -14,7 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from disagg_server import __version__
 from disagg_server.common.core.errors import Headers
-from disagg_server.proxy.telemetry.record import CANCELLED, OK, LegRecord, Record
+from disagg_server.proxy.telemetry.record import CANCELLED, OK, LegRecord, RequestRecord
 
 _W3C = TraceContextTextMapPropagator()
 _FLUSH_SECONDS = 3
@@ -28,7 +28,7 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
         self._tracer = self._provider.get_tracer("disagg_server")
 
-    def start(self, path: str, record: Record) -> "_Trace":
+    def start(self, path: str, record: RequestRecord) -> "_Trace":
         return _Trace(self._tracer, path, record)
 
     async def close(self) -> None:
@@ -53,7 +53,7 @@ def _exporter(endpoint: str) -> SpanExporter:
 class _Trace:
     """Spans open as they begin, since a worker needs its parent's id. They end with the record."""
 
-    def __init__(self, tracer: trace.Tracer, path: str, record: Record) -> None:
+    def __init__(self, tracer: trace.Tracer, path: str, record: RequestRecord) -> None:
         self._tracer = tracer
         self._epoch = time.time() - time.monotonic()
         parent = _W3C.extract({name.decode(): text.decode() for name, text in record.passed_on})
@@ -71,7 +71,7 @@ class _Trace:
         _W3C.inject(headers, trace.set_span_in_context(span))
         return tuple((name.encode(), text.encode()) for name, text in headers.items())
 
-    def close(self, record: Record) -> None:
+    def close(self, record: RequestRecord) -> None:
         root, ends = self._root, dict[int, float]()
         if record.legs:
             self._child(root, "queue", record.arrived_at).end(

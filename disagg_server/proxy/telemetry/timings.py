@@ -10,7 +10,7 @@ import msgspec
 from disagg_server.common.core import sse
 from disagg_server.common.core.errors import Headers
 from disagg_server.common.core.fields import BAD_JSON
-from disagg_server.proxy.telemetry.record import OK, LegRecord, Record
+from disagg_server.proxy.telemetry.record import OK, LegRecord, RequestRecord
 
 ASK = (b"x-trtllm-return-metrics", b"1")
 FORMAT_VERSION = 1
@@ -57,15 +57,15 @@ def from_stream_end(tail: bytes) -> dict[str, str]:
     return {}
 
 
-def as_headers(record: Record) -> Headers:
+def as_headers(record: RequestRecord) -> Headers:
     return tuple((name.lower().encode(), text.encode()) for name, text in _lists(record).items())
 
 
-def as_event(record: Record) -> bytes:
+def as_event(record: RequestRecord) -> bytes:
     return b"%b\n%b" % (_EVENT, sse.event(msgspec.json.encode(_lists(record))))
 
 
-def entries(record: Record) -> Iterator[Entry]:
+def entries(record: RequestRecord) -> Iterator[Entry]:
     first_token_at = record.first_token_at or record.ended_at
     by_attempt = {leg.attempt: leg.worker for leg in record.legs if leg.role == "context"}
     by_id: dict[str, str] = {}  # a hand-off that reached nobody is used by a later attempt
@@ -77,7 +77,7 @@ def entries(record: Record) -> Iterator[Entry]:
                 yield Entry(context, leg.worker, id, record.arrived_at, first_token_at)
 
 
-def line(record: Record) -> dict[str, Any]:
+def line(record: RequestRecord) -> dict[str, Any]:
     legs = {phase: record.last_leg(role) for role, phase in _PHASES.items()}
     complete = record.status == 200
     return {
@@ -98,7 +98,7 @@ def line(record: Record) -> dict[str, Any]:
     }
 
 
-def _lists(record: Record) -> dict[str, str]:
+def _lists(record: RequestRecord) -> dict[str, str]:
     """Made as the answer ends. Of several attempts or samples, they show the last."""
     now, start = monotonic(), record.arrived_at
     context, generation = map(record.last_leg, _PHASES)
@@ -125,7 +125,7 @@ def _lists(record: Record) -> dict[str, str]:
     return joined
 
 
-def _worker_record(record: Record, leg: LegRecord) -> dict[str, Any]:
+def _worker_record(record: RequestRecord, leg: LegRecord) -> dict[str, Any]:
     """The times that a worker's headers imply, on its own clock."""
     timing = leg.timing or {}
     said = {

@@ -4,12 +4,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from disagg_server.proxy.telemetry.record import OK, LegRecord, Record
+from disagg_server.proxy.telemetry.record import OK, LegRecord, RequestRecord
 
 _MAX_LEGS = 24
 
 
-def waterfall(record: Record, routers: Mapping[str, str]) -> dict[str, Any]:
+def waterfall(record: RequestRecord, routers: Mapping[str, str]) -> dict[str, Any]:
     """`routers` has each role's type of router. Times are seconds since the request's arrival."""
     start, split = record.arrived_at, {leg.attempt for leg in record.legs if leg.role == "context"}
     legs: list[dict[str, Any]] = []
@@ -52,7 +52,7 @@ def waterfall(record: Record, routers: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def _errands(record: Record) -> set[int]:
+def _errands(record: RequestRecord) -> set[int]:
     """A resumption's own requests: the attempts that succeeded and yet were not the last."""
     if not any(note.kind == "resume" for note in record.notes):
         return set()

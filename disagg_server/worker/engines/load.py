@@ -1,4 +1,4 @@
-"""Chooses and loads an engine, for any front."""
+"""Chooses and loads an engine, for any frontend."""
 
 import ipaddress
 import logging
@@ -21,7 +21,7 @@ from disagg_server.worker.engines.settings import GEN_ONLY_VARIABLE, Settings, l
 from disagg_server.worker.engines.sim.model import SimModel, SimTokenizer
 from disagg_server.worker.engines.trtllm.load import LlmTokenizer, load_llm
 from disagg_server.worker.engines.trtllm.runtime import explained
-from disagg_server.worker.kv.signer import Seal
+from disagg_server.worker.kv.signer import HandoffSigner
 from disagg_server.worker.model import Model
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def load_engine(options: EngineOptions) -> Loaded:
         model, tokenizer = _load_sim(settings)
     else:
         model, tokenizer = _load_cpu(source, settings)
-    seal = None if settings.internal_request_auth_key else Seal.of_this_user(os.environ)
+    seal = None if settings.internal_request_auth_key else HandoffSigner.of_this_user(os.environ)
     _warn(settings, sockets[0])
 
     @asynccontextmanager

@@ -1,4 +1,4 @@
-"""From an engine's tokens to text: whole characters, cut at stop strings. For every front."""
+"""From an engine's tokens to text: whole characters, cut at stop strings. For every frontend."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing

@@ -51,7 +51,7 @@ class DisaggregatedParams(Struct, forbid_unknown_fields=True, kw_only=True):
     ctx_dp_rank: int | None = None
     ctx_info_endpoint: str | None = None
     schedule_style: Literal[0, 1] | None = None
-    # These are for an HTTP front, and mean nothing to an engine.
+    # These are for an HTTP frontend, and mean nothing to an engine.
     ctx_usage: Usage | None = None
     return_prompt_token_ids_b64: bool = False
     resolved_thinking: bool | None = None

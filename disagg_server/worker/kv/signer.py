@@ -17,12 +17,12 @@ from pathlib import Path
 logger = logging.getLogger(__name__)
 
 
-class Seal:
+class HandoffSigner:
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
 
     @classmethod
-    def of_this_user(cls, environ: Mapping[str, str]) -> "Seal":
+    def of_this_user(cls, environ: Mapping[str, str]) -> "HandoffSigner":
         try:
             state = Path(environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
             return cls(_shared_secret(state / "disagg-server" / "worker-secret"))

@@ -1,6 +1,6 @@
 """How KV cache gets from a context worker to a generation worker.
 
-It has a TCP port of its own, so that it works the same behind any front. One connection carries
+It has a TCP port of its own, so that it works the same behind any frontend. One connection carries
 one hand-off: a `Claim`, then a `Grant` and the KV cache as raw bytes, or else a `Denial`. Each
 message is JSON after a four-byte length.
 """
@@ -19,7 +19,7 @@ import msgspec
 
 from disagg_server.worker.engine import KV_TRANSFER_FAILED, Handoff, RequestError, Token
 from disagg_server.worker.kv.leases import Leases, Prefilled
-from disagg_server.worker.kv.signer import Seal
+from disagg_server.worker.kv.signer import HandoffSigner
 from disagg_server.worker.model import ModelInfo, pack_tokens
 
 logger = logging.getLogger(__name__)
@@ -84,8 +84,10 @@ def prompt_digest(prompt: Sequence[int]) -> str:
 class Transceiver:
     """Both ends of the transfer: any worker may play either role."""
 
-    def __init__(self, model: ModelInfo, leases: Leases, timeout: float, seal: Seal | None) -> None:
-        self._seal = seal  # None where the front has checked the proxy's signature
+    def __init__(
+        self, model: ModelInfo, leases: Leases, timeout: float, seal: HandoffSigner | None
+    ) -> None:
+        self._seal = seal  # None where the frontend has checked the proxy's signature
         self._model = model
         self._leases = leases
         self._timeout = timeout

@@ -1,7 +1,7 @@
 import pytest
 
 from disagg_server.planner.simulator.baselines import TraceQuery
-from disagg_server.planner.simulator.cluster import Cluster
+from disagg_server.planner.simulator.cluster import SimCluster
 from tests.planner.build import BLOCK, cold, request, scenario
 
 PROMPT = request(0, range(10))  # 1,000 tokens
@@ -10,7 +10,7 @@ PROMPT = request(0, range(10))  # 1,000 tokens
 def picks(policy, *states, times=1, **args):
     """Each worker's state is the prompt's blocks that it holds, its requests and queued tokens."""
     context = {"num_instances": len(states), "router": {"type": "kv_cache_aware", **args}}
-    cluster = Cluster(scenario(context).with_policy(policy), BLOCK)
+    cluster = SimCluster(scenario(context).with_policy(policy), BLOCK)
     pool = cluster.routers[0].context
     for worker, (blocks, in_flight, queued) in zip(pool.workers, states, strict=True):
         worker.in_flight = in_flight

@@ -4,7 +4,7 @@ import pytest
 
 from disagg_server.common.config.load import parse_config
 from disagg_server.common.registry.members import Member
-from disagg_server.proxy.membership.desired import Roster
+from disagg_server.proxy.membership.desired import DesiredWorkers
 from disagg_server.proxy.membership.messages import Edit
 
 
@@ -21,7 +21,7 @@ class Pool:
 
     def __init__(self, letters, minimal=1):
         self.minimal, self.now, self.source = minimal, 0, Source()
-        self.roster = Roster(self.config(letters))
+        self.roster = DesiredWorkers(self.config(letters))
         self.joined = {(url("p"), "context")}
         self.join(letters)
 

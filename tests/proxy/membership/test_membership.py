@@ -6,7 +6,7 @@ import json
 import pytest
 
 from disagg_server.common.core.address import Address
-from disagg_server.proxy.health.worker_health import Verdict
+from disagg_server.proxy.health.worker_health import HealthStatus
 from tests.support.harness import PROMPT, STREAM, Result, until
 from tests.support.scripted import vllm
 from tests.support.scripted.model import expected_text
@@ -411,7 +411,9 @@ async def test_a_moved_worker_restarts_and_leaves_with_its_key(discovering):
 async def test_a_worker_that_rejoins_before_its_stream_ends_is_no_longer_ejected(start):
     fleet = await start(generation=2, proxy=ADMIN | {"health_interval": 600})
     post, go = await held_stream(fleet, fleet.d)
-    fleet.proxy.server.cluster.adopt(Verdict(Address.parse(fleet.d.url), "unwell", False, False))
+    fleet.proxy.server.cluster.adopt(
+        HealthStatus(Address.parse(fleet.d.url), "unwell", False, False)
+    )
     await admin(fleet, "remove", fleet.d)
     await admin(fleet, "add", fleet.d, role="generation")
     try:

@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from disagg_server.proxy.pipeline.pipeline import Service
+from disagg_server.proxy.pipeline.pipeline import RequestPipeline
 from tests.proxy.pipeline.test_resume import dies
 from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine, until
 from tests.support.scripted.server import resets
@@ -23,14 +23,14 @@ class Leaver:
 
     def __init__(self, monkeypatch):
         self.countdown, self.at_end, self.client = -1, False, None
-        complete, run = Service.complete, Service._run
+        complete, run = RequestPipeline.complete, RequestPipeline._run
 
         def watched(service, request, client):
             self.client = client
             return self._counted(complete(service, request, client))
 
-        monkeypatch.setattr(Service, "complete", watched)
-        monkeypatch.setattr(Service, "_run", lambda *args: self._counted(run(*args)))
+        monkeypatch.setattr(RequestPipeline, "complete", watched)
+        monkeypatch.setattr(RequestPipeline, "_run", lambda *args: self._counted(run(*args)))
 
     async def _counted(self, coroutine):
         return await self._drive(coroutine)

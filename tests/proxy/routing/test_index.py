@@ -12,7 +12,7 @@ from disagg_server.proxy.routing.index import PrefixIndex
 from disagg_server.proxy.routing.policies import RoundRobin
 from disagg_server.proxy.routing.pool import Pool, PoolOptions
 from disagg_server.proxy.routing.prompt import BASE_SCOPE, Prompt, Scope, block_hashes
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
 BLOCK = 4
@@ -37,7 +37,7 @@ class One:
         self.block = block
 
     def lease(self, tokens, scope=BASE_SCOPE):
-        return self.pool.lease(Query(0, prompt(tokens, scope, self.block)))
+        return self.pool.lease(RoutingRequest(0, prompt(tokens, scope, self.block)))
 
     def apply(self, *events):
         for event in events:

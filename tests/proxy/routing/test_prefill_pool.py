@@ -9,7 +9,7 @@ import pytest
 
 from disagg_server.common.config.load import parse_config
 from disagg_server.proxy.routing.prompt import Prompt
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.router import Router, make_pool
 from disagg_server.proxy.routing.speed import PrefillSpeed
 
@@ -48,7 +48,7 @@ class World:
 
     def query(self, tokens, prefix=()):
         ids = [*prefix, *itertools.islice(self._fresh, tokens // BLOCK - len(prefix))]
-        return Query(tokens, Prompt.of_blocks(ids, BLOCK, tokens))
+        return RoutingRequest(tokens, Prompt.of_blocks(ids, BLOCK, tokens))
 
     def send(self, tokens, prefix=(), frozen=False):
         job = SimpleNamespace(sent=self.now, worker=None, took=None)

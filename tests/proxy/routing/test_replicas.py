@@ -14,8 +14,8 @@ from disagg_server.common.core.kv_events import Stored
 from disagg_server.planner.simulator.clock import SimClock
 from disagg_server.proxy.routing.prompt import Prompt
 from disagg_server.proxy.routing.replicas.affinity import rendezvous
-from disagg_server.proxy.routing.replicas.branch_points import FORK_BRANCHES, Forks
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.replicas.branch_points import FORK_BRANCHES, BranchPoints
+from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.router import Router, make_pool
 from disagg_server.proxy.routing.worker import Worker
 
@@ -41,7 +41,7 @@ def blocks(count=10, prefix=SYSTEM):
 
 def query(ids, **fields):
     tokens = BLOCK * len(ids) + 1
-    return Query(4 * tokens, Prompt.of_blocks(ids, BLOCK, tokens), **fields)
+    return RoutingRequest(4 * tokens, Prompt.of_blocks(ids, BLOCK, tokens), **fields)
 
 
 def serve(pool, ids, **fields):
@@ -86,7 +86,7 @@ def test_another_process_finds_the_same_homes():
 
 
 def test_a_fork_takes_many_different_branches_and_the_deepest_counts():
-    forks = Forks()
+    forks = BranchPoints()
     for _ in range(2 * FORK_BRANCHES):
         forks.learn([1, 2, 3], 2)
     assert forks.anchor([1, 2, 3, 4]) == 0
@@ -97,7 +97,7 @@ def test_a_fork_takes_many_different_branches_and_the_deepest_counts():
 
 
 def test_the_table_is_bounded_and_keeps_a_fork_in_use():
-    forks = Forks()
+    forks = BranchPoints()
     for prefix in range(6000):
         for branch in range(FORK_BRANCHES):
             forks.learn([prefix, -1 - branch], 1)
@@ -193,9 +193,9 @@ def test_replicas_place_a_conversation_id_alike_and_keep_it_when_workers_join():
 def test_a_replica_prefers_the_worker_that_it_last_saw_free(replicas, used):
     clock = SimClock()
     pool, chosen = replica(replicas=replicas, clock=clock), set()
-    pool.mirror(pool.workers[0], Query(400_000)).finish()  # some prefills are long
+    pool.mirror(pool.workers[0], RoutingRequest(400_000)).finish()  # some prefills are long
     for _ in range(8):
-        lease = pool.lease(Query(8000))
+        lease = pool.lease(RoutingRequest(8000))
         chosen.add(lease.worker)
         clock.run(clock.time() + 0.1)
         lease.finish()

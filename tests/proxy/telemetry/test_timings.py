@@ -10,7 +10,7 @@ from disagg_server.common.core.errors import StartupError
 from disagg_server.common.core.fields import encode
 from disagg_server.proxy.membership.perf_metrics import PerfMetrics
 from disagg_server.proxy.telemetry import timings
-from disagg_server.proxy.telemetry.record import OK, LegRecord, Record
+from disagg_server.proxy.telemetry.record import OK, LegRecord, RequestRecord
 from tests.support.harness import PROMPT, STREAM, every_stack, until
 from tests.support.program import MANY
 from tests.support.scrape import scrape
@@ -211,7 +211,7 @@ def test_a_handoff_that_is_sent_again_keeps_its_context_worker():
     legs = [leg("context", "p1", 1), leg("context", "p2", 2)]  # two samples
     legs += [leg("generation", "d1", 1, "unreachable", 71), leg("generation", "d2", 2, id=72)]
     legs += [leg("generation", "d2", 3, id=71)]
-    found = timings.entries(Record(b"id", "chat", 1, legs, [], True))
+    found = timings.entries(RequestRecord(b"id", "chat", 1, legs, [], True))
     assert {entry.ctx_request_id: entry.ctx_server for entry in found} == {71: "p1", 72: "p2"}
 
 
@@ -277,7 +277,7 @@ def test_a_timing_is_found_without_searching_an_endless_name():
     leg = LegRecord("generation", "d", 1, 1, 1, 0, 8, None, 0, False)
     text = "server-" * 11_000 + "start;ts=5"
     leg.timing = timings.from_headers({"X-TRTLLM-Start-End-Time": text + ", server-end;ts=6"})
-    line = timings.line(Record(b"id", "chat", 1, [leg], [], True))
+    line = timings.line(RequestRecord(b"id", "chat", 1, [leg], [], True))
     assert line["gen_perf_metrics"]["perf_metrics"]["timing_metrics"] == {"last_token_time": 6}
     assert max(len(name) for name, _ in timings._items(text)) <= 32
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from disagg_server.worker.kv.signer import Seal
+from disagg_server.worker.kv.signer import HandoffSigner
 from tests.worker.legs import (
     abandoned,
     chunks,
@@ -235,7 +235,7 @@ def test_a_transfer_that_breaks_off_is_an_error(context, generation, reply):
     _, request = concurrent_legs(context, HI)
     with socket.create_server(("127.0.0.1", 0)) as peer, ThreadPoolExecutor() as pool:
         port = peer.getsockname()[1]
-        seal = Seal.of_this_user({"XDG_STATE_HOME": str(STATE)})
+        seal = HandoffSigner.of_this_user({"XDG_STATE_HOME": str(STATE)})
         endpoint = seal.put_on(f"tcp://127.0.0.1:{port}")
         request["disaggregated_params"]["ctx_info_endpoint"] = endpoint
         answer = pool.submit(generation.post, request)

@@ -14,16 +14,16 @@ import uvicorn
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.open_files import RAISE_THE_LIMIT
 from disagg_server.common.net.listener import server_tls
-from disagg_server.proxy.app import Cluster
-from disagg_server.proxy.dialects.base import InTurn
+from disagg_server.proxy.app import ProxyApp
+from disagg_server.proxy.dialects.base import SequentialDialect
 from disagg_server.proxy.dialects.choose import make_dialect
-from disagg_server.proxy.http.handler import Gate
+from disagg_server.proxy.http.handler import RequestHandler
 from disagg_server.proxy.http.routes import create_app
 from disagg_server.proxy.http.server.acceptor import Acceptor
 from disagg_server.proxy.http.server.connection import GuardedProtocol
 from disagg_server.proxy.http.server.file_budget import file_limits, share_files
 from disagg_server.proxy.http.server.protocol import DirectProtocol
-from disagg_server.proxy.multiprocess.control_plane import Hub
+from disagg_server.proxy.multiprocess.control_plane import ControlPlane
 from disagg_server.proxy.telemetry.recorder import Recorder
 
 log = logging.getLogger(__name__)
@@ -35,14 +35,16 @@ _FEW_REQUESTS = 4096  # a limit on open files that allows fewer gets a warning
 class ProxyServer(uvicorn.Server):
     """Serves until `drain` or `stop`. `direct=False` takes the plain ASGI path."""
 
-    def __init__(self, config: Config, *, direct: bool = True, hub: Hub | None = None) -> None:
+    def __init__(
+        self, config: Config, *, direct: bool = True, hub: ControlPlane | None = None
+    ) -> None:
         self._settings = settings = config.proxy
         self._protocol = DirectProtocol if direct else GuardedProtocol
         cert_file = settings.tls_cert_file
         self.tls = server_tls(cert_file, settings.tls_key_file) if cert_file else None
         self._stopped = asyncio.Event()
-        self.gate = Gate(settings, Recorder(config))
-        self.cluster = Cluster(config, self.gate, hub)
+        self.gate = RequestHandler(settings, Recorder(config))
+        self.cluster = ProxyApp(config, self.gate, hub)
         super().__init__(
             uvicorn.Config(
                 create_app(self.cluster),
@@ -180,7 +182,9 @@ class ProxyServer(uvicorn.Server):
     def _apply_file_budget(self) -> None:
         """Repeated, since the workers and their dialect are learnt after the start."""
         cluster, name = self.cluster, self.cluster.fleet.dialect
-        in_turn = name is not None and isinstance(make_dialect(name, cluster.config), InTurn)
+        in_turn = name is not None and isinstance(
+            make_dialect(name, cluster.config), SequentialDialect
+        )
         files, _ = file_limits()
         budget = share_files(self._settings, files, len(cluster.workers), 1 if in_turn else 2)
         self.gate.admission.resize(budget.requests, budget.queued)

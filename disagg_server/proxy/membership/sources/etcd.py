@@ -59,7 +59,7 @@ class EtcdSource:
             self._delete(key)
         for kv in found.kvs:
             self._put(kv)
-        self._tell()
+        self._publish()
         return found.header.revision
 
     async def _follow(self, revision: int) -> None:
@@ -71,7 +71,7 @@ class EtcdSource:
                         self._delete(event.kv.key)
                     else:
                         self._put(event.kv)
-                self._tell()
+                self._publish()
 
     def _note_term(self, header: Header) -> None:
         """A new leader means an outage that the workers may have met, even if we did not."""
@@ -90,7 +90,7 @@ class EtcdSource:
         if member is not None and self._grace is not None:
             self._kept.add(member)
 
-    def _tell(self) -> None:
+    def _publish(self) -> None:
         live = frozenset(member for _, member in self._records.values() if member)
         urls = {member.url for member in live}
         self._kept = {member for member in self._kept if member.url not in urls}
@@ -103,7 +103,7 @@ class EtcdSource:
     def _end_grace(self) -> None:
         self._grace = None
         self._kept.clear()
-        self._tell()
+        self._publish()
 
     def _stop_timer(self) -> None:
         if self._grace is not None:

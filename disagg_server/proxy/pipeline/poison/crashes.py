@@ -18,7 +18,7 @@ from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.roles import ROLES, Role
 from disagg_server.proxy.health.failure import Kind
 from disagg_server.proxy.health.monitor import Monitor
-from disagg_server.proxy.health.worker_health import Vitals
+from disagg_server.proxy.health.worker_health import WorkerHealth
 from disagg_server.proxy.routing.worker import Worker
 
 _MAX_ALIKE = 2  # crashes of one role's workers at the same point
@@ -74,7 +74,7 @@ class FailedLeg:
     """A leg that its worker received and did not finish."""
 
     role: Role
-    vitals: Vitals
+    vitals: WorkerHealth
     started_at: float
     ended_at: float
     outputs: int | None

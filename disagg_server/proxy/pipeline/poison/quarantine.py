@@ -11,7 +11,7 @@ from xxhash import xxh3_128_intdigest
 from disagg_server.common.core.fields import encode
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.pipeline.poison.crashes import POISON, Crash, Crashes, poison_error
-from disagg_server.proxy.telemetry.record import Note, Record
+from disagg_server.proxy.telemetry.record import Note, RequestRecord
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Quarantine:
         self._announce = announce
         self._suspects: dict[int, tuple[Suspect, float]] = {}  # with its expiry, oldest first
 
-    def admit(self, request: Request, record: Record, crashes: Crashes) -> None:
+    def admit(self, request: Request, record: RequestRecord, crashes: Crashes) -> None:
         """Charge a request with its body's crashes. Raises `ApiError` if they are too many."""
         self._expire()
         if entry := self._suspects.get(_digest(request)):
@@ -48,7 +48,9 @@ class Quarantine:
                     f"another {ceil(entry[1] - monotonic())} s."
                 )
 
-    def conclude(self, request: Request, record: Record, crashes: Crashes, *, served: bool) -> None:
+    def conclude(
+        self, request: Request, record: RequestRecord, crashes: Crashes, *, served: bool
+    ) -> None:
         """Call when a request that was admitted has ended. An answer clears its body."""
         exceeded = crashes.exceeded
         if exceeded and not served:

@@ -9,14 +9,16 @@ from disagg_server.common.core.fields import Fields, without
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.dialects.base import Leg
 from disagg_server.proxy.health.failure import Kind, LegFailed
-from disagg_server.proxy.pipeline.call import Call
-from disagg_server.proxy.pipeline.dispatcher import Legs
+from disagg_server.proxy.pipeline.call import UpstreamCall
+from disagg_server.proxy.pipeline.dispatcher import LegDispatcher
 from disagg_server.proxy.pipeline.job import Job
-from disagg_server.proxy.routing.request import Query
+from disagg_server.proxy.routing.request import RoutingRequest
 
 
-class Errands:
-    def __init__(self, legs: Legs, cut: Job, run: Callable[[Job], Awaitable[None]]) -> None:
+class AuxRequests:
+    def __init__(
+        self, legs: LegDispatcher, cut: Job, run: Callable[[Job], Awaitable[None]]
+    ) -> None:
         self._legs = legs
         self._cut = cut
         self._run = run
@@ -36,9 +38,9 @@ class Errands:
         """Each worker may be tried once: it costs no engine any work, and more may have died."""
         pool, failed = self._legs.router.generation, set(self._cut.failed)
         while True:
-            query = Query(0, failed=failed)
+            query = RoutingRequest(0, failed=failed)
             try:
-                async with self._legs.errand(self._cut, Leg(path, fields), query) as call:
+                async with self._legs.aux_call(self._cut, Leg(path, fields), query) as call:
                     return call.read(await call.body())
             except LegFailed as failure:
                 worker, kind, status = failure.worker, failure.kind, failure.error.status
@@ -65,7 +67,7 @@ class _Kept:
     def end(self, events: bytes, usage_chunk: Fields | None) -> None:
         self.write(events)
 
-    def follow(self, call: Call) -> None:
+    def follow(self, call: UpstreamCall) -> None:
         """Nothing can fall behind."""
 
     unfollow = follow

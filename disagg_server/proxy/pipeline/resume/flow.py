@@ -4,17 +4,17 @@ from collections.abc import Awaitable
 
 from disagg_server.common.core.errors import ApiError, drop_tracebacks
 from disagg_server.proxy.health.failure import LegFailed
-from disagg_server.proxy.pipeline.concurrent import AtOnceFlow
+from disagg_server.proxy.pipeline.concurrent import ConcurrentFlow
 from disagg_server.proxy.pipeline.job import Job
 from disagg_server.proxy.pipeline.resume.plan import DIVERGED
 from disagg_server.proxy.pipeline.resume.resumption import Resumption
-from disagg_server.proxy.pipeline.sequential import InTurnFlow
+from disagg_server.proxy.pipeline.sequential import SequentialFlow
 
 
 class ResumingFlow:
     """Wraps a flow of two legs. Any job but a continuation passes straight through."""
 
-    def __init__(self, flow: InTurnFlow | AtOnceFlow) -> None:
+    def __init__(self, flow: SequentialFlow | ConcurrentFlow) -> None:
         self._flow = flow
 
     def attempt(self, job: Job) -> Awaitable[None]:

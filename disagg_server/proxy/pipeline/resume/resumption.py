@@ -10,7 +10,7 @@ from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import Fields, is_set, value
 from disagg_server.common.core.reply import prompt_counts, usage_of
 from disagg_server.common.core.request import Request
-from disagg_server.proxy.dialects.base import Dialect, InTurn
+from disagg_server.proxy.dialects.base import Dialect, SequentialDialect
 from disagg_server.proxy.pipeline.downstream import Sink
 from disagg_server.proxy.pipeline.relay import Relay
 from disagg_server.proxy.pipeline.resume.plan import DIVERGED, Plan, diverged
@@ -116,7 +116,7 @@ class Resumption:
             shows_ids = bool(value(self._request.fields, "return_token_ids"))
             splice = Splice(self._sink, self._said, plan, self._identity, self._usage(), shows_ids)
             self._splice, request = splice, self._made_of(plan)
-            if plan.replay or isinstance(self._dialect, InTurn):
+            if plan.replay or isinstance(self._dialect, SequentialDialect):
                 return request, splice  # `limited` follows between its legs
             try:
                 return self.limited(await self._workers.prefill(request)), splice

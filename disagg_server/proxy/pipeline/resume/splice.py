@@ -5,7 +5,7 @@ from array import array
 from disagg_server.common.core import sse
 from disagg_server.common.core.fields import BAD_JSON, Fields, encode, is_set, value, without
 from disagg_server.common.core.reply import split_reply, usage_of
-from disagg_server.proxy.pipeline.call import Call
+from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.pipeline.downstream import Sink
 from disagg_server.proxy.pipeline.resume.plan import Plan, diverged
 from disagg_server.proxy.pipeline.resume.transcript import REASONING_KEYS, Transcript
@@ -91,10 +91,10 @@ class Splice:
         self.write(events)
         self._sink.end(b"", usage_chunk and self._place(usage_chunk))
 
-    def follow(self, call: Call) -> None:
+    def follow(self, call: UpstreamCall) -> None:
         self._sink.follow(call)
 
-    def unfollow(self, call: Call) -> None:
+    def unfollow(self, call: UpstreamCall) -> None:
         self._sink.unfollow(call)
 
     def _edit(self, data: bytes) -> bytes:

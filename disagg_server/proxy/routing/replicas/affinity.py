@@ -7,8 +7,8 @@ from xxhash import xxh3_64_intdigest
 
 from disagg_server.proxy.routing.index import PrefixIndex
 from disagg_server.proxy.routing.prompt import Prompt
-from disagg_server.proxy.routing.replicas.branch_points import Forks
-from disagg_server.proxy.routing.request import Home, Query
+from disagg_server.proxy.routing.replicas.branch_points import BranchPoints
+from disagg_server.proxy.routing.request import AffinityTarget, RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
 # Of the tokens that no worker is known to hold. More gains reuse, and lengthens the queues.
@@ -31,20 +31,20 @@ def _highest(key: int, workers: Sequence[Worker], names: Sequence[bytes]) -> Wor
     return workers[scores.index(max(scores))]
 
 
-class Homes:
+class Affinity:
     def __init__(self, index: PrefixIndex) -> None:
         self._index = index
-        self._forks = Forks()
+        self._forks = BranchPoints()
         self._workers: Sequence[Worker] = ()
         self._names: Sequence[bytes] = ()
 
     def set_workers(self, usable: Sequence[Worker]) -> None:
         self._workers, self._names = usable, _names(usable)
 
-    def learn(self, query: Query, prompt: Prompt) -> None:
+    def learn(self, query: RoutingRequest, prompt: Prompt) -> None:
         self._forks.learn(prompt.keys, max(query.matches.values(), default=0))
 
-    def find(self, query: Query, prompt: Prompt) -> Home | None:
+    def find(self, query: RoutingRequest, prompt: Prompt) -> AffinityTarget | None:
         """`query.matches` must be current."""
         at = self._forks.anchor(prompt.keys)
         if at == len(prompt.keys) or not self._workers:
@@ -53,4 +53,4 @@ class Homes:
         if self._index.announces(worker):
             return None  # its events tell of every replica's prompts, so there is no need to guess
         unknown = prompt.tokens - prompt.tokens_in(max(query.matches.values(), default=0))
-        return Home(worker, query.hit(worker) + int(_PRESUMED_SHARE * unknown))
+        return AffinityTarget(worker, query.hit(worker) + int(_PRESUMED_SHARE * unknown))

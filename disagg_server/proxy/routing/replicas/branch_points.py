@@ -13,7 +13,7 @@ FORK_BRANCHES = 16
 _MAX_FORKS, _MAX_PREFIXES = 4096, 16_384
 
 
-class Forks:
+class BranchPoints:
     def __init__(self) -> None:
         # Both by the key of a prefix, least recently used first. They are apart so that the many
         # prefixes that are extended only once cannot push out a fork.

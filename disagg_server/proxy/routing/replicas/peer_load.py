@@ -17,7 +17,7 @@ _DECAY = 1 - 1 / 256  # for each prompt
 _WEIGHT = 0.5
 
 
-class UnseenWork:
+class PeerLoadEstimator:
     def __init__(self, other_replicas: int, speed: PrefillSpeed) -> None:
         self._speed = speed
         self._others = other_replicas

@@ -20,12 +20,12 @@ from disagg_server.worker.engine import (
     Token,
 )
 from disagg_server.worker.engines.embedded.prefix_cache import PrefixCache
-from disagg_server.worker.engines.embedded.sequence import FEATURES, Run
+from disagg_server.worker.engines.embedded.sequence import FEATURES, SequenceState
 from disagg_server.worker.engines.settings import Settings
 from disagg_server.worker.kv.event_buffer import EventBuffer
 from disagg_server.worker.kv.handoff import ranked_logprobs
 from disagg_server.worker.kv.leases import Leases, Prefilled
-from disagg_server.worker.kv.signer import Seal
+from disagg_server.worker.kv.signer import HandoffSigner
 from disagg_server.worker.kv.transfer import Ticket, Transceiver, prompt_digest
 from disagg_server.worker.model import Model
 
@@ -40,7 +40,9 @@ class _Counters:
 
 
 class EmbeddedEngine:
-    def __init__(self, model: Model, settings: Settings, endpoint: str, seal: Seal | None) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, endpoint: str, seal: HandoffSigner | None
+    ) -> None:
         cache = settings.kv_cache_config
         limit = model.info.max_seq_len
         self._model = model
@@ -72,7 +74,7 @@ class EmbeddedEngine:
         self._batch = asyncio.Semaphore(self.info.max_batch_size)
         self._prefill_turn = asyncio.Lock()
         self._counters = _Counters()
-        self._running: set[Run] = set()
+        self._running: set[SequenceState] = set()
         self._num_blocks = max(cache_tokens, self.info.max_seq_len) // cache.tokens_per_block
 
     @asynccontextmanager
@@ -119,7 +121,7 @@ class EmbeddedEngine:
         return Load(used, self._num_blocks, running, self._counters.requests_active - running)
 
     def fault(self) -> str | None:
-        return None  # it lives and dies with the front's own process
+        return None  # it lives and dies with the frontend's own process
 
     async def _whole(self, request: Request) -> AsyncGenerator[Delta, None]:
         arrival = time.time()
@@ -168,7 +170,7 @@ class EmbeddedEngine:
             kv_cache_transfer_end=time.time(),
             kv_cache_size=sum(map(len, kv)),
         )
-        run = Run(request, self._model, self.info, kv, perf)
+        run = SequenceState(request, self._model, self.info, kv, perf)
         with self._active(run, remember=not self._gen_only):
             yield (delta := run.append(first_token))
             if delta.finish_reason:
@@ -190,13 +192,13 @@ class EmbeddedEngine:
         kv = [bytes(size * per_token)] * whole + [bytes(rest * per_token)]
         return Token(next(iter(request.handoff.first_tokens), 0)), kv
 
-    async def _prefill(self, request: Request, arrival: float) -> tuple[Run, Delta]:
+    async def _prefill(self, request: Request, arrival: float) -> tuple[SequenceState, Delta]:
         # One prompt at a time, and the cache is read only when its turn has come: so it finds
         # what the prompts ahead of it have just computed.
         async with self._prefill_turn:
             # The last token is always computed, because its scores give the first new one.
             cached = self._cache.match(request.prompt[:-1], request.cache_salt)
-            run = Run(request, self._model, self.info, cached, PerfMetrics(arrival))
+            run = SequenceState(request, self._model, self.info, cached, PerfMetrics(arrival))
             run.cached_tokens = run.num_computed
             self._counters.prompt_tokens_cached += run.cached_tokens
             chunk = self._model.info.prefill_chunk
@@ -206,7 +208,7 @@ class EmbeddedEngine:
                     self._counters.prompt_tokens_computed += chunk
                 return run, await self._step(run)
 
-    async def _step(self, run: Run) -> Delta:
+    async def _step(self, run: SequenceState) -> Delta:
         prompt_tokens = run.prompt_tokens_left
         token = await run.sample()
         self._counters.prompt_tokens_computed += prompt_tokens
@@ -214,7 +216,7 @@ class EmbeddedEngine:
         return run.append(token)
 
     @contextmanager
-    def _active(self, run: Run, *, remember: bool = True) -> Iterator[None]:
+    def _active(self, run: SequenceState, *, remember: bool = True) -> Iterator[None]:
         """Count it as running. However it ends, what it has computed is kept for reuse."""
         self._running.add(run)
         try:

@@ -20,7 +20,7 @@ from disagg_server.worker.model import Draw, Model
 FEATURES = frozenset(["bad_token_ids", "bad_words", "no_repeat_ngram_size", "return_perf_metrics"])
 
 
-class Run:
+class SequenceState:
     def __init__(
         self,
         request: Request,

@@ -115,7 +115,7 @@ def _sampling(request: Request) -> dict[str, Any]:
         "detokenize": False,
         "seed": None if sampling.seed is None else sampling.seed % 2**64,
         "stop_token_ids": sorted(sampling.stop_token_ids) or None,
-        "include_stop_str_in_output": True,  # the front decides whether a stop token is shown
+        "include_stop_str_in_output": True,  # the frontend decides whether a stop token is shown
         "bad_token_ids": sorted(sampling.bad_token_ids) or None,
         "bad": [word.text for word in sampling.bad_words] or None,
         "guided_decoding": sampling.guided_decoding and _guide(sampling.guided_decoding),

@@ -1,4 +1,4 @@
-"""Builds TensorRT-LLM's `LLM`, for the fronts that drive it through the adapter."""
+"""Builds TensorRT-LLM's `LLM`, for the frontends that drive it through the adapter."""
 
 import logging
 import os
@@ -33,7 +33,7 @@ _IGNORED = (
     "allow_request_chat_template",
     "disagg_cluster",
     "kv_transfer",
-    "model",  # the fronts would go on naming MODEL, and giving out its tokenizer
+    "model",  # the frontends would go on naming MODEL, and giving out its tokenizer
     "num_postprocess_workers",  # they make text, and hand back only the first beam
     "reasoning_parser",
     "sim",
@@ -70,7 +70,7 @@ def load_llm(
 
 
 def _with_defaults_of(settings: Settings, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The fronts go by `settings`, so the engine must agree with it where nothing was written."""
+    """Frontends go by `settings`, so the engine must use the same defaults."""
     cache = settings.kv_cache_config
     events = cache.event_buffer_max_size if cache.enable_block_reuse else 0
     agreed: dict[str, Any] = {"kv_cache_config": {"event_buffer_max_size": events}}

@@ -1,1 +1,1 @@
-"""The front for NVIDIA Dynamo, whose frontend does the templating and the text."""
+"""The frontend for NVIDIA Dynamo, whose frontend does the templating and the text."""

@@ -1,1 +1,1 @@
-"""The gRPC front: `trtllm.TrtllmService`, translated to and from the engine seam."""
+"""The gRPC frontend: `trtllm.TrtllmService`, translated to and from the engine seam."""

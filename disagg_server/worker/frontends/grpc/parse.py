@@ -46,12 +46,12 @@ _TYPES: dict[int, RequestType] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class ParsedRequest:
     requests: Sequence[Request]
     text: TextOptions
 
 
-def read_job(message: Message, info: EngineInfo, tokenizer: Tokenizer) -> Job:
+def read_job(message: Message, info: EngineInfo, tokenizer: Tokenizer) -> ParsedRequest:
     if not message.HasField("tokenized"):
         raise RequestError("tokenized is missing")
     if not message.max_tokens:
@@ -73,7 +73,7 @@ def read_job(message: Message, info: EngineInfo, tokenizer: Tokenizer) -> Job:
     requests = requests_for(request, n, name="num_return_sequences")
     check_request(requests[0], info, prompt_name="input_token_ids")  # the rest differ in seed only
     stop, include_stop = tuple(filter(None, message.stop)), message.include_stop_token_in_output
-    return Job(requests, TextOptions(stop, include_stop, tokens_only=True))
+    return ParsedRequest(requests, TextOptions(stop, include_stop, tokens_only=True))
 
 
 def _refuse_undefined(message: Message) -> None:

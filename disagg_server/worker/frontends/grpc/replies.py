@@ -7,12 +7,12 @@ from dataclasses import asdict
 from smg_grpc_proto import trtllm_service_pb2 as pb
 
 from disagg_server.worker.engine import Report, Token
-from disagg_server.worker.frontends.grpc.parse import Job, Message
+from disagg_server.worker.frontends.grpc.parse import Message, ParsedRequest
 from disagg_server.worker.frontends.text import TextDelta
 
 
 class Reply:
-    def __init__(self, request_id: str, job: Job) -> None:
+    def __init__(self, request_id: str, job: ParsedRequest) -> None:
         self._request_id = request_id
         self._prompt_tokens = len(job.requests[0].prompt)
         self._include_stop = job.text.include_stop

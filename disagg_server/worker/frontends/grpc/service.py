@@ -22,7 +22,7 @@ from disagg_server.worker.engine import (
 from disagg_server.worker.engines.load import Loaded
 from disagg_server.worker.frontends.choices import generate_choices
 from disagg_server.worker.frontends.grpc.kv_events import KvEvents
-from disagg_server.worker.frontends.grpc.parse import Job, Message, read_job
+from disagg_server.worker.frontends.grpc.parse import Message, ParsedRequest, read_job
 from disagg_server.worker.frontends.grpc.replies import Reply
 from disagg_server.worker.frontends.grpc.tokenizer_zip import tokenizer_zip
 from disagg_server.worker.kv.handoff import check_signature, to_params
@@ -131,7 +131,7 @@ class Service:
             context.set_code(_status(error))
             context.set_details(client_message(error)[:MAX_DETAILS])
 
-    async def _read(self, message: Message, context: Context) -> Job:
+    async def _read(self, message: Message, context: Context) -> ParsedRequest:
         arguments = message, self._engine.info, self._tokenizer
         # A hand-off is never kept waiting, in which time a cancel would leave it unclaimed.
         if message.ByteSize() <= INLINE_REQUEST_BYTES or message.HasField("disaggregated_params"):
@@ -144,7 +144,7 @@ class Service:
         return job
 
     async def _generate(
-        self, request_id: str, job: Job, context: Context, *, streaming: bool
+        self, request_id: str, job: ParsedRequest, context: Context, *, streaming: bool
     ) -> None:
         reply = Reply(request_id, job)
         deltas = generate_choices(self._engine, self._tokenizer, job.requests, job.text)

@@ -13,7 +13,7 @@ from disagg_server.common.core.signing import SIGNATURE_HEADER
 from disagg_server.worker.engine import Engine, RequestError, Tokenizer, client_message
 from disagg_server.worker.engines.settings import Settings
 from disagg_server.worker.frontends.choices import Deltas, generate_choices
-from disagg_server.worker.frontends.http.parse import Job, Translator
+from disagg_server.worker.frontends.http.parse import ParsedRequest, Translator
 from disagg_server.worker.frontends.http.replies import (
     DONE,
     ChatReply,
@@ -74,10 +74,10 @@ class Completions:
         if answering.done():
             answering.result()
 
-    def _read(self, data: bytes, signature: str | None) -> Job:
+    def _read(self, data: bytes, signature: str | None) -> ParsedRequest:
         return self._translator.job(msgspec.json.decode(data, type=self._body), signature)
 
-    async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, job: ParsedRequest, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._reply(job, self._model, self._tokenizer)
         deltas = generate_choices(self._engine, self._tokenizer, job.requests, job.text)
         async with aclosing(deltas):

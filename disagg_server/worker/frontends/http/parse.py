@@ -32,7 +32,7 @@ WORKER_ID_BITS = 40  # TensorRT-LLM leaves request ids of this size to the worke
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class ParsedRequest:
     body: CompletionBody | ChatBody
     requests: Sequence[Request]  # one for each choice: all samples of a prompt, then the next
     samples: int  # for each prompt
@@ -46,7 +46,7 @@ class Translator:
         self._tokenizer = tokenizer
         self._settings = settings
 
-    def job(self, body: CompletionBody | ChatBody, signature: str | None) -> Job:
+    def job(self, body: CompletionBody | ChatBody, signature: str | None) -> ParsedRequest:
         _refuse_unsupported(body)
         given = [self._chat_prompt(body)] if isinstance(body, ChatBody) else _prompts(body)
         samples = body.n or 1
@@ -85,7 +85,7 @@ class Translator:
             skip_special_tokens=body.skip_special_tokens is not False,
         )
         echoes = [self._echo(prompt) if body.echo else "" for prompt in given]
-        return Job(body, requests, samples, echoes, text)
+        return ParsedRequest(body, requests, samples, echoes, text)
 
     def _chat_prompt(self, body: ChatBody) -> list[int]:
         messages = [_plain_message(message) for message in body.messages]

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from disagg_server.worker.engine import Handoff, Token, Tokenizer
-from disagg_server.worker.frontends.http.parse import Job
+from disagg_server.worker.frontends.http.parse import ParsedRequest
 from disagg_server.worker.frontends.text import INCOMPLETE, TextDelta
 from disagg_server.worker.kv.handoff import DisaggregatedParams, ranked_logprobs, to_params
 from disagg_server.worker.model import pack_tokens
@@ -31,7 +31,7 @@ class Reply(ABC):
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
 
-    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, job: ParsedRequest, model: str, tokenizer: Tokenizer) -> None:
         self._job = job
         self._tokenizer = tokenizer
         self._head = {
@@ -149,7 +149,7 @@ class CompletionReply(Reply):
     ID_PREFIX = "cmpl"
     WHOLE = CHUNK = "text_completion"
 
-    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, job: ParsedRequest, model: str, tokenizer: Tokenizer) -> None:
         super().__init__(job, model, tokenizer)
         self._offsets = [0] * len(job.requests)
 

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.proxy.conftest import stack, start  # noqa: F401
 from tests.proxy.http.page.browser import Page, chromium
 
 

@@ -1,4 +1,4 @@
-"""The Dynamo front over the trtllm engine, with the fake."""
+"""The Dynamo frontend over the trtllm engine, with the fake."""
 
 import pytest
 

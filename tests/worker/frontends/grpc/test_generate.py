@@ -1,4 +1,4 @@
-"""Generate, with and without remote prefill, against what the HTTP front answers."""
+"""Generate, with and without remote prefill, against what the HTTP frontend answers."""
 
 import base64
 

@@ -1,4 +1,4 @@
-"""What the front will not do, it refuses by name, and before any context worker is asked."""
+"""What the frontend will not do, it refuses by name, and before any context worker is asked."""
 
 import pytest
 

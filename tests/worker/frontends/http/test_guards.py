@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from disagg_server.worker.kv.signer import Seal
+from disagg_server.worker.kv.signer import HandoffSigner
 from tests.worker.legs import concurrent_legs, prefilled
 from tests.worker.process import running, sim
 
@@ -70,7 +70,7 @@ def test_a_worker_of_another_cluster_and_its_body_limit(context, generation, tmp
 
 def test_workers_that_start_together_agree_on_a_private_secret(tmp_path):
     with ThreadPoolExecutor(8) as pool:
-        seals = pool.map(Seal.of_this_user, [{"XDG_STATE_HOME": str(tmp_path)}] * 8)
+        seals = pool.map(HandoffSigner.of_this_user, [{"XDG_STATE_HOME": str(tmp_path)}] * 8)
         assert len({seal.put_on("tcp://a:1") for seal in seals}) == 1
     (file,) = (tmp_path / "disagg-server").iterdir()
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
@@ -78,7 +78,9 @@ def test_workers_that_start_together_agree_on_a_private_secret(tmp_path):
 
 def test_without_a_place_for_the_secret_a_worker_trusts_only_itself(tmp_path, caplog):
     (tmp_path / "file").touch()
-    one, other = (Seal.of_this_user({"XDG_STATE_HOME": str(tmp_path / "file")}) for _ in "12")
+    one, other = (
+        HandoffSigner.of_this_user({"XDG_STATE_HOME": str(tmp_path / "file")}) for _ in "12"
+    )
     sealed = one.put_on("tcp://a:1")
     assert (one.is_on(sealed), other.is_on(sealed)) == (True, False)
     assert "internal_request_auth_key" in caplog.text
