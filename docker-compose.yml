@@ -1,4 +1,4 @@
-# HAProxy, two proxies and a worker in each role. See docs/operations.md.
+# HAProxy, two proxies and a worker in each role. See docs/guides/deploy.md.
 #   export HANDOFF_KEY=$(openssl rand -hex 32)
 #   docker compose up --build --wait                    # workers on the CPU
 #   docker compose --profile trtllm up --build --wait   # TensorRT-LLM workers on two GPUs

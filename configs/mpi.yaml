@@ -1,7 +1,7 @@
 # Three workers as four MPI ranks, and the proxy in front of them:
 #   mpirun -n 4 disagg-server disaggregated_mpi_worker -c configs/mpi.yaml
 #   disagg-server disaggregated -c configs/mpi.yaml
-# With fewer than four cores, mpirun needs --oversubscribe. See docs/mpi.md.
+# With fewer than four cores, mpirun needs --oversubscribe. See docs/reference/mpi.md.
 # The engine is TensorRT-LLM where it is installed, and else the CPU.
 hostname: localhost
 port: 8000

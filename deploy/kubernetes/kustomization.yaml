@@ -1,4 +1,4 @@
-# kubectl apply -k deploy/kubernetes. See docs/operations.md for the Secret that comes first.
+# kubectl apply -k deploy/kubernetes. See docs/guides/deploy.md for the Secret that comes first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: disagg

@@ -1,4 +1,4 @@
-"""A profile, as its JSON file has it. docs/sizing.md describes each field.
+"""A profile, as its JSON file has it. docs/reference/sizing.md describes each field.
 
 Every later release must read these files. So a field is never renamed, removed or given another
 meaning, and a new one is optional. `VERSION` rises only for what an older reader would misread.

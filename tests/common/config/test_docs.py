@@ -18,12 +18,13 @@ from disagg_server.common.config.sections import SectionKeys
 from disagg_server.launcher.plan import DEFAULT_CONFIG
 
 ROOT = Path(__file__).parents[3]
-PAGES = sorted(ROOT.glob("docs/*.md"))
+PAGES = sorted(ROOT.glob("docs/**/*.md"))
 UNITS = {"": 1, " KiB": 1 << 10, " MiB": 1 << 20, " GiB": 1 << 30}
 
 
 def read(page):
-    return (ROOT / "docs" / page).read_text()
+    [path] = [path for path in PAGES if path.name == page]
+    return path.read_text()
 
 
 def prose(path):
@@ -105,12 +106,12 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in PAGES if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
 @pytest.mark.parametrize(
     "page",
-    ["configuration.md", "membership.md", "observability.md", "operations.md", "routing.md"],
+    ["configuration.md", "membership.md", "observability.md", "deploy.md", "routing.md"],
 )
 def test_the_manuals_examples_load_cleanly(page):
     examples = re.findall(r"```yaml\n(.*?)```", read(page), re.DOTALL)
