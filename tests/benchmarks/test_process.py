@@ -1,11 +1,11 @@
 import os
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from benchmarks.process import Process
+from tests.support.waiting import until_sync
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -27,14 +27,6 @@ time.sleep(60)
 """
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 30
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return result
-
-
 def has_ended(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
@@ -46,7 +38,7 @@ def test_descendants_are_pinned_measured_and_ended(tmp_path):
     core, log = max(os.sched_getaffinity(0)), tmp_path / "log"
     process = Process([sys.executable, "-c", SERVER], core, log)
     try:
-        wait_for(lambda: log.read_text().endswith("\n"))
+        until_sync(lambda: log.read_text().endswith("\n"))
         child, port = map(int, log.read_text().split())
         assert os.sched_getaffinity(child) == {core}
         assert process.cpu_seconds() >= 0.2
@@ -56,11 +48,11 @@ def test_descendants_are_pinned_measured_and_ended(tmp_path):
         assert process.obituary() is None
     finally:
         process.kill()
-    wait_for(lambda: has_ended(child))
+    until_sync(lambda: has_ended(child))
 
 
 def test_an_early_exit_is_reported_with_its_output(tmp_path):
     command = [sys.executable, "-c", "raise SystemExit('bad config')"]
     process = Process(command, min(os.sched_getaffinity(0)), tmp_path / "log")
-    assert wait_for(process.obituary) == "ended with status 1: bad config"
+    assert until_sync(process.obituary) == "ended with status 1: bad config"
     process.kill()

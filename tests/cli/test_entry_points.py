@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from disagg_server import __version__
-from tests.worker.process import without
+from tests.support.worker_process import without
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 

@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager, suppress
 import httpx
 import yaml
 
-from tests.support.harness import until
 from tests.support.programs import program
+from tests.support.waiting import until
 
 
 class Prometheus:
@@ -53,7 +53,7 @@ async def scraping(proxies, folder):
         return "Server is ready" in text and re.search(r'"Listening on".* address=(\S+)\s', text)
 
     try:
-        await until(address, within=60)
+        await until(address)
         url = f"http://{address()[1]}"
         async with httpx.AsyncClient(base_url=url, timeout=60, trust_env=False) as http:
             yield Prometheus(http)

@@ -13,13 +13,14 @@ import yaml
 from tests.deploy.alert_cases import CASES
 from tests.deploy.prometheus import scraping
 from tests.deploy.test_files import MANIFESTS, ROOT
-from tests.proxy.membership.test_membership import ADMIN, admin
-from tests.proxy.pipeline.test_resume import dies
-from tests.proxy.routing.test_served import conditional, stored
-from tests.support.harness import PROMPT, STREAM, Fleet, Proxy, until
+from tests.support.harness import PROMPT, STREAM, Fleet, Proxy
+from tests.support.membership import ADMIN, admin
 from tests.support.programs import program
 from tests.support.scripted.server import replies
 from tests.support.scripted.trtllm import engine_error
+from tests.support.streams import dies
+from tests.support.traffic import conditional, stored
+from tests.support.waiting import until
 
 ALERTS = ROOT / "deploy/monitoring/alerts.yaml"
 RULES = {
@@ -59,11 +60,11 @@ async def replicas():
     config = fleet.config(conditional() | {"proxy": ADMIN | limits})
     try:
         proxies += [Proxy(config), Proxy(config)]
-        await until(lambda: all(proxy.is_ready() for proxy in proxies), within=60)
+        await until(lambda: all(proxy.is_ready() for proxy in proxies))
         fleet.generation[1].pages["/health"] = (503, b"")
         for fleet.proxy in proxies:
             (await admin(fleet, "add", late, role="generation")).raise_for_status()
-        await until(lambda: all(proxy.ejected() for proxy in proxies), within=60)
+        await until(lambda: all(proxy.ejected() for proxy in proxies))
         yield fleet, proxies
     finally:
         for each in (*proxies, *fleet.workers):

@@ -11,9 +11,10 @@ import yaml
 
 from benchmarks.chaos.fleet import Server
 from benchmarks.process import Process
-from interop.rollout import restart_in_turn, streaming, until
+from interop.rollout import restart_in_turn, streaming
 from tests.support.programs import program
-from tests.worker.process import running, sim
+from tests.support.waiting import until
+from tests.support.worker_process import running, sim
 
 COMPOSE = Path(__file__).parents[2] / "deploy/compose"
 KEY = {"internal_request_auth_key": "rollout"}
@@ -51,15 +52,15 @@ async def test_no_request_fails_while_the_proxies_restart_in_turn(tmp_path):
         await asyncio.gather(
             *(p.launch(config | {"port": p.port}, "disaggregated", "-c") for p in proxies.values())
         )
-        await until(lambda: all(map(is_ready, proxies.values())), "the proxies")
+        await until(lambda: all(map(is_ready, proxies.values())))
         balancer, port = start_haproxy(haproxy, tmp_path, stack, proxies)
-        await until(lambda: balancer.obituary() or balancer.listeners(), "HAProxy")
+        await until(lambda: balancer.obituary() or balancer.listeners())
         assert {found for _, found in balancer.listeners()} == {port}, balancer.obituary()
 
         async def restart(name):
             process = proxies[name].process
             process.signal(signal.SIGTERM)
-            await until(process.obituary, f"{name} to exit")
+            await until(process.obituary)
             assert process.obituary().startswith("ended with status 0")
             await proxies[name].start()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.worker.process import wait_for
+from tests.support.waiting import until_sync
 
 
 @contextmanager
@@ -37,10 +37,10 @@ def proxy_process(folder, context, generation, *flags, **settings):
         )
     read_log = (folder / "log").read_text
     try:
-        wait_for((folder / "address").exists, 30, read_log)
+        until_sync((folder / "address").exists, read_log)
         url = "http://" + (folder / "address").read_text().strip()
         with httpx.Client(trust_env=False) as http:
-            wait_for(lambda: http.get(url + "/health").status_code == 200, 30, read_log)
+            until_sync(lambda: http.get(url + "/health").status_code == 200, read_log)
         yield url, process, read_log
         assert process.wait(10) == 0
         assert "Traceback" not in read_log(), read_log()

@@ -4,7 +4,8 @@ import httpx
 import pytest
 
 from tests.end_to_end.proxy_process import proxy
-from tests.worker.process import cpu, reference, running, wait_for
+from tests.support.waiting import until_sync
+from tests.support.worker_process import cpu, reference, running
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,7 @@ def test_a_follow_up_turn(tmp_path, workers, tokenizer):
             return http.get("/cluster_info").json()
 
         messages += [ask(), {"role": "user", "content": "And of Italy?"}]
-        wait_for(lambda: info()["indexed_blocks"]["generation"] > 0)
+        until_sync(lambda: info()["indexed_blocks"]["generation"] > 0)
         with context.counting() as prefill, generation.counting() as decode:
             answer = ask()
         assert info()["skipped_prefills"] == {"cached": 1}

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from tests.end_to_end.proxy_process import proxy
-from tests.worker.process import cpu, reference, running
+from tests.support.worker_process import cpu, reference, running
 
 PROMPTS = [
     {"prompt": "Once upon a time there was"},

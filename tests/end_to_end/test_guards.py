@@ -16,8 +16,8 @@ import pytest
 from tests.end_to_end.proxy_process import proxy_process
 from tests.support.harness import Result
 from tests.support.wire import connect, head, request
-from tests.worker.legs import streamed_text
-from tests.worker.process import running, sim
+from tests.support.worker_legs import streamed_text
+from tests.support.worker_process import running, sim
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and prlimit")
 HI = {"prompt": "Hi", "max_tokens": 2}

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from tests.end_to_end.proxy_process import proxy
-from tests.worker.process import running, sim
+from tests.support.worker_process import running, sim
 
 
 @pytest.fixture(scope="module")

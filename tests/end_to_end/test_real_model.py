@@ -6,7 +6,7 @@ import pytest
 
 from interop import matrix
 from tests.end_to_end.proxy_process import proxy
-from tests.worker.process import cpu, reference, running
+from tests.support.worker_process import cpu, reference, running
 
 KEY = {"internal_request_auth_key": "shared"}
 # What the embedded engine cannot do, or no engine would.

@@ -6,19 +6,12 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 import yaml
 
-
-def wait_until(condition, what, timeout=60):
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
-    return result
+from tests.support.waiting import until_sync
 
 
 class Up:
@@ -49,7 +42,7 @@ class Up:
 
     def ready(self):
         """The proxy's URL, once `up` has printed all that it has to say."""
-        wait_until(lambda: "Ctrl-C" in self.stdout or self.process.poll() is not None, "`up`")
+        until_sync(lambda: "Ctrl-C" in self.stdout or self.process.poll() is not None)
         assert self.process.poll() is None, self.stderr
         return f"http://{(self.folder / 'address').read_text().strip()}"
 

@@ -11,8 +11,8 @@ import pytest
 import trustme
 
 from disagg_server.launcher.child import GRACE_SECONDS
-from tests.launcher.conftest import wait_until
 from tests.support.fake_trtllm import Fake
+from tests.support.waiting import until_sync
 
 SIM = {"port": 0, "engine": "sim", "sim": {"decode_tokens_per_second": 5000}}
 
@@ -88,24 +88,24 @@ def test_killing_the_launcher_stops_the_cluster(up):
     launcher = up(SIM)
     launcher.ready()
     launcher.process.kill()
-    wait_until(lambda: not launcher.children(), "the orphans to stop", timeout=15)
+    until_sync(lambda: not launcher.children())
     assert launcher.finish() == -signal.SIGKILL
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_stopping_it_while_it_starts(up, number):
     launcher = up(SIM)
-    wait_until(lambda: len(launcher.children()) == 2, "the workers to be spawned")
+    until_sync(lambda: len(launcher.children()) == 2)
     launcher.process.send_signal(number)
     assert launcher.process.wait(timeout=15) == (0 if number == signal.SIGTERM else -number)
-    wait_until(lambda: not launcher.children(), "the workers to stop", timeout=15)
+    until_sync(lambda: not launcher.children())
 
 
 def test_it_outlives_a_worker_but_not_the_proxy(up):
     launcher = up(SIM)
     url = launcher.ready()
     os.kill(launcher.find("generation-0")[1], signal.SIGKILL)
-    wait_until(lambda: "generation-0 was killed by signal 9" in launcher.stderr, "the warning")
+    until_sync(lambda: "generation-0 was killed by signal 9" in launcher.stderr)
     assert "No generation worker is left" in launcher.stderr
     assert get(f"{url}/version").status_code == 200
     assert len(launcher.children()) == 2
@@ -167,7 +167,7 @@ def test_trtllm_workers_get_their_gpus_and_arguments(up, tmp_path, monkeypatch):
         return Counter(call["port"] for call in fake.calls("health"))
 
     # Their addresses are known, and they are asked again and again while their models load.
-    wait_until(lambda: sum(count > 1 for count in probes().values()) == 2, "the probes")
+    until_sync(lambda: sum(count > 1 for count in probes().values()) == 2)
     assert " is at " not in launcher.stderr
     fake.script()
     assert launcher.finish() == 0, launcher.stderr

@@ -4,10 +4,11 @@ from contextlib import suppress
 import pytest
 
 from disagg_server.proxy.dialects.sglang import Sglang
-from tests.support.harness import EVERY_FORM, PROMPT, Fleet, Proxy, until
+from tests.support.harness import EVERY_FORM, PROMPT, Fleet, Proxy
 from tests.support.program import Program
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.sglang import HEALTH_SECONDS
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -96,5 +97,5 @@ async def run(tmp_path):
         for worker in fleet.workers:
             await worker.close()
         await fleet.proxy.http.aclose()
-        await until(lambda fleet=fleet: not fleet.proxy.children(), within=30)
+        await until(lambda fleet=fleet: not fleet.proxy.children())
         assert "Traceback" not in fleet.proxy.log(), fleet.proxy.log()

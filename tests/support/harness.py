@@ -16,6 +16,7 @@ from disagg_server.proxy.http.info import cluster_info
 from disagg_server.proxy.http.server.server import ProxyServer
 from tests.support.scripted import sglang, trtllm, vllm
 from tests.support.scripted.kv import Kv
+from tests.support.waiting import until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 PROMPT = {"model": "m", "prompt": "Hi there", "max_tokens": 4}
@@ -32,13 +33,6 @@ ENGINES = ["trtllm", "generation_first", "vllm", "sglang"]
 
 def path_of(body):
     return CHAT if "messages" in body else COMPLETIONS
-
-
-async def until(condition, within=20):
-    deadline = asyncio.get_running_loop().time() + within
-    while not condition():
-        assert asyncio.get_running_loop().time() < deadline, f"not so within {within} s"
-        await asyncio.sleep(0.005)
 
 
 class Result:

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import httpx
 
-from tests.support.harness import Result, until
+from tests.support.harness import Result
+from tests.support.waiting import until
 
 # Each request has a connection of its own, so this many reach both processes.
 MANY = 20
@@ -34,7 +35,7 @@ class Program:
                 cwd=self.folder,
                 stderr=log,
             )
-        await until((self.folder / "address").exists, within=30)
+        await until((self.folder / "address").exists)
         self.http.base_url = "http://" + (self.folder / "address").read_text().strip()
 
     async def post(self, body):
@@ -45,10 +46,11 @@ class Program:
 
     async def agree(self, condition=lambda _: True):
         """Until it holds wherever we ask. The asking also flushes what is on its way."""
-        await asyncio.sleep(0.02)
-        async with asyncio.timeout(30):
-            while not all([condition(await self.info()) for _ in range(MANY)]):  # noqa: ASYNC110
-                await asyncio.sleep(0.02)
+
+        async def holds_everywhere():
+            return all([condition(await self.info()) for _ in range(MANY)])
+
+        await until(holds_everywhere, self.log)
 
     def log(self):
         return (self.folder / "log").read_text()

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.worker.process import running, sim
+from tests.support.worker_process import running, sim
 
 
 @pytest.fixture(scope="package")

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.worker.tiny_models import VARIANTS, write_model
+from tests.support.tiny_models import VARIANTS, write_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -10,9 +10,9 @@ import pytest
 
 from disagg_server.common.core.errors import StartupError
 from disagg_server.worker.engines.settings import load_settings
-from tests.worker.legs import abandoned
-from tests.worker.process import Spec, running, sim, without
-from tests.worker.tiny_models import write_model
+from tests.support.tiny_models import write_model
+from tests.support.worker_legs import abandoned
+from tests.support.worker_process import Spec, running, sim, without
 
 
 def settings_from(tmp_path, content, engine="cpu"):

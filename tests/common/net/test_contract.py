@@ -12,8 +12,8 @@ from disagg_server.common.core.address import Address
 from disagg_server.common.net.upstream.exchange import ReplyTooLarge, TransportError
 from disagg_server.common.net.upstream.fast import FastTransport
 from disagg_server.common.net.upstream.plain import HttpxTransport
-from tests.support.harness import until
 from tests.support.scripted.server import Server, closes, hangs, replies, resets
+from tests.support.waiting import until
 
 OK = b"HTTP/1.1 200 OK\r\n"
 MAX_REPLY = 100_000

@@ -6,8 +6,8 @@ import pytest
 
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.tokenizer.load import TemplateFailed, load_tokenizer
-from tests.common.tokenizer.hub import run, serving
-from tests.worker.tiny_models import write_model
+from tests.support.model_hub import run, serving
+from tests.support.tiny_models import write_model
 
 LOAD = """
 import sys

@@ -17,7 +17,8 @@ import pytest
 import yaml
 
 from tests.support.programs import program
-from tests.worker.process import STATE, wait_for
+from tests.support.waiting import until_sync
+from tests.support.worker_process import STATE
 
 OURS = [sys.executable, "-m", "disagg_server"]
 SECONDS = 100
@@ -74,7 +75,7 @@ class Job:
 
     def wait_for(self, text, count=1):
         done = lambda: self.log().count(text) >= count  # noqa: E731
-        wait_for(lambda: done() or self.process.poll() is not None, SECONDS, self.log)
+        until_sync(lambda: done() or self.process.poll() is not None, self.log)
         assert done(), self.log()
 
     def ranks(self):
@@ -92,7 +93,7 @@ class Job:
     def start_proxy(self):
         command = self.inside(*OURS, "disaggregated", "-c", "config.yaml")
         self._others.append(self._start(command, "proxy-log"))
-        wait_for(lambda: self._curl(8000, "/health").returncode == 0, SECONDS, self.log)
+        until_sync(lambda: self._curl(8000, "/health").returncode == 0, self.log)
 
     def ask(self, port, path, body=None):
         sent = ["--json", json.dumps(body)] if body else []
@@ -108,7 +109,7 @@ class Job:
         """Its exit status. No rank and no server may outlive it."""
         status = self.process.wait(SECONDS)
         self._stop_others()
-        wait_for(lambda: not self.processes(), SECONDS, self.processes)
+        until_sync(lambda: not self.processes(), self.processes)
         return status
 
     def processes(self):

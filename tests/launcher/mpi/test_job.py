@@ -7,7 +7,7 @@ from pathlib import Path
 
 from disagg_server.worker.engines.cpu.download import DEFAULT_MODEL, fetch_model
 from tests.launcher.mpi.job import mpirun, section
-from tests.worker.process import reference
+from tests.support.worker_process import reference
 
 
 def test_a_context_and_a_generation_rank_answer_through_the_proxy():

@@ -8,9 +8,9 @@ import pytest
 
 from disagg_server.common.core.errors import StartupError
 from disagg_server.launcher.mpi.trtllm import choose_gpu
-from tests.launcher.mpi.job import SECONDS, mpirun, section
+from tests.launcher.mpi.job import mpirun, section
 from tests.support.fake_trtllm import Fake
-from tests.worker.process import wait_for
+from tests.support.waiting import until_sync
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def test_each_instance_gets_its_ranks_its_gpus_and_its_arguments(fake):
     settings = {"model": "org/model", "internal_request_auth_key": "shared"}
     with mpirun(4, context, section(8002, 8003), fake.env, **settings) as job:
         started = lambda: (len(fake.calls("engine_rank")), len(fake.calls("serve")))  # noqa: E731
-        wait_for(lambda: started() == (4, 3) or job.process.poll() is not None, SECONDS, job.log)
+        until_sync(lambda: started() == (4, 3) or job.process.poll() is not None, job.log)
         assert started() == (4, 3), job.log()
 
         engines = {call["rank"]: call for call in fake.calls("engine_rank")}

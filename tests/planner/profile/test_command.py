@@ -14,7 +14,8 @@ from disagg_server.cli.profile import _deployed
 from disagg_server.planner.manifest import Manifest, Parallelism
 from disagg_server.planner.profile.file import read_profile
 from tests.planner.profiles import MANIFEST, saved, saved_trace
-from tests.worker.process import running, sim, wait_for
+from tests.support.waiting import until_sync
+from tests.support.worker_process import running, sim
 
 COMMAND = [sys.executable, "-m", "disagg_server"]
 
@@ -71,7 +72,7 @@ def test_a_signal_or_a_dead_worker_leaves_what_was_measured(tmp_path):
                 assert any("first token" in line for line in run.stderr)
             runs[0].send_signal(signal.SIGINT)
             runs[1].send_signal(signal.SIGTERM)
-            wait_for(lambda: None not in (runs[0].poll(), runs[1].poll()), 60)
+            until_sync(lambda: None not in (runs[0].poll(), runs[1].poll()))
             worker.process.kill()
             said = [run.communicate()[1] for run in runs]
         finally:

@@ -7,9 +7,10 @@ import pytest
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.proxy.admission.queue import Admission
 from disagg_server.proxy.admission.refusals import Refusals
-from tests.support.harness import PROMPT, STREAM, Result, until
+from tests.support.harness import PROMPT, STREAM, Result
 from tests.support.scripted.server import replies
 from tests.support.scripted.trtllm import engine_error
+from tests.support.waiting import until
 from tests.support.wire import both_fronts, hold, refusals
 
 ONE_AT_A_TIME = {"max_concurrent_requests": 1, "max_queued_requests": 2}

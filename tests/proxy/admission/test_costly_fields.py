@@ -7,8 +7,8 @@ import pytest
 
 from disagg_server.common.core.request import CHAT, parse_request
 from disagg_server.proxy.pipeline.resume.rules import depends_on_output, has_tools, why_unsound
-from tests.proxy.pipeline.test_resume import dies
 from tests.support.harness import MESSAGES, STREAM
+from tests.support.streams import dies
 
 
 @pytest.mark.parametrize(

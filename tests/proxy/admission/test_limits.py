@@ -5,9 +5,10 @@ import json
 
 import pytest
 
-from tests.support.harness import COMPLETIONS, PROMPT, Result, until
+from tests.support.harness import COMPLETIONS, PROMPT, Result
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import replies
+from tests.support.waiting import until
 from tests.support.wire import (
     as_bytes,
     ask,

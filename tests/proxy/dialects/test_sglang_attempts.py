@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.proxy.pipeline.test_resume import dies
-from tests.support.harness import until
 from tests.support.scripted.model import Answer, expected_text
+from tests.support.streams import dies
+from tests.support.waiting import until
 
 
 async def test_a_retry_has_a_rid_of_its_own_and_the_client_sees_its_own(start, body):

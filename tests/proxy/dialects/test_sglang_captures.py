@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.harness import PROMPT, until
+from tests.support.harness import PROMPT
 from tests.support.scripted.server import hangs, replies, streams
 from tests.support.scripted.sglang import abort
+from tests.support.waiting import until
 
 CAPTURES = Path(__file__).with_name("sglang_captures")
 

@@ -7,11 +7,12 @@ import pytest
 
 from disagg_server.common.core.address import Address
 from disagg_server.proxy.dialects.sglang import Sglang
-from tests.proxy.health.test_health import QUICK, served
-from tests.support.harness import PROMPT, STREAM, until
+from tests.support.harness import PROMPT, STREAM
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import hangs
 from tests.support.scripted.sglang import abort
+from tests.support.traffic import QUICK, served
+from tests.support.waiting import until
 
 each_role = pytest.mark.parametrize("role", ["context", "generation"])
 # The proxy hangs up on /health before it gives up on the scheduler, or waits for its 503.

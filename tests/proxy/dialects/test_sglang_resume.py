@@ -1,8 +1,8 @@
 """Cut streams that real SGLang servers resumed wrongly, with a 200."""
 
-from tests.proxy.pipeline.test_resume import TEN, assert_undisturbed, dies
 from tests.support.harness import PROMPT
 from tests.support.scripted.model import Answer
+from tests.support.streams import TEN, assert_undisturbed, dies
 
 
 async def test_cached_tokens_are_those_of_the_first_prefill_even_if_its_reply_is_late(start):

@@ -4,10 +4,11 @@ import logging
 
 import pytest
 
-from tests.support.harness import MESSAGES, PROMPT, STREAM, until
+from tests.support.harness import MESSAGES, PROMPT, STREAM
 from tests.support.scripted.model import Answer, expected_text, prompt_ids
 from tests.support.scripted.server import replies
 from tests.support.scripted.trtllm import engine_error
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.parametrize("stack", ["fast", "httpx"])
 

@@ -3,10 +3,11 @@
 import pytest
 
 from disagg_server.proxy.pipeline import sequential
-from tests.support.harness import MESSAGES, PROMPT, STREAM, every_stack, until
+from tests.support.harness import MESSAGES, PROMPT, STREAM, every_stack
 from tests.support.scripted.model import Answer, expected_text
 from tests.support.scripted.server import hangs, replies
 from tests.support.scripted.trtllm import CUDA_ERROR, SHUTTING_DOWN, engine_error
+from tests.support.waiting import until
 
 PARAMS = "disaggregated_params"
 WHOLE_OR_STREAMED = pytest.mark.parametrize("body", [PROMPT, PROMPT | STREAM], ids=["whole", "sse"])

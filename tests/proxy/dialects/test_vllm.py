@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
-from tests.support.harness import MESSAGES, PROMPT, STREAM, until
+from tests.support.harness import MESSAGES, PROMPT, STREAM
 from tests.support.scripted.model import Answer, expected_text, limit
 from tests.support.scripted.server import replies
 from tests.support.scripted.vllm import error
+from tests.support.waiting import until
 
 PARAMS = "kv_transfer_params"
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.harness import Result, until
+from tests.support.harness import Result
 from tests.support.scripted.server import replies
+from tests.support.waiting import until
 
 CAPTURES = Path(__file__).with_name("vllm_captures")
 PARAMS = "kv_transfer_params"

@@ -5,10 +5,11 @@ import re
 
 import pytest
 
-from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine, until
+from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import either, hangs, replies, resets, streams
 from tests.support.scripted.trtllm import engine_error
+from tests.support.waiting import until
 
 ROLES = pytest.mark.parametrize("role", ["context", "generation"])
 # Hangs are noticed after `health_interval`, and judged within `stall_timeout`.

@@ -5,16 +5,11 @@ import logging
 
 import pytest
 
-from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine, every_stack, until
+from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine, every_stack
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import hangs, replies, resets
-
-QUICK = {"health_interval": 0.05, "health_timeout": 0.2, "readmission_time": 0.1}
-
-
-async def served(fleet, count, body=PROMPT):
-    for _ in range(count):
-        assert (await fleet.post(body)).ok().text == expected_text(body)
+from tests.support.traffic import QUICK, served
+from tests.support.waiting import until
 
 
 def handoffs(worker):

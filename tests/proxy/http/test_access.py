@@ -12,10 +12,11 @@ from disagg_server.common.config.describe import as_data, as_text
 from disagg_server.common.config.load import ConfigError, parse_config
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.net.listener import server_tls
-from tests.support.harness import COMPLETIONS, MESSAGES, PROMPT, STREAM, Result, every_engine, until
+from tests.support.harness import COMPLETIONS, MESSAGES, PROMPT, STREAM, Result, every_engine
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import replies, resets
 from tests.support.scripted.trtllm import engine_error
+from tests.support.waiting import until
 from tests.support.wire import as_bytes, ask, connect, head, refusals, request
 
 MARKER = "marker-of-the-client"

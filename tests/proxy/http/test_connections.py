@@ -9,8 +9,9 @@ import trustme
 
 from disagg_server.common.core.errors import StartupError
 from disagg_server.proxy.tuning import raise_open_file_limit
-from tests.support.harness import PROMPT, STREAM, until
+from tests.support.harness import PROMPT, STREAM
 from tests.support.scripted.model import expected_text
+from tests.support.waiting import until
 
 both_transports = pytest.mark.parametrize("stack", ["fast", "httpx"])
 

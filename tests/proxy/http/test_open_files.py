@@ -19,8 +19,9 @@ from disagg_server.proxy.admission.queue import Admission
 from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.http.server.file_budget import share_files
 from disagg_server.proxy.tuning import raise_open_file_limit
-from tests.support.harness import PROMPT, Fleet, until
+from tests.support.harness import PROMPT, Fleet
 from tests.support.program import Program
+from tests.support.waiting import until
 from tests.support.wire import connect, hold, request
 
 FILES = 256

@@ -8,12 +8,7 @@ import pytest
 
 from tests.support.harness import PROMPT, STREAM, every_engine, every_stack
 from tests.support.scripted.server import replies
-
-PARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
-
-
-def sent(fleet, name="x-request-id"):
-    return [call.headers.get(name) for worker in fleet.workers for call in worker.calls]
+from tests.support.traffic import PARENT, sent
 
 
 @every_stack

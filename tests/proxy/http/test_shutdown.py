@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from tests.support.harness import PROMPT, STREAM, Result, until
+from tests.support.harness import PROMPT, STREAM, Result
 from tests.support.scripted.server import hangs
+from tests.support.waiting import until
 from tests.support.wire import both_fronts, connect, hold, request
 
 

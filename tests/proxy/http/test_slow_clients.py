@@ -7,8 +7,9 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.harness import PROMPT, STREAM, until
+from tests.support.harness import PROMPT, STREAM
 from tests.support.scripted.server import replies
+from tests.support.waiting import until
 from tests.support.wire import (
     as_bytes,
     both_fronts,

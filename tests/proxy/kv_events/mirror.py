@@ -1,10 +1,8 @@
 """A listener that keeps the plainest possible copy of a worker's cache."""
 
-import asyncio
-import time
-
 from disagg_server.common.core.kv_events import Cleared, Removed
 from disagg_server.proxy.kv_events.intervals import Pace
+from tests.support.waiting import until
 
 FAST = Pace(
     busy=0.002, idle=0.01, quiet=0.05, rare=0.2, read=2, connect=2, replay=5, replay_silence=0.3
@@ -63,10 +61,3 @@ class Mirror:
 
     async def holds(self, *labels):
         await until(lambda: self.labels == set(labels), lambda: (self.labels, self.events[-5:]))
-
-
-async def until(condition, describe=lambda: "timed out"):
-    deadline = time.monotonic() + 10
-    while not condition():
-        assert time.monotonic() < deadline, describe()
-        await asyncio.sleep(0.002)

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from tests.proxy.kv_events.mirror import until
-from tests.worker.process import running, sim
+from tests.support.waiting import until
+from tests.support.worker_process import running, sim
 
 
 @pytest.fixture(scope="module")

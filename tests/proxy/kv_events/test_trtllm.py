@@ -15,10 +15,11 @@ from disagg_server.common.kv_events.trtllm_wire import Splitter
 from disagg_server.common.net.upstream.fast import FastTransport
 from disagg_server.proxy.kv_events.follow import follow
 from disagg_server.proxy.kv_events.intervals import Pace
-from tests.proxy.kv_events.mirror import FAST, Mirror, until
+from tests.proxy.kv_events.mirror import FAST, Mirror
 from tests.support.scripted import trtllm
 from tests.support.scripted.kv import Kv
 from tests.support.scripted.server import Server, hangs, replies, resets
+from tests.support.waiting import until
 
 
 class Worker(Server):

@@ -12,9 +12,10 @@ import pytest
 import zmq.asyncio
 
 from disagg_server.proxy.kv_events.endpoints import Endpoint, Unusable, locate
-from tests.proxy.kv_events.mirror import FAST, until
+from tests.proxy.kv_events.mirror import FAST
 from tests.proxy.kv_events.publisher import Publisher, removed, stored
 from tests.support.scripted.server import Server
+from tests.support.waiting import until
 
 NO_IDLE_CHECKS = replace(FAST, quiet=30, rare=30)
 

@@ -1,58 +1,16 @@
 """Workers that come and go while the proxy runs: the built-in store, and the admin API."""
 
-import asyncio
-import json
-
 import pytest
 
 from disagg_server.common.core.address import Address
 from disagg_server.proxy.health.worker_health import HealthStatus
-from tests.support.harness import PROMPT, STREAM, Result, until
+from tests.support.harness import PROMPT, Result
+from tests.support.membership import ADMIN, CLUSTER, EMPTY, admin, listing, register, states, usable
 from tests.support.scripted import vllm
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import hangs
-
-CLUSTER = {"cluster_uri": "http://localhost:8000", "cluster_name": "c"}
-EMPTY = {"context_servers": {}, "generation_servers": {}}
-ADMIN = {"admin_key": "root"}
-
-
-async def register(fleet, worker, id=None, ttl=10):
-    """As TensorRT-LLM's workers do."""
-    role = int(worker not in fleet.context)
-    id = id or f"{('CONTEXT', 'GENERATION')[role]}-127.0.0.1:{worker.port}-1-42-007"
-    record = {"worker_id": id, "host": "127.0.0.1", "port": worker.port, "role": role}
-    key = f"/trtllm-disagg/c/workers/{id}"
-    item = {"key": key, "value": json.dumps(record), "expire_time": -1, "ttl": ttl}
-    reply = await fleet.proxy.http.post("/set", json=item | {"overwrite_if_exists": False})
-    assert (reply.status_code, reply.json()) == (200, {"result": True})
-    return key, record
-
-
-async def admin(fleet, action=None, worker=None, **fields):
-    headers = {"authorization": "Bearer root"}
-    if action is None:
-        return await fleet.proxy.http.get("/admin/workers", headers=headers)
-    body = {"url": f"127.0.0.1:{worker.port}"} if worker else {}
-    return await fleet.proxy.http.post(
-        f"/admin/workers/{action}", json=body | fields, headers=headers
-    )
-
-
-async def states(fleet, worker):
-    listed = (await admin(fleet)).json()["workers"]
-    return [(each["role"], each["state"]) for each in listed if each["url"] == worker.url]
-
-
-def listing(fleet, worker):
-    """Workers that register together are listed in the order of their urls."""
-    listings = fleet.proxy.server.cluster.fleet.listings
-    return next((each for each in listings if each.url == worker.url), None)
-
-
-def usable(fleet):
-    cluster = fleet.proxy.server.cluster
-    return {worker.address.url for worker in (*cluster.context.usable, *cluster.generation.usable)}
+from tests.support.streams import held_stream
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -68,25 +26,6 @@ async def discovering(start):
         return fleet
 
     return discovering
-
-
-async def held_stream(fleet, worker):
-    """A stream that `worker` has begun, and a way to let it end."""
-    go = asyncio.Event()
-
-    async def handler(call):
-        first, *rest = (await worker.collect(call)).chunks()
-        await call.start_stream()
-        await call.event(first)
-        await go.wait()
-        for chunk in [*rest, "[DONE]"]:
-            await call.event(chunk)
-        await call.end_stream()
-
-    worker.script.append(handler)
-    post = asyncio.ensure_future(fleet.post(PROMPT | STREAM))
-    await until(lambda: worker.open)
-    return post, go
 
 
 async def test_it_is_ready_once_both_roles_have_registered(discovering):

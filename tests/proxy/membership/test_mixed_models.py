@@ -4,8 +4,8 @@ import logging
 
 import pytest
 
-from tests.proxy.membership.test_membership import ADMIN, admin, usable
-from tests.support.harness import until
+from tests.support.membership import ADMIN, admin, usable
+from tests.support.waiting import until
 
 
 def serve(worker, cards):

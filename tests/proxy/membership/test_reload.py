@@ -1,16 +1,9 @@
 """Old workers stay until the new ones have joined. See also test_desired.py."""
 
 from disagg_server.common.config.load import parse_config
-from tests.proxy.membership.test_membership import (
-    ADMIN,
-    CLUSTER,
-    EMPTY,
-    admin,
-    register,
-    states,
-    usable,
-)
-from tests.support.harness import PROMPT, until
+from tests.support.harness import PROMPT
+from tests.support.membership import ADMIN, CLUSTER, EMPTY, admin, register, states, usable
+from tests.support.waiting import until
 
 
 def reload(fleet, context, generation):

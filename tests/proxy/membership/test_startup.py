@@ -6,10 +6,11 @@ import pytest
 
 from disagg_server import __version__
 from disagg_server.common.core.errors import StartupError
-from tests.proxy.membership.test_membership import ADMIN, listing, states, usable
-from tests.support.harness import PROMPT, Proxy, Result, until
+from tests.support.harness import PROMPT, Proxy, Result
+from tests.support.membership import ADMIN, listing, states, usable
 from tests.support.scripted import sglang, vllm
 from tests.support.scripted.server import hangs
+from tests.support.waiting import until
 
 
 @pytest.fixture

@@ -11,18 +11,13 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from tests.proxy.membership.test_membership import (
-    CLUSTER,
-    EMPTY,
-    admin,
-    held_stream,
-    register,
-    states,
-)
-from tests.support.harness import PROMPT, until
+from tests.support.harness import PROMPT
+from tests.support.membership import CLUSTER, EMPTY, admin, register, states
 from tests.support.program import MANY, is_running
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import Server
+from tests.support.streams import held_stream
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks for processes in /proc")
 
@@ -134,7 +129,7 @@ async def test_sigterm_to_all_of_them_is_one_drain(run):
     post, go = await held_stream(fleet, fleet.d)
     for pid in (fleet.proxy.process.pid, *fleet.proxy.children()):
         os.kill(pid, signal.SIGTERM)
-    await until(lambda: len(fleet.proxy.children()) == 1, within=30)
+    await until(lambda: len(fleet.proxy.children()) == 1)
     with suppress(httpx.TransportError):  # and then nothing listens, for the supervisor neither
         for _ in range(1000):
             await fleet.proxy.http.get("/live")
@@ -234,7 +229,7 @@ async def test_a_process_that_cannot_be_started_is_tried_again(run):
     limits = resource.prlimit(proxy.process.pid, files)
     resource.prlimit(proxy.process.pid, files, (3, limits[1]))
     os.kill(proxy.children()[0], signal.SIGKILL)
-    await until(lambda: "Too many open files" in proxy.log(), within=30)
+    await until(lambda: "Too many open files" in proxy.log())
     assert "could not be started" in proxy.log()
     resource.prlimit(proxy.process.pid, files, limits)
     await proxy.agree(lambda info: info["processes"] == 2)
@@ -254,4 +249,4 @@ async def test_no_key_expires_during_shutdown_when_heartbeats_cannot_arrive(run,
     await asyncio.sleep(1)  # several sweeps of the store
     (await fleet.post(PROMPT)).ok()
     fleet.proxy.process.kill()  # its processes do not sit out the grace
-    await until(lambda: not fleet.proxy.children(), within=30)
+    await until(lambda: not fleet.proxy.children())

@@ -8,9 +8,10 @@ import types
 import pytest
 
 from disagg_server.proxy.pipeline.pipeline import RequestPipeline
-from tests.proxy.pipeline.test_resume import dies
-from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine, until
+from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine
 from tests.support.scripted.server import resets
+from tests.support.streams import dies
+from tests.support.waiting import until
 
 BY_CACHE = {
     "router": "kv_cache_aware",

@@ -7,10 +7,11 @@ import pytest
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.request import parse_request
 from disagg_server.proxy.dialects.sglang import Sglang
-from tests.support.harness import COMPLETIONS, MESSAGES, PROMPT, STREAM, every_stack, until
+from tests.support.harness import COMPLETIONS, MESSAGES, PROMPT, STREAM, every_stack
 from tests.support.scripted.model import Answer, expected_text
 from tests.support.scripted.server import hangs
 from tests.support.scripted.sglang import error
+from tests.support.waiting import until
 
 both_engines = pytest.mark.parametrize("engine", ["sglang", "generation_first"])
 

@@ -15,11 +15,11 @@ from tests.support.harness import (
     Result,
     every_engine,
     every_stack,
-    until,
 )
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import closes, hangs, replies, resets, streams
 from tests.support.scripted.trtllm import engine_error
+from tests.support.waiting import until
 
 LONG = "prompt too long"
 

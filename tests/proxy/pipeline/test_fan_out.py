@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
-from tests.support.harness import PROMPT, STREAM, every_engine, until
+from tests.support.harness import PROMPT, STREAM, every_engine
 from tests.support.scripted.model import Answer, expected_text, prompt_ids, usage
 from tests.support.scripted.server import hangs, replies
 from tests.support.scripted.trtllm import engine_error
+from tests.support.waiting import until
 
 either_form = pytest.mark.parametrize("form", [{}, STREAM], ids=["whole", "stream"])
 

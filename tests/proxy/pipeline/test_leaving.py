@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from disagg_server.proxy.pipeline import sequential
-from tests.support.harness import PROMPT, STREAM, every_engine, every_stack, until
+from tests.support.harness import PROMPT, STREAM, every_engine, every_stack
 from tests.support.scripted.server import hangs
+from tests.support.waiting import until
 
 
 @every_stack
@@ -77,7 +78,7 @@ async def test_a_handoff_that_was_only_partly_written_is_released(start, engine)
     (await fleet.post(PROMPT)).ok()
     async with fleet.proxy.leaving(PROMPT | {"cache_salt": "x" * 30_000_000}):
         await until(lambda: fleet.proxy.server.cluster.generation.workers[0].in_flight)
-    await until(lambda: len(fleet.kv.released + fleet.kv.claimed) == 2, within=20)
+    await until(lambda: len(fleet.kv.released + fleet.kv.claimed) == 2)
     paused[0].resume_reading()
 
 

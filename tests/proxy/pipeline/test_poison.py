@@ -6,10 +6,11 @@ import json
 import pytest
 
 from disagg_server.proxy.pipeline.poison.crashes import Crash
-from tests.support.harness import PROMPT, STREAM, every_engine, until
+from tests.support.harness import PROMPT, STREAM, every_engine
 from tests.support.program import MANY
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import hangs
+from tests.support.waiting import until
 
 POISON = PROMPT | {"prompt": "poison"}
 ROLES = pytest.mark.parametrize("role", ["context", "generation"])

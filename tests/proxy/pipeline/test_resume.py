@@ -1,61 +1,15 @@
 """A stream survives its generation worker."""
 
 import asyncio
-import re
 
 import pytest
 
 from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine, every_stack
-from tests.support.scripted.model import Answer, expected_text, prompt_ids, tokenize, usage, words
+from tests.support.scripted.model import Answer, expected_text, prompt_ids, tokenize, words
 from tests.support.scripted.server import replies, resets
+from tests.support.streams import TEN, assert_undisturbed, dies
 
-TEN = {"max_tokens": 10, **STREAM}
 streams = pytest.mark.parametrize("body", [PROMPT | TEN, MESSAGES | TEN], ids=["text", "chat"])
-
-
-def dies(worker, after, how="reset", edit=None):
-    """The worker's next stream ends after that many tokens."""
-
-    async def handler(call):
-        if not call.body.get("stream"):  # one of the proxy's own errands
-            worker.script.appendleft(handler)
-            await worker.serve(call)
-            return
-        answer = await worker.collect(call)
-        chunks = answer.chunks()[: after + answer.chat]
-        await call.start_stream()
-        for chunk in edit(chunks) if edit else chunks:
-            await call.event(chunk)
-        await asyncio.sleep(0.02)  # a reset discards what the proxy has not read
-        if how == "reset":
-            call.reset()
-        elif how == "mid-event":
-            await call.send(b'data: {"id": "cmpl-1", "choices": [{"te')
-        elif how == "clean end":
-            await call.end_stream()
-        elif how == "early done":
-            await call.event("[DONE]")
-            await call.end_stream()
-        elif how == "error":
-            await call.event({"error": {"message": "the engine died", "code": 500}})
-            await call.end_stream()
-        elif how == "abort":
-            await call.event(answer.token("", "abort"))
-            await call.event("[DONE]")
-            await call.end_stream()
-        else:
-            await call.left.wait()
-
-    worker.script.append(handler)
-
-
-def assert_undisturbed(result, body):
-    result.ok()
-    assert (result.text, result.finish) == (expected_text(body), "length")
-    assert result.usage == usage(len(prompt_ids(body)), body["max_tokens"])
-    roles = [choice for choice in result.choices if "role" in choice.get("delta", ())]
-    assert len(roles) == ("messages" in body)
-    assert not re.search(r'token_ids":\s*\[', result.response.text)
 
 
 @every_engine

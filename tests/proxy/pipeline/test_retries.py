@@ -5,10 +5,11 @@ from itertools import pairwise
 
 import pytest
 
-from tests.support.harness import PROMPT, STREAM, every_stack, until
+from tests.support.harness import PROMPT, STREAM, every_stack
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import closes, hangs, replies, resets
 from tests.support.scripted.trtllm import engine_error
+from tests.support.waiting import until
 
 NO_PROBES = {"health_interval": 600}
 

@@ -6,9 +6,10 @@ import json
 import openai
 import pytest
 
-from tests.support.harness import MESSAGES, PROMPT, STREAM, every_stack, until
+from tests.support.harness import MESSAGES, PROMPT, STREAM, every_stack
 from tests.support.scripted.model import Answer, expected_text
 from tests.support.scripted.trtllm import engine_error
+from tests.support.waiting import until
 
 pytestmark = every_stack
 

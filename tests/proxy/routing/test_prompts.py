@@ -11,7 +11,7 @@ from disagg_server.common.tokenizer.load import load_tokenizer
 from disagg_server.proxy.pipeline import media
 from disagg_server.proxy.pipeline.prompts import PromptReader
 from disagg_server.proxy.routing.prompt import MAX_BLOCKS, Prompt, Scope, block_hashes
-from tests.worker.process import reference
+from tests.support.worker_process import reference
 
 
 @pytest.fixture

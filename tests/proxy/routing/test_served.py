@@ -4,11 +4,12 @@ import asyncio
 
 import pytest
 
-from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine, until
+from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine
 from tests.support.scripted.server import hangs, replies
 from tests.support.scripted.trtllm import engine_error
+from tests.support.traffic import KV, conditional, stored
+from tests.support.waiting import until
 
-KV = {"type": "kv_cache_aware"}
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "tool " * 100}}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 4000}}
 
@@ -66,7 +67,7 @@ async def test_two_hundred_requests_with_one_system_prompt_use_every_worker(star
 
         worker.serve = waits
     clients = [await fleet.proxy.send(chat(text("system", 500) + str(i))) for i in range(200)]
-    await until(lambda: sum(worker.open for worker in fleet.context) == 200, within=20)
+    await until(lambda: sum(worker.open for worker in fleet.context) == 200)
     assert min(worker.open for worker in fleet.context) > 20
     everyone.set()
     for reader, writer in clients:
@@ -90,10 +91,6 @@ async def test_a_tokenizer_that_does_not_load_fails_no_request(start, caplog, tm
     assert "routed by its bytes" in caplog.text
     body = PROMPT | {"prompt": text("a"), "model": "someone/elses-model"}
     assert await served_by(fleet, body) == await served_by(fleet, body)
-
-
-def conditional(limit=100):
-    return {"router": KV, "conditional_disagg_config": {"max_local_prefill_length": limit}}
 
 
 @pytest.mark.parametrize("engine", ["trtllm", "generation_first", "vllm"])
@@ -168,17 +165,6 @@ async def test_a_worker_that_went_away_is_not_trusted_with_its_cache(start):
     assert await served_by(fleet, body) == (0, 1 - home)
     await fleet.generation[home].start()
     assert await served_by(fleet, body) == (None, 1 - home)
-
-
-def stored(event_id, tokens, size):
-    blocks = [
-        {
-            "block_hash": 2**63 + i,
-            "tokens": [{"token_id": t, "token_extra_id": 0} for t in tokens[i : i + size]],
-        }
-        for i in range(0, len(tokens), size)
-    ]
-    return {"event_id": event_id, "data": {"type": "stored", "parent_hash": None, "blocks": blocks}}
 
 
 @pytest.mark.parametrize("worker_block", [16, 32, 128])

@@ -5,7 +5,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from disagg_server.proxy.routing.replicas.branch_points import FORK_BRANCHES
-from tests.support.harness import MESSAGES, Proxy, until
+from tests.support.harness import MESSAGES, Proxy
+from tests.support.waiting import until
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 50}
 TWO = {"replicas": 2}

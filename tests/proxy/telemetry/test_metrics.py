@@ -4,14 +4,15 @@ import asyncio
 
 import pytest
 
-from tests.proxy.membership.test_membership import ADMIN, admin
-from tests.proxy.pipeline.test_resume import dies
-from tests.proxy.routing.test_served import conditional, stored
-from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine, until
+from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine
+from tests.support.membership import ADMIN, admin
 from tests.support.scrape import scrape
 from tests.support.scripted.model import prompt_ids
 from tests.support.scripted.server import hangs, replies
 from tests.support.scripted.trtllm import engine_error
+from tests.support.streams import dies
+from tests.support.traffic import conditional, stored
+from tests.support.waiting import until
 
 
 async def test_a_run_with_known_faults(start):

@@ -11,9 +11,10 @@ from disagg_server.common.core.fields import encode
 from disagg_server.proxy.membership.perf_metrics import PerfMetrics
 from disagg_server.proxy.telemetry import timings
 from disagg_server.proxy.telemetry.record import OK, LegRecord, RequestRecord
-from tests.support.harness import PROMPT, STREAM, every_stack, until
+from tests.support.harness import PROMPT, STREAM, every_stack
 from tests.support.program import MANY
 from tests.support.scrape import scrape
+from tests.support.waiting import until
 
 ASK = {"X-TRTLLM-return-metrics": "1"}
 TIMING = {

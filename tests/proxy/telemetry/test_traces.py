@@ -12,9 +12,9 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 
-from tests.proxy.http.test_request_ids import PARENT, sent
-from tests.proxy.pipeline.test_resume import dies
 from tests.support.harness import PROMPT, STREAM
+from tests.support.streams import dies
+from tests.support.traffic import PARENT, sent
 
 
 @contextmanager

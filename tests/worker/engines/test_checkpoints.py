@@ -10,9 +10,9 @@ from disagg_server.common.core.errors import StartupError
 from disagg_server.common.tokenizer.hub_tokenizer import HubTokenizer
 from disagg_server.worker.engines.cpu.download import fetch_model
 from disagg_server.worker.engines.cpu.runner import CpuModel
-from tests.worker.legs import context_request, generation_request, logprobs_of, prefilled
-from tests.worker.process import cpu, reference, running
-from tests.worker.tiny_models import VARIANTS, write_model
+from tests.support.tiny_models import VARIANTS, write_model
+from tests.support.worker_legs import context_request, generation_request, logprobs_of, prefilled
+from tests.support.worker_process import cpu, reference, running
 
 RECORDED = reference()["tiny_models"]
 PLAIN = "f32-untied"

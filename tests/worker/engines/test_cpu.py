@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from disagg_server.worker.engines.cpu.download import DEFAULT_MODEL, fetch_model
-from tests.worker.legs import (
+from tests.support.waiting import until_sync
+from tests.support.worker_legs import (
     abandoned,
     chunks,
     concurrent_legs,
@@ -16,7 +17,7 @@ from tests.worker.legs import (
     prefilled,
     text_of,
 )
-from tests.worker.process import cpu, reference, running, wait_for
+from tests.support.worker_process import cpu, reference, running
 
 CASES = reference()["cases"]
 
@@ -79,7 +80,7 @@ def test_a_long_prefill_blocks_neither_health_nor_decoding_and_can_be_aborted(pa
     worker = pair[0]
     before = worker.stats()
     with abandoned(worker, {"prompt": "Hi", "max_tokens": 5000, "ignore_eos": True}):
-        wait_for(lambda: worker.stats()["tokens_generated"] > before["tokens_generated"])
+        until_sync(lambda: worker.stats()["tokens_generated"] > before["tokens_generated"])
         with abandoned(worker, context_request({"prompt": list(range(100, 8000))})):
             worker.wait_for(requests_active=2)
             generated = worker.stats()["tokens_generated"]
@@ -87,7 +88,7 @@ def test_a_long_prefill_blocks_neither_health_nor_decoding_and_can_be_aborted(pa
             for _ in range(10):
                 assert worker.http.get("/health").status_code == 200
             assert time.monotonic() - started < 2
-            wait_for(lambda: worker.stats()["tokens_generated"] >= generated + 2, seconds=30)
+            until_sync(lambda: worker.stats()["tokens_generated"] >= generated + 2)
     worker.wait_for(requests_active=0, handoffs_held=0)
     assert worker.stats()["prompt_tokens_computed"] - before["prompt_tokens_computed"] < 2000
     case = CASES["completion"]

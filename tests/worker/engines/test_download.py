@@ -4,8 +4,8 @@ import pytest
 
 from disagg_server.common.core.errors import StartupError
 from disagg_server.worker.engines.cpu.download import fetch_model
-from tests.common.tokenizer.hub import run, serving
-from tests.worker.tiny_models import write_model
+from tests.support.model_hub import run, serving
+from tests.support.tiny_models import write_model
 
 FETCH = """
 import sys

@@ -1,5 +1,5 @@
-from tests.worker.legs import prefilled
-from tests.worker.process import running, sim
+from tests.support.worker_legs import prefilled
+from tests.support.worker_process import running, sim
 
 
 def cached(worker, prompt, **extra):

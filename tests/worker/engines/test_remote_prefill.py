@@ -29,7 +29,8 @@ from disagg_server.worker.frontends.http.prefill import HttpPrefill
 from disagg_server.worker.kv.handoff import decode_handoff, encode_handoff
 from tests.support.scripted.kv import Kv
 from tests.support.scripted.trtllm import Worker, engine_error
-from tests.worker.process import INSTANT
+from tests.support.waiting import until
+from tests.support.worker_process import INSTANT
 
 PROMPT = [1, 2, 3]
 NEWEST = {
@@ -106,12 +107,6 @@ async def engine(stock, local):
     async with remote(local, stock.url) as engine:
         yield engine
         await until(lambda: not stock.kv.held)
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.002)
 
 
 async def ask(engine, prompt=PROMPT, **sampling):

@@ -31,6 +31,7 @@ from disagg_server.worker.engine import (
 from disagg_server.worker.engines.load import EngineOptions, load_engine
 from disagg_server.worker.kv.handoff import decode_handoff, encode_handoff
 from tests.support.fake_trtllm import ALL_FEATURES, BEAM_SEARCH, EOS, SITE, VOCAB_SIZE, Fake
+from tests.support.waiting import until
 
 PROMPT = [10, 11, 12]
 
@@ -76,13 +77,6 @@ async def run(engine, request):
 
 def summary(deltas):
     return [(delta.token and delta.token.id, delta.finish_reason) for delta in deltas]
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not (result := condition()):  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-    return result
 
 
 def test_the_defaults(fake):

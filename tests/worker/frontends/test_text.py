@@ -8,7 +8,7 @@ from disagg_server.common.tokenizer.hub_tokenizer import HubTokenizer
 from disagg_server.worker.engines.cpu.download import DEFAULT_MODEL, fetch_model
 from disagg_server.worker.engines.sim.model import WORDS, SimTokenizer
 from disagg_server.worker.frontends.text import Detokenizer, StopStrings
-from tests.worker.tiny_models import write_model
+from tests.support.tiny_models import write_model
 
 
 @pytest.fixture(scope="module", params=["byte-level", "byte-fallback", "sim"])

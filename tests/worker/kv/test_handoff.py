@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from disagg_server.worker.kv.signer import HandoffSigner
-from tests.worker.legs import (
+from tests.support.worker_legs import (
     abandoned,
     chunks,
     concurrent_legs,
@@ -22,7 +22,7 @@ from tests.worker.legs import (
     streamed_text,
     text_of,
 )
-from tests.worker.process import STATE, running, sim
+from tests.support.worker_process import STATE, running, sim
 
 HI = {"prompt": "Hi there"}
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}

@@ -7,10 +7,10 @@ import os
 from selenium import webdriver
 
 from tests.support.programs import program
+from tests.support.waiting import until
 
 # Not loopback by name, so the page is an insecure context, as it is on a cluster's network.
 HOST = "proxy.test"
-PATIENCE_SECONDS = 60
 _FLAGS = (
     "--headless",
     "--disable-gpu",
@@ -61,10 +61,13 @@ class Page:
         return [" ".join(text.split()) for text in await self.run(script, selector)]
 
     async def until(self, selector, condition):
-        deadline = asyncio.get_running_loop().time() + PATIENCE_SECONDS
-        while not condition(texts := await self.texts(selector)):
-            assert asyncio.get_running_loop().time() < deadline, (selector, texts)
-            await asyncio.sleep(0.05)
+        texts = []
+
+        async def holds():
+            texts[:] = await self.texts(selector)
+            return condition(texts)
+
+        await until(holds, lambda: (selector, texts))
         return texts
 
     async def shows(self, selector, text):

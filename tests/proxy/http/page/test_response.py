@@ -5,8 +5,8 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from disagg_server.proxy.http.routes import create_app
-from tests.proxy.pipeline.test_resume import dies
 from tests.support.harness import MESSAGES, STREAM
+from tests.support.streams import dies
 
 
 async def test_the_policy_allows_only_the_pages_own_code(start):

@@ -11,17 +11,7 @@ import httpx
 
 from benchmarks.process import Process
 from tests.support.programs import program
-
-PATIENCE = 60  # only a failing test waits this long
-
-
-async def eventually(condition, describe=lambda: "timed out"):
-    """Returns what `condition`, which may be async, first gives that is true."""
-    deadline = asyncio.get_running_loop().time() + PATIENCE
-    while not (found := await result if asyncio.iscoroutine(result := condition()) else result):
-        assert asyncio.get_running_loop().time() < deadline, describe()
-        await asyncio.sleep(0.03)
-    return found
+from tests.support.waiting import TIMEOUT_SECONDS, until
 
 
 def reserve_port(stack):
@@ -60,7 +50,7 @@ class EtcdServer:
             base_url=f"{url}/v3",
             verify=tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
             trust_env=False,
-            timeout=PATIENCE,
+            timeout=TIMEOUT_SECONDS,
         )
 
     async def start(self):
@@ -74,7 +64,7 @@ class EtcdServer:
                     return (await self.http.get(self.http.base_url.join("/health"))).is_success
             return False
 
-        await eventually(answers)
+        await until(answers)
 
     def kill(self, *, lose_data=False):
         self.process.kill()
@@ -115,7 +105,7 @@ class Reports(list):
         self.append({member.id for member in members})
 
     async def reach(self, *ids):
-        await eventually(lambda: self and self[-1] == set(ids), lambda: self)
+        await until(lambda: self and self[-1] == set(ids), lambda: self)
 
 
 @asynccontextmanager

@@ -16,12 +16,8 @@ from disagg_server.common.registry.etcd import Etcd
 from disagg_server.common.registry.members import Member
 from disagg_server.proxy.membership.sources import etcd as etcd_source
 from disagg_server.proxy.membership.sources.choose import make_sources
-from tests.proxy.membership.sources.etcd_server import (
-    etcd_server,
-    eventually,
-    reserve_port,
-    watching,
-)
+from tests.proxy.membership.sources.etcd_server import etcd_server, reserve_port, watching
+from tests.support.waiting import until
 
 PREFIX = "/trtllm-disagg/c/workers/"
 
@@ -107,7 +103,7 @@ async def test_nobody_drops_out_when_etcd_restarts(etcd, caplog, lose_data):
     async with watching(source(etcd.uri, inactive_timeout_sec=600)) as reports:
         await reports.reach("a")
         etcd.kill(lose_data=lose_data)
-        await eventually(lambda: "stay as they were" in caplog.text)
+        await until(lambda: "stay as they were" in caplog.text)
         await etcd.start()
         await register(etcd, "b")
         await reports.reach("a", "b")
@@ -135,7 +131,7 @@ async def test_it_resumes_after_a_silent_connection_and_a_compaction(etcd, monke
     await register(etcd, "a")
     async with relayed(etcd) as (relay, uri), watching(source(uri)) as reports:
         await reports.reach("a")
-        await eventually(lambda: b'"created":true' in relay.sent)
+        await until(lambda: b'"created":true' in relay.sent)
         relay.freeze()
         await register(etcd, "b")
         last = await register(etcd, "c")
@@ -172,7 +168,7 @@ async def test_it_logs_in_again_when_its_token_is_void(etcd, caplog):
     await etcd.call("auth/user/grant", user="root", role="root")
     await etcd.call("auth/enable")
     async with watching(source(etcd.uri, user="root", password="hunter3")) as reports:
-        await eventually(lambda: "invalid user ID or password" in caplog.text, lambda: caplog.text)
+        await until(lambda: "invalid user ID or password" in caplog.text, lambda: caplog.text)
         assert reports == []
     async with watching(source(etcd.uri, user="root", password="hunter2")) as reports:
         await reports.reach("a")
@@ -200,10 +196,10 @@ async def test_tls_with_a_client_certificate(tmp_path, caplog):
     flags = f"--cert-file={cert}", f"--key-file={key}", f"--trusted-ca-file={ca}"
     async with etcd_server(tmp_path, *flags, "--client-cert-auth", tls=tls) as etcd:
         async with watching(source(etcd.uri, ca_cert=other, cert_cert=cert, cert_key=key)):
-            await eventually(lambda: "CERTIFICATE_VERIFY_FAILED" in caplog.text)
+            await until(lambda: "CERTIFICATE_VERIFY_FAILED" in caplog.text)
         caplog.clear()
         async with watching(source(etcd.uri, ca_cert=ca)) as reports:
-            await eventually(lambda: "stay as they were" in caplog.text)
+            await until(lambda: "stay as they were" in caplog.text)
             assert reports == []
         async with watching(source(etcd.uri, ca_cert=ca, cert_cert=cert, cert_key=key)) as reports:
             await reports.reach()
@@ -220,4 +216,4 @@ async def test_an_etcd_without_its_gateway_is_named_as_such(tmp_path, caplog):
         etcd_server(tmp_path, "--enable-grpc-gateway=false") as etcd,
         watching(source(etcd.uri)),
     ):
-        await eventually(lambda: "enable-grpc-gateway" in caplog.text, lambda: caplog.text)
+        await until(lambda: "enable-grpc-gateway" in caplog.text, lambda: caplog.text)

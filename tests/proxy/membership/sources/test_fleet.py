@@ -11,7 +11,8 @@ import pytest
 
 from benchmarks.chaos.fleet import Server
 from benchmarks.chaos.traffic import ask
-from tests.proxy.membership.sources.etcd_server import PATIENCE, etcd_server, eventually
+from tests.proxy.membership.sources.etcd_server import etcd_server
+from tests.support.waiting import TIMEOUT_SECONDS, until
 
 KEY = {"internal_request_auth_key": "k"}
 # No stall of a busy machine expires a key with this timeout.
@@ -53,11 +54,11 @@ class Fleet:
             )
             return listed == wanted and not info["joining"] and not info["ejected"] and info
 
-        return await eventually(so, self.logs)
+        return await until(so, self.logs)
 
     async def stop(self, server):
         server.process.signal(signal.SIGTERM)
-        assert "status 0" in await eventually(server.process.obituary)
+        assert "status 0" in await until(server.process.obituary)
 
     def logs(self, pattern="*.*.log"):
         return "".join(f"{log.name}:\n{log.read_text()}" for log in self.folder.glob(pattern))
@@ -65,7 +66,7 @@ class Fleet:
 
 @pytest.fixture
 async def fleet(tmp_path):
-    async with httpx.AsyncClient(trust_env=False, verify=False, timeout=PATIENCE) as http:
+    async with httpx.AsyncClient(trust_env=False, verify=False, timeout=TIMEOUT_SECONDS) as http:
         with ExitStack() as stack:
             fleet = Fleet(tmp_path, stack, http)
             yield fleet
@@ -86,7 +87,7 @@ async def streaming(fleet, oracle, lanes=6):
 
     async def more():
         goal = len(answers) + 2 * lanes
-        await eventually(lambda: len(answers) >= goal)
+        await until(lambda: len(answers) >= goal)
 
     async with asyncio.TaskGroup() as group:
         for pair in zip(bodies, expected, strict=True):
@@ -101,8 +102,8 @@ async def test_workers_join_expire_and_return_and_etcd_restarts_under_load(fleet
         return (await fleet.http.get(worker.url + "/stats")).json()[counter]
 
     async def serve(context, generation):
-        await eventually(lambda: has_served(context, "handoffs_claimed"), fleet.logs)
-        await eventually(lambda: has_served(generation, "requests_active"), fleet.logs)
+        await until(lambda: has_served(context, "handoffs_claimed"), fleet.logs)
+        await until(lambda: has_served(generation, "requests_active"), fleet.logs)
 
     async with etcd_server(fleet.folder) as etcd:
         lasting, brief = ({"cluster_uri": etcd.uri} | times for times in (LASTING, BRIEF))
@@ -129,7 +130,7 @@ async def test_workers_join_expire_and_return_and_etcd_restarts_under_load(fleet
                 etcd.kill(lose_data=lose_data)
                 await more()
                 await etcd.start()
-                await eventually(lambda: has_keys(etcd, 4), fleet.logs)
+                await until(lambda: has_keys(etcd, 4), fleet.logs)
                 await more()
 
             last = await fleet.worker("generation-2", disagg_cluster=lasting)
@@ -153,7 +154,7 @@ async def test_workers_register_with_the_built_in_store_and_again_when_it_restar
         fleet.worker("context-0", *flag, disagg_cluster=LASTING),
         fleet.worker("generation-0", *flag, disagg_cluster=overridden),
     )
-    await eventually(lambda: fleet.logs().count("Cannot register") == 2, fleet.logs)
+    await until(lambda: fleet.logs().count("Cannot register") == 2, fleet.logs)
     await fleet.start_proxy(disagg_cluster={"cluster_uri": fleet.proxy.url})
     before = (await fleet.reach(context, generation))["current_workers"]
     [record] = before["generation_servers"]
@@ -185,7 +186,7 @@ async def test_the_metadata_server_replaces_the_lists(fleet):
 
         # TensorRT-LLM's proxy deletes the key of a worker that it could not reach.
         await etcd.delete(min(await etcd.everything()))
-        await eventually(lambda: has_keys(etcd, 2))
+        await until(lambda: has_keys(etcd, 2))
 
         await fleet.stop(generation)
         [(key, value)] = (await etcd.everything()).items()

@@ -17,7 +17,8 @@ from disagg_server.common.registry.members import Member
 from disagg_server.proxy.membership.sources import kubernetes
 from disagg_server.proxy.membership.sources.kubernetes import KubernetesSource
 from tests.proxy.membership.sources.kube_api import KubeApi, pod, status
-from tests.worker.process import running, sim
+from tests.support.waiting import until
+from tests.support.worker_process import running, sim
 
 SERVICES = {"context_service": "ctx", "generation_service": "gen"}
 A, B = pod("a", "127.0.0.1"), pod("b", "127.0.0.2")
@@ -54,12 +55,6 @@ async def watching(**settings):
         task = tasks.create_task(source.watch(reports.append))
         yield reports
         task.cancel()
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
 
 
 async def more_calls(api, count=4):

@@ -10,8 +10,9 @@ import pytest
 from disagg_server.common.config.registries import MetadataServer
 from disagg_server.common.registry.members import Member
 from disagg_server.proxy.membership.sources.metadata import MetadataSource
-from tests.proxy.membership.sources.etcd_server import etcd_server, eventually, watching
+from tests.proxy.membership.sources.etcd_server import etcd_server, watching
 from tests.support.scripted.server import Server
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -59,11 +60,11 @@ async def test_bad_records_and_an_outage_do_not_stop_it(etcd, worker, source, ca
         await etcd.put(f"trtllm/bad-{number}", value)
     await etcd.put("trtllm/encoder", record(worker, server_role="MM_ENCODER"))
     async with watching(source()) as reports:
-        await eventually(lambda: caplog.text.count("is ignored") == len(bad))
+        await until(lambda: caplog.text.count("is ignored") == len(bad))
         await etcd.put("trtllm/z", record(worker))
         await reports.reach("trtllm/z")
         etcd.kill()
-        await eventually(lambda: "stay as they were" in caplog.text)
+        await until(lambda: "stay as they were" in caplog.text)
         await etcd.start()
         # It crashed, and came back on its address in the other role.
         await etcd.put("trtllm/new", record(worker, server_type="generation"))

@@ -5,7 +5,8 @@ import socket
 
 from disagg_server.proxy.membership.sources.store import HttpStore, StoreCall
 from disagg_server.worker.registration import Registration, make_entries
-from tests.proxy.membership.sources.etcd_server import encode, etcd_server, eventually
+from tests.proxy.membership.sources.etcd_server import encode, etcd_server
+from tests.support.waiting import until
 
 
 async def test_a_worker_on_every_address_registers_the_one_that_reaches_etcd(tmp_path):
@@ -13,7 +14,7 @@ async def test_a_worker_on_every_address_registers_the_one_that_reaches_etcd(tmp
         entries = make_entries({"inactive_timeout_sec": 600}, etcd.uri, None, "m")
         with socket.socket() as unbound:  # which says 0.0.0.0, and exposes nothing
             async with Registration(entries, "context", unbound, None).held():
-                [(key, value)] = (await eventually(etcd.everything)).items()
+                [(key, value)] = (await until(etcd.everything)).items()
                 [kv] = (await etcd.call("kv/range", key=encode(key)))["kvs"]
                 lease = await etcd.call("lease/timetolive", ID=kv["lease"])
         assert await etcd.everything() == {}

@@ -6,9 +6,10 @@ import pytest
 import yaml
 
 from disagg_server.worker.frontends.dynamo.run import Options, load_worker
+from tests.support.waiting import until
+from tests.support.worker_process import INSTANT
 from tests.worker.frontends.dynamo import standin
-from tests.worker.frontends.dynamo.workers import Worker, until
-from tests.worker.process import INSTANT
+from tests.worker.frontends.dynamo.workers import Worker
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,9 @@ from click.testing import CliRunner
 from disagg_server.cli.main import main
 from disagg_server.common.core.errors import StartupError
 from disagg_server.worker.engines.embedded.engine import EmbeddedEngine
+from tests.support.waiting import until
 from tests.worker.frontends.dynamo.standin import EngineShutdown, ModelInput, ModelType, WorkerType
-from tests.worker.frontends.dynamo.workers import endings, until
+from tests.worker.frontends.dynamo.workers import endings
 
 
 @pytest.mark.parametrize("task", ["decode", "prefill_and_decode"])

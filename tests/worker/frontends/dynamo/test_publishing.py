@@ -7,8 +7,9 @@ import pytest
 
 from disagg_server.worker.cache_events import BlocksRemoved, BlocksStored, CacheEvent
 from disagg_server.worker.engine import Load
+from tests.support.waiting import until
 from tests.worker.frontends.dynamo.standin import Context, Endpoint
-from tests.worker.frontends.dynamo.workers import request, until
+from tests.worker.frontends.dynamo.workers import request
 
 PUBLISH = {"publish_events_and_metrics": True, "kv_block_size": 4}
 

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from disagg_server.worker.engines.sim.model import EOS
+from tests.support.waiting import until
 from tests.worker.frontends.dynamo.standin import Context, Endpoint
 
 PROMPT = list(b"A prompt that is longer than one block of the KV cache.")
@@ -44,12 +45,6 @@ def endings(chunks):
     return [chunk["finish_reason"] for chunk in chunks if "finish_reason" in chunk]
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.002)
-
-
 @dataclass
 class Worker:
     endpoint: Endpoint
@@ -64,9 +59,10 @@ class Worker:
         return await self.endpoint.runtime.routes["stats"]({})
 
     async def until(self, **expected):
-        async with asyncio.timeout(60):
-            while not expected.items() <= (await self.stats()).items():  # noqa: ASYNC110
-                await asyncio.sleep(0.002)
+        async def reached():
+            return expected.items() <= (await self.stats()).items()
+
+        await until(reached)
 
     async def stop(self):
         self.stopping.set()

@@ -1,7 +1,7 @@
 import pytest
 
+from tests.support.worker_process import running, sim
 from tests.worker.frontends.grpc.client import Client
-from tests.worker.process import running, sim
 
 KEY = "secret"
 

@@ -6,9 +6,9 @@ import pytest
 
 from disagg_server.common.core.signing import SIGNATURE_HEADER, sign_handoff
 from disagg_server.worker.engines.sim.model import ANSWER_WORDS, EOS, FIRST_WORD, SimTokenizer
+from tests.support.worker_legs import context_request
 from tests.worker.frontends.grpc.client import PROMPT
 from tests.worker.frontends.grpc.conftest import KEY
-from tests.worker.legs import context_request
 
 FINISHED = [FIRST_WORD] * ANSWER_WORDS  # EOS comes next
 

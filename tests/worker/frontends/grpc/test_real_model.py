@@ -7,9 +7,9 @@ import zipfile
 import pytest
 
 from disagg_server.common.tokenizer.hub_tokenizer import HubTokenizer
+from tests.support.tiny_models import write_model
+from tests.support.worker_process import cpu, reference, running
 from tests.worker.frontends.grpc.client import Client
-from tests.worker.process import cpu, reference, running
-from tests.worker.tiny_models import write_model
 
 CASE = reference()["cases"]["completion"]
 PROMPT, TOKENS = CASE["prompt_token_ids"], 5

@@ -8,8 +8,9 @@ import sys
 import pytest
 
 from disagg_server import __version__
+from tests.support.waiting import until_sync
+from tests.support.worker_process import running, sim
 from tests.worker.frontends.grpc.client import Client, failure
-from tests.worker.process import running, sim, wait_for
 
 # Far longer than any test may take.
 ENDLESS = {"max_tokens": 1_000_000, "ignore_eos": True}
@@ -58,12 +59,12 @@ def test_a_client_that_leaves_aborts_its_request(narrow, leave, n):
         id = next(call).request_id
         call.cancel() if leave == "cancel" else leaving.channel.close()
         assert len(narrow.ask(max_tokens=2).ids) == 2
-    wait_for(lambda: f"'{id}' was aborted" in narrow.worker.log())
+    until_sync(lambda: f"'{id}' was aborted" in narrow.worker.log())
 
 
 def test_a_request_that_has_sent_nothing_yet_is_aborted_too(narrow):
     call = narrow.start(request_id="quiet", streaming=False, **ENDLESS)
-    wait_for(lambda: narrow.call("Abort", request_id="quiet").success)
+    until_sync(lambda: narrow.call("Abort", request_id="quiet").success)
     assert failure(lambda: list(call))[0] == "CANCELLED"
     assert len(narrow.ask(max_tokens=2).ids) == 2
 

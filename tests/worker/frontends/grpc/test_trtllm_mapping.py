@@ -7,8 +7,9 @@ import pytest
 from PIL import Image
 
 from tests.support.fake_trtllm import ALL_FEATURES, BEAM_SEARCH, EOS, VOCAB_SIZE, Fake
+from tests.support.waiting import until_sync
+from tests.support.worker_process import Spec, running
 from tests.worker.frontends.grpc.client import PROMPT, Client
-from tests.worker.process import Spec, running, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -209,7 +210,7 @@ def test_the_engines_request_is_aborted(trtllm, fake, how):
         assert trtllm.call("Abort", request_id=how).success
     elif how == "cancel":
         call.cancel()
-    wait_for(lambda: len(fake.calls("abort")) == before + 1)
+    until_sync(lambda: len(fake.calls("abort")) == before + 1)
 
 
 def test_an_error_after_some_tokens(trtllm, fake):

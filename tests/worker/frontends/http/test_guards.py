@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from disagg_server.worker.kv.signer import HandoffSigner
-from tests.worker.legs import concurrent_legs, prefilled
-from tests.worker.process import running, sim
+from tests.support.worker_legs import concurrent_legs, prefilled
+from tests.support.worker_process import running, sim
 
 HI = {"prompt": "Hi there"}
 

@@ -1,7 +1,7 @@
 from disagg_server.worker.cache_events import BlocksStored
 from disagg_server.worker.kv.event_buffer import EventBuffer
-from tests.worker.legs import prefilled
-from tests.worker.process import running, sim
+from tests.support.worker_legs import prefilled
+from tests.support.worker_process import running, sim
 
 
 def read(worker):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.worker.legs import context_request
+from tests.support.worker_legs import context_request
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 HI = {"prompt": "Hi"}

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.worker.legs import abandoned, chunks, context_request, streamed_text, text_of
+from tests.support.worker_legs import abandoned, chunks, context_request, streamed_text, text_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

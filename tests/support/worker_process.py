@@ -10,7 +10,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +17,11 @@ from pathlib import Path
 import httpx
 import yaml
 
+from tests.support.waiting import until_sync
+
 INSTANT = float("inf")
 START_SECONDS = 100
+REFERENCE = Path(__file__).parents[1] / "worker/reference.json"
 # Where the workers of a test run keep the secret that makes them one cluster.
 _state = tempfile.TemporaryDirectory(prefix="worker-state-")
 atexit.register(_state.cleanup)
@@ -70,7 +72,9 @@ class Worker:
 
     def wait_until_ready(self):
         reported = self._folder / "address"
-        wait_for(lambda: reported.exists() or self.process.poll() is not None, START_SECONDS)
+        until_sync(
+            lambda: reported.exists() or self.process.poll() is not None, within=START_SECONDS
+        )
         assert reported.exists(), self.log()
         self.address = reported.read_text().strip()
         self.http.base_url = self.url = f"http://{self.address}"
@@ -96,7 +100,7 @@ class Worker:
 
     def wait_for(self, **expected):
         """Wait until /stats has these values."""
-        wait_for(lambda: expected.items() <= self.stats().items(), describe=self.stats)
+        until_sync(lambda: expected.items() <= self.stats().items(), describe=self.stats)
 
     def log(self):
         return (self._folder / "log").read_text()
@@ -122,17 +126,10 @@ def running(folder, *specs):
             assert "Traceback" not in worker.log(), worker.log()
 
 
-def wait_for(condition, seconds=10, describe=lambda: "timed out"):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, describe()
-        time.sleep(0.01)
-
-
 def path_for(body):
     return "/v1/chat/completions" if "messages" in body else "/v1/completions"
 
 
 def reference():
     """What transformers answered: see scripts/record-reference."""
-    return json.loads(Path(__file__).with_name("reference.json").read_text(encoding="utf-8"))
+    return json.loads(REFERENCE.read_text(encoding="utf-8"))

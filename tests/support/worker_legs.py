@@ -5,7 +5,7 @@ import secrets
 import socket
 from contextlib import contextmanager
 
-from tests.worker.process import path_for
+from tests.support.worker_process import path_for
 
 
 def new_id():
