@@ -20,7 +20,7 @@ from disagg_server.common.logs import configure_logging
 if TYPE_CHECKING:
     from disagg_server.common.config.models import Config
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
 
@@ -76,7 +76,7 @@ def disaggregated(
     def read() -> "Config":
         loaded = load_config(config_file)
         for warning in loaded.warnings:
-            logger.warning(warning)
+            log.warning(warning)
         proxy = override(
             loaded.config.proxy,
             server_start_timeout=server_start_timeout,
@@ -94,7 +94,7 @@ def disaggregated(
     configure_logging(log_level)
     config = read()
     if metrics_log_interval:
-        logger.warning(no_effect("--metrics-log-interval"))
+        log.warning(no_effect("--metrics-log-interval"))
 
     from disagg_server.proxy.run import run
 

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from disagg_server.worker.cache_events import CacheEvent
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 FinishReason = Literal["stop", "length"]
 RequestType = Literal["context_and_generation", "context_only", "generation_only"]
@@ -45,7 +45,7 @@ def client_message(error: Exception) -> str:
     """What a client is told of a failure. One that we did not foresee is for the log alone."""
     if isinstance(error, RequestError | Unavailable):
         return str(error)
-    logger.error("A request failed", exc_info=error)
+    log.error("A request failed", exc_info=error)
     return f"the worker failed with {type(error).__name__}; its log has the details"
 
 

@@ -21,7 +21,7 @@ from disagg_server.common.registry.client import Outage, RegistryError
 from disagg_server.common.registry.entries import Entry, MetadataEntry, cluster_entry
 from disagg_server.common.registry.members import Member
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
 _DELETE_SECONDS = 2.0
@@ -35,7 +35,7 @@ def make_entries(
     if block or cluster_uri is not None:
         cluster, warnings = parse_worker_cluster(block or {}, cluster_uri)
         for warning in warnings:
-            logger.warning(warning)
+            log.warning(warning)
         entries.append(cluster_entry(cluster))
     if metadata_file is not None:
         entries.append(MetadataEntry(load_metadata_server(metadata_file), model))
@@ -76,7 +76,7 @@ class Registration:
                     member = self._members.get(entry) or await self._identify(entry)
                     self._members[entry] = member
                     await entry.write(member)
-                    logger.info("Registered %s at %s", member.url, ", ".join(entry.urls))
+                    log.info("Registered %s at %s", member.url, ", ".join(entry.urls))
                 registered = True
                 outage.end()
             except RegistryError as error:
@@ -91,7 +91,7 @@ class Registration:
             if entry in self._members:
                 await asyncio.wait_for(entry.delete(), _DELETE_SECONDS)
         except (RegistryError, TimeoutError) as error:
-            logger.warning("Cannot delete this worker's key: %s", str(error) or "no answer in time")
+            log.warning("Cannot delete this worker's key: %s", str(error) or "no answer in time")
         await entry.close()
 
     async def _identify(self, entry: Entry) -> Member:

@@ -20,7 +20,7 @@ from disagg_server.worker.engines.settings import Settings
 from disagg_server.worker.frontends.http.app import create_app, serve_http
 from disagg_server.worker.frontends.http.prefill import context_address
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _REGISTRIES = ("disagg_cluster_uri", "metadata_server_config_file")
 # The options that TensorRT-LLM's server has under the same names.
@@ -82,7 +82,7 @@ def run_worker(options: Options) -> None:
         from disagg_server.worker.frontends.grpc.server import run_grpc
 
         if loaded.settings.disagg_cluster:
-            logger.warning("--grpc ignores disagg_cluster: the proxy's workers speak HTTP")
+            log.warning("--grpc ignores disagg_cluster: the proxy's workers speak HTTP")
         run_grpc(loaded, sockets, name=name, context=context, on_ready=on_ready)
         return
     registered = _registration(options, loaded.settings, sockets[0], name)
@@ -116,7 +116,7 @@ def _announcer(options: Options, model: str, address: str) -> Callable[[], None]
     url = f"{'grpc' if options.grpc else 'http'}://{address}"
 
     def on_ready() -> None:
-        logger.info("Serving %s as a %s on %s", model, role, url)
+        log.info("Serving %s as a %s on %s", model, role, url)
         if options.report_addr:
             report_address(options.report_addr, address)
 

@@ -17,7 +17,7 @@ from disagg_server.common.tokenizer.hub_tokenizer import HubTokenizer, TemplateF
 
 __all__ = ["HubTokenizer", "TemplateFailed", "load_tokenizer"]
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 MODULES = ("huggingface_hub", "jinja2", "tokenizers")
 
@@ -41,7 +41,7 @@ def _download(name: str) -> Path | None:
         enable_progress_bars,
     )
 
-    logger.info("Downloading the tokenizer of %s", name)
+    log.info("Downloading the tokenizer of %s", name)
     had_bars = not are_progress_bars_disabled()
     disable_progress_bars()
     try:

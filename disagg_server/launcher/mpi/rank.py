@@ -23,7 +23,7 @@ from disagg_server.launcher.process import Process
 if TYPE_CHECKING:
     from disagg_server.launcher.mpi.world import World
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 0.05
 STOP_SECONDS = 30
@@ -45,14 +45,14 @@ def run_rank(config_file: Path, engine: str | None, log_level: str) -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="disagg-server-") as folder:
             _Rank(world, job, instance, log_level).run(Path(folder), signalled)
-        logger.info("Rank %d has stopped", world.rank)
+        log.info("Rank %d has stopped", world.rank)
         if not world.leave(time.monotonic() + STOP_SECONDS):
             raise StartupError(f"other ranks have not stopped after {STOP_SECONDS} s.")
     except StartupError as error:
-        logger.error("Rank %d ends the job: %s", world.rank, error)
+        log.error("Rank %d ends the job: %s", world.rank, error)
         world.abort()
     except BaseException:
-        logger.exception("Rank %d failed, and ends the job", world.rank)
+        log.exception("Rank %d failed, and ends the job", world.rank)
         world.abort()
 
 
@@ -77,7 +77,7 @@ def _join(config_file: Path, engine: str | None) -> tuple["World", _Job, Instanc
             raise SystemExit(0)  # a failure here could have mpirun kill the rank that explains
         raise StartupError(f"rank {rank}: {text}" if rank else text)
     for warning in loaded.warnings if world.rank == 0 else ():
-        logger.warning(warning)
+        log.warning(warning)
     return world, _Job(loaded, instances, gpu), instance
 
 
@@ -111,7 +111,7 @@ class _Rank:
             part = f"it only waits, since the {plan.engine} engine computes on the leader alone"
         gpu = "" if job.gpu is None else f", on GPU {job.gpu}"
         place = f"rank {comm.Get_rank()} of {comm.Get_size()} in {plan.name}{gpu}"
-        logger.info("Rank %d (pid %d) is %s: %s", world.rank, os.getpid(), place, part)
+        log.info("Rank %d (pid %d) is %s: %s", world.rank, os.getpid(), place, part)
 
     def run(self, folder: Path, signalled: threading.Event) -> None:
         try:

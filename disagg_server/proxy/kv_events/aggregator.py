@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from disagg_server.common.core.kv_events import Cleared, Label, Removed, Stored
 from disagg_server.proxy.kv_events.listener import GapReason, Listener
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # What the listener gets at once, before other tasks have a turn.
 RUN_BLOCKS = 512
@@ -145,4 +145,4 @@ class KvEventAggregator:
     def _say(self, level: int, what: str) -> None:
         if what != self._said:
             self._said = what
-            logger.log(level, "KV events of %s: %s", self._url, what)
+            log.log(level, "KV events of %s: %s", self._url, what)

@@ -19,7 +19,7 @@ from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
 from disagg_server.proxy.kv_events.cursor import Cursor, Order
 from disagg_server.proxy.kv_events.intervals import Pace, pause
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _PATH = "/kv_cache_events"
 _MAX_REPLY_BYTES = 1 << 30  # a token takes about 70
@@ -66,11 +66,11 @@ class TrtllmReader:
             self._feed.stopped(f"/kv_cache_events answered {status}", level=logging.INFO)
             return self._failed(pace.rare) if status >= 500 or self._cursors else pace.rare
         except (TransportError, TimeoutError) as error:
-            logger.debug("%s: %r", self._address.url, error)
+            log.debug("%s: %r", self._address.url, error)
             self._feed.stopped("the worker does not answer", down=True)
             return self._failed(pace.quiet)
         except Malformed as error:
-            logger.debug("%s: %s", self._address.url, error)
+            log.debug("%s: %s", self._address.url, error)
             self._feed.stopped("a reply is malformed")
             return self._failed(pace.rare)
         self._failures = 0

@@ -15,7 +15,7 @@ from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
 from disagg_server.proxy.kv_events.endpoints import Unusable, locate
 from disagg_server.proxy.kv_events.intervals import Pace, pause
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 RankNumber = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
 
@@ -53,7 +53,7 @@ class VllmReader:
             self._feed.stopped(f"/kv_event_sources answered {status}", level=logging.INFO)
             return self._failed(pace.rare) if status >= 500 else pace.rare
         except UNANSWERED as error:
-            logger.debug("%s: %r", self._url, error)
+            log.debug("%s: %r", self._url, error)
             self._feed.stopped("the worker does not answer", down=True)
             return self._failed(pace.quiet)
         except MALFORMED:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 ENGINES = ("trtllm", "cpu", "sim")
 
@@ -44,7 +44,7 @@ def choose_engine(given: str | None) -> str:
         return given
     engine = default_engine()
     state = "installed" if engine == "trtllm" else "not installed"
-    logger.info("The engine defaults to %s, since TensorRT-LLM is %s", engine, state)
+    log.info("The engine defaults to %s, since TensorRT-LLM is %s", engine, state)
     return engine
 
 

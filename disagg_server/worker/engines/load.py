@@ -24,7 +24,7 @@ from disagg_server.worker.engines.trtllm.runtime import explained
 from disagg_server.worker.kv.signer import HandoffSigner
 from disagg_server.worker.model import Model
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +92,7 @@ def _load_trtllm(options: EngineOptions) -> Loaded:
 
 
 def _load_sim(settings: Settings) -> tuple[Model, Tokenizer]:
-    logger.info(
+    log.info(
         "Engine: sim. Answers are simulated, at %g prompt and %g output tokens/s",
         settings.sim.prefill_tokens_per_second,
         settings.sim.decode_tokens_per_second,
@@ -101,7 +101,7 @@ def _load_sim(settings: Settings) -> tuple[Model, Tokenizer]:
 
 
 def _load_cpu(source: str, settings: Settings) -> tuple[Model, Tokenizer]:
-    logger.info("Engine: cpu. Loading %s", source)
+    log.info("Engine: cpu. Loading %s", source)
     folder = fetch_model(source, needs_tokenizer=not settings.tokenizer)
     tokenizer = load_tokenizer(settings.tokenizer or str(folder))
 
@@ -109,7 +109,7 @@ def _load_cpu(source: str, settings: Settings) -> tuple[Model, Tokenizer]:
 
     model = CpuModel(folder)
     if (settings.max_seq_len or 0) > model.info.max_seq_len:
-        logger.warning("max_seq_len is cut to the model's limit of %d", model.info.max_seq_len)
+        log.warning("max_seq_len is cut to the model's limit of %d", model.info.max_seq_len)
     return model, tokenizer
 
 
@@ -131,16 +131,16 @@ def _endpoint(sock: socket.socket, advertise_host: str | None) -> str:
                 "cannot find this machine's address. Give it as --host, "
                 "or as kv_transfer.advertise_host in the worker's config."
             ) from error
-        logger.info("Other workers will look for this one's KV cache at %s", host)
+        log.info("Other workers will look for this one's KV cache at %s", host)
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
 def _warn(settings: Settings, sock: socket.socket) -> None:
     if settings.benchmark_gen_only:
-        logger.warning("%s=1: no KV cache is pulled, and answers are nonsense", GEN_ONLY_VARIABLE)
+        log.warning("%s=1: no KV cache is pulled, and answers are nonsense", GEN_ONLY_VARIABLE)
     exposed = not ipaddress.ip_address(sock.getsockname()[0]).is_loopback
     if exposed and not settings.internal_request_auth_key:
-        logger.warning(
+        log.warning(
             "No internal_request_auth_key is set: "
             "KV cache can be shared only with this user's workers on this machine"
         )

@@ -31,7 +31,7 @@ from disagg_server.worker.engine import (
     Unavailable,
 )
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Deltas = AsyncGenerator[Delta, None]
@@ -126,7 +126,7 @@ class RemotePrefill:
         failure: Exception | None = None
         for pause in PAUSES:
             if failure:
-                logger.warning("Remote prefill is tried again: %s", failure)
+                log.warning("Remote prefill is tried again: %s", failure)
                 await asyncio.sleep(pause)
             try:
                 return await self._attempt(request)
@@ -222,6 +222,6 @@ async def _bounded(clean_up: Coroutine[Any, Any, None]) -> None:
         async with asyncio.timeout(CLEAN_UP_SECONDS):
             await clean_up
     except (RequestError, Unavailable, TimeoutError) as error:
-        logger.debug("A request that nobody waits for has failed: %r", error)
+        log.debug("A request that nobody waits for has failed: %r", error)
     except Exception:
-        logger.exception("A hand-off could not be released")
+        log.exception("A hand-off could not be released")

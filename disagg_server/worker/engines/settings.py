@@ -17,7 +17,7 @@ from disagg_server.common.core.errors import StartupError
 from disagg_server.worker.engines.flags import flag_name, overlay
 from disagg_server.worker.engines.sim.speeds import SimSpeeds
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 AUTH_KEY_VARIABLE = "DISAGG_INTERNAL_REQUEST_AUTH_KEY"
 GEN_ONLY_VARIABLE = "TRTLLM_DISAGG_BENCHMARK_GEN_ONLY"
@@ -79,13 +79,13 @@ def load_settings(
     written, ignored_keys = _sort(read_worker_file(path) if path else {}, engine)
     settings = check_settings(overlay(given, written), path, environ)
     if ignored_flags:
-        logger.warning("The %s engine ignores %s", engine, ", ".join(map(flag_name, ignored_flags)))
+        log.warning("The %s engine ignores %s", engine, ", ".join(map(flag_name, ignored_flags)))
     if ignored_keys:
-        logger.warning("%s: the %s engine ignores %s", path, engine, ", ".join(ignored_keys))
+        log.warning("%s: the %s engine ignores %s", path, engine, ", ".join(ignored_keys))
     for key in () if settings.internal_request_auth_key else ignored_keys:
         name = key.partition(" ")[0]
         if security_setting(name.rpartition(".")[2]) is AUTH_KEY:
-            logger.warning(
+            log.warning(
                 "%s: %s: SECURITY SETTING NOT APPLIED: this worker takes hand-offs from anyone. "
                 "The right key is %s, at the top level.",
                 path,

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class HandoffSigner:
@@ -27,7 +27,7 @@ class HandoffSigner:
             state = Path(environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
             return cls(_shared_secret(state / "disagg-server" / "worker-secret"))
         except (OSError, RuntimeError) as error:  # the latter if there is no home folder
-            logger.warning(
+            log.warning(
                 "No other worker will share KV cache with this one, which cannot keep their secret "
                 "(%s). Set internal_request_auth_key, or XDG_STATE_HOME to a folder it may write.",
                 error,

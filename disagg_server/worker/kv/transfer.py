@@ -22,7 +22,7 @@ from disagg_server.worker.kv.leases import Leases, Prefilled
 from disagg_server.worker.kv.signer import HandoffSigner
 from disagg_server.worker.model import ModelInfo, pack_tokens
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -150,7 +150,7 @@ class Transceiver:
             raise _failed(f"no KV cache arrived within {self._timeout:g} s") from None
         except (OSError, EOFError, ValueError) as error:
             source = "/".join(ticket.endpoint.split("/")[:3])  # without its seal
-            logger.warning("KV transfer from %r failed: %r", source, error)
+            log.warning("KV transfer from %r failed: %r", source, error)
             raise _failed("the context worker cannot be reached, or broke off") from error
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -165,7 +165,7 @@ class Transceiver:
                 writer.close()
                 await writer.wait_closed()
         except (OSError, EOFError, ValueError) as error:
-            logger.debug("A KV transfer was not completed: %r", error)
+            log.debug("A KV transfer was not completed: %r", error)
         finally:
             writer.transport.abort()
 
@@ -187,7 +187,7 @@ class Transceiver:
         self._tasks.discard(task)
         error = None if task.cancelled() else task.exception()
         if error and not isinstance(error, RequestError):  # that is for the client, if it is there
-            logger.error("A KV transfer failed", exc_info=error)
+            log.error("A KV transfer failed", exc_info=error)
 
 
 def _failed(cause: str) -> RequestError:

@@ -20,7 +20,7 @@ from disagg_server.worker.engines.cpu.config import (
     weight_files,
 )
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -63,7 +63,7 @@ def _cached(name: str, needs_tokenizer: bool) -> Path | None:
 def _download(name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    logger.info("Downloading %s", name)
+    log.info("Downloading %s", name)
     folder = Path(hf_hub_download(name, "config.json")).parent
     read_config(folder)  # refuse a model that we cannot run before fetching gigabytes of it
     for filename in ("generation_config.json", *TOKENIZER_FILES):

@@ -31,7 +31,7 @@ from disagg_server.worker.engines.trtllm.inputs import (
 from disagg_server.worker.engines.trtllm.outputs import Progress
 from disagg_server.worker.engines.trtllm.runtime import describe
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
 # Older versions return only after this long without news, so it must be shorter than a step.
@@ -103,7 +103,7 @@ class TrtllmEngine:
 
     def release(self, handoff: Handoff) -> None:
         # The LLM API has no call for it, and takes no abort of a request that has replied.
-        logger.debug("Hand-off %s is left to kv_transfer_timeout_ms", handoff.shared_id)
+        log.debug("Hand-off %s is left to kv_transfer_timeout_ms", handoff.shared_id)
 
     def take_events(self) -> Sequence[CacheEvent]:
         return self._events.take()
@@ -147,7 +147,7 @@ class TrtllmEngine:
                 failing = False
             except Exception as error:
                 if not failing:
-                    logger.warning("Cannot read TensorRT-LLM's %s: %s", what, describe(error))
+                    log.warning("Cannot read TensorRT-LLM's %s: %s", what, describe(error))
                 failing = True
             await asyncio.sleep(POLL_SECONDS)
 

@@ -8,7 +8,7 @@ from typing import Any
 from disagg_server.worker.engines.flags import flag_name, overlay
 from disagg_server.worker.engines.settings import CacheTransceiverConfig, read_worker_file
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Keys that only the cpu and sim engines know. TensorRT-LLM would refuse to start with them.
 EMBEDDED_KEYS = ("kv_transfer", "max_body_bytes", "sim")
@@ -41,4 +41,4 @@ def drop_keys(
     """Remove those that `who` cannot honour, and name any that asked for something."""
     if asked := [key for key in keys if arguments.pop(key, None)]:
         names = (flag_name(key) if key in flags else key for key in asked)
-        logger.warning("%s ignores %s", who, ", ".join(names))
+        log.warning("%s ignores %s", who, ", ".join(names))

@@ -13,7 +13,7 @@ from disagg_server.worker.engines.settings import Settings, check_settings
 from disagg_server.worker.engines.trtllm.arguments import drop_keys, merge_arguments
 from disagg_server.worker.engines.trtllm.runtime import count_gpus, describe, explained, load_module
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 DEFAULTS = {
     "backend": "pytorch",
@@ -57,7 +57,7 @@ def load_llm(
     arguments.setdefault("gpus_per_node", count_gpus())
 
     package = load_module("tensorrt_llm")
-    logger.info("Engine: trtllm. Loading %s with TensorRT-LLM %s", model, package.__version__)
+    log.info("Engine: trtllm. Loading %s with TensorRT-LLM %s", model, package.__version__)
     with explained():
         load_module("tensorrt_llm.logger").logger.set_level(log_level)
         # It turns those blocks into objects that `LLM` does not take as mappings.

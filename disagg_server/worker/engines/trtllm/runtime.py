@@ -9,7 +9,7 @@ from types import ModuleType
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.core.extras import require_extra
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def require_trtllm() -> None:
@@ -47,7 +47,7 @@ def explained() -> Iterator[None]:
     except StartupError:
         raise
     except Exception as error:  # a bad argument may raise anything, down to an assertion
-        logger.debug("TensorRT-LLM failed", exc_info=True)
+        log.debug("TensorRT-LLM failed", exc_info=True)
         raise StartupError(
             f"TensorRT-LLM failed: {describe(error)}. `--log_level debug` shows where."
         ) from error

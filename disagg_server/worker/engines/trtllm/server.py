@@ -23,7 +23,7 @@ from disagg_server.worker.engines.settings import AUTH_KEY_VARIABLE
 from disagg_server.worker.engines.trtllm.arguments import EMBEDDED_KEYS, drop_keys, merge_arguments
 from disagg_server.worker.engines.trtllm.runtime import count_gpus, explained, load_module
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _AUTH_KEY = "internal_request_auth_key"
 _TEMPLATES = "allow_request_chat_template"
@@ -43,7 +43,7 @@ def run_server(
     # By module: the `trtllm-serve` on the PATH may be ours.
     cli = load_module("tensorrt_llm.commands.serve")
     version = f"TensorRT-LLM {load_module('tensorrt_llm').__version__}"
-    logger.info("Engine: trtllm. Starting the server of %s for %s", version, model)
+    log.info("Engine: trtllm. Starting the server of %s for %s", version, model)
     _settle_auth_key(arguments, version)
 
     options = {
@@ -81,7 +81,7 @@ def _settle_auth_key(arguments: dict[str, Any], version: str) -> None:
     if key and importlib.util.find_spec("tensorrt_llm.serve.disagg_auth"):
         arguments[_AUTH_KEY] = key
     elif key:
-        logger.warning("%s ignores %s, and takes hand-offs from anyone", version, _AUTH_KEY)
+        log.warning("%s ignores %s, and takes hand-offs from anyone", version, _AUTH_KEY)
 
 
 def _take_flags(arguments: dict[str, Any], options: Mapping[str, click.Option]) -> list[str]:

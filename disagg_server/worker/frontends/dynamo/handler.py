@@ -14,7 +14,7 @@ from disagg_server.worker.frontends.choices import generate_choices, requests_fo
 from disagg_server.worker.frontends.dynamo.wire import Chunk, read_request, write_chunk
 from disagg_server.worker.kv.handoff import check_signature, to_params
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Send = Callable[[tuple[Chunk, Handoff | None]], None]
 
@@ -72,7 +72,7 @@ class Handler:
         except (RequestError, Unavailable) as error:
             refused = isinstance(error, RequestError)
             level = logging.INFO if refused else logging.WARNING
-            logger.log(level, "Not served: %s", error, extra={"request_id": id})
+            log.log(level, "Not served: %s", error, extra={"request_id": id})
             if not self._prefills:
                 # The frontend shows its client the text of an InvalidArgument, and of no other.
                 raise (

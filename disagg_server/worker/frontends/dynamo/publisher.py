@@ -10,7 +10,7 @@ from dynamo.runtime import Endpoint
 from disagg_server.worker.cache_events import BlocksRemoved, BlocksStored, signed
 from disagg_server.worker.engine import Engine
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.02
 
@@ -44,7 +44,7 @@ class Publisher:
     def _publish_events(self) -> None:
         for event in self._engine.take_events():
             if event.id > self._next_id:
-                logger.warning(
+                log.warning(
                     "%d KV events were lost, so the router may misjudge this worker's cache. "
                     "Raise kv_cache_config.event_buffer_max_size.",
                     event.id - self._next_id,

@@ -22,7 +22,7 @@ from disagg_server.worker.engines.trtllm.arguments import needed_for_handoffs
 if TYPE_CHECKING:
     from disagg_server.worker.frontends.dynamo.server import Role
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 EVENT_BUFFER_SIZE = 1024
 
@@ -55,7 +55,7 @@ def load_worker(options: Options) -> tuple[Loaded, "Role"]:
     endpoint, prefill_endpoint = _endpoints(options, os.environ)
     publishes = options.publish_events_and_metrics
     if publishes and options.task == "prefill":
-        logger.warning(
+        log.warning(
             "--publish-events-and-metrics has no effect on a prefill worker, "
             "which the router never chooses"
         )
@@ -91,11 +91,11 @@ def _endpoints(options: Options, environ: Mapping[str, str]) -> tuple[str, str |
                 f"{usual_prefill}, in the namespace that DYN_NAMESPACE names."
             )
         if options.endpoint and served != prefill:
-            logger.warning("--endpoint has no effect: a prefill worker serves %s", prefill)
+            log.warning("--endpoint has no effect: a prefill worker serves %s", prefill)
         return prefill, None
     if options.task != "decode":
         if given:
-            logger.warning("--remote-prefill-endpoint has no effect without --task decode")
+            log.warning("--remote-prefill-endpoint has no effect without --task decode")
         return served, None
     if served == prefill:
         raise StartupError(f"--endpoint: is {served}, which is where prefill workers serve.")

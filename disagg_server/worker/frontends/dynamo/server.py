@@ -22,7 +22,7 @@ from disagg_server.worker.frontends.dynamo.handler import Handler
 from disagg_server.worker.frontends.dynamo.prefill import DynamoPrefill
 from disagg_server.worker.frontends.dynamo.publisher import Publisher
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 5.0
 WATCH_SECONDS = 0.5
@@ -74,7 +74,7 @@ async def serve(
         duties.append(asyncio.ensure_future(endpoint.serve_endpoint(handler.generate)))
         duties.append(asyncio.ensure_future(_watch(engine, stop)))
         on_ready()
-        logger.info(
+        log.info(
             "Serving %s as a %s worker on %s, with the id %d",
             *(role.model_name, role.task, role.endpoint, endpoint.connection_id()),
         )
@@ -89,7 +89,7 @@ async def serve(
 def _connect() -> DistributedRuntime:
     discovery = os.environ.get("DYN_DISCOVERY_BACKEND", "etcd")
     plane = os.environ.get("DYN_REQUEST_PLANE", "tcp")
-    logger.info("Joining Dynamo through %s discovery", discovery)
+    log.info("Joining Dynamo through %s discovery", discovery)
     try:
         return DistributedRuntime(asyncio.get_running_loop(), discovery, plane)
     except Exception as error:

@@ -21,7 +21,7 @@ from disagg_server.worker.engines.settings import Settings
 from disagg_server.worker.frontends.grpc.service import Service
 from disagg_server.worker.frontends.http.prefill import HttpPrefill
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 SHUTDOWN_SECONDS = 2
 
@@ -58,7 +58,7 @@ async def _engine(loaded: Loaded, name: str, context: Address | None) -> AsyncIt
         if context is None:
             yield local
             return
-        logger.info("Prompts are computed by %s", context.url)
+        log.info("Prompts are computed by %s", context.url)
         async with (
             aclosing(HttpPrefill(context, name)) as transport,
             aclosing(RemotePrefill(local, transport)) as engine,

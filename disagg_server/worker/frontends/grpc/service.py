@@ -27,7 +27,7 @@ from disagg_server.worker.frontends.grpc.replies import Reply
 from disagg_server.worker.frontends.grpc.tokenizer_zip import tokenizer_zip
 from disagg_server.worker.kv.handoff import check_signature, to_params
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Context = Any  # grpc.aio.ServicerContext
 
@@ -156,7 +156,7 @@ class Service:
                     if reply.add(index, delta) and streaming:
                         await _write(context, reply.chunk(index, delta))
         except asyncio.CancelledError:
-            logger.info("Request %.100r was aborted after %d tokens", request_id, reply.num_tokens)
+            log.info("Request %.100r was aborted after %d tokens", request_id, reply.num_tokens)
             raise
         for complete in reply.completes():
             await _write(context, complete)

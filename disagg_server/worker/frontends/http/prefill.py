@@ -20,7 +20,7 @@ from disagg_server.worker.engine import Delta, Guide, Request, RequestError, Sam
 from disagg_server.worker.engines.remote_prefill import PREFILL_SECONDS
 from disagg_server.worker.kv.handoff import Usage, decode_handoff, encode_handoff, first_token
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 5.0
 MAX_REPLY_BYTES = 128 << 20
@@ -141,7 +141,7 @@ class HttpPrefill:
         sent = {name for name in (*_OPTIONAL, ID) if name in body or name == ID}
         if status == 400 and (named := sent.intersection(re.findall(r"\w+", refusal.error or ""))):
             for name in sorted(named - self._unknown - {ID}):
-                logger.warning("The context worker refuses %s: such prompts stay here", name)
+                log.warning("The context worker refuses %s: such prompts stay here", name)
             self._unknown |= named
             return Unavailable(f"the context worker does not know {', '.join(sorted(named))}")
         cause = refusal.message or refusal.error
