@@ -1,1 +1,1 @@
-"""How each engine spells a hand-off. Nothing here does I/O."""
+"""Each engine's hand-off protocol: how to build its requests and read its replies. No I/O here."""

@@ -1,4 +1,4 @@
-"""The dialect seam: what the pipeline may ask of an engine's hand-off protocol.
+"""The interface between the request pipeline and an engine's hand-off protocol.
 
 A dialect is of one of three kinds, by the order of its legs: `SequentialDialect`,
 `ConcurrentDialect` or `GenerationOnly`.
@@ -39,18 +39,21 @@ class Prefill(msgspec.Struct, frozen=True, gc=False):
     reply: Fields
     handoff: Fields | None  # good for one use; None if the worker holds no KV
     answer: Fields | None = None  # set if there is nothing left to generate
-    unsplit: str | None = None  # why the hand-off is no use, so that the request must go whole
+    unsplit: str | None = None  # set if the hand-off cannot serve the request: the reason why
 
 
 class Dialect(ABC):
+    """What the proxy must know of an engine, whatever the order of its legs."""
+
     name: ClassVar[str]
     needs_server_info: ClassVar[bool] = False
     # Whether X-Request-Id may become the engine's own id, which no two hand-offs can share.
     adopts_request_id: ClassVar[bool] = True
     # For resuming: the field that asks for token ids in a stream, and the route that tokenises.
     token_ids_field: ClassVar[str | None] = None
-    tokenize_path: ClassVar[str | None] = "/tokenize"  # None: a prefill gives the ids
-    continues_chat_by_ids: ClassVar[bool] = False  # and in no other way
+    tokenize_path: ClassVar[str | None] = "/tokenize"  # None: the context reply has the ids
+    # Whether a chat can be continued only from token ids, and not from its messages.
+    continues_chat_by_ids: ClassVar[bool] = False
     # For probes: a route that needs no engine, and whose 503 says that the engine has hung.
     ready_path: ClassVar[str | None] = None
     # The least time that a good /health takes, if it waits for the engine.
@@ -67,7 +70,7 @@ class Dialect(ABC):
         return None if seed == -1 else seed + sample  # vLLM's rule, in which -1 is no seed
 
     def merge_extensions(self, request: Request, parts: list[Fields]) -> Fields:
-        """One `extension_field` from that of each sample of each prompt."""
+        """Merge the `extension_field` of every sample of every prompt into one."""
         return parts[0]
 
     @abstractmethod
@@ -86,16 +89,16 @@ class Dialect(ABC):
         return False
 
     def own_fault(self, error: ApiError, body: bytes) -> ApiError | None:
-        """The 502 for a 4xx that is the worker's own fault. Its message quotes no request."""
+        """A 502 to replace a 4xx that is the worker's own fault. It never quotes the request."""
         return None
 
     def canary(self, model: str | None) -> Leg | None:
-        """The least request that runs a worker's engine, if its /health does not."""
+        """The cheapest request that runs a worker's engine. None if its /health does that."""
         named = {} if model is None else {"model": model}
         return Leg(COMPLETIONS, {**named, "prompt": "Hello", "max_tokens": 1})
 
     def handoff_id(self, leg: Leg) -> object:
-        """What both workers' timing records call a generation leg's hand-off."""
+        """The id under which both workers' timing records list this generation leg's hand-off."""
         return None
 
     def default_max_tokens(self, server_info: Mapping[str, Any]) -> int | None:
@@ -103,9 +106,9 @@ class Dialect(ABC):
         return 16
 
     def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
-        """A chat whose answer starts with `text`. `ids` are of the prompt and that, if known.
+        """The fields of a chat that continues an answer from `text`, or None if there is no way.
 
-        None if the engine cannot be asked for such a chat.
+        `ids` are the token ids of the prompt followed by those of `text`, if they are known.
         """
         return unfinished_chat(request, text)
 
@@ -187,7 +190,8 @@ def only_choice(request: Request, reply: Fields) -> Fields:
 def unstreamed(request: Request) -> Fields:
     fields = dict(request.fields)
     fields["stream"] = False
-    # Without streaming it is a 400. If that is the client's own mistake, the first leg says so.
+    # Engines refuse `stream_options` without `stream`. If the client sent it that way, keep it,
+    # so that the context worker refuses the request before it holds any KV.
     if request.stream:
         fields.pop("stream_options", None)
     return fields

@@ -1,4 +1,4 @@
-"""Which dialect a fleet speaks."""
+"""Detects the workers' engine, and builds its dialect."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ _OWNERS = {"tensorrt_llm": "trtllm", "vllm": "vllm", "sglang": "sglang"}
 
 
 def recognise(models: Iterable[Mapping[str, Any]], server_info: Mapping[str, Any]) -> str | None:
-    """The dialect that a worker's /v1/models and /server_info give away, if any."""
+    """The dialect that a worker's /v1/models and /server_info identify, if any."""
     for model in models:
         if name := _OWNERS.get(str(model.get("owned_by"))):
             return name
@@ -24,7 +24,7 @@ def recognise(models: Iterable[Mapping[str, Any]], server_info: Mapping[str, Any
 
 
 def fleet_dialect(recognised: Mapping[str, str | None]) -> str | None:
-    """The one dialect among these, which are by worker URL. Silent workers go with the rest."""
+    """The dialect that the workers share. `recognised` is by URL, with None for unknown engines."""
     urls: dict[str, list[str]] = {}
     for url, name in recognised.items():
         if name is not None:

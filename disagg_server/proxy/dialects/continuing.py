@@ -1,4 +1,4 @@
-"""A request's fields with the start of its answer added to the prompt, where engines agree."""
+"""For resuming a stream: appends the answer so far to a request's prompt or messages."""
 
 from msgspec import Raw
 
@@ -13,7 +13,7 @@ def has_token_prompt(request: Request) -> bool:
 
 
 def join_ids(prompt: bytes, ids: list[int]) -> Raw:
-    """`prompt` is a JSON list, which may be long, and so is not parsed."""
+    """Append `ids` to the JSON list `prompt`, without parsing it, since it may be long."""
     return Raw(b"%b,%b" % (prompt.rstrip()[:-1], encode(ids)[1:]) if ids else prompt)
 
 
@@ -28,7 +28,7 @@ def last_message(request: Request) -> Fields:
 
 
 def only_text(request: Request) -> bool:
-    """Whether a chat has no media, which a worker expands into tokens that only it can fill."""
+    """Whether a chat has no media. Token ids cannot stand in for a chat that has some."""
     messages = value(request.fields, "messages")
     if not isinstance(messages, list):
         return False
@@ -38,7 +38,7 @@ def only_text(request: Request) -> bool:
 
 
 def unfinished_chat(request: Request, text: str) -> Fields | None:
-    """With `continue_final_message`, as vLLM and SGLang have it."""
+    """The chat with `text` as an unfinished last message, by vLLM's and SGLang's convention."""
     fields = request.fields
     messages: list[object] = list(split_array(fields["messages"]))
     if value(fields, "continue_final_message"):
@@ -47,7 +47,7 @@ def unfinished_chat(request: Request, text: str) -> Fields | None:
             return None
         messages[-1] = last | {"content": last["content"] + text}
     elif value(fields, "add_generation_prompt") is False:
-        return None  # the answer is in no message
+        return None  # the answer starts no assistant message that we could continue
     else:
         messages.append({"role": "assistant", "content": text})
     flags = {"continue_final_message": True, "add_generation_prompt": False}

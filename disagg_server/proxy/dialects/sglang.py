@@ -26,27 +26,29 @@ _TRANSFER_FAILURES = (
 
 
 class Sglang(ConcurrentDialect):
+    """SGLang servers started with `--disaggregation-mode prefill` and `decode`."""
+
     name = "sglang"
     id_field = "rid"
     extension_field = "sglext"
-    # It turns 503 once a /health has waited 20 s for the scheduler, even one that we hung up on.
+    # /ready turns 503 once a /health has waited 20 s for the scheduler, even one that we closed.
     ready_path = "/ready"
     health_seconds = 1  # /health looks for the scheduler's output once a second
 
     def interpret(self, request: Request) -> Request:
-        """It ignores `best_of` and `use_beam_search`."""
+        """SGLang ignores `best_of` and `use_beam_search`."""
         if request.beam_search or request.best_of != request.n:
             return replace(request, beam_search=False, best_of=request.n)
         return request
 
     def why_unsplit(self, request: Request) -> None:
-        """Its decode workers take no request without a prefill."""
+        """Every request is split, since a decode worker refuses one that has no prefill."""
 
     def sample_seed(self, seed: int, sample: int) -> int:
         return seed + sample * _SEED_STRIDE
 
     def merge_extensions(self, request: Request, parts: list[Fields]) -> Fields:
-        """Two items have an entry for each sample. The rest are the first sample's."""
+        """`output_ids` and `spec_tokens_details` list every sample. Other keys keep the first's."""
         merged = {name: item for part in reversed(parts) for name, item in part.items()}
         if "output_ids" in merged:
             merged["output_ids"] = [ids for part in parts for ids in part.get("output_ids") or [[]]]
@@ -58,10 +60,14 @@ class Sglang(ConcurrentDialect):
         return error.status == 500 and error.message.startswith(_TRANSFER_FAILURES)
 
     def canary(self, model: str | None) -> None:
-        """Its /health generates a token, and it takes no request without a partner."""
+        """None: /health generates a token, and a worker refuses a request with only one leg."""
 
     def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
-        """It renders a final assistant message as a user's, but not once another follows it."""
+        """A chat that ends with a finished assistant message cannot be continued.
+
+        SGLang renders that message as a user's only while it is the last, so appending the answer
+        would change the prompt.
+        """
         continues = value(request.fields, "continue_final_message")
         if not continues and last_message(request).get("role") == "assistant":
             return None

@@ -61,12 +61,13 @@ _failed_validation = re.compile(rb'\s*\{\s*"error"\s*:\s*"').match
 _says_unknown = re.compile(
     rb"(?i)extra inputs are not permitted|extra_forbidden|unknown field"
 ).search
-# A transfer is all that the engine times out, and without attention DP it says no more than that.
+# Without attention DP, a transfer that times out is reported only as "Request N timed out".
+# The engine times out nothing else.
 _names_transfer = re.compile(
     r"(?i)\bkv[ _]?(?:cache[ _])?transfer|cache transceiver|(?:^|: )Request \d+ timed out"
 ).search
 _SHUTTING_DOWN = "LLM is shutting down"
-# TensorRT-LLM's words, and then our own worker's.
+# TensorRT-LLM's message, or our own worker's.
 _BAD_SIGNATURE = f"Invalid internal disaggregated request authentication|the {SIGNATURE_HEADER} "
 _names_signature = re.compile(_BAD_SIGNATURE).match
 # A failed forward pass is reported in the words of PyTorch or of the C++ runtime.
@@ -83,6 +84,8 @@ _refused_before_transfer = re.compile(
 
 
 class _Trtllm(Dialect):
+    """What TensorRT-LLM's dialects share."""
+
     name = "trtllm"
     adopts_request_id = False
     tokenize_path = None
@@ -98,7 +101,10 @@ class _Trtllm(Dialect):
         return "best_of" if request.best_of != request.n and not request.beam_search else None
 
     def transfer_failed(self, leg: Leg, error: ApiError, body: bytes) -> bool:
-        """It is a 400, like a client's mistake. Never validation, which may quote a prompt."""
+        """A failed transfer is a 400, like a client's mistake, so only its message identifies it.
+
+        Validation errors are never matched, since they may quote the prompt.
+        """
         if PARAMS not in leg.fields or _failed_validation(body):
             return False
         return error.code == "kv_transfer_failed" or _names_transfer(error.message) is not None
@@ -121,11 +127,11 @@ class _Trtllm(Dialect):
         return leg.fields[PARAMS].get("ctx_request_id") if leg.handoff_field else None
 
     def default_max_tokens(self, server_info: Mapping[str, Any]) -> int | None:
-        """TensorRT-LLM has none. Our own worker has OpenAI's."""
+        """TensorRT-LLM has no default limit. Our own worker has OpenAI's, of 16 tokens."""
         return super().default_max_tokens(server_info) if _is_our_worker(server_info) else None
 
     def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
-        """Not with media: the ids have its placeholders, which the worker would expand again."""
+        """None for a chat with media: the worker would expand the placeholders in `ids` again."""
         if ids is None or not only_text(request):
             return None
         return {**request.fields, "prompt_token_ids": ids}
@@ -151,6 +157,8 @@ class _Trtllm(Dialect):
 
 
 class ContextFirst(_Trtllm, SequentialDialect):
+    """TensorRT-LLM's default order: the generation leg follows the context worker's reply."""
+
     def context_request(self, request: Request) -> Leg:
         request_id = new_disagg_request_id(self._config.node_id)
         params = {"request_type": "context_only", "disagg_request_id": request_id}
@@ -173,7 +181,7 @@ class ContextFirst(_Trtllm, SequentialDialect):
 
         handoff: Fields = {name: raw for name, raw in params.items() if raw != NULL}
         handoff["request_type"] = "generation_only"
-        # The reply lists every field that its worker knows, so this tells us that it is safe.
+        # The reply lists every field that its worker knows, so `ctx_usage` is safe to send.
         if "ctx_usage" in params and is_set(reply, "usage"):
             handoff["ctx_usage"] = reply["usage"]
         if ended or (_wants_one_token(request) and "remote_tail_start" not in handoff):
@@ -233,6 +241,8 @@ class ContextFirst(_Trtllm, SequentialDialect):
 
 
 class GenerationFirst(_Trtllm, ConcurrentDialect):
+    """`schedule_style: generation_first`: both legs start together, under one request id."""
+
     def why_unsplit(self, request: Request) -> str | None:
         # The first token of each beam, and its score, travel only in a context reply.
         return "beam_search" if _has_beams(request) else super().why_unsplit(request)
@@ -273,6 +283,8 @@ class GenerationFirst(_Trtllm, ConcurrentDialect):
 
 
 class BenchmarkGenerationOnly(_Trtllm, GenerationOnly):
+    """TRTLLM_DISAGG_BENCHMARK_GEN_ONLY: generation workers get a dummy hand-off, and no KV."""
+
     def generation_request(self, request: Request) -> Leg:
         params = {"request_type": "generation_only", "first_gen_tokens": [7], "ctx_request_id": 1}
         return Leg(request.path, {**request.fields, "ignore_eos": True, PARAMS: params})
@@ -304,7 +316,7 @@ def _ran_whole(reply: Fields) -> bool:
 def _needs_first_logprobs(request: Request, params: Fields) -> str | None:
     """Why a hand-off without the first token's logprobs cannot serve this request, if so."""
     if _has_beams(request):
-        return "beam_search"  # a worker that can hand beams over gives their scores there
+        return "beam_search"  # workers that can hand beams over put scores in `first_gen_log_probs`
     if "first_gen_log_probs" not in params and value(request.fields, "logprobs"):
         return "logprobs"
     return None
@@ -319,13 +331,13 @@ def _is_our_worker(server_info: Mapping[str, Any]) -> bool:
 
 
 def _wants_one_token(request: Request) -> bool:
-    """The context worker has that token, and some generation workers would add a second."""
+    """Whether the context worker's token is the answer. Some generation workers would add one."""
     ambiguous = not request.chat and is_set(request.fields, "max_completion_tokens")
     return request.max_tokens == 1 and not request.beam_search and not ambiguous
 
 
 def _as_answer(request: Request, reply: Fields) -> Fields:
-    """A context reply without what only a context-only request gets."""
+    """A context reply as a client should see it: no unasked-for ids, and no `not_finished`."""
     answer = dict(reply)
     if not value(request.fields, "return_token_ids"):
         answer.pop("prompt_token_ids", None)

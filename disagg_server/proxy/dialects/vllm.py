@@ -4,7 +4,7 @@ With NixlConnector the generation worker pulls the KV. With NixlPushConnector it
 worker to push it, naming it by `transfer_id` (vLLM 0.36) or by X-Request-Id (0.32).
 
 The generation worker trusts the parameters completely. Given another prompt's, or ones that were
-used already, it answers 200 with text from someone else's KV. The service sees to it that each is
+used already, it answers 200 with text from someone else's KV. The pipeline ensures that each is
 used once, with the prompt that made it, and within its lease.
 """
 
@@ -43,11 +43,13 @@ _refuses_limits = re.compile(rb"m(?:ax|in)_(?:completion_)?tokens").search
 
 
 class Vllm(SequentialDialect):
+    """vLLM servers with NixlConnector (pull mode) or NixlPushConnector (push mode)."""
+
     name = "vllm"
     token_ids_field = "return_token_ids"
 
     def why_unsplit(self, request: Request) -> str | None:
-        """`best_of` is no reason: vLLM ignores it."""
+        """A request with `best_of` is split, since vLLM ignores that field."""
         if request.beam_search:
             return "beam_search"  # it runs as many engine requests, and none gets the parameters
         if is_set(request.fields, "prompt_embeds"):
@@ -55,11 +57,11 @@ class Vllm(SequentialDialect):
         if is_set(request.fields, "prompt_logprobs") or (
             request.echo and _wants_logprobs(request.fields)
         ):
-            return "prompt_logprobs"  # these need the whole prompt computed where the answer is
+            return "prompt_logprobs"  # the generation worker must compute the whole prompt for them
         return None
 
     def context_request(self, request: Request) -> Leg:
-        """Only the reply tells push mode from pull mode, which ignores the id."""
+        """Always send a `transfer_id`: only the reply shows the mode, and pull mode ignores it."""
         params = {**_PREFILL, _TRANSFER_ID: secrets.token_hex(16)}
         return Leg(request.path, _with_params(_limited(request, 1), params))
 
@@ -100,13 +102,16 @@ class Vllm(SequentialDialect):
         return Leg(request.path, _with_params(fields, prefill.handoff))
 
     def left_unclaimed(self, leg: Leg, status: int, body: bytes) -> bool:
-        """Only where it is sure: a worker that asks for KV that is gone waits for it forever."""
+        """True only for a refusal of the length limits in push mode.
+
+        A wrong guess is costly: a worker that asks for KV that is gone waits for it forever.
+        """
         return status == 400 and _pushes(leg.fields[PARAMS]) and _refuses_limits(body) is not None
 
     def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
-        """With both, since an older server reads the messages and a newer one prefers the ids.
+        """Send both messages and ids: an older server reads the first, a newer one the second.
 
-        Ids would stand in for any media, so such a chat has only its messages.
+        A chat with media gets no ids, since the server would use them and drop the media.
         """
         fields = super().continue_chat(request, text, ids)
         if fields is not None and ids is not None and only_text(request):
@@ -119,7 +124,7 @@ def _pushes(params: Fields) -> bool:
 
 
 def _with_params(fields: Fields, params: Fields | None) -> Fields:
-    """Any that are there already come from `continue_chat`: a client's were dropped."""
+    """Add `params` to any that `continue_chat` has set. A client's own were dropped earlier."""
     fields[PARAMS] = fields[PARAMS] | params if PARAMS in fields else params
     return fields
 

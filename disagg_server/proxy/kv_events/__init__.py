@@ -1,1 +1,1 @@
-"""Reading the KV events that workers publish. `follow.py` is the way in."""
+"""Reads the KV cache events that workers publish. The entry point is `follow.follow`."""

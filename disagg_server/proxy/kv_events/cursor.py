@@ -1,12 +1,14 @@
-"""Where a numbered message stands in its publisher's sequence."""
+"""Detects gaps, duplicates and restarts from the sequence numbers of a publisher's messages."""
 
 from enum import Enum, auto
 
-REMEMBERED = 128
+REMEMBERED = 128  # messages whose digests are kept
 
 
 class Order(Enum):
-    FIRST = auto()  # whatever its number: nothing was claimed, so nothing can be wrong
+    """How a message relates to those that came before it."""
+
+    FIRST = auto()  # any number will do, since no block has been reported yet
     NEXT = auto()
     DUPLICATE = auto()
     GAP = auto()
@@ -14,14 +16,17 @@ class Order(Enum):
 
 
 class Cursor:
-    """A number that goes back is a duplicate only if its content is the same as before."""
+    """Our position in one publisher's sequence.
+
+    A number that was seen before is a duplicate if its content is the same, and else a restart.
+    """
 
     def __init__(self) -> None:
         self.last: int | None = None
         self._digests: dict[int, int] = {}
 
-    def place(self, number: int, digest: int, *, overlapping: bool = False) -> Order:
-        """`overlapping`: old messages are expected, so trust those too old to compare."""
+    def classify(self, number: int, digest: int, *, overlapping: bool = False) -> Order:
+        """With `overlapping`, as after a replay, a message too old to compare is a duplicate."""
         if self.last is None:
             return Order.FIRST
         if number > self.last:

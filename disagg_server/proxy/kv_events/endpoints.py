@@ -1,4 +1,4 @@
-"""From the endpoints that a vLLM worker names to those that lead to it from here."""
+"""Turns the ZMQ endpoints that a vLLM worker advertises into addresses that the proxy can use."""
 
 import asyncio
 import ipaddress
@@ -9,14 +9,16 @@ from urllib.parse import urlsplit
 WILDCARDS = ("*", "0.0.0.0", "::")
 
 
-class Unusable(Exception):
-    """Says why a worker's events cannot be read."""
+class UnusableEndpoint(Exception):
+    """A worker's events cannot be read from an endpoint. The message says why."""
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
+    """A ZMQ address whose host name, if any, has been resolved."""
+
     address: str
-    may_bind: bool = False  # it is this machine's, and the publisher may be connecting to it
+    may_bind: bool = False  # the address is local, and the publisher may expect us to bind it
 
 
 async def locate(endpoint: str, worker_url: str) -> Endpoint:
@@ -28,22 +30,22 @@ async def locate(endpoint: str, worker_url: str) -> Endpoint:
     host, _, port = rest.rpartition(":")
     host = host.strip("[]")
     if scheme != "tcp" or not (port.isdecimal() and len(port) <= 5 and 0 < int(port) < 65536):
-        raise Unusable(f"{endpoint} is neither tcp://HOST:PORT nor ipc://PATH")
+        raise UnusableEndpoint(f"{endpoint} is neither tcp://HOST:PORT nor ipc://PATH")
     if host in WILDCARDS:
         return Endpoint(_tcp(await _resolve(worker, ipv6=host == "::"), port))
     ip = await _resolve(host)
     if ipaddress.ip_address(ip).is_unspecified:
-        raise Unusable(f"{endpoint} names no host")
+        raise UnusableEndpoint(f"{endpoint} names no host")
     if ipaddress.ip_address(ip).is_loopback:
         await _require_local(worker, endpoint)
-    # vLLM binds whatever has "::" in it.
+    # vLLM itself binds any endpoint that contains "::".
     return Endpoint(_tcp(ip, port), may_bind="::" not in host and _is_ours(ip))
 
 
 async def _require_local(worker: str, endpoint: str) -> None:
-    # Here, the same name could lead to some other worker.
+    # If the worker is remote, the same local address could belong to another worker.
     if not _is_ours(await _resolve(worker)):
-        raise Unusable(f"{endpoint} can be reached only from the worker's machine")
+        raise UnusableEndpoint(f"{endpoint} can be reached only from the worker's machine")
 
 
 async def _resolve(host: str, *, ipv6: bool = False) -> str:
@@ -51,7 +53,7 @@ async def _resolve(host: str, *, ipv6: bool = False) -> str:
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, ValueError) as error:
-        raise Unusable(f"cannot resolve {host}") from error
+        raise UnusableEndpoint(f"cannot resolve {host}") from error
     return min((str(entry[4][0]) for entry in found), key=lambda ip: (":" in ip) != ipv6)
 
 

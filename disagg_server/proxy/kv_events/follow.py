@@ -4,7 +4,7 @@ import httpx
 
 from disagg_server.common.net.upstream.exchange import Transport
 from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
-from disagg_server.proxy.kv_events.intervals import Pace
+from disagg_server.proxy.kv_events.intervals import Intervals
 from disagg_server.proxy.kv_events.listener import Listener
 from disagg_server.proxy.kv_events.trtllm import TrtllmReader
 from disagg_server.proxy.kv_events.vllm import VllmReader
@@ -19,13 +19,17 @@ async def follow(
     transport: Transport,
     listener: Listener,
     *,
-    pace: Pace | None = None,
+    intervals: Intervals | None = None,
 ) -> None:
     """Runs until cancelled, or returns once it is clear that the events cannot be read.
 
     Run only one for each worker: TensorRT-LLM gives each event to a single reader.
     """
     if dialect == "trtllm":
-        await TrtllmReader(url, transport, KvEventAggregator(url, listener), pace or Pace()).run()
+        await TrtllmReader(
+            url, transport, KvEventAggregator(url, listener), intervals or Intervals()
+        ).run()
     elif dialect == "vllm":
-        await VllmReader(url, http, KvEventAggregator(url, listener), pace or Pace()).run()
+        await VllmReader(
+            url, http, KvEventAggregator(url, listener), intervals or Intervals()
+        ).run()

@@ -1,4 +1,4 @@
-"""How often a reader asks, and how long it waits."""
+"""Polling intervals, timeouts and back-off for the readers of KV events."""
 
 import asyncio
 import random
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
-    """In seconds."""
+class Intervals:
+    """A reader's polling intervals and timeouts, in seconds."""
 
     busy: float = 0.05  # between polls while events flow
     idle: float = 0.1  # between polls once they stop; also the first wait after a failure
@@ -27,5 +27,5 @@ class Pace:
 
 
 async def pause(seconds: float) -> None:
-    # Readers that started together should not all wake together.
+    """Sleep with jitter, so that readers that started together do not poll together."""
     await asyncio.sleep(seconds * random.uniform(0.9, 1.1))

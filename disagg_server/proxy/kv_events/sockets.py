@@ -1,4 +1,4 @@
-"""The ZMQ sockets that lead to one vLLM publisher. The only module that needs pyzmq."""
+"""ZMQ sockets for a vLLM publisher's live and replayed events. Only this module needs pyzmq."""
 
 import asyncio
 import sys
@@ -9,7 +9,7 @@ from uuid import uuid4
 import zmq
 import zmq.asyncio
 
-from disagg_server.proxy.kv_events.endpoints import Endpoint, Unusable
+from disagg_server.proxy.kv_events.endpoints import Endpoint, UnusableEndpoint
 
 Message = tuple[int, bytes]  # a sequence number and a batch
 
@@ -20,17 +20,20 @@ PEER_SECONDS = 0.3  # a publisher that connects tries every 0.1 to 0.2 s
 
 
 class Subscription:
+    """A SUB socket for one publisher, with a monitor that reports connects and disconnects."""
+
     def __init__(self, stack: ExitStack, endpoint: Endpoint, topic: str) -> None:
         self._address = endpoint.address
         self._socket = stack.enter_context(_open(zmq.SUB, endpoint.address))
         with _errors(endpoint.address):
-            # A machine that vanishes closes no connection.
+            # Heartbeats detect a machine that fails without closing its connections.
             self._socket.setsockopt(zmq.HEARTBEAT_IVL, HEARTBEAT_MS)
             self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, 3 * HEARTBEAT_MS)
             self._socket.subscribe(topic)
             self._monitor = self._socket.get_monitor_socket(
                 zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED,
-                f"inproc://kv-events-{uuid4()}",  # the default name is reused with its descriptor
+                # pyzmq's default name is made from the file descriptor, which gets reused.
+                f"inproc://kv-events-{uuid4()}",
             )
             stack.callback(self._monitor.close, linger=0)
             stack.callback(self._socket.disable_monitor)
@@ -44,16 +47,16 @@ class Subscription:
                 while await self._next_change() != zmq.EVENT_HANDSHAKE_SUCCEEDED:
                     pass
         except TimeoutError:
-            raise Unusable(f"no publisher at {self._address}") from None
+            raise UnusableEndpoint(f"no publisher at {self._address}") from None
         if self._bound and await self._monitor.poll(int(PEER_SECONDS * 1000)):
             await self.watch()
 
     async def watch(self) -> None:
         """Raises once the publisher is lost: it may come back with an empty cache."""
         if await self._next_change() == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            # A message does not say whose it is.
-            raise Unusable(f"several workers publish to {self._address}; give each its own")
-        raise Unusable(f"lost the publisher at {self._address}")
+            # Messages do not name their publisher, so two workers' events would be mixed.
+            raise UnusableEndpoint(f"several workers publish to {self._address}; give each its own")
+        raise UnusableEndpoint(f"lost the publisher at {self._address}")
 
     async def has_message(self, seconds: float) -> bool:
         return bool(await self._socket.poll(int(seconds * 1000)))
@@ -75,14 +78,16 @@ class Subscription:
         return int.from_bytes(frames[0][:2], sys.byteorder)
 
 
-async def replay(address: str, start: int, patience: float) -> AsyncGenerator[Message | None, None]:
-    """The publisher's batches from `start` on. Ends with None if it falls silent."""
+async def replay(address: str, start: int, seconds: float) -> AsyncGenerator[Message | None, None]:
+    """Yield the batches from `start` on. The last item is None if none came for `seconds`."""
     # A socket for each replay, so that the rest of an abandoned one is never read.
     with _open(zmq.DEALER, address) as dealer, _errors(address):
-        dealer.setsockopt(zmq.RCVHWM, 0)  # the publisher drops what we are slow to take
+        dealer.setsockopt(
+            zmq.RCVHWM, 0
+        )  # no limit: the publisher drops what we do not read in time
         dealer.connect(address)
         await dealer.send_multipart([b"", start.to_bytes(8, "big")])
-        while await dealer.poll(int(patience * 1000)):
+        while await dealer.poll(int(seconds * 1000)):
             if message := _message(await dealer.recv_multipart()):
                 if message[0] == END_OF_REPLAY:
                     return
@@ -117,4 +122,4 @@ def _errors(address: str) -> Iterator[None]:
     try:
         yield
     except zmq.ZMQError as error:
-        raise Unusable(f"cannot use {address}: {error}") from error
+        raise UnusableEndpoint(f"cannot use {address}: {error}") from error

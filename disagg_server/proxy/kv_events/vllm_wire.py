@@ -1,4 +1,4 @@
-"""The msgpack batches of vLLM's KV events."""
+"""Decodes the msgpack batches in which vLLM publishes KV events."""
 
 import asyncio
 import math
@@ -40,14 +40,14 @@ class _Event(Struct, gc=False):
     locality: str | None = None
 
 
-class Translator:
-    """Passes one rank's batches to the feed."""
+class BatchDecoder:
+    """Decodes one rank's batches, and passes their events to the aggregator."""
 
-    def __init__(self, rank: int, feed: KvEventAggregator) -> None:
+    def __init__(self, rank: int, aggregator: KvEventAggregator) -> None:
         self._rank = rank
-        self._feed = feed
-        self._windows: dict[int | None, float] = {}  # by KV group: removals name only that
-        feed.add_place((rank, "GPU"))
+        self._aggregator = aggregator
+        self._windows: dict[int | None, float] = {}  # by KV group, since a removal has no window
+        aggregator.add_cache((rank, "GPU"))
 
     async def apply(self, payload: bytes) -> None:
         events = []
@@ -57,46 +57,50 @@ class Translator:
                 if len(raw) > 4096 or len(events) % 128 == 0:
                     await asyncio.sleep(0)
         except MALFORMED:
-            self._feed.warn("a batch is malformed")
-            self._feed.clear()  # it may have held a removal
+            self._aggregator.warn("a batch is malformed")
+            self._aggregator.clear()  # it may have held a removal
             return
-        # A narrow group may come first in the batch, so meet them all before following one.
+        # Only the widest window counts, and it may come last, so note every window first.
         for event in events:
             if event.type == "BlockStored" and event.token_ids:
-                self._meet(event)
+                self._note_window(event)
         for event in events:
             await self._apply(event)
         await asyncio.sleep(0)
 
-    def _meet(self, event: _Event) -> None:
+    def _note_window(self, event: _Event) -> None:
         if event.kv_cache_spec_kind is None:
             self._windows.setdefault(event.group_idx, math.inf)
         elif event.kv_cache_spec_kind in FULL_ATTENTION:
             self._windows[event.group_idx] = math.inf
         else:
             self._windows[event.group_idx] = event.kv_cache_spec_sliding_window or 0
-        self._feed.follows(self._windows[event.group_idx])
+        self._aggregator.tracks_window(self._windows[event.group_idx])
 
     async def _apply(self, event: _Event) -> None:
         if event.type == "AllBlocksCleared":
-            self._feed.clear()
+            self._aggregator.clear()
             return
         medium, window = event.medium or "GPU", self._windows.get(event.group_idx)
         if event.group_idx is None and window is None:
             window = max(self._windows.values(), default=None)
         if medium not in MEDIUMS or event.locality == "REMOTE":
             return
-        if window is None or not self._feed.follows(window):
+        if window is None or not self._aggregator.tracks_window(window):
             return
-        place = (self._rank, medium)
+        cache = (self._rank, medium)
         if event.type == "BlockRemoved":
-            await self._feed.remove(place, event.block_hashes)
+            await self._aggregator.remove(cache, event.block_hashes)
         elif event.type == "BlockStored" and not event.token_ids:
-            await self._feed.copy(place, event.block_hashes)  # offloading names only the hashes
+            await self._aggregator.copy(
+                cache, event.block_hashes
+            )  # offloading names only the hashes
         elif event.type == "BlockStored":
             adapter = event.lora_name or (str(event.lora_id) if event.lora_id else None)
             blocks = _text_blocks(event)
-            await self._feed.store(place, event.parent_block_hash, blocks, adapter, _salt(event))
+            await self._aggregator.store(
+                cache, event.parent_block_hash, blocks, adapter, _salt(event)
+            )
 
 
 def _decode(raw: Raw) -> _Event:
@@ -120,7 +124,7 @@ def _keys(event: _Event, index: int) -> list[Any]:
 
 
 def _salt(event: _Event) -> str | None:
-    # The keys have no tags. Images are pairs and embeddings are bytes, so a string is the salt.
+    # Extra keys are untagged. Images are pairs and embeddings are bytes, so a string is the salt.
     match _keys(event, 0):
         case [str(salt)] if event.parent_block_hash is None:
             return salt

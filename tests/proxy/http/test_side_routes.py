@@ -25,6 +25,13 @@ async def test_errors_have_openais_shape(start):
     assert "chat_template" in Result(await post("/tokenize", json=template)).refused(400)
 
 
+async def test_tensorrt_llms_tokenizer_route_is_relayed_by_default(start):
+    fleet = await start()
+    fleet.p.script.append(replies({"count": 1}))
+    reply = await fleet.proxy.http.post("/_internal/tokenize", json={"prompt": "Hi"})
+    assert (reply.status_code, reply.json()) == (200, {"count": 1})
+
+
 async def test_only_listed_paths_are_relayed(start):
     fleet = await start("vllm", proxy={"relay_paths": ["/score"]})
     fleet.p.script.append(replies({}))

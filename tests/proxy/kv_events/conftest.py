@@ -17,10 +17,12 @@ async def following(caplog):
     tasks, transport = [], FastTransport(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), (), 1 << 28)
     async with httpx.AsyncClient(trust_env=False, verify=False) as http:
 
-        def start(dialect, url, pace=FAST):
+        def start(dialect, url, intervals=FAST):
             mirror = Mirror()
             tasks.append(
-                asyncio.create_task(follow(dialect, url, http, transport, mirror, pace=pace))
+                asyncio.create_task(
+                    follow(dialect, url, http, transport, mirror, intervals=intervals)
+                )
             )
             return mirror
 

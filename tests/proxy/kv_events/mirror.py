@@ -1,10 +1,10 @@
 """A listener that keeps the plainest possible copy of a worker's cache."""
 
 from disagg_server.common.core.kv_events import Cleared, Removed
-from disagg_server.proxy.kv_events.intervals import Pace
+from disagg_server.proxy.kv_events.intervals import Intervals
 from tests.support.waiting import until
 
-FAST = Pace(
+FAST = Intervals(
     busy=0.002, idle=0.01, quiet=0.05, rare=0.2, read=2, connect=2, replay=5, replay_silence=0.3
 )
 

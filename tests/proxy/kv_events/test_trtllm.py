@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from disagg_server.common.kv_events.trtllm_wire import Splitter
 from disagg_server.common.net.upstream.fast import FastTransport
 from disagg_server.proxy.kv_events.follow import follow
-from disagg_server.proxy.kv_events.intervals import Pace
+from disagg_server.proxy.kv_events.intervals import Intervals
 from tests.proxy.kv_events.mirror import FAST, Mirror
 from tests.support.scripted import trtllm
 from tests.support.scripted.kv import Kv
@@ -205,9 +205,9 @@ async def test_a_worker_without_the_route_is_left_alone(worker, following, statu
 
 
 def test_polls_slow_down_with_silence_and_failures():
-    pace = Pace()
-    assert [pace.after_silence(seconds) for seconds in (0, 2, 20, 3600)] == [0.1, 0.1, 1, 5]
-    assert [pace.after_failures(count, 30) for count in (1, 3, 10**6)] == [0.1, 0.4, 30]
+    intervals = Intervals()
+    assert [intervals.after_silence(seconds) for seconds in (0, 2, 20, 3600)] == [0.1, 0.1, 1, 5]
+    assert [intervals.after_failures(count, 30) for count in (1, 3, 10**6)] == [0.1, 0.4, 30]
 
 
 async def test_long_runs_are_handed_over_in_parts(worker, mirror):
@@ -241,7 +241,9 @@ async def test_a_worker_that_blocks_in_a_poll_is_left_alone(caplog):
     worker, mirror = await trtllm.Worker(Kv()).start(), Mirror()
     worker.events, worker.poll_seconds = [created(), stored(1, 7)], 0.02
     transport = FastTransport(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), (), 1 << 20)
-    await follow("trtllm", worker.url, None, transport, mirror, pace=replace(FAST, blocking=0.01))
+    await follow(
+        "trtllm", worker.url, None, transport, mirror, intervals=replace(FAST, blocking=0.01)
+    )
     await transport.close()
     await worker.close()
     assert worker.polls == 3

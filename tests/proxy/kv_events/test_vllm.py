@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import zmq.asyncio
 
-from disagg_server.proxy.kv_events.endpoints import Endpoint, Unusable, locate
+from disagg_server.proxy.kv_events.endpoints import Endpoint, UnusableEndpoint, locate
 from tests.proxy.kv_events.mirror import FAST
 from tests.proxy.kv_events.publisher import Publisher, removed, stored
 from tests.support.scripted.server import Server
@@ -46,9 +46,9 @@ async def worker():
 
 @pytest.fixture
 def subscribe(worker, following):
-    async def subscribe(*publishers, pace=NO_IDLE_CHECKS):
+    async def subscribe(*publishers, intervals=NO_IDLE_CHECKS):
         worker.names(*(publisher.source for publisher in publishers))
-        mirror = following("vllm", worker.url, pace)
+        mirror = following("vllm", worker.url, intervals)
         for publisher in publishers:
             await publisher.subscribed()
             if publisher.source["replay_endpoint"]:
@@ -117,7 +117,7 @@ async def test_a_replay_that_fails_means_a_clear(pair, kept):
 
 async def test_a_replay_has_a_time_limit(worker, subscribe):
     publisher = worker.publisher()
-    mirror = await subscribe(publisher, pace=replace(NO_IDLE_CHECKS, replay=0))
+    mirror = await subscribe(publisher, intervals=replace(NO_IDLE_CHECKS, replay=0))
     await publisher.publish(stored(1))
     await mirror.holds(1)
     await publisher.publish(stored(2), lost=True)
@@ -167,7 +167,7 @@ async def test_a_sequence_that_goes_back_clears(pair, missed):
 
 async def test_a_lost_tail_and_a_reset_are_noticed_while_idle(worker, subscribe):
     publisher = worker.publisher()
-    mirror = await subscribe(publisher, pace=FAST)
+    mirror = await subscribe(publisher, intervals=FAST)
     await publisher.publish(stored(1), stored(2))
     await mirror.holds(1, 2)
     await publisher.publish(removed(1), lost=True)
@@ -206,7 +206,7 @@ async def test_ranks_have_their_own_sequences_and_copies(worker, subscribe):
 
 async def test_a_rank_that_is_added_later(worker, subscribe):
     a, b = worker.publisher(), worker.publisher()
-    mirror = await subscribe(a, pace=FAST)
+    mirror = await subscribe(a, intervals=FAST)
     await a.publish(stored(1))
     await b.publish(stored(2))
     worker.names(a.source, b.source)
@@ -311,7 +311,7 @@ async def test_endpoints_of_a_worker_on_another_machine():
         "tcp://[2001:db8::1]:7"
     )
     for endpoint in ("tcp://127.0.0.1:5557", "ipc://kv"):
-        with pytest.raises(Unusable, match="only from the worker's machine"):
+        with pytest.raises(UnusableEndpoint, match="only from the worker's machine"):
             await locate(endpoint, url)
 
 
