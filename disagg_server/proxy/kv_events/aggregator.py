@@ -1,4 +1,4 @@
-"""One worker's caches, told to a listener as if they were a single one."""
+"""Merges the events of one worker's ranks and memory tiers into those of a single cache."""
 
 import asyncio
 import logging
@@ -9,18 +9,20 @@ from disagg_server.proxy.kv_events.listener import GapReason, Listener
 
 log = logging.getLogger(__name__)
 
-# What the listener gets at once, before other tasks have a turn.
+# The most that the listener gets in one event, so that a long prompt does not stall the event loop.
 RUN_BLOCKS = 512
 RUN_TOKENS = 8192
 
 MAX_TOKEN_ID = 2**31 - 1
-MAX_TRACKED = 2**17
+MAX_TRACKED = 2**17  # blocks; one beyond these counts as gone at its first removal
 
 
 class KvEventAggregator:
-    """In doubt it claims too little, which costs a cache hit, and never too much.
+    """Reports a block to the listener as cached while any of the worker's caches holds it.
 
-    A `place` is a cache that can serve a block by itself: a rank's, or a tier of one.
+    A `cache` is the key of anything that can serve a block by itself: a rank, or a memory tier of
+    a rank. When unsure, we report a block as not cached. We may miss a hit, but never route for a
+    block that is gone.
     """
 
     def __init__(self, url: str, listener: Listener) -> None:
@@ -28,35 +30,40 @@ class KvEventAggregator:
         self._listener = listener
         self._live = False
         self._down = False
-        self._said = ""
-        self._widest = 0.0
-        self._claimed = False
+        self._last_logged = ""
+        self._widest_window = 0.0
+        self._has_blocks = False
         self._bits: dict[Hashable, int] = {}
-        # The places known to hold each block. Empty for a worker with only one.
+        # For each block, a bit mask of the caches that hold it. Empty if there is only one cache.
         self._holders: dict[Label, int] = {}
 
-    def reading(self) -> None:
+    def mark_live(self) -> None:
+        """The worker's events are being read."""
         self._down = False
         if not self._live:
             self._live = True
             self._listener.connected(True)
-            self._say(logging.INFO, "reading them")
+            self._log_once(logging.INFO, "reading them")
 
-    def answered(self) -> None:
+    def mark_reachable(self) -> None:
+        """The worker answered a poll, with or without events."""
         self._down = False
 
-    def stopped(self, why: str, *, level: int = logging.WARNING, down: bool = False) -> None:
-        """`down`: the worker cannot be reached, and may come back with an empty cache."""
-        if self._live or self._claimed or (down and not self._down):
+    def mark_stopped(self, why: str, *, level: int = logging.WARNING, down: bool = False) -> None:
+        """The worker's events are not being read, for the reason `why`.
+
+        `down` means that the worker cannot be reached, and may come back with an empty cache.
+        """
+        if self._live or self._has_blocks or (down and not self._down):
             self.restart()
         self._down = down
         if self._live:
             self._live = False
             self._listener.connected(False)
-        self._say(level, why)
+        self._log_once(level, why)
 
     def warn(self, what: str) -> None:
-        self._say(logging.WARNING, what)
+        self._log_once(logging.WARNING, what)
 
     def gap(self, reason: GapReason = "out_of_sequence") -> None:
         self._listener.gap(reason)
@@ -64,28 +71,29 @@ class KvEventAggregator:
 
     def clear(self) -> None:
         self._holders = {}
-        self._claimed = False
+        self._has_blocks = False
         self._listener.apply(Cleared())
 
     def restart(self) -> None:
-        """The worker may now run another model."""
-        self._widest = 0
+        """Forget the blocks and the attention window, since the worker may run another model."""
+        self._widest_window = 0
         self.clear()
 
-    def follows(self, window: float) -> bool:
-        """Whether layers with this attention window speak for the worker.
+    def tracks_window(self, window: float) -> bool:
+        """Whether the events of layers with this attention window are used.
 
-        Only the widest do: narrower ones drop a prompt's early blocks without losing the hit.
+        Only the widest window seen is. Layers with a narrower one evict a prompt's early blocks
+        while the prompt is still a cache hit.
         """
-        if window > self._widest:
-            self._widest = window
-            if self._claimed:
-                self.clear()  # we would not hear of those blocks' removal
-        return window == self._widest
+        if window > self._widest_window:
+            self._widest_window = window
+            if self._has_blocks:
+                self.clear()  # from now on we ignore the removal of the blocks reported so far
+        return window == self._widest_window
 
     async def store(
         self,
-        place: Hashable,
+        cache: Hashable,
         parent: Label | None,
         blocks: Iterable[tuple[Label, Sequence[int]]],
         adapter: str | None,
@@ -96,24 +104,24 @@ class KvEventAggregator:
         size = 0
         for label, tokens in blocks:
             if not tokens or min(tokens) < 0 or max(tokens) > MAX_TOKEN_ID:
-                break  # placeholders, which no text prompt has
+                break  # media placeholders, which can match no text prompt
             labels.append(label)
             run.append(tokens)
             size += len(tokens)
             if len(run) == RUN_BLOCKS or size >= RUN_TOKENS:
-                await self._store(place, Stored(parent, labels, run, adapter, salt))
+                await self._store(cache, Stored(parent, labels, run, adapter, salt))
                 parent, labels, run, size = label, [], [], 0
         if run:
-            await self._store(place, Stored(parent, labels, run, adapter, salt))
+            await self._store(cache, Stored(parent, labels, run, adapter, salt))
 
-    async def copy(self, place: Hashable, labels: Sequence[Label]) -> None:
-        """Blocks that were announced before are now in this place too."""
+    async def copy(self, cache: Hashable, labels: Sequence[Label]) -> None:
+        """Record that blocks which were stored earlier are now in this cache too."""
         for start in range(0, len(labels), RUN_BLOCKS):
-            self._hold(place, labels[start : start + RUN_BLOCKS])
+            self._hold(cache, labels[start : start + RUN_BLOCKS])
             await asyncio.sleep(0)
 
-    async def remove(self, place: Hashable, labels: Sequence[Label]) -> None:
-        others = ~self.add_place(place)
+    async def remove(self, cache: Hashable, labels: Sequence[Label]) -> None:
+        others = ~self.add_cache(cache)
         for start in range(0, len(labels), RUN_BLOCKS):
             gone = []
             for label in labels[start : start + RUN_BLOCKS]:
@@ -125,24 +133,24 @@ class KvEventAggregator:
                 self._listener.apply(Removed(gone))
             await asyncio.sleep(0)
 
-    def add_place(self, place: Hashable) -> int:
-        """Its bit in `_holders`. Blocks are tracked from when there are two places."""
-        return self._bits.setdefault(place, 1 << len(self._bits))
+    def add_cache(self, cache: Hashable) -> int:
+        """Register a cache if it is new, and return its bit in the masks of `_holders`."""
+        return self._bits.setdefault(cache, 1 << len(self._bits))
 
-    async def _store(self, place: Hashable, event: Stored) -> None:
-        self._hold(place, event.labels)
-        self._claimed = True
+    async def _store(self, cache: Hashable, event: Stored) -> None:
+        self._hold(cache, event.labels)
+        self._has_blocks = True
         self._listener.apply(event)
         await asyncio.sleep(0)
 
-    def _hold(self, place: Hashable, labels: Sequence[Label]) -> None:
-        bit = self.add_place(place)
+    def _hold(self, cache: Hashable, labels: Sequence[Label]) -> None:
+        bit = self.add_cache(cache)
         if len(self._bits) > 1:
             for label in labels:
                 if label in self._holders or len(self._holders) < MAX_TRACKED:
                     self._holders[label] = self._holders.get(label, 0) | bit
 
-    def _say(self, level: int, what: str) -> None:
-        if what != self._said:
-            self._said = what
+    def _log_once(self, level: int, what: str) -> None:
+        if what != self._last_logged:
+            self._last_logged = what
             log.log(level, "KV events of %s: %s", self._url, what)

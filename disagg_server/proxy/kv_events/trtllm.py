@@ -17,12 +17,12 @@ from disagg_server.common.kv_events.trtllm_wire import (
 from disagg_server.common.net.upstream.exchange import Transport, TransportError
 from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
 from disagg_server.proxy.kv_events.cursor import Cursor, Order
-from disagg_server.proxy.kv_events.intervals import Pace, pause
+from disagg_server.proxy.kv_events.intervals import Intervals, pause
 
 log = logging.getLogger(__name__)
 
 _PATH = "/kv_cache_events"
-_MAX_REPLY_BYTES = 1 << 30  # a token takes about 70
+_MAX_REPLY_BYTES = 1 << 30  # a token takes about 70 bytes
 _BLOCKED_POLLS = 2  # one slow reply may only mean that the worker, or this process, was busy
 
 
@@ -32,11 +32,15 @@ class _Refused(Exception):
 
 
 class TrtllmReader:
-    def __init__(self, url: str, transport: Transport, feed: KvEventAggregator, pace: Pace) -> None:
+    """Polls one worker's /kv_cache_events, and passes the events to an aggregator."""
+
+    def __init__(
+        self, url: str, transport: Transport, aggregator: KvEventAggregator, intervals: Intervals
+    ) -> None:
         self._address = Address.parse(url)
         self._transport = transport  # not httpx, through which an empty poll costs over 1 ms
-        self._feed = feed
-        self._pace = pace
+        self._aggregator = aggregator
+        self._intervals = intervals
         self._cursors: dict[int, Cursor] = {}  # each attention DP rank numbers its own events
         self._started: set[int] = set()  # ranks that are past their `created` events
         self._last_event = time.monotonic()
@@ -44,44 +48,51 @@ class TrtllmReader:
         self._blocked = 0  # empty polls in a row that were slow
 
     async def run(self) -> None:
-        """Returns if the worker waits for events: 1.2 does that on its HTTP server's event loop."""
+        """Poll until cancelled, or until empty polls prove slow.
+
+        TensorRT-LLM 1.2 waits for events on its HTTP server's event loop, so each empty poll
+        stalls all of that worker's requests.
+        """
         while True:
             wait = await self._poll()
             if self._blocked >= _BLOCKED_POLLS:
                 break
             await pause(wait)
-        self._feed.stopped(
+        self._aggregator.mark_stopped(
             "no longer read, because a poll blocks this TensorRT-LLM's HTTP server until it has "
             "events. Routing goes by the prompts sent to it. Upgrade it to have them read"
         )
 
     async def _poll(self) -> float:
-        """Returns how long to wait before the next."""
-        pace, began = self._pace, time.monotonic()
-        # Reading is destructive, so after any failure a removal may be gone for good.
+        """Poll once, and return the seconds to wait before the next poll."""
+        intervals, began = self._intervals, time.monotonic()
+        # The worker sends each event only once. A failed poll may have lost a removal, so every
+        # failure clears the blocks that were reported.
         try:
             await self._read()
         except _Refused as refused:
             status = refused.status
-            self._feed.stopped(f"/kv_cache_events answered {status}", level=logging.INFO)
-            return self._failed(pace.rare) if status >= 500 or self._cursors else pace.rare
+            self._aggregator.mark_stopped(f"/kv_cache_events answered {status}", level=logging.INFO)
+            return (
+                self._failed(intervals.rare) if status >= 500 or self._cursors else intervals.rare
+            )
         except (TransportError, TimeoutError) as error:
             log.debug("%s: %r", self._address.url, error)
-            self._feed.stopped("the worker does not answer", down=True)
-            return self._failed(pace.quiet)
+            self._aggregator.mark_stopped("the worker does not answer", down=True)
+            return self._failed(intervals.quiet)
         except Malformed as error:
             log.debug("%s: %s", self._address.url, error)
-            self._feed.stopped("a reply is malformed")
-            return self._failed(pace.rare)
+            self._aggregator.mark_stopped("a reply is malformed")
+            return self._failed(intervals.rare)
         self._failures = 0
         if self._last_event >= began:
-            return pace.busy
-        self._blocked = self._blocked + 1 if time.monotonic() - began >= pace.blocking else 0
-        return pace.after_silence(time.monotonic() - self._last_event)
+            return intervals.busy
+        self._blocked = self._blocked + 1 if time.monotonic() - began >= intervals.blocking else 0
+        return intervals.after_silence(time.monotonic() - self._last_event)
 
     def _failed(self, longest: float) -> float:
         self._failures += 1
-        return self._pace.after_failures(self._failures, longest)
+        return self._intervals.after_failures(self._failures, longest)
 
     async def _read(self) -> None:
         chunks: deque[bytes] = deque()
@@ -96,10 +107,10 @@ class TrtllmReader:
             return False
 
         exchange = self._transport.send(
-            self._address, _PATH, (), b"", connect_timeout=self._pace.connect, receiver=receive
+            self._address, _PATH, (), b"", connect_timeout=self._intervals.connect, receiver=receive
         )
         try:
-            async with asyncio.timeout(self._pace.read):
+            async with asyncio.timeout(self._intervals.read):
                 await exchange.result()
         finally:
             exchange.close()
@@ -108,34 +119,35 @@ class TrtllmReader:
 
         splitter = Splitter()
         while chunks:
-            await self._take(splitter.add(chunks.popleft()))
+            await self._process(splitter.add(chunks.popleft()))
             await asyncio.sleep(0)
-        await self._take(splitter.end())
-        self._feed.answered()
+        await self._process(splitter.end())
+        self._aggregator.mark_reachable()
 
-    async def _take(self, events: list[Event]) -> None:
+    async def _process(self, events: list[Event]) -> None:
         for event in events:
             await asyncio.sleep(0)
-            # Not before the first event: a worker with events off answers `[]` for ever.
-            self._feed.reading()
+            # Only an event proves that they are on: otherwise the worker always answers `[]`.
+            self._aggregator.mark_live()
             if self._admit(event):
                 await self._apply(event)
             self._last_event = time.monotonic()
 
     def _admit(self, event: Event) -> bool:
         rank, digest = event.attention_dp_rank or 0, event.digest()
-        order = self._cursors.setdefault(rank, Cursor()).place(event.event_id, digest)
-        # Each layer group's `created` comes before all else, and is the same in every run.
+        order = self._cursors.setdefault(rank, Cursor()).classify(event.event_id, digest)
+        # A worker sends its `created` events first, so a later one means a restart. The cursor
+        # may take it for a duplicate, since its content is the same in every run.
         created = event.data.type == "created"
         if order is Order.RESTART or (created and rank in self._started):
             self._cursors = {rank: Cursor()}  # the ranks restart together
             self._started.clear()
-            self._feed.restart()
+            self._aggregator.restart()
         elif order is Order.DUPLICATE:
             return False
         elif order is Order.GAP:
-            self._feed.gap()
-            self._feed.clear()
+            self._aggregator.gap()
+            self._aggregator.clear()
         self._cursors[rank].advance(event.event_id, digest)
         if not created:
             self._started.add(rank)
@@ -146,14 +158,14 @@ class TrtllmReader:
         # `updated` moves a block between memory tiers, and it is a hit in any of them.
         if data.type not in ("created", "stored", "removed"):
             return
-        self._feed.add_place(rank)
-        # Layer groups with the same window need no telling apart: a hit needs all of them.
-        if not self._feed.follows(event.window_size or math.inf):
+        self._aggregator.add_cache(rank)
+        # Layer groups with the same window count as one cache, since a hit needs all of them.
+        if not self._aggregator.tracks_window(event.window_size or math.inf):
             return
         if data.type == "removed":
-            await self._feed.remove(rank, data.block_hashes)
+            await self._aggregator.remove(rank, data.block_hashes)
         elif data.type == "stored" and data.blocks:
             first = decode_block(data.blocks[0])
             adapter = None if first.lora_id is None else str(first.lora_id)
             blocks = text_blocks(data.blocks)
-            await self._feed.store(rank, data.parent_hash, blocks, adapter, first.cache_salt)
+            await self._aggregator.store(rank, data.parent_hash, blocks, adapter, first.cache_salt)

@@ -12,8 +12,8 @@ import msgspec
 from disagg_server.common.core.extras import install_line
 from disagg_server.common.kv_events.polling import MALFORMED, UNANSWERED, ask
 from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
-from disagg_server.proxy.kv_events.endpoints import Unusable, locate
-from disagg_server.proxy.kv_events.intervals import Pace, pause
+from disagg_server.proxy.kv_events.endpoints import UnusableEndpoint, locate
+from disagg_server.proxy.kv_events.intervals import Intervals, pause
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,8 @@ RankNumber = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
 
 
 class Source(msgspec.Struct, frozen=True):
+    """One rank's publisher, as /kv_event_sources describes it."""
+
     endpoint: str
     enable_kv_cache_events: bool = True
     publisher: str = "zmq"
@@ -30,13 +32,15 @@ class Source(msgspec.Struct, frozen=True):
 
 
 class VllmReader:
+    """Runs a reader for each rank of one worker, and reconnects when a publisher is lost."""
+
     def __init__(
-        self, url: str, http: httpx.AsyncClient, feed: KvEventAggregator, pace: Pace
+        self, url: str, http: httpx.AsyncClient, aggregator: KvEventAggregator, intervals: Intervals
     ) -> None:
         self._url = url
         self._http = http
-        self._feed = feed
-        self._pace = pace
+        self._aggregator = aggregator
+        self._intervals = intervals
         self._failures = 0
 
     async def run(self) -> None:
@@ -44,42 +48,46 @@ class VllmReader:
             await pause(await self._attempt())
 
     async def _attempt(self) -> float:
-        """Returns how long to wait before the next."""
-        pace = self._pace
+        """Subscribe until that fails, and return the seconds to wait before trying again."""
+        intervals = self._intervals
         try:
             sources = await self._sources()
         except httpx.HTTPStatusError as error:
             status = error.response.status_code
-            self._feed.stopped(f"/kv_event_sources answered {status}", level=logging.INFO)
-            return self._failed(pace.rare) if status >= 500 else pace.rare
+            self._aggregator.mark_stopped(
+                f"/kv_event_sources answered {status}", level=logging.INFO
+            )
+            return self._failed(intervals.rare) if status >= 500 else intervals.rare
         except UNANSWERED as error:
             log.debug("%s: %r", self._url, error)
-            self._feed.stopped("the worker does not answer", down=True)
-            return self._failed(pace.quiet)
+            self._aggregator.mark_stopped("the worker does not answer", down=True)
+            return self._failed(intervals.quiet)
         except MALFORMED:
-            self._feed.stopped("the reply of /kv_event_sources is malformed")
-            return pace.rare
+            self._aggregator.mark_stopped("the reply of /kv_event_sources is malformed")
+            return intervals.rare
         if not sources:
-            self._feed.stopped("the worker publishes none", level=logging.INFO)
-            return pace.rare
+            self._aggregator.mark_stopped("the worker publishes none", level=logging.INFO)
+            return intervals.rare
         try:
             await asyncio.to_thread(import_module, "zmq.asyncio")  # too slow for the event loop
         except ImportError:
-            self._feed.stopped(f"reading them needs pyzmq: run {install_line('routing')}")
-            return pace.rare
+            self._aggregator.mark_stopped(
+                f"reading them needs pyzmq: run {install_line('routing')}"
+            )
+            return intervals.rare
         try:
             await self._subscribe(sources)
-        except* Unusable as errors:
-            self._feed.stopped(str(errors.exceptions[0]))
-        return self._failed(pace.rare)
+        except* UnusableEndpoint as errors:
+            self._aggregator.mark_stopped(str(errors.exceptions[0]))
+        return self._failed(intervals.rare)
 
     def _failed(self, longest: float) -> float:
         self._failures += 1
-        return self._pace.after_failures(self._failures, longest)
+        return self._intervals.after_failures(self._failures, longest)
 
     async def _sources(self) -> dict[int, Source]:
         url = self._url + "/kv_event_sources"
-        async with ask(self._http, "GET", url, self._pace.read) as response:
+        async with ask(self._http, "GET", url, self._intervals.read) as response:
             body = await response.raise_for_status().aread()
         return {
             rank: source
@@ -88,9 +96,9 @@ class VllmReader:
         }
 
     async def _subscribe(self, sources: dict[int, Source]) -> None:
-        """Ends only by raising `Unusable`. A worker that restarts may name other ports."""
+        """Ends only by raising `UnusableEndpoint`, after which the endpoints are looked up anew."""
         from disagg_server.proxy.kv_events.sockets import Subscription
-        from disagg_server.proxy.kv_events.vllm_rank import Rank
+        from disagg_server.proxy.kv_events.vllm_rank import RankReader
 
         with ExitStack() as stack:
             subscriptions, ranks = [], []
@@ -98,11 +106,13 @@ class VllmReader:
                 live = Subscription(stack, await locate(source.endpoint, self._url), source.topic)
                 replay_address = await self._replay_address(source)
                 subscriptions.append(live)
-                ranks.append(Rank(number, live, replay_address, self._feed, self._pace))
+                ranks.append(
+                    RankReader(number, live, replay_address, self._aggregator, self._intervals)
+                )
             async with asyncio.TaskGroup() as tasks:
                 for live in subscriptions:
-                    tasks.create_task(live.established(self._pace.connect))
-            self._feed.reading()
+                    tasks.create_task(live.established(self._intervals.connect))
+            self._aggregator.mark_live()
             async with asyncio.TaskGroup() as tasks:
                 for live, rank in zip(subscriptions, ranks, strict=True):
                     tasks.create_task(live.watch())
@@ -113,16 +123,16 @@ class VllmReader:
         if source.replay_endpoint and source.buffer_steps > 0:
             try:
                 return (await locate(source.replay_endpoint, self._url)).address
-            except Unusable as error:
-                self._feed.warn(f"there will be no replays: {error}")
+            except UnusableEndpoint as error:
+                self._aggregator.warn(f"there will be no replays: {error}")
         return None
 
     async def _watch(self, sources: dict[int, Source]) -> None:
-        """Ranks can be added while a worker runs."""
-        await pause(self._pace.quiet)
-        self._failures = 0  # only now, so that a publisher that keeps failing is tried less
+        """Raise when the worker's publishers change, as they do when it gains ranks."""
+        await pause(self._intervals.quiet)
+        self._failures = 0  # reset late, so that a flapping publisher is still backed off
         while True:
-            await pause(self._pace.rare)
+            await pause(self._intervals.rare)
             with suppress(*UNANSWERED, *MALFORMED):  # the sockets tell whether it is alive
                 if await self._sources() != sources:
-                    raise Unusable("the worker's publishers have changed")
+                    raise UnusableEndpoint("the worker's publishers have changed")
