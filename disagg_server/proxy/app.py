@@ -170,13 +170,13 @@ class ProxyApp:
 
     def _take_fleet(self, fleet: MembershipSnapshot) -> None:
         self.fleet = fleet
-        urls = {listing.url for listing in fleet.listings}
+        urls = {listing.url for listing in fleet.workers}
         self.feeds = {url: state for url, state in self.feeds.items() if url in urls}
         self.gate.recorder.metrics.keep_only(urls)
         if self.prompts is not None:
             self.prompts.base_models = fleet.base_models
         if fleet.dialect is not None:
-            (self.members or self._start_service(fleet.dialect)).update(fleet.listings)
+            (self.members or self._start_service(fleet.dialect)).update(fleet.workers)
             self._judge_readiness()
 
     def _start_service(self, dialect_name: str) -> Members:

@@ -34,10 +34,10 @@ async def states(fleet, worker):
     return [(each["role"], each["state"]) for each in listed if each["url"] == worker.url]
 
 
-def listing(fleet, worker):
+def status_of(fleet, worker):
     """Workers that register together are listed in the order of their urls."""
-    listings = fleet.proxy.server.cluster.fleet.listings
-    return next((each for each in listings if each.url == worker.url), None)
+    statuses = fleet.proxy.server.cluster.fleet.workers
+    return next((each for each in statuses if each.url == worker.url), None)
 
 
 def usable(fleet):

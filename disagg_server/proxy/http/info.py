@@ -11,7 +11,7 @@ from disagg_server.proxy.telemetry.metrics import notes_by_reason
 
 
 def cluster_info(cluster: ProxyApp, counts: Counts) -> dict[str, Any]:
-    listings, totals = cluster.fleet.listings, counts["totals"]
+    listings, totals = cluster.fleet.workers, counts["totals"]
     info = {
         "is_ready": not cluster.not_ready,
         "draining": cluster.gate.draining,
@@ -51,7 +51,7 @@ def cluster_info(cluster: ProxyApp, counts: Counts) -> dict[str, Any]:
 def worker_states(cluster: ProxyApp, counts: Counts) -> list[dict[str, Any]]:
     ejected, loads = _ejected(cluster), counts["now"]["in_flight"]
     rows: list[tuple[str, str, str, str | None]] = [
-        (one.url, one.role, one.state, one.problem) for one in cluster.fleet.listings
+        (one.url, one.role, one.state, one.problem) for one in cluster.fleet.workers
     ]
     rows += [
         (*seat, "leaving", None) for seat in (cluster.members.leaving if cluster.members else ())

@@ -22,9 +22,6 @@ class Intervals:
     def after_silence(self, seconds: float) -> float:
         return min(max(self.idle, seconds / 20), self.quiet)
 
-    def after_failures(self, count: int, longest: float) -> float:
-        return min(self.idle * 2.0 ** min(count - 1, 32), longest)
-
 
 async def pause(seconds: float) -> None:
     """Sleep with jitter, so that readers that started together do not poll together."""

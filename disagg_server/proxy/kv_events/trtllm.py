@@ -6,6 +6,7 @@ import math
 import time
 from collections import deque
 
+from disagg_server.common.backoff import Backoff
 from disagg_server.common.core.address import Address
 from disagg_server.common.kv_events.trtllm_wire import (
     Event,
@@ -44,7 +45,7 @@ class TrtllmReader:
         self._cursors: dict[int, Cursor] = {}  # each attention DP rank numbers its own events
         self._started: set[int] = set()  # ranks that are past their `created` events
         self._last_event = time.monotonic()
-        self._failures = 0
+        self._backoff = Backoff(intervals.idle)
         self._blocked = 0  # empty polls in a row that were slow
 
     async def run(self) -> None:
@@ -74,25 +75,23 @@ class TrtllmReader:
             status = refused.status
             self._aggregator.mark_stopped(f"/kv_cache_events answered {status}", level=logging.INFO)
             return (
-                self._failed(intervals.rare) if status >= 500 or self._cursors else intervals.rare
+                self._backoff.next_delay(intervals.rare)
+                if status >= 500 or self._cursors
+                else intervals.rare
             )
         except (TransportError, TimeoutError) as error:
             log.debug("%s: %r", self._address.url, error)
             self._aggregator.mark_stopped("the worker does not answer", down=True)
-            return self._failed(intervals.quiet)
+            return self._backoff.next_delay(intervals.quiet)
         except Malformed as error:
             log.debug("%s: %s", self._address.url, error)
             self._aggregator.mark_stopped("a reply is malformed")
-            return self._failed(intervals.rare)
-        self._failures = 0
+            return self._backoff.next_delay(intervals.rare)
+        self._backoff.reset()
         if self._last_event >= began:
             return intervals.busy
         self._blocked = self._blocked + 1 if time.monotonic() - began >= intervals.blocking else 0
         return intervals.after_silence(time.monotonic() - self._last_event)
-
-    def _failed(self, longest: float) -> float:
-        self._failures += 1
-        return self._intervals.after_failures(self._failures, longest)
 
     async def _read(self) -> None:
         chunks: deque[bytes] = deque()

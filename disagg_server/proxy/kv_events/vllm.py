@@ -9,6 +9,7 @@ from typing import Annotated
 import httpx
 import msgspec
 
+from disagg_server.common.backoff import Backoff
 from disagg_server.common.core.extras import install_line
 from disagg_server.common.kv_events.polling import MALFORMED, UNANSWERED, ask
 from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
@@ -41,7 +42,7 @@ class VllmReader:
         self._http = http
         self._aggregator = aggregator
         self._intervals = intervals
-        self._failures = 0
+        self._backoff = Backoff(intervals.idle)
 
     async def run(self) -> None:
         while True:
@@ -57,11 +58,13 @@ class VllmReader:
             self._aggregator.mark_stopped(
                 f"/kv_event_sources answered {status}", level=logging.INFO
             )
-            return self._failed(intervals.rare) if status >= 500 else intervals.rare
+            if status >= 500:
+                return self._backoff.next_delay(intervals.rare)
+            return intervals.rare
         except UNANSWERED as error:
             log.debug("%s: %r", self._url, error)
             self._aggregator.mark_stopped("the worker does not answer", down=True)
-            return self._failed(intervals.quiet)
+            return self._backoff.next_delay(intervals.quiet)
         except MALFORMED:
             self._aggregator.mark_stopped("the reply of /kv_event_sources is malformed")
             return intervals.rare
@@ -79,11 +82,7 @@ class VllmReader:
             await self._subscribe(sources)
         except* UnusableEndpoint as errors:
             self._aggregator.mark_stopped(str(errors.exceptions[0]))
-        return self._failed(intervals.rare)
-
-    def _failed(self, longest: float) -> float:
-        self._failures += 1
-        return self._intervals.after_failures(self._failures, longest)
+        return self._backoff.next_delay(intervals.rare)
 
     async def _sources(self) -> dict[int, Source]:
         url = self._url + "/kv_event_sources"
@@ -130,7 +129,7 @@ class VllmReader:
     async def _watch(self, sources: dict[int, Source]) -> None:
         """Raise when the worker's publishers change, as they do when it gains ranks."""
         await pause(self._intervals.quiet)
-        self._failures = 0  # reset late, so that a flapping publisher is still backed off
+        self._backoff.reset()  # reset late, so that a flapping publisher is still backed off
         while True:
             await pause(self._intervals.rare)
             with suppress(*UNANSWERED, *MALFORMED):  # the sockets tell whether it is alive

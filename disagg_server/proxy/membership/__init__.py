@@ -1,4 +1,6 @@
-"""What a proxy does once, however many processes it has: membership, and reading KV events.
+"""Which workers the proxy has, and the other work that is done once for all of its processes.
 
-It only tells the serving processes what has changed. No request ever waits for it.
+Discovery sources, the config and the admin API give the desired workers. Each becomes an actual
+worker once it passes a probe. The coordinator publishes the result to the serving processes, so
+no request ever waits for this package.
 """

@@ -1,4 +1,4 @@
-"""Whether a worker belongs where it is listed."""
+"""Checks that a worker's engine and mode suit the role and the cluster that it is listed in."""
 
 import logging
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _SGLANG_MODES = {"context": "prefill", "generation": "decode"}
 
 
 def choose_dialect(config: Config, found: Mapping[str, Description]) -> str:
-    """From the first workers met, by url. Raises `StartupError` if the config cannot use it."""
+    """Choose from the first workers, by url. Raises `StartupError` if the config rules it out."""
     seen = fleet_dialect({url: description.dialect for url, description in found.items()})
     name: str = config.proxy.dialect
     why = "as configured"
@@ -40,5 +40,6 @@ def check_role(url: str, role: Role, found: Description) -> None:
 
 
 def check_engine(config: Config, dialect: str, found: Description) -> None:
+    """KV cannot pass between engines. A configured dialect overrides what a worker seems to be."""
     if config.proxy.dialect == "auto" and found.dialect not in (None, dialect):
-        raise StartupError(f"it answers like {found.dialect}, in a fleet of {dialect}")
+        raise StartupError(f"it answers like {found.dialect}, but the other workers are {dialect}")

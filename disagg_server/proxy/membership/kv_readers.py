@@ -21,29 +21,33 @@ from disagg_server.proxy.membership.messages import (
 log = logging.getLogger(__name__)
 
 
-class _Feed:
+class _Reader:
+    """Publishes one worker's KV events, and the status of the task that reads them."""
+
     task: asyncio.Task[None]
 
     def __init__(self, url: str, publish: Callable[[ControlEvent], None]) -> None:
-        self.state = KvReaderStatus(url, live=False, gaps=dict.fromkeys(get_args(GapReason), 0))
+        self.status = KvReaderStatus(url, live=False, gaps=dict.fromkeys(get_args(GapReason), 0))
         self._publish = publish
 
     def apply(self, event: KvEvent) -> None:
-        self._publish(CacheUpdate(self.state.url, event))
+        self._publish(CacheUpdate(self.status.url, event))
 
     def gap(self, reason: GapReason) -> None:
-        gaps = self.state.gaps
-        self._set(self.state.live, gaps | {reason: gaps[reason] + 1})
+        gaps = self.status.gaps
+        self._set(self.status.live, gaps | {reason: gaps[reason] + 1})
 
     def connected(self, live: bool) -> None:
-        self._set(live, self.state.gaps)
+        self._set(live, self.status.gaps)
 
     def _set(self, live: bool, gaps: dict[str, int]) -> None:
-        self.state = KvReaderStatus(self.state.url, live, gaps)
-        self._publish(self.state)
+        self.status = KvReaderStatus(self.status.url, live, gaps)
+        self._publish(self.status)
 
 
 class KvReaders:
+    """The tasks that read KV events from the workers of each `kv_cache_aware` role."""
+
     def __init__(
         self,
         config: Config,
@@ -61,18 +65,23 @@ class KvReaders:
         self._clients = clients
         self._tasks = tasks
         self._publish = publish
-        self._feeds: dict[str, _Feed] = {}
+        self._readers: dict[str, _Reader] = {}
 
-    def states(self) -> list[KvReaderStatus]:
-        return [feed.state for feed in self._feeds.values()]
+    def statuses(self) -> list[KvReaderStatus]:
+        return [reader.status for reader in self._readers.values()]
 
-    def follow(self, listings: Iterable[WorkerStatus]) -> None:
-        """By url, so that a mixed worker has one reader: reading takes events away."""
-        urls = {one.url for one in listings if one.state != "joining" and one.role in self._roles}
-        for url in self._feeds.keys() - urls:
-            self._feeds.pop(url).task.cancel()
-        for url in urls - self._feeds.keys():
-            feed = self._feeds[url] = _Feed(url, self._publish)
-            reading = follow(self._dialect, url, self._clients.http, self._clients.transport, feed)
-            feed.task = self._tasks.start(reading)
-            self._publish(feed.state)
+    def follow(self, workers: Iterable[WorkerStatus]) -> None:
+        """Start and stop readers so that each joined worker has one.
+
+        A worker in both roles has only one, because reading an event removes it from the worker.
+        """
+        urls = {one.url for one in workers if one.state != "joining" and one.role in self._roles}
+        for url in self._readers.keys() - urls:
+            self._readers.pop(url).task.cancel()
+        for url in urls - self._readers.keys():
+            reader = self._readers[url] = _Reader(url, self._publish)
+            reading = follow(
+                self._dialect, url, self._clients.http, self._clients.transport, reader
+            )
+            reader.task = self._tasks.start(reading)
+            self._publish(reader.status)

@@ -18,7 +18,7 @@ from disagg_server.proxy.telemetry.timings import Entry
 log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 10
-# A worker may note a request only after its reply. After this long, it never will.
+# A worker may record a request only after it has replied, so we wait this long for the record.
 _PATIENCE_SECONDS = 5
 _MAX_BYTES = 256 << 20
 
@@ -28,18 +28,20 @@ class _Clock(msgspec.Struct):
     transmit_ts: float
 
 
-class _Named(msgspec.Struct):
+class _RecordId(msgspec.Struct):
     ctx_request_id: int | str
 
 
 class PerfMetrics:
+    """Collects the workers' timing records, and matches them to the proxy's by hand-off id."""
+
     def __init__(self, http: httpx.AsyncClient, max_requests: int) -> None:
         self._http = http
         self._waiting: deque[tuple[float, Entry]] = deque(maxlen=max_requests)
-        # Reading takes a worker's records away, so those of unfinished requests wait here.
-        # By worker and hand-off: a mixed worker can have both legs of one, in their order.
-        self._theirs: OrderedDict[tuple[str, str], list[Raw]] = OrderedDict()
-        self._max_theirs = 4 * max_requests
+        # Reading removes records from a worker, so those of unfinished requests are kept here, by
+        # worker and hand-off id. A worker in both roles can have two for one id, in leg order.
+        self._worker_records: OrderedDict[tuple[str, str], list[Raw]] = OrderedDict()
+        self._max_worker_records = 4 * max_requests
         self._lock = asyncio.Lock()
 
     async def sync_clock(self, url: str) -> None:
@@ -47,12 +49,12 @@ class PerfMetrics:
         route = url + "/steady_clock_offset"
         with suppress(httpx.HTTPError, ValueError, *BAD_JSON):
             sent = monotonic()
-            said = msgspec.json.decode(await self._get(route), type=_Clock)
-            ahead = (said.receive_ts - sent + said.transmit_ts - monotonic()) / 2
+            clock = msgspec.json.decode(await self._get(route), type=_Clock)
+            ahead = (clock.receive_ts - sent + clock.transmit_ts - monotonic()) / 2
             await self._http.post(route, json={"offset": -ahead}, timeout=_TIMEOUT_SECONDS)
 
     async def join(self, entries: Iterable[Entry]) -> list[dict[str, Any]]:
-        """Each entry is given out once, with null for a worker that kept no record of it."""
+        """Return each request once, with null for a worker that kept no record of it."""
         async with self._lock:
             now = monotonic()
             self._waiting.extend((now, entry) for entry in entries)
@@ -64,28 +66,28 @@ class PerfMetrics:
             for since, entry in waiting:
                 keys = [(url, str(entry.ctx_request_id)) for url in entry[:2]]
                 late = any(
-                    key[0] in recording and len(self._theirs.get(key, ())) < keys.count(key)
+                    key[0] in recording and len(self._worker_records.get(key, ())) < keys.count(key)
                     for key in keys
                 )
                 if late and now - since < _PATIENCE_SECONDS:
                     self._waiting.append((since, entry))
                 else:
                     joined.append(_joined(entry, *map(self._take, keys)))
-            excess = sum(map(len, self._theirs.values())) - self._max_theirs
+            excess = sum(map(len, self._worker_records.values())) - self._max_worker_records
             while excess > 0:
-                excess -= len(self._theirs.popitem(last=False)[1])
+                excess -= len(self._worker_records.popitem(last=False)[1])
             return joined
 
     def _take(self, key: tuple[str, str]) -> Raw | None:
-        records = self._theirs.get(key)
+        records = self._worker_records.get(key)
         if records is None:
             return None
         if len(records) == 1:
-            del self._theirs[key]
+            del self._worker_records[key]
         return records.pop(0)
 
     async def _drain(self, url: str) -> bool:
-        """Says whether the worker has such records at all."""
+        """Fetch a worker's records. Returns whether the worker keeps such records at all."""
         try:
             records = split_array(await self._get(url + "/perf_metrics"))
         except (httpx.HTTPStatusError, msgspec.ValidationError):
@@ -95,9 +97,9 @@ class PerfMetrics:
             return True
         for record in records:
             with suppress(*BAD_JSON):
-                # Kept as text, which no depth or number can stop from being passed on.
-                id = msgspec.json.decode(str(record, "utf-8"), type=_Named).ctx_request_id
-                self._theirs.setdefault((url, str(id)), []).append(record.copy())
+                # Kept as raw JSON, so that deep nesting or a huge number cannot fail to encode.
+                id = msgspec.json.decode(str(record, "utf-8"), type=_RecordId).ctx_request_id
+                self._worker_records.setdefault((url, str(id)), []).append(record.copy())
         return True
 
     async def _get(self, url: str) -> bytes:

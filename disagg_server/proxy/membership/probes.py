@@ -1,4 +1,4 @@
-"""What the proxy asks of a worker before it sends any traffic."""
+"""The probes that a worker must pass before it gets traffic: its health, models and engine."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
+from disagg_server.common.backoff import Backoff
 from disagg_server.proxy.dialects.choose import recognise
 
 # SGLang's /health generates a token, which can take this long on a cold server.
@@ -14,14 +15,14 @@ _FIRST_POLL_SECONDS, _POLL_SECONDS = 0.05, 1.0
 
 
 class NotReady(Exception):
-    """Says why, in a few words."""
+    """A worker failed a probe. The message is the reason, in a few words."""
 
 
 class Model(NamedTuple):
     """A worker's base model, as its /v1/models lists it. Adapters are left out."""
 
     names: frozenset[str]  # several if it has aliases, and none if the worker does not say
-    root: str | None  # the checkpoint's path, which vLLM gives, if that is not one of the names
+    root: str | None  # the checkpoint's path, as vLLM gives it, unless it is one of the names
 
 
 class Description(NamedTuple):
@@ -45,9 +46,11 @@ async def describe(http: httpx.AsyncClient, url: str) -> Description:
     return Description(recognise(cards, info), info, model)
 
 
-async def poll(http: httpx.AsyncClient, url: str, note: Callable[[str], None]) -> Description:
-    """Until the worker is healthy. `note` is told why it is not yet."""
-    pause = _FIRST_POLL_SECONDS
+async def wait_until_healthy(
+    http: httpx.AsyncClient, url: str, note: Callable[[str], None]
+) -> Description:
+    """Poll /health, then describe the worker. `note` gets the reason for each failure."""
+    backoff = Backoff(_FIRST_POLL_SECONDS)
     while True:
         try:
             status = (await _get(http, url + "/health")).status_code
@@ -56,12 +59,11 @@ async def poll(http: httpx.AsyncClient, url: str, note: Callable[[str], None]) -
             note(f"/health answered {status}")
         except NotReady as cause:
             note(str(cause))
-        await asyncio.sleep(pause)
-        pause = min(pause * 2, _POLL_SECONDS)
+        await asyncio.sleep(backoff.next_delay(_POLL_SECONDS))
 
 
 async def _server_info(http: httpx.AsyncClient, url: str) -> dict[str, Any]:
-    """Only what bears on a hand-off. The rest can be large, and changes all the time."""
+    """The fields that a hand-off needs. The others can be large, and change all the time."""
     info = await _json(http, url + "/server_info")
     return {key: item for key, item in info.items() if key.startswith(("disaggregat", "simulated"))}
 

@@ -17,11 +17,14 @@ _REPORT_SECONDS = 10.0
 
 
 class StartupWait:
-    """Ends when every worker is healthy, or a few seconds after each role has one that is."""
+    """The wait for the first workers.
+
+    It ends when all are healthy, or a few seconds after each role has a healthy one.
+    """
 
     def __init__(self, limit: float) -> None:
         self._limit = limit
-        self._seats: set[WorkerKey] = set()
+        self._keys: set[WorkerKey] = set()
         self._deadline = self._serve_at = self._report_at = math.inf
 
     def is_over(self, problems: Mapping[WorkerKey, str | None], now: float) -> bool:
@@ -32,8 +35,8 @@ class StartupWait:
         missing = {url: problem for (url, _), problem in problems.items() if problem}
         if not missing:
             return True
-        if problems.keys() != self._seats:  # a change to the lists starts the wait again
-            self._seats = set(problems)
+        if problems.keys() != self._keys:  # a change to the lists starts the wait again
+            self._keys = set(problems)
             self._deadline, self._report_at = now + self._limit, now + _FIRST_REPORT_SECONDS
         names = ", ".join(f"{url} ({problem})" for url, problem in missing.items())
         count = f"{len(missing)} of {len({url for url, _ in problems})} workers"

@@ -125,7 +125,7 @@ class Supervisor:
         link = Link(partial(self._on_event, number), self._answer)
         await link.connect(ours)
         level = logging.getLogger("disagg_server").getEffectiveLevel()
-        so_far = [*self.coordinator.so_far(), *self._ejected.values()]
+        so_far = [*self.coordinator.current_state(), *self._ejected.values()]
         link.send(Welcome(self._config, number, level, so_far))
         child = self._children[number] = _Child(link, process)
         self._broadcast(Replaced(number), but=number)
@@ -136,7 +136,7 @@ class Supervisor:
 
     def _publish(self, news: ControlEvent) -> None:
         if isinstance(news, MembershipSnapshot):
-            urls = self._members = {one.url for one in news.listings if one.state != "joining"}
+            urls = self._members = {one.url for one in news.workers if one.state != "joining"}
             self._ejected = {at: one for at, one in self._ejected.items() if at.url in urls}
         self._broadcast(news)
 

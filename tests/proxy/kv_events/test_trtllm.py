@@ -204,10 +204,9 @@ async def test_a_worker_without_the_route_is_left_alone(worker, following, statu
     assert (len(worker.calls), mirror.events, mirror.states) == (1, [], [])
 
 
-def test_polls_slow_down_with_silence_and_failures():
+def test_polls_slow_down_with_silence():
     intervals = Intervals()
     assert [intervals.after_silence(seconds) for seconds in (0, 2, 20, 3600)] == [0.1, 0.1, 1, 5]
-    assert [intervals.after_failures(count, 30) for count in (1, 3, 10**6)] == [0.1, 0.4, 30]
 
 
 async def test_long_runs_are_handed_over_in_parts(worker, mirror):

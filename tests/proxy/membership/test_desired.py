@@ -17,11 +17,11 @@ class Source:
 
 
 class Pool:
-    """A roster's generation workers, each named by a letter. All of the first have joined."""
+    """The desired generation workers, each named by a letter. All of the first have joined."""
 
     def __init__(self, letters, minimal=1):
         self.minimal, self.now, self.source = minimal, 0, Source()
-        self.roster = DesiredWorkers(self.config(letters))
+        self.desired = DesiredWorkers(self.config(letters))
         self.joined = {(url("p"), "context")}
         self.join(letters)
 
@@ -35,20 +35,20 @@ class Pool:
         return parse_config(data, {}).config
 
     def serving(self, reloaded=False):
-        self.joined &= self.roster.update(self.joined, self.now, reloaded).keys()
-        return "".join(sorted(seat[0][7] for seat in self.joined if seat[1] == "generation"))
+        self.joined &= self.desired.update(self.joined, self.now, reloaded).keys()
+        return "".join(sorted(key[0][7] for key in self.joined if key[1] == "generation"))
 
     def join(self, letters):
         self.joined |= {(url(letter), "generation") for letter in letters}
         return self.serving()
 
     def reload(self, letters):
-        self.roster.load(self.config(letters))
+        self.desired.load(self.config(letters))
         return self.serving(reloaded=True)
 
     def discover(self, letters):
         members = {Member(url(letter), "generation") for letter in letters}
-        self.roster.report(self.source, frozenset({Member(url("p"), "context"), *members}))
+        self.desired.report(self.source, frozenset({Member(url("p"), "context"), *members}))
         return self.serving()
 
     def wait(self, seconds):
@@ -56,7 +56,7 @@ class Pool:
         return self.serving()
 
     def drain(self, letter, action="drain"):
-        self.roster.edit(Edit(action, url(letter), "generation"))
+        self.desired.edit(Edit(action, url(letter), "generation"))
         return self.serving()
 
     def remove(self, letter):

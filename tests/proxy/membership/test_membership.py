@@ -5,7 +5,16 @@ import pytest
 from disagg_server.common.core.address import Address
 from disagg_server.proxy.health.worker_health import HealthStatus
 from tests.support.harness import PROMPT, Result
-from tests.support.membership import ADMIN, CLUSTER, EMPTY, admin, listing, register, states, usable
+from tests.support.membership import (
+    ADMIN,
+    CLUSTER,
+    EMPTY,
+    admin,
+    register,
+    states,
+    status_of,
+    usable,
+)
 from tests.support.scripted import vllm
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import hangs
@@ -115,8 +124,8 @@ async def test_a_newcomer_is_probed_before_it_gets_traffic(discovering):
     for _ in range(3):
         (await fleet.post(PROMPT)).ok()
     assert late.calls == []
-    await until(lambda: listing(fleet, late))
-    await until(lambda: listing(fleet, late).problem != "no answer yet")
+    await until(lambda: status_of(fleet, late))
+    await until(lambda: status_of(fleet, late).problem != "no answer yet")
     assert (await fleet.proxy.info())["joining"] == {late.url: "/health answered 503"}
     late.pages["/health"] = (200, b"")
     await until(lambda: late.url in usable(fleet))
@@ -127,7 +136,7 @@ async def test_a_worker_of_another_engine_never_joins(start):
     stranger = await vllm.Worker(fleet.kv).start()
     fleet.workers.append(stranger)
     await admin(fleet, "add", stranger, role="generation")
-    await until(lambda: "vllm" in fleet.proxy.server.cluster.fleet.listings[-1].problem)
+    await until(lambda: "vllm" in fleet.proxy.server.cluster.fleet.workers[-1].problem)
     assert await states(fleet, stranger) == [("generation", "joining")]
 
 
@@ -159,7 +168,7 @@ async def test_a_restart_clears_the_index_and_outlives_the_old_key(discovering):
     await register(fleet, fleet.p, "new")
     await until(lambda: len(index) == 0)
     await fleet.proxy.http.delete("/delete", params={"key": old})
-    await until(lambda: listing(fleet, fleet.p).ids == {"new"})
+    await until(lambda: status_of(fleet, fleet.p).ids == {"new"})
     assert fleet.proxy.is_ready()
 
 
@@ -320,7 +329,7 @@ async def test_the_admin_api_has_its_own_key_or_is_not_there(start):
     assert (wrong_method.status_code, wrong_method.headers["allow"]) == (405, "POST")
 
 
-async def test_a_restarted_worker_gets_nothing_until_it_has_been_met_again(discovering):
+async def test_a_restarted_worker_gets_nothing_until_it_has_been_probed_again(discovering):
     fleet = await discovering(1, 2, max_retries=0, proxy={"health_interval": 600})
     for worker in fleet.workers:
         await register(fleet, worker)
@@ -343,7 +352,7 @@ async def test_a_moved_worker_restarts_and_leaves_with_its_key(discovering):
     await admin(fleet, "move", fleet.d, role="context")
     assert record | {"role": 0} in (await fleet.proxy.info())["current_workers"]["context_servers"]
     await fleet.proxy.http.delete("/delete", params={"key": key})
-    await until(lambda: len(fleet.proxy.server.cluster.fleet.listings) == 2)
+    await until(lambda: len(fleet.proxy.server.cluster.fleet.workers) == 2)
     assert await states(fleet, fleet.d) == []
 
 
@@ -369,7 +378,7 @@ async def test_start_up_stops_waiting_for_a_worker_that_is_removed(start, everyo
     for worker in present:
         await worker.start()
     fleet.launch()
-    await until(lambda: fleet.proxy.server.cluster.fleet.listings)
+    await until(lambda: fleet.proxy.server.cluster.fleet.workers)
     for worker in [*present, fleet.d] if everyone else [fleet.d]:
         assert (await admin(fleet, "remove", worker)).status_code == 200
     for worker, role in present.items():

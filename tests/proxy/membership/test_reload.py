@@ -67,7 +67,7 @@ async def test_a_deregistered_last_worker_serves_while_its_successor_is_probed(
     new.thawed.clear()
     await register(fleet, new)
     await proxy.http.delete("/delete", params={"key": key})
-    await until(lambda: sum(bool(one.problem) for one in proxy.server.cluster.fleet.listings) == 2)
+    await until(lambda: sum(bool(one.problem) for one in proxy.server.cluster.fleet.workers) == 2)
     (await fleet.post(PROMPT)).ok()
     assert "Not ready" not in caplog.text
 

@@ -7,7 +7,7 @@ import pytest
 from disagg_server import __version__
 from disagg_server.common.core.errors import StartupError
 from tests.support.harness import PROMPT, Proxy, Result
-from tests.support.membership import ADMIN, listing, states, usable
+from tests.support.membership import ADMIN, states, status_of, usable
 from tests.support.scripted import sglang, vllm
 from tests.support.scripted.server import hangs
 from tests.support.waiting import until
@@ -90,33 +90,33 @@ MISFITS = pytest.mark.parametrize(
 
 
 @MISFITS
-async def test_a_first_worker_that_does_not_fit_is_fatal_although_another_is_missing(
+async def test_an_incompatible_first_worker_is_fatal_although_another_is_missing(
     start, short_wait, make, at_start, later
 ):
     fleet = await start("sglang", run=False)
-    misfit = await make(fleet.kv).start()
-    fleet.generation.append(misfit)
-    fleet.workers.append(misfit)
+    incompatible = await make(fleet.kv).start()
+    fleet.generation.append(incompatible)
+    fleet.workers.append(incompatible)
     await fleet.p.start()
     with pytest.raises(StartupError, match=at_start):
         await fleet.launch().ready()
 
 
 @MISFITS
-async def test_a_late_worker_that_does_not_fit_is_warned_of(
+async def test_an_incompatible_late_worker_is_warned_of(
     start, short_wait, caplog, make, at_start, later
 ):
     fleet = await start("sglang", run=False)
     for worker in fleet.workers:
         await worker.start()
-    misfit = make(fleet.kv)
-    fleet.generation.append(misfit)
-    fleet.workers.append(misfit)
+    incompatible = make(fleet.kv)
+    fleet.generation.append(incompatible)
+    fleet.workers.append(incompatible)
     await fleet.launch().ready()
-    await misfit.start()
-    await until(lambda: later in listing(fleet, misfit).problem)
+    await incompatible.start()
+    await until(lambda: later in status_of(fleet, incompatible).problem)
     assert [one.levelno for one in caplog.records if later in one.message] == [logging.WARNING]
-    assert misfit.url not in usable(fleet)
+    assert incompatible.url not in usable(fleet)
 
 
 async def test_a_role_without_urls_cannot_start():

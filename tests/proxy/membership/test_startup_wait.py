@@ -7,8 +7,8 @@ from disagg_server.proxy.membership.startup import StartupWait
 
 
 def problems(down):
-    seats = [("p1", "context"), ("d1", "generation"), ("d2", "generation")]
-    return {seat: "refused" if seat[0] in down else None for seat in seats}
+    keys = [("p1", "context"), ("d1", "generation"), ("d2", "generation")]
+    return {key: "refused" if key[0] in down else None for key in keys}
 
 
 def test_a_complete_fleet_does_not_wait():

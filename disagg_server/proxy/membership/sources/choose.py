@@ -1,4 +1,4 @@
-"""The sources that a config asks for. Their libraries are imported only then."""
+"""The sources that a config asks for. A source's library is imported only if it is used."""
 
 import httpx
 
@@ -15,7 +15,7 @@ def serves_store(config: Config) -> bool:
 
 
 def make_sources(config: Config, workers: httpx.AsyncClient) -> list[Source]:
-    """`workers` carries the workers' key, and so is for nothing else."""
+    """The client `workers` sends the workers' API key, so it must be used for nothing else."""
     sources: list[Source] = []
     if cluster := config.disagg_cluster:
         sources.append(EtcdSource(cluster) if cluster.on_etcd else HttpStore(cluster.cluster_name))

@@ -15,6 +15,8 @@ SERVICE_LABEL = "kubernetes.io/service-name"
 
 
 class Metadata(msgspec.Struct, rename="camel"):
+    """The fields that we read of a Kubernetes object's metadata."""
+
     resource_version: str
     name: str = ""
     labels: dict[str, str] | None = None
@@ -31,7 +33,7 @@ class _Reference(msgspec.Struct):
 
 
 class _Endpoint(msgspec.Struct, rename="camel"):
-    addresses: list[str]  # only the first has a meaning
+    addresses: list[str]  # Kubernetes defines only the first
     conditions: _Conditions = _Conditions()
     target_ref: _Reference | None = None
 
@@ -42,14 +44,16 @@ class _Port(msgspec.Struct):
 
 
 class Slice(msgspec.Struct, rename="camel"):
+    """The fields that we read of an EndpointSlice."""
+
     metadata: Metadata
     address_type: str = ""
     endpoints: list[_Endpoint] | None = None
     ports: list[_Port] | None = None
 
 
-class _Sighting(NamedTuple):
-    """A pod in one slice. It is in one for each IP family, and in two while it is being moved."""
+class _PodAddress(NamedTuple):
+    """A pod's entry in one slice. It has one for each IP family, and two while it changes slice."""
 
     url: str
     family: str
@@ -59,7 +63,7 @@ class _Sighting(NamedTuple):
 def read_members(
     slices: Iterable[Slice], settings: KubernetesSettings
 ) -> tuple[frozenset[Member], set[str]]:
-    """With warnings about what had to be left out."""
+    """Return the ready workers, and warnings about what had to be left out."""
     by_service: defaultdict[str | None, list[Slice]] = defaultdict(list)
     for one in slices:
         by_service[(one.metadata.labels or {}).get(SERVICE_LABEL)].append(one)
@@ -72,19 +76,19 @@ def read_members(
                 f"the Service {service} has no EndpointSlice. "
                 f"Create it, or correct proxy.kubernetes.{role}_service."
             )
-        pods: defaultdict[str, list[_Sighting]] = defaultdict(list)
+        pods: defaultdict[str, list[_PodAddress]] = defaultdict(list)
         for one in by_service[service]:
             try:
-                for uid, sighting in list(_sightings(one, settings)):
-                    pods[uid].append(sighting)
+                for uid, address in list(_pod_addresses(one, settings)):
+                    pods[uid].append(address)
             except ValueError as error:
                 warnings.add(f"a slice of the Service {service} is left out: {error}.")
-        for uid, sightings in pods.items():
-            members.update(Member(url, role, uid) for url in _usable(uid, sightings, settings))
+        for uid, addresses in pods.items():
+            members.update(Member(url, role, uid) for url in _usable(uid, addresses, settings))
     return frozenset(members), warnings
 
 
-def _sightings(one: Slice, settings: KubernetesSettings) -> Iterator[tuple[str, _Sighting]]:
+def _pod_addresses(one: Slice, settings: KubernetesSettings) -> Iterator[tuple[str, _PodAddress]]:
     if not one.endpoints:
         return
     port = _port(one.ports or [], settings.port_name)
@@ -92,7 +96,7 @@ def _sightings(one: Slice, settings: KubernetesSettings) -> Iterator[tuple[str, 
         for address in endpoint.addresses[:1]:
             url = join_url(settings.scheme, normalise_host(address), port)
             uid = endpoint.target_ref.uid if endpoint.target_ref else ""
-            yield uid, _Sighting(url, one.address_type.lower(), endpoint.conditions)
+            yield uid, _PodAddress(url, one.address_type.lower(), endpoint.conditions)
 
 
 def _port(ports: list[_Port], name: str | None) -> int:
@@ -104,13 +108,14 @@ def _port(ports: list[_Port], name: str | None) -> int:
     raise ValueError(f"{problem}. Set proxy.kubernetes.port_name to one of its ports: {names}")
 
 
-def _usable(uid: str, sightings: list[_Sighting], settings: KubernetesSettings) -> list[str]:
-    """Endpoints that name no pod come together, with no uid, and are kept to one family too."""
-    if uid and any(each.conditions.terminating for each in sightings):
+def _usable(uid: str, addresses: list[_PodAddress], settings: KubernetesSettings) -> list[str]:
+    """One pod's url, if it is ready. An empty `uid` stands for all endpoints that name no pod."""
+    if uid and any(each.conditions.terminating for each in addresses):
         return []
-    # Chosen before readiness is, or a pod would change address while its slices disagree.
-    family = min((each.family != settings.ip_family, each.family) for each in sightings)[1]
-    urls = [each.url for each in sightings if each.family == family and _ready(each.conditions)]
+    # Choose the IP family before checking readiness. Otherwise a pod would change address while
+    # the slices of its two families disagree.
+    family = min((each.family != settings.ip_family, each.family) for each in addresses)[1]
+    urls = [each.url for each in addresses if each.family == family and _ready(each.conditions)]
     return sorted(urls)[:1] if uid else urls
 
 

@@ -9,16 +9,17 @@ from disagg_server.common.registry.etcd import Etcd, Header, KeyValue
 from disagg_server.common.registry.members import Member, Report
 from disagg_server.common.registry.records import key_prefix, read_record
 
-QUIET_SECONDS = 10.0  # a watch that has said nothing for this long is replaced
+QUIET_SECONDS = 10.0  # a watch that is silent for this long is replaced
 RETRY_SECONDS = 0.5
 WORKER_RETRY_SECONDS = 5.0  # between a TensorRT-LLM worker's attempts to register
 
 
 class EtcdSource:
-    """After an outage, a key that is gone proves nothing, so its worker is kept for a while.
+    """Discovers the workers that register in etcd.
 
-    etcd may have lost its data. Or it kept them, and then refuses a TensorRT-LLM worker that
-    tries to register again, until that worker's old lease has run out.
+    After an outage a missing key does not prove that its worker is gone, so the worker is kept
+    for a grace period. etcd may have lost its data. Or it kept the data, and then refuses a
+    TensorRT-LLM worker that registers again until that worker's old lease has expired.
     """
 
     replaces_static = False
@@ -49,7 +50,7 @@ class EtcdSource:
             await self._etcd.close()
 
     async def _list(self) -> int:
-        """Every watch starts from a fresh list, so no compaction can keep it from resuming."""
+        """Return a fresh revision to watch from: an old one may have been compacted away."""
         found = await self._etcd.get_prefix(self._prefix)
         gone = self._records.keys() - {kv.key for kv in found.kvs}
         self._note_term(found.header)
@@ -74,7 +75,7 @@ class EtcdSource:
                 self._publish()
 
     def _note_term(self, header: Header) -> None:
-        """A new leader means an outage that the workers may have met, even if we did not."""
+        """A new leader means an outage, which may have hit the workers even if we saw none."""
         term = header.cluster_id, header.raft_term
         if self._term not in (None, term):
             self._begin_grace()

@@ -8,7 +8,6 @@ endpoints, and some releases refuse the slice of a Service that has no pods.
 import asyncio
 import logging
 import os
-import random
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib import import_module
@@ -18,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
+from disagg_server.common.backoff import Backoff
 from disagg_server.common.config.kubernetes import KubernetesSettings
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.core.extras import install_line
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
-_WATCH_SECONDS = 60  # then the server ends it, so one that lasts longer has a dead connection
+_WATCH_SECONDS = 60  # the server then ends a watch, so a longer one has a dead connection
 _ANSWER_SECONDS = 15.0
 _FIRST_PAUSE_SECONDS, _PAUSE_SECONDS = 0.2, 5.0
 
@@ -68,10 +68,12 @@ class _Refused(Exception):
 
 
 class KubernetesSource:
+    """Discovers workers by watching the EndpointSlices of the two roles' Services."""
+
     replaces_static = True
 
     def __init__(self, settings: KubernetesSettings) -> None:
-        """Raises `StartupError` without the library, whose import would stall a running proxy."""
+        """Import the client now, which would stall a running proxy. Raises `StartupError`."""
         try:
             import_module("kubernetes_asyncio")
         except ImportError as error:
@@ -81,14 +83,14 @@ class KubernetesSource:
         self._settings = settings
         self._namespace = ""
         self._slices: dict[str, Slice] = {}
-        self._version = ""  # where the watch goes on from. Empty when a list is due
+        self._version = ""  # the resourceVersion to watch from; empty when a list is due
         self._reported: frozenset[Member] | None = None
         self._outage: str | None = None
         self._warnings: set[str] = set()
 
     async def watch(self, report: Report) -> None:
         _, self._namespace = await self._sign_in()
-        pause = _FIRST_PAUSE_SECONDS
+        backoff = Backoff(_FIRST_PAUSE_SECONDS)
         while True:
             began = monotonic()
             try:
@@ -96,13 +98,12 @@ class KubernetesSource:
                     await self._list(report)
                 await self._follow(report)
             except Exception as error:  # the library's, aiohttp's, or a credential plugin's
-                # A list is right even if the cluster has been restored from a backup meanwhile.
+                # List again: our version is wrong if the cluster was restored from a backup.
                 self._version = ""
                 self._note(error)
             if monotonic() - began > _PAUSE_SECONDS:
-                pause = _FIRST_PAUSE_SECONDS
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
-            pause = min(pause * 2, _PAUSE_SECONDS)
+                backoff.reset()
+            await asyncio.sleep(backoff.next_delay(_PAUSE_SECONDS))
 
     async def _list(self, report: Report) -> None:
         async with self._get(_ANSWER_SECONDS) as response:
@@ -171,7 +172,7 @@ class KubernetesSource:
         from kubernetes_asyncio.client import ApiClient, DiscoveryV1Api
 
         services = sorted({self._settings.context_service, self._settings.generation_service})
-        # Each time, because tokens and certificates are rotated.
+        # Sign in for each call, because tokens and certificates are rotated.
         configuration, _ = await self._sign_in()
         async with ApiClient(configuration) as client, asyncio.timeout(limit):
             async with asyncio.timeout(_ANSWER_SECONDS):

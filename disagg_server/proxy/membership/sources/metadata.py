@@ -2,7 +2,7 @@
 
 TensorRT-LLM's proxy deletes the key of a worker that fails its probe. This one only leaves the
 worker out. A worker writes its key once, so a proxy that was itself cut off would otherwise remove
-the whole fleet, for good and for every other proxy too.
+every worker, for good and for every other proxy too.
 """
 
 import asyncio
@@ -23,13 +23,15 @@ _PROBES = 2
 
 
 class MetadataSource:
+    """Discovers workers by polling the metadata server's keys, and probing each worker."""
+
     replaces_static = True
 
     def __init__(self, server: MetadataServer, workers: httpx.AsyncClient) -> None:
         self._server = server
         self._workers = workers
         self._etcd = Etcd(server.urls, server)
-        self._read: dict[tuple[str, bytes], Member | None] = {}  # so that each is logged once
+        self._read: dict[tuple[str, bytes], Member | None] = {}  # so a bad key is logged once
         self._dead: set[Member] = set()
 
     async def watch(self, report: Report) -> None:
@@ -56,7 +58,7 @@ class MetadataSource:
         self._read = {
             item: known[item] if item in known else read_metadata(*item, secret) for item in items
         }
-        # The newest key at an address is that of whoever answers there, perhaps in a new role.
+        # Of several keys for one address, the newest is the running worker's, with its role.
         return list({member.url: member for member in self._read.values() if member}.values())
 
     async def _alive(self, members: list[Member]) -> frozenset[Member]:
@@ -73,7 +75,7 @@ class MetadataSource:
         for _ in range(_PROBES):
             with suppress(httpx.HTTPError, httpx.InvalidURL, OSError):
                 async with asyncio.timeout(self._server.health_check_timeout):
-                    # A 401 is alive: the coordinator then says what is wrong.
+                    # A 401 counts as alive, so that the join probe reports the missing key.
                     if (await self._workers.get(f"{url}/health")).status_code in (200, 401):
                         return True
         return False

@@ -16,15 +16,19 @@ _MAX_KEYS = 1 << 14
 
 
 class StoreCall(msgspec.Struct, frozen=True):
+    """One call to the store, as a serving process forwards it to the coordinator."""
+
     action: Literal["set", "expire", "get", "delete", "get_prefix"]
     key: str
     value: str = ""
-    ttl: float = -1  # never expires, unless it is above 0
+    ttl: float = -1  # seconds; with 0 or less the key never expires
     overwrite_if_exists: bool = False
     keys_only: bool = False
 
 
 class HttpStore:
+    """The store's keys. It is also a discovery source, of the workers that register in it."""
+
     replaces_static = False
 
     def __init__(self, cluster_name: str) -> None:
@@ -43,7 +47,8 @@ class HttpStore:
             await asyncio.sleep(_SWEEP_SECONDS)
             if not self.expiring:
                 continue
-            # By the last sweep's time, so that heartbeats which queued while we stalled are read.
+            # Compare with the previous sweep's time. If this process has stalled, the heartbeats
+            # that queued meanwhile are then read before their keys expire.
             self._delete([key for key, due in self._expiries.items() if due <= swept_at])
             swept_at = monotonic()
 
@@ -54,7 +59,8 @@ class HttpStore:
         if call.action == "get_prefix":
             return {k: "" if call.keys_only else v for k, v in values.items() if k.startswith(key)}
         if call.action == "set":
-            # A worker whose heartbeat timed out registers again, and sends none until that works.
+            # Accept a repeated registration: a worker whose heartbeat timed out registers again,
+            # and sends no heartbeat until that succeeds.
             again = key in self._records and values[key] == call.value
             if key in values and not (call.overwrite_if_exists or again):
                 return False
