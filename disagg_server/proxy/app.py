@@ -31,7 +31,6 @@ from disagg_server.proxy.multiprocess.control_plane import (
     Counts,
     SingleProcess,
 )
-from disagg_server.proxy.pipeline.dispatcher import LegDispatcher
 from disagg_server.proxy.pipeline.pipeline import RequestPipeline
 from disagg_server.proxy.pipeline.poison.quarantine import Quarantine
 from disagg_server.proxy.pipeline.prompts import PromptReader
@@ -149,7 +148,7 @@ class ProxyApp:
             self._take_fleet(news)
 
     def adopt(self, verdict: HealthStatus) -> None:
-        if self.health is not None and (vitals := self.health.vitals.get(verdict.address)):
+        if self.health is not None and (vitals := self.health.workers.get(verdict.address)):
             vitals.adopt(verdict, monotonic())
             self._judge_readiness()
 
@@ -160,7 +159,7 @@ class ProxyApp:
 
     def changed(self, vitals: WorkerHealth) -> None:
         self._judge_readiness()
-        self.hub.announce(vitals.verdict)
+        self.hub.announce(vitals.status)
 
     async def answers_others(self, address: Address) -> bool:
         return await self.hub.answers_others(address)
@@ -182,20 +181,20 @@ class ProxyApp:
     def _start_service(self, dialect_name: str) -> Members:
         config, transport = self.config, self.clients.transport
         dialect = make_dialect(dialect_name, config)
-        self.health = Monitor(config.proxy, transport, dialect, self, self.router.pairs)
-        legs = LegDispatcher(
-            self.router,
-            self.prompts,
-            dialect,
-            transport,
-            config.proxy,
-            self._background,
-            self.health,
-            self.hide_addresses,
-            names_handoffs=config.perf_metrics_max_requests > 0,
-        )
+        clock = LoopClock()
+        self.health = Monitor(config.proxy, transport, dialect, self, self.router.pairs, clock)
         self._service = RequestPipeline(
-            legs, config.max_retries, self.gate.admission, self.quarantine
+            config,
+            dialect=dialect,
+            transport=transport,
+            router=self.router,
+            prompts=self.prompts,
+            monitor=self.health,
+            slots=self.gate.admission,
+            quarantine=self.quarantine,
+            redact=self.hide_addresses,
+            background=self._background,
+            clock=clock,
         )
         self.members = Members(self.router, self.health)
         return self.members

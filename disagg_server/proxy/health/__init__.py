@@ -1,5 +1,5 @@
 """Which workers get traffic.
 
-`probe` asks a worker how it is, and `vitals` judges it. `hangs`, `stuck_handoffs` and
-`suspicions` draw conclusions from real requests. `monitor` runs them all.
+`probe` asks a worker how it is, and `worker_health` decides when to eject and readmit it. `hangs`,
+`stuck_handoffs` and `strikes` draw conclusions from real requests. `monitor` runs them all.
 """

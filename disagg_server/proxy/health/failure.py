@@ -11,6 +11,8 @@ LOCAL_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.E
 
 
 class Kind(StrEnum):
+    """Why a leg failed. The values are metric labels."""
+
     UNREACHABLE = "unreachable"  # nothing was sent
     STALE = "stale_connection"  # the worker closed an idle connection as we used it
     LOST = "lost"  # the connection broke, or the stream was cut

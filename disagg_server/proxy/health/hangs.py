@@ -14,8 +14,8 @@ from operator import itemgetter
 
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.roles import ROLES
+from disagg_server.proxy.health.traffic import PendingCall, patience
 from disagg_server.proxy.health.worker_health import WorkerHealth
-from disagg_server.proxy.pipeline.call import UpstreamCall
 
 SAMPLES = 64
 # A slow prefill, of about 5,000 tokens a second. A worker gets that long for its largest prompt.
@@ -35,7 +35,7 @@ class _Silence:
 
 
 class Hangs:
-    """Looks at every worker once in each sweep. No I/O."""
+    """Tracks each worker's silence, once in every health sweep. No I/O."""
 
     def __init__(
         self, settings: ProxySettings, stall: float, start_canary: Callable[[WorkerHealth], None]
@@ -54,57 +54,56 @@ class Hangs:
         now: float,
         gap: float,
     ) -> list[tuple[WorkerHealth, str]]:
-        """`canaries` has when each unanswered one was sent. Gives the hung workers, and why."""
-        for vitals in [each for each in self._silences if not each.roles]:
-            del self._silences[vitals]
+        """Returns the hung workers, and why. `canaries` has the start of each unanswered one."""
+        for health in [each for each in self._silences if not each.roles]:
+            del self._silences[health]
         answered_at = dict.fromkeys(ROLES, 0.0)
-        for vitals in fleet:
-            self._measure(vitals, now, gap)
-            for worker in vitals.roles:
-                answered_at[worker.role] = max(answered_at[worker.role], vitals.answered_at)
+        for health in fleet:
+            self._measure(health, now, gap)
+            for worker in health.roles:
+                answered_at[worker.role] = max(answered_at[worker.role], health.answered_at)
         usual = {role: usual_wait(samples) for role, samples in self._usual.items()}
         hung = []
-        for vitals, silence in self._silences.items():
-            roles = [worker.role for worker in vitals.roles]
-            if vitals.replaceable and all(answered_at[role] >= silence.began_at for role in roles):
-                canary = now - canaries.get(vitals, now)
-                if self._judge(vitals, silence, max(usual[role] for role in roles), canary):
+        for health, silence in self._silences.items():
+            roles = [worker.role for worker in health.roles]
+            if health.replaceable and all(answered_at[role] >= silence.began_at for role in roles):
+                canary = now - canaries.get(health, now)
+                if self._judge(health, silence, max(usual[role] for role in roles), canary):
                     why = f"it has answered nothing for {silence.seconds:.0f} s, unlike its peers"
-                    hung.append((vitals, why))
+                    hung.append((health, why))
         return hung
 
-    def _measure(self, vitals: WorkerHealth, now: float, gap: float) -> None:
-        silence = self._silences.get(vitals)
-        answered = vitals.answered_at == now
-        if silence is not None and (answered or silence.ejections != vitals.ejections):
-            del self._silences[vitals]
-            vitals.limit("overdue", None)
-        if answered and vitals.down is None and not vitals.doubtful:
-            for worker in vitals.roles:
+    def _measure(self, health: WorkerHealth, now: float, gap: float) -> None:
+        silence = self._silences.get(health)
+        answered = health.answered_at == now
+        if silence is not None and (answered or silence.ejections != health.ejections):
+            del self._silences[health]
+            health.limit("overdue", None)
+        if answered and health.down is None and not health.doubtful:
+            for worker in health.roles:
                 self._usual[worker.role].append(silence.seconds if silence else 0)
-        elif vitals.traffic.calls and vitals.down is None:
-            fresh = _Silence(vitals.ejections, now)
-            self._silences.setdefault(vitals, fresh).seconds += gap
+        elif health.traffic.calls and health.down is None:
+            fresh = _Silence(health.ejections, now)
+            self._silences.setdefault(health, fresh).seconds += gap
 
-    def _judge(self, vitals: WorkerHealth, silence: _Silence, usual: float, canary: float) -> bool:
-        """Whether it has hung. `canary` is how long one has waited."""
-        seconds, calls = silence.seconds, vitals.traffic.calls
+    def _judge(self, health: WorkerHealth, silence: _Silence, usual: float, canary: float) -> bool:
+        """Whether it has hung. `canary` is how long its canary request has waited."""
+        seconds, calls = silence.seconds, health.traffic.calls
         if not silence.trial_at and seconds < max(self._settings.health_interval, 2 * usual):
             return False
-        in_flight = max(worker.in_flight for worker in vitals.roles)
+        in_flight = max(worker.in_flight for worker in health.roles)
         if not silence.trial_at:
             silence.trial_at, silence.limit = 2 * seconds, in_flight
-            self._start_canary(vitals)
+            self._start_canary(health)
         silence.limit = min(silence.limit, in_flight + 1)
         if seconds >= silence.trial_at or not in_flight:
             silence.trial_at, silence.limit = 2 * seconds, in_flight + 1
-        vitals.limit("overdue", int(silence.limit))
+        health.limit("overdue", int(silence.limit))
 
         prompts = [call.size for call in calls if call.worker.role == "context"]
         limit = max(self._stall, 4 * usual) + max(prompts, default=0) / _BYTES_PER_SECOND
-        # A request that was slow on another worker too explains this silence.
-        explained = any(call.owner is not None and call.owner.presumed_hung for call in calls)
-        if seconds - silence.moved_at < limit or explained:
+        # A request that was slow on another worker too may be what holds this one up.
+        if seconds - silence.moved_at < limit * max(map(patience, calls), default=1):
             return False
         if canary >= limit / 2:
             return True
@@ -114,15 +113,15 @@ class Hangs:
         return False
 
 
-def movable(calls: Collection[UpstreamCall], enough: int) -> list[UpstreamCall]:
+def movable(calls: Collection[PendingCall], enough: int) -> list[PendingCall]:
     """The calls to move as a test: the newest, which have the least work to lose.
 
     Fewer than `enough` unstreamed answers may simply be long ones, and stay.
     """
     chosen = [
-        (call.record.started_at, call)
+        (call.started_at, call)
         for call in calls
-        if call.record is not None
+        if call.started_at is not None
         and (len(calls) >= enough or call.streams or call.worker.role == "context")
     ]
     return [call for _, call in sorted(chosen, key=itemgetter(0))[-enough:]]

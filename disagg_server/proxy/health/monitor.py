@@ -2,11 +2,12 @@
 
 import asyncio
 import random
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from time import monotonic
 from typing import Protocol
 
 from disagg_server.common.background import Background
+from disagg_server.common.clock import Clock
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.address import Address
 from disagg_server.common.net.upstream.exchange import Transport
@@ -31,7 +32,7 @@ class Host(Protocol):
     def owns(self, address: Address) -> bool:
         """Whether the regular probes of this worker are this process's job."""
 
-    def changed(self, vitals: WorkerHealth) -> None: ...
+    def changed(self, health: WorkerHealth) -> None: ...
 
     async def answers_others(self, address: Address) -> bool:
         """Whether it has just answered a request of another process."""
@@ -41,15 +42,17 @@ class Host(Protocol):
 
 
 class _Watch:
+    """The probe loop and the canary of one worker."""
+
     task: asyncio.Task[None]
 
-    def __init__(self, vitals: WorkerHealth) -> None:
-        self.vitals = vitals
+    def __init__(self, health: WorkerHealth) -> None:
+        self.health = health
         self.wake = asyncio.Event()
-        self.verdict = asyncio.Event()  # of the latest probe, which may still be running
-        self.verdict.set()
-        self.next_verdict = asyncio.Event()
-        self.test: asyncio.Task[None] | None = None
+        self.probe_done = asyncio.Event()  # of the latest probe, which may still be running
+        self.probe_done.set()
+        self.next_probe_done = asyncio.Event()
+        self.canary: asyncio.Task[None] | None = None
 
 
 class Monitor:
@@ -62,236 +65,238 @@ class Monitor:
         dialect: Dialect,
         host: Host,
         pairs: FailingPairs,
+        clock: Clock,
     ) -> None:
-        self.vitals: dict[Address, WorkerHealth] = {}
+        self.workers: dict[Address, WorkerHealth] = {}
         self._settings = settings
         self._transport = transport
         self._dialect = dialect
         self._host = host
+        self._clock = clock
         self._watches: dict[Address, _Watch] = {}
         self._tasks = Background()
         # Well inside the request's own limit, so that there is time left to resume.
         self._stall = min(settings.stall_timeout, settings.request_timeout / 2)
         self._least_wait = min(settings.health_timeout, self._stall)  # for a canary
         self._pairs = pairs
-        self._suspicions = Strikes(settings, self.vitals, pairs)
+        self._strikes = Strikes(settings, self.workers, pairs)
         self._canaries: dict[WorkerHealth, float] = {}  # when each unanswered one was sent
         self._hangs = Hangs(
-            settings, self._stall, lambda vitals: self._start_test(self._watches[vitals.address])
+            settings, self._stall, lambda health: self._start_canary(self._watches[health.address])
         )
         self._handoffs = StuckHandoffs(settings, self._stall, pairs)
-        self._tasks.start(self._sweep_forever())
+        self._sweep_gap = min(self._stall / 4, settings.health_timeout / 2, _MAX_SWEEP_GAP)
+        self._next_sweep = clock.call_at(clock.time() + self._sweep_gap, self._sweep)
 
     def add(self, worker: Worker, pool: Pool) -> None:
         address = worker.address
-        if address not in self.vitals:
-            self.vitals[address] = WorkerHealth(address, self._settings, self._host.changed)
-            watch = self._watches[address] = _Watch(self.vitals[address])
+        if address not in self.workers:
+            self.workers[address] = WorkerHealth(address, self._settings, self._host.changed)
+            watch = self._watches[address] = _Watch(self.workers[address])
             watch.task = self._tasks.start(self._probe_forever(watch))
-        self.vitals[address].roles[worker] = pool
-        if self.vitals[address].down is not None:
+        self.workers[address].roles[worker] = pool
+        if self.workers[address].down is not None:
             pool.eject(worker)
 
     def remove(self, worker: Worker) -> None:
         """Requests that it has served may still name its address."""
-        roles = self.vitals[worker.address].roles
+        roles = self.workers[worker.address].roles
         del roles[worker]
         if not roles:
-            del self.vitals[worker.address]
+            del self.workers[worker.address]
             watch = self._watches.pop(worker.address)
             self._pairs.forget(worker.address)
             watch.task.cancel()
-            watch.next_verdict.set()
+            watch.next_probe_done.set()
 
     def start_afresh(self, address: Address) -> None:
-        """It has just passed the probe that every newcomer gets."""
-        self.vitals[address].adopt(HealthStatus(address, None, False, False), monotonic())
+        """The worker has rejoined and passed its first probe, so forget its past failures."""
+        self.workers[address].adopt(HealthStatus(address, None, False, False), self._clock.time())
 
     def answers(self, address: Address) -> bool:
-        vitals, limit = self.vitals.get(address), self._settings.health_timeout
-        return vitals is not None and monotonic() - vitals.answered_at < limit
+        health, limit = self.workers.get(address), self._settings.health_timeout
+        return health is not None and self._clock.time() - health.answered_at < limit
 
     async def close(self) -> None:
+        self._next_sweep.cancel()
         await self._tasks.close(0)
 
     def failed(
         self, failure: LegFailed, pair: Pair | None, *, of_request: bool
-    ) -> list[PendingStrike]:
+    ) -> tuple[PendingStrike, ...]:
         """A leg failed, so look into its worker now.
 
         `pair` is set if the hand-off may be the cause, and `of_request` if the worker's error
         points at the request.
         """
-        now, culprit = monotonic(), failure.worker.address
-        found = self._suspicions.of(failure, pair, now, of_request=of_request)
+        now, culprit = self._clock.time(), failure.worker.address
+        found = self._strikes.pending(failure, pair, now, of_request=of_request)
         for address in pair or (culprit,):
             watch = self._watches.get(address)
             if watch is None:
                 continue
             watch.wake.set()
-            if (address == culprit or failure.kind is Kind.TRANSFER) and watch.vitals.failed():
-                self._start_test(watch)
-                if not of_request and self._suspicions.is_alone_at_fault(address, pair):
-                    watch.vitals.back_off(now)
-        return found
+            if (address == culprit or failure.kind is Kind.TRANSFER) and watch.health.failed():
+                self._start_canary(watch)
+                if not of_request and self._strikes.is_alone_at_fault(address, pair):
+                    watch.health.back_off(now)
+        return tuple(found)
 
     def believes_refusal(self, address: Address) -> bool:
-        """Whether this worker's last request succeeded. If so, its refusal counts as a failure."""
-        vitals = self.vitals.get(address)
-        if vitals is not None and vitals.failures:
+        """Whether to pass on a 4xx without asking a second worker: yes, but not twice in a row."""
+        health = self.workers.get(address)
+        if health is not None and health.failures:
             return False
-        if vitals is not None:
-            vitals.failed()
+        if health is not None:
+            health.failed()
         return True
 
-    def acquit(self, suspicions: list[PendingStrike] | None) -> None:
+    def acquit(self, strikes: Iterable[PendingStrike]) -> None:
         """The request has failed on another worker in the same way, so it is at fault itself."""
-        self._suspicions.dismiss(suspicions or ())
+        self._strikes.dismiss(strikes)
 
     def timed_out(self, address: Address | None) -> None:
         if address in self._watches:
-            self._start_test(self._watches[address])
+            self._start_canary(self._watches[address])
 
     def served(
         self,
         context: Address | None,
         generation: Address | None,
-        despite: list[PendingStrike] | None,
+        despite: Sequence[PendingStrike],
     ) -> None:
         for address in (context, generation):
-            if address in self.vitals:
-                self.vitals[address].successes += 1
+            if address in self.workers:
+                self.workers[address].successes += 1
         if self._handoffs.waiting and context is not None and generation is not None:
-            self._handoffs.answered((context, generation), monotonic())
+            self._handoffs.answered((context, generation), self._clock.time())
         if despite or self._pairs.breakers:
-            self._suspicions.served(context, generation, despite or (), monotonic())
+            self._strikes.served(context, generation, despite, self._clock.time())
 
     async def probe_now(self, address: Address) -> None:
         """Wait for a probe that starts after this call, unless the worker is found down sooner."""
         watch = self._watches.get(address)
-        if watch is None or watch.vitals.down is not None:
+        if watch is None or watch.health.down is not None:
             return
         watch.wake.set()
-        for verdict in (watch.verdict, watch.next_verdict):
-            if watch.vitals.down is None:
-                await verdict.wait()
+        for probe_done in (watch.probe_done, watch.next_probe_done):
+            if watch.health.down is None:
+                await probe_done.wait()
 
     async def _probe_forever(self, watch: _Watch) -> None:
-        settings, vitals = self._settings, watch.vitals
-        ours = self._host.owns(vitals.address)
-        pause = settings.health_interval * random.uniform(0.5, 1)  # so that a fleet's spread out
+        settings, health = self._settings, watch.health
+        ours = self._host.owns(health.address)
+        pause = settings.health_interval * random.uniform(0.5, 1)  # spreads a fleet's probes
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(pause if ours or vitals.doubtful else None):
+                async with asyncio.timeout(pause if ours or health.doubtful else None):
                     await watch.wake.wait()
             watch.wake.clear()
-            started = monotonic()
-            finding = await self._probe(watch)
-            if finding.state is State.WELL and vitals.may_return(monotonic()):
-                if vitals.failing:
-                    self._start_test(watch)
+            started = self._clock.time()
+            result = await self._probe(watch)
+            if result.state is State.WELL and health.may_return(self._clock.time()):
+                if health.failing:
+                    self._start_canary(watch)
                 else:
-                    await self._readmit(vitals)
+                    await self._readmit(health)
             await asyncio.sleep(_MIN_PROBE_GAP)
             pause = settings.health_interval
-            if vitals.down is not None:
+            if health.down is not None:
                 pause = min(pause, _MAX_GAP_WHILE_DOWN)
-            pause -= monotonic() - started
+            pause -= self._clock.time() - started
 
     async def _probe(self, watch: _Watch) -> ProbeResult:
-        address, limit = watch.vitals.address, self._settings.health_timeout
-        watch.verdict, watch.next_verdict = watch.next_verdict, asyncio.Event()
-        asked_at = monotonic()
+        address, limit = watch.health.address, self._settings.health_timeout
+        watch.probe_done, watch.next_probe_done = watch.next_probe_done, asyncio.Event()
+        asked_at = self._clock.time()
         try:
-            finding = await probe(self._transport, self._dialect, address, limit)
-            if finding.state is State.SILENT and await self._host.answers_others(address):
-                finding = ProbeResult(State.UNKNOWN)
-            watch.vitals.probed(finding, asked_at)
-            return finding
+            result = await probe(self._transport, self._dialect, address, limit)
+            if result.state is State.SILENT and await self._host.answers_others(address):
+                result = ProbeResult(State.UNKNOWN)
+            watch.health.probed(result, asked_at)
+            return result
         finally:
-            watch.verdict.set()
+            watch.probe_done.set()
 
-    def _start_test(self, watch: _Watch) -> None:
-        vitals = watch.vitals
-        if watch.test is None and (vitals.down is None or vitals.may_return(monotonic())):
-            watch.test = self._tasks.start(self._test(vitals))
-            watch.test.add_done_callback(lambda _: setattr(watch, "test", None))
+    def _start_canary(self, watch: _Watch) -> None:
+        health = watch.health
+        if watch.canary is None and (health.down is None or health.may_return(self._clock.time())):
+            watch.canary = self._tasks.start(self._run_canary(health))
+            watch.canary.add_done_callback(lambda _: setattr(watch, "canary", None))
 
-    async def _test(self, vitals: WorkerHealth) -> None:
-        answers, ejections = vitals.traffic.answers, vitals.ejections
-        finding = await self._canary(vitals)
-        if finding is not None and finding.state is State.REFUSING:
-            finding = await self._compare(vitals, finding)
-        if vitals.ejections != ejections or not vitals.roles:
+    async def _run_canary(self, health: WorkerHealth) -> None:
+        answers, ejections = health.traffic.answers, health.ejections
+        result = await self._send_canary(health)
+        if result is not None and result.state is State.REFUSING:
+            result = await self._compare(health, result)
+        if health.ejections != ejections or not health.roles:
             return  # the probes got there first, or it has left
-        if finding is not None:
-            vitals.tested(finding, vitals.traffic.answers != answers, monotonic())
-        if vitals.failing and (finding is None or finding.state is State.WELL):
-            await self._readmit(vitals)
+        if result is not None:
+            health.tested(result, health.traffic.answers != answers, self._clock.time())
+        if health.failing and (result is None or result.state is State.WELL):
+            await self._readmit(health)
 
-    async def _canary(self, vitals: WorkerHealth) -> ProbeResult | None:
+    async def _send_canary(self, health: WorkerHealth) -> ProbeResult | None:
         """None if the engine takes none."""
-        leg = self._dialect.canary(next((worker.model for worker in vitals.roles), None))
+        leg = self._dialect.canary(next((worker.model for worker in health.roles), None))
         if leg is None:
             return None
         # It may queue behind all that the worker has now, which ends or answers in time.
-        busy = vitals.traffic.calls and not vitals.silent
+        busy = health.traffic.calls and not health.silent
         limit = self._settings.request_timeout + self._stall if busy else self._stall / 4
         limit = max(limit, self._least_wait)
-        self._canaries[vitals] = monotonic()
+        self._canaries[health] = self._clock.time()
         try:
-            return await canary(self._transport, self._dialect, vitals.address, leg, limit)
+            return await canary(self._transport, self._dialect, health.address, leg, limit)
         finally:
-            self._canaries.pop(vitals, None)
+            self._canaries.pop(health, None)
 
-    async def _compare(self, vitals: WorkerHealth, refusal: ProbeResult) -> ProbeResult:
+    async def _compare(self, health: WorkerHealth, refusal: ProbeResult) -> ProbeResult:
         """A refused canary counts against an idle worker only, and only if a peer serves one."""
         peers = [
             peer.address
-            for pool in vitals.roles.values()
+            for pool in health.roles.values()
             for peer in pool.usable
-            if peer.address != vitals.address
+            if peer.address != health.address
         ]
-        if peers and not vitals.traffic.calls:
-            theirs = await self._canary(self.vitals[random.choice(peers)])
+        if peers and not health.traffic.calls:
+            theirs = await self._send_canary(self.workers[random.choice(peers)])
             if theirs is not None and theirs.state is State.WELL:
                 return ProbeResult(State.UNWELL, f"{refusal.why}, which a peer served")
         return ProbeResult(State.WELL)
 
-    async def _readmit(self, vitals: WorkerHealth) -> None:
-        await self._host.returning(vitals.address)
-        vitals.readmit(monotonic())
+    async def _readmit(self, health: WorkerHealth) -> None:
+        await self._host.returning(health.address)
+        health.readmit(self._clock.time())
 
-    async def _sweep_forever(self) -> None:
+    def _sweep(self) -> None:
         """One pass over all calls costs less than a timer for each, reset at every chunk."""
-        gap = min(self._stall / 4, self._settings.health_timeout / 2, _MAX_SWEEP_GAP)
-        while True:
-            await asyncio.sleep(gap)
-            now = monotonic()
-            for vitals in self.vitals.values():
-                self._sweep(vitals, now)
-                vitals.tick(now)
-            self._suspicions.tick(now)
-            self._handoffs.sweep(self.vitals.values(), now)
-            for vitals, why in self._hangs.sweep(self.vitals.values(), self._canaries, now, gap):
-                self._tasks.start(self._eject_hung(vitals, why))
+        now, gap, workers = self._clock.time(), self._sweep_gap, self.workers.values()
+        self._next_sweep = self._clock.call_at(now + gap, self._sweep)
+        for health in workers:
+            self._move_stalled(health, now)
+            health.tick(now)
+        self._strikes.tick(now)
+        self._handoffs.sweep(workers, now)
+        for health, why in self._hangs.sweep(workers, self._canaries, now, gap):
+            self._tasks.start(self._eject_hung(health, why))
 
-    async def _eject_hung(self, vitals: WorkerHealth, why: str) -> None:
-        if not await self._host.answers_others(vitals.address) and vitals.down is None:
-            if (watch := self._watches.get(vitals.address)) and watch.test is not None:
-                watch.test.cancel()  # the canary that lets it back must be a new one
-            vitals.eject_failing(why, monotonic(), hung=True)
+    async def _eject_hung(self, health: WorkerHealth, why: str) -> None:
+        if not await self._host.answers_others(health.address) and health.down is None:
+            if (watch := self._watches.get(health.address)) and watch.canary is not None:
+                watch.canary.cancel()  # the canary that lets it back must be a new one
+            health.eject_failing(why, self._clock.time(), hung=True)
 
-    def _sweep(self, vitals: WorkerHealth, now: float) -> None:
+    def _move_stalled(self, health: WorkerHealth, now: float) -> None:
         stalled = []
-        for call in vitals.traffic.calls:
+        for call in health.traffic.calls:
             silence = call.silence(now)
             if silence is None or silence > 0:
-                if vitals.silent:
-                    stalled.append((call, vitals.down or "it answers no probe"))
+                if health.silent:
+                    stalled.append((call, health.down or "it answers no probe"))
                 elif silence is not None and silence >= self._stall:
                     stalled.append((call, f"its stream was silent for {silence:.3g} s"))
         for call, why in stalled:
-            pool = vitals.roles.get(call.worker)
-            if pool is not None and pool.has_other_than({vitals.address}):
-                (call.presume_hung if vitals.failing else call.give_up)(why)
+            pool = health.roles.get(call.worker)
+            if pool is not None and pool.has_other_than({health.address}):
+                (call.presume_hung if health.failing else call.give_up)(why)

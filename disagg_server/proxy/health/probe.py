@@ -1,4 +1,4 @@
-"""Asking a worker how it is. No client has a say in what is asked."""
+"""Health probes and canary requests. Neither carries any input from a client."""
 
 import asyncio
 import errno
@@ -14,6 +14,8 @@ from disagg_server.proxy.health.failure import LOCAL_ERRORS
 
 
 class State(Enum):
+    """What one probe or canary showed of a worker."""
+
     WELL = auto()
     UNKNOWN = auto()  # busy, or we could not ask
     REFUSING = auto()  # a 4xx to a canary, which may be the fault of the canary
@@ -23,6 +25,8 @@ class State(Enum):
 
 
 class ProbeResult(NamedTuple):
+    """A worker's state, and the reason to log if it is ejected for that."""
+
     state: State
     why: str = ""
 

@@ -16,13 +16,13 @@ _ENOUGH_PARTNERS = 8
 
 
 class PendingStrike(NamedTuple):
-    """A failed leg, which counts against its worker if the request then succeeds elsewhere.
+    """A failed leg. It counts against this worker only if the retry succeeds elsewhere.
 
-    It does not count if the worker has served another request meanwhile, or if either worker of
-    the hand-off has been ejected, which is explanation enough.
+    Even then it is dropped if the worker served another request meanwhile, or if either worker of
+    the hand-off was ejected, which explains the failure.
     """
 
-    vitals: WorkerHealth
+    health: WorkerHealth
     successes: int
     ejections: dict[WorkerHealth, int]
     kind: Kind
@@ -34,35 +34,35 @@ class Strikes:
     """Turns failed legs into strikes against workers, and into pairs to avoid. No I/O."""
 
     def __init__(
-        self, settings: ProxySettings, vitals: Mapping[Address, WorkerHealth], pairs: FailingPairs
+        self, settings: ProxySettings, workers: Mapping[Address, WorkerHealth], pairs: FailingPairs
     ) -> None:
         self._settings = settings
-        self._vitals = vitals
+        self._workers = workers
         self._pairs = pairs
         # The pairs that are yet to be logged, with their workers' successes when they failed.
         self._unreported: dict[Pair, list[int]] = {}
 
-    def of(
+    def pending(
         self, failure: LegFailed, pair: Pair | None, now: float, *, of_request: bool
     ) -> list[PendingStrike]:
         kind, addresses = failure.kind, pair or (failure.worker.address,)
-        if not all(address in self._vitals for address in addresses):
-            return []  # that one has left is cause enough
-        ejections = {self._vitals[each]: self._vitals[each].ejections for each in addresses}
+        if not all(address in self._workers for address in addresses):
+            return []  # a worker has been removed, which explains the failure
+        ejections = {self._workers[each]: self._workers[each].ejections for each in addresses}
         if pair is not None and not of_request:
             self._pair_failed(pair, failure, now)
         return [
             PendingStrike(
-                vitals,
-                vitals.successes,
+                health,
+                health.successes,
                 ejections,
                 kind,
                 pair,
                 # A worker may lack one client's adapter, or be full, and still be healthy.
-                ejects=not of_request and not (kind is Kind.OVERLOADED and vitals.traffic.calls),
+                ejects=not of_request and not (kind is Kind.OVERLOADED and health.traffic.calls),
             )
-            for vitals in ejections
-            if kind is Kind.TRANSFER or vitals.address == failure.worker.address
+            for health in ejections
+            if kind is Kind.TRANSFER or health.address == failure.worker.address
         ]
 
     def is_alone_at_fault(self, address: Address, pair: Pair | None) -> bool:
@@ -76,7 +76,7 @@ class Strikes:
         breaker = self._pairs.breakers.get(pair)
         if breaker is not None and breaker.trials >= self._settings.unhealthy_threshold - 1:
             return True
-        pools = self._vitals[address].roles.values()
+        pools = self._workers[address].roles.values()
         partners = max(len(pool.partners.usable) if pool.partners else 0 for pool in pools)
         return self._pairs.partners(address) >= min(partners, _ENOUGH_PARTNERS)
 
@@ -89,24 +89,24 @@ class Strikes:
     ) -> None:
         if context is not None and generation is not None:
             self._pair_served((context, generation))
-        for vitals, successes, ejections, kind, pair, ejects in despite:
-            if not vitals.roles or any(each.ejections != n for each, n in ejections.items()):
+        for health, successes, ejections, kind, pair, ejects in despite:
+            if not health.roles or any(each.ejections != n for each, n in ejections.items()):
                 continue
             if pair in self._pairs.breakers:
                 self._pairs.breakers[pair].confirmed = True
-            if vitals.successes != successes or vitals.down is not None:
+            if health.successes != successes or health.down is not None:
                 continue
             if not ejects:
-                vitals.back_off(now)
-            elif self.is_alone_at_fault(vitals.address, pair):
-                vitals.strike(now, hung=kind is Kind.STALLED)
+                health.back_off(now)
+            elif self.is_alone_at_fault(health.address, pair):
+                health.strike(now, hung=kind is Kind.STALLED)
 
-    def dismiss(self, suspicions: Iterable[PendingStrike]) -> None:
-        for suspicion in suspicions:
-            suspicion.vitals.acquit()
-            breaker = self._pairs.breakers.get(suspicion.pair) if suspicion.pair else None
-            if suspicion.pair and breaker and not breaker.confirmed:
-                del self._pairs.breakers[suspicion.pair]
+    def dismiss(self, strikes: Iterable[PendingStrike]) -> None:
+        for strike in strikes:
+            strike.health.acquit()
+            breaker = self._pairs.breakers.get(strike.pair) if strike.pair else None
+            if strike.pair and breaker and not breaker.confirmed:
+                del self._pairs.breakers[strike.pair]
 
     def tick(self, now: float) -> None:
         """Logs a pair once both its workers have served with others, which shows them healthy."""
@@ -139,7 +139,7 @@ class Strikes:
             log.info("Hand-offs from %s to %s work again", *(address.url for address in pair))
 
     def _successes(self, pair: Pair) -> list[int]:
-        return [self._vitals[address].successes for address in pair]
+        return [self._workers[address].successes for address in pair]
 
     def _both_served(self, pair: Pair, then: list[int]) -> bool:
         return all(now > before for now, before in zip(self._successes(pair), then, strict=True))

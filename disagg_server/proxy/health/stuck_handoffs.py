@@ -10,8 +10,8 @@ from collections.abc import Collection
 
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.proxy.health.hangs import SAMPLES, movable, usual_wait
+from disagg_server.proxy.health.traffic import PendingCall, patience
 from disagg_server.proxy.health.worker_health import WorkerHealth
-from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.routing.pairs import FailingPairs, Pair
 
 
@@ -31,17 +31,16 @@ class StuckHandoffs:
             self._waits.append(now - self.waiting.pop(pair))
 
     def sweep(self, fleet: Collection[WorkerHealth], now: float) -> None:
-        calls: defaultdict[Pair, list[UpstreamCall]] = defaultdict(list)
+        calls: defaultdict[Pair, list[PendingCall]] = defaultdict(list)
         flowing: set[Pair] = set()
-        answered_at = {vitals.address: vitals.answered_at for vitals in fleet}
-        for call in (call for vitals in fleet for call in vitals.traffic.calls):
-            owner, address = call.owner, call.worker.address
-            if owner is None or owner.context_address is None or call.worker.role == "context":
+        answered_at = {health.address: health.answered_at for health in fleet}
+        for call in (call for health in fleet for call in health.traffic.calls):
+            if (pair := call.pair) is None:
                 continue
-            if owner.progress:
-                flowing.add((owner.context_address, address))
+            if call.has_output:
+                flowing.add(pair)
             else:
-                calls[owner.context_address, address].append(call)
+                calls[pair].append(call)
         for pair in flowing:
             self.answered(pair, now)
         self.waiting = {pair: self.waiting.get(pair, now) for pair in calls.keys() - flowing}
@@ -53,19 +52,21 @@ class StuckHandoffs:
                 if answered_at[pair[1]] > since:  # or else the worker itself is the suspect
                     self._move(pair, calls[pair], usual, now)
 
-    def _avoid(self, pair: Pair, calls: list[UpstreamCall], now: float) -> None:
+    def _avoid(self, pair: Pair, calls: list[PendingCall], now: float) -> None:
         if len(calls) >= self._settings.unhealthy_threshold and pair not in self._pairs.breakers:
             self._pairs.failed(pair, "its requests got no answer", now)
             self._pairs.avoid(pair, self._settings.health_interval, now)
 
-    def _move(self, pair: Pair, calls: list[UpstreamCall], usual: float, now: float) -> None:
+    def _move(self, pair: Pair, calls: list[PendingCall], usual: float, now: float) -> None:
         breaker, since = self._pairs.breakers.get(pair), self.waiting[pair]
+        limit, waited = max(self._stall, 4 * usual), now - since
         if breaker is not None and breaker.confirmed:
-            chosen = calls if now - since >= max(self._stall / 4, 2 * usual) else []
-        elif now - self._moved_at.get(pair, since) >= max(self._stall, 4 * usual):
+            chosen = calls if waited >= max(self._stall / 4, 2 * usual) else []
+        elif now - self._moved_at.get(pair, since) >= limit:
             self._moved_at[pair] = now
             chosen = movable(calls, self._settings.unhealthy_threshold)
         else:
             return
         for call in chosen:
-            call.presume_hung(f"its hand-off got no answer for {now - since:.0f} s", transfer=True)
+            if not call.moves or waited >= limit * patience(call):
+                call.presume_hung(f"its hand-off got no answer for {waited:.0f} s", transfer=True)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.address import Address
 from disagg_server.proxy.health.probe import ProbeResult, State
-from disagg_server.proxy.pipeline.call import Traffic
+from disagg_server.proxy.health.traffic import Traffic
 from disagg_server.proxy.routing.pool import Pool
 from disagg_server.proxy.routing.worker import Worker
 
@@ -84,25 +84,25 @@ class WorkerHealth:
         return self._failures if self._successes_at_failure == self.successes else 0
 
     @property
-    def verdict(self) -> HealthStatus:
+    def status(self) -> HealthStatus:
         return HealthStatus(self.address, self.down, self.silent, self.failing)
 
-    def adopt(self, verdict: HealthStatus, now: float) -> None:
+    def adopt(self, status: HealthStatus, now: float) -> None:
         """Another process has said so already, and so has logged it."""
-        self.silent = verdict.silent
+        self.silent = status.silent
         self._clear_doubt()
-        if verdict.down is None:
+        if status.down is None:
             if self.down is not None:
                 self._put_back(now)
         elif self.down is None:
-            if verdict.failing:
+            if status.failing:
                 self._hold(now)
-            elif not verdict.silent:
+            elif not status.silent:
                 self._died(now)
-            self._take_out(verdict.down)
+            self._take_out(status.down)
 
-    def probed(self, finding: ProbeResult, asked_at: float) -> None:
-        state, answers = finding.state, self.traffic.answers
+    def probed(self, result: ProbeResult, asked_at: float) -> None:
+        state, answers = result.state, self.traffic.answers
         active, self._answers_at_probe = answers != self._answers_at_probe, answers
         if state in (State.WELL, State.UNKNOWN) or (state is State.SILENT and active):
             self._clear_doubt()
@@ -118,7 +118,7 @@ class WorkerHealth:
         enough = self._misses >= self._settings.unhealthy_threshold
         was_silent, self.silent = self.silent, enough and state is State.SILENT
         if self.down is None and (enough or state is State.GONE):
-            self._eject(finding.why)
+            self._eject(result.why)
         elif self.silent and not was_silent:
             self._changed(self)
 
@@ -138,12 +138,12 @@ class WorkerHealth:
         self._failures, self._backoff_until = 0, None
         self.limit("backoff", None)
 
-    def tested(self, finding: ProbeResult, active: bool, now: float) -> None:
+    def tested(self, result: ProbeResult, active: bool, now: float) -> None:
         """A canary is back. `active` is whether real traffic moved in the meantime."""
         # A canary waits behind the worker's queue, which is no reason to lose the last worker.
-        hung = finding.state is State.SILENT and not active and self.replaceable
-        if hung or finding.state is State.UNWELL:
-            self.eject_failing(finding.why, now, hung=hung)
+        hung = result.state is State.SILENT and not active and self.replaceable
+        if hung or result.state is State.UNWELL:
+            self.eject_failing(result.why, now, hung=hung)
 
     def strike(self, now: float, *, hung: bool = False) -> None:
         if self._successes_at_strike != self.successes:

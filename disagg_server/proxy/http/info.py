@@ -72,5 +72,5 @@ def worker_states(cluster: ProxyApp, counts: Counts) -> list[dict[str, Any]]:
 
 
 def _ejected(cluster: ProxyApp) -> dict[str, str]:
-    vitals = cluster.health.vitals if cluster.health else {}
+    vitals = cluster.health.workers if cluster.health else {}
     return {address.url: each.down for address, each in vitals.items() if each.down}

@@ -1,11 +1,9 @@
 """One leg sent to one worker, with every way that can go wrong turned into a `LegFailed`."""
 
 import asyncio
-from math import inf
 from time import monotonic
 from typing import Protocol
 
-from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError, Headers, drop_tracebacks
 from disagg_server.common.core.fields import BAD_JSON, Fields
 from disagg_server.common.core.reply import is_error, read_refusal, split_reply
@@ -18,6 +16,8 @@ from disagg_server.common.net.upstream.exchange import (
 )
 from disagg_server.proxy.dialects.base import Dialect, Leg
 from disagg_server.proxy.health.failure import LOCAL_ERRORS, Kind, LegFailed, kind_of_status
+from disagg_server.proxy.health.traffic import Traffic
+from disagg_server.proxy.routing.pairs import Pair
 from disagg_server.proxy.routing.worker import Worker
 from disagg_server.proxy.telemetry import timings
 from disagg_server.proxy.telemetry.record import OK, LegRecord
@@ -28,10 +28,15 @@ _BROKEN = (Kind.UNREACHABLE, Kind.STALE, Kind.LOST, Kind.ERROR)
 
 
 class Owner(Protocol):
-    """The work that a call is for."""
+    """The attempt that a call belongs to."""
 
-    context_address: Address | None
-    presumed_hung: bool  # it has been moved once for getting no answer from a live worker
+    @property
+    def pair(self) -> Pair | None: ...
+
+    @property
+    def moves(self) -> int: ...
+
+    def count_move(self) -> None: ...
 
     @property
     def progress(self) -> int:
@@ -39,17 +44,6 @@ class Owner(Protocol):
 
     def can_move(self) -> bool:
         """Whether it would carry on elsewhere, if this call failed now."""
-
-
-class Traffic:
-    """What calls tell the health checks about one worker."""
-
-    __slots__ = ("answers", "broken_at", "calls")
-
-    def __init__(self) -> None:
-        self.calls: set[UpstreamCall] = set()  # that are waiting for it now
-        self.answers = 0
-        self.broken_at = inf  # when a call first broke, of those that no good probe has followed
 
 
 class _Stalled(TransportError):
@@ -61,7 +55,11 @@ class _StuckTransfer(TransportError):
 
 
 class UpstreamCall:
-    """Starts when it is made. Its owner must `close` it, or `drop` it once it is `abandoned`."""
+    """One HTTP request to a worker, which starts when it is made.
+
+    Its owner must `close` it, or `drop` it once it is `abandoned`. The health checks see it as a
+    `PendingCall`, whose methods are described there.
+    """
 
     __slots__ = (
         "_connect_timeout",
@@ -120,6 +118,22 @@ class UpstreamCall:
     def streams(self) -> bool:
         return self._receiver is not None
 
+    @property
+    def started_at(self) -> float | None:
+        return None if self.record is None else self.record.started_at
+
+    @property
+    def pair(self) -> Pair | None:
+        return self.owner.pair if self.owner and self.worker.role == "generation" else None
+
+    @property
+    def has_output(self) -> bool:
+        return self.owner is not None and self.streams and self.owner.progress > 0
+
+    @property
+    def moves(self) -> int:
+        return 0 if self.owner is None else self.owner.moves
+
     async def body(self) -> bytes:
         """The body of the worker's 200, unless the receiver got it."""
         traffic, record = self._traffic, self.record
@@ -148,8 +162,8 @@ class UpstreamCall:
             if record is not None:
                 record.ended_at = monotonic()
         traffic.answers += 1
-        # Remember only what a success confirms, or a client could teach us a lie by getting a
-        # field's name quoted in a refusal.
+        # Remember rejected fields only after a success without them. Otherwise a client could have
+        # a field dropped for everyone, by getting its name quoted in a refusal.
         self.worker.unknown_fields = self._omit
         if record is not None:
             record.outcome = OK
@@ -182,8 +196,11 @@ class UpstreamCall:
         """For a 200 that turned out to hold no answer."""
         return self._failed(error, f"answered 200, then failed ({error.status})")
 
+    def bad_reply(self, error: ApiError) -> LegFailed:
+        """For a reply that failed one of our own checks, whose message the client should see."""
+        return self._ended(Kind.ERROR, error, "answered 200 with an unusable reply")
+
     def silence(self, now: float) -> float | None:
-        """Seconds since a look found that its stream had grown. None before the first output."""
         progress = self.owner.progress if self.owner and self._receiver else 0
         if not progress:
             return None
@@ -194,16 +211,13 @@ class UpstreamCall:
         return now - self._progress_at
 
     def give_up(self, why: str) -> None:
-        """Fail as stalled, if that would move the work elsewhere. Otherwise waiting is better."""
         if self.owner is None or self.owner.can_move():
             self.exchange.fail(_Stalled(why))
 
     def presume_hung(self, why: str, *, transfer: bool = False) -> None:
-        """As `give_up`, but once for a request: one that is slow everywhere must end somewhere."""
-        owner = self.owner
-        if owner is None or (not owner.presumed_hung and owner.can_move()):
-            if owner is not None:
-                owner.presumed_hung = True
+        if self.owner is None or self.owner.can_move():
+            if self.owner is not None:
+                self.owner.count_move()
             self.exchange.fail((_StuckTransfer if transfer else _Stalled)(why))
 
     def pause(self) -> None:

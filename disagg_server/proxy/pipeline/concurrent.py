@@ -1,8 +1,10 @@
-"""Legs at once: each worker waits for the other, so neither may be left waiting alone."""
+"""Both legs at the same time. Each worker waits for the other, so if one leg fails, both end."""
 
 import asyncio
 from contextlib import suppress
 
+from disagg_server.common.background import Background
+from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core import sse
 from disagg_server.common.core.errors import ApiError, drop_tracebacks
 from disagg_server.common.core.fields import (
@@ -15,14 +17,17 @@ from disagg_server.common.core.fields import (
     without,
 )
 from disagg_server.common.core.reply import as_chunks, drop_handoff, has_output, was_aborted
+from disagg_server.common.core.request import Request
 from disagg_server.proxy.dialects.base import ConcurrentDialect
 from disagg_server.proxy.health.failure import LegFailed
+from disagg_server.proxy.pipeline.answers import deliver, deliver_reply, generated
 from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.pipeline.client_id import with_new_id
 from disagg_server.proxy.pipeline.corrections import echoes_logprobs
-from disagg_server.proxy.pipeline.dispatcher import LegDispatcher, deliver, generated
-from disagg_server.proxy.pipeline.job import Job
+from disagg_server.proxy.pipeline.dispatcher import LegDispatcher
+from disagg_server.proxy.pipeline.leg_router import LegRouter
 from disagg_server.proxy.pipeline.relay import Relay
+from disagg_server.proxy.pipeline.state import Attempt
 from disagg_server.proxy.routing.pool import Lease
 
 # The context reply nearly always comes first. A finished answer waits this long for its usage.
@@ -42,37 +47,50 @@ class _EndedAtContext(Exception):
 
 
 class ConcurrentFlow:
-    def __init__(self, legs: LegDispatcher, dialect: ConcurrentDialect) -> None:
-        self._legs = legs
-        self._dialect = dialect
+    """The flow of a `ConcurrentDialect`. Closing both connections frees any KV that is held."""
 
-    async def attempt(self, job: Job) -> None:
-        legs, request = self._legs, job.request
-        if job.attempt > 1 and (name := self._dialect.id_field) and name in request.fields:
-            request, job.sink = with_new_id(request, name, job.sink)
+    def __init__(
+        self,
+        router: LegRouter,
+        dispatcher: LegDispatcher,
+        dialect: ConcurrentDialect,
+        settings: ProxySettings,
+        background: Background,
+    ) -> None:
+        self._router = router
+        self._dispatcher = dispatcher
+        self._dialect = dialect
+        self._context_timeout = _AFTER_WATCHDOG * settings.request_timeout
+        self._background = background
+
+    async def run(self, attempt: Attempt) -> None:
+        state, dispatcher = attempt.state, self._dispatcher
+        request = state.request
+        if attempt.number > 1 and (name := self._dialect.id_field) and name in request.fields:
+            request, state.sink = with_new_id(request, name, state.sink)
         only_collect = self._dialect.context_always_answers(request)
         context: _Context | None = None
-        legs.require_both()
-        # Never held back: these replies also wait on generation, so they do not time a prefill.
-        lease = legs.router.context.lease(job.context_query())
+        # The prefill queue needs prefill times, and these replies also wait for generation.
+        lease = self._router.context_lease_now(attempt)
         try:
-            address = job.context_address = lease.worker.address
-            context_leg, leg = self._dialect.requests(request, address, lease.worker.server_info)
-            generation = legs.generation_lease(job)
+            worker = lease.worker
+            context_leg, leg = self._dialect.requests(request, worker.address, worker.server_info)
+            generation = self._router.generation_lease(attempt)
             with generation:
                 if only_collect:
-                    call = legs.call(job, generation, leg)
+                    call = dispatcher.call(attempt, generation, leg)
                 else:
-                    call = legs.call_generation(job, generation, leg, None)
-                    if job.relay is not None:
-                        job.relay.holding = echoes_logprobs(request)
-                context = self._start_context(job, lease, legs.call(job, lease, context_leg), call)
-                answer = await self._generation(job, call, only_collect)
+                    call = dispatcher.call_generation(attempt, generation, leg, None)
+                    if attempt.relay is not None:
+                        attempt.relay.holding = echoes_logprobs(request)
+                context_call = dispatcher.call(attempt, lease, context_leg)
+                context = self._start_context(attempt, lease, context_call, call)
+                answer = await self._generation(attempt, call, only_collect)
                 generation.finish()
-            await self._finish(job, answer, context)
+            await self._finish(attempt, answer, context)
         except BaseException as error:
             try:
-                if context is not None and job.delivered and isinstance(error, LegFailed):
+                if context is not None and attempt.delivered and isinstance(error, LegFailed):
                     await asyncio.wait([context], timeout=_RESUME_WAIT_SECONDS)
             finally:
                 if context is not None:
@@ -80,11 +98,8 @@ class ConcurrentFlow:
                 lease.release()
             raise
 
-    def clean_up(self, job: Job) -> None:
-        """Closing both connections is all that these engines need."""
-
     def _start_context(
-        self, job: Job, lease: Lease, call: UpstreamCall, generation: UpstreamCall
+        self, attempt: Attempt, lease: Lease, call: UpstreamCall, generation: UpstreamCall
     ) -> _Context:
         """Read the context reply to its end, however late: hanging up would count as an abort."""
 
@@ -92,17 +107,17 @@ class ConcurrentFlow:
             call.close()
             lease.release()
 
-        task = self._legs.background.start(self._context(job, lease, call, generation))
+        task = self._background.start(self._context(attempt, lease, call, generation))
         task.add_done_callback(end)
         return task
 
     async def _context(
-        self, job: Job, lease: Lease, call: UpstreamCall, generation: UpstreamCall
+        self, attempt: Attempt, lease: Lease, call: UpstreamCall, generation: UpstreamCall
     ) -> list[Fields] | LegFailed:
-        relay = job.relay
+        relay = attempt.relay
         try:
             try:
-                async with asyncio.timeout(_AFTER_WATCHDOG * self._legs.settings.request_timeout):
+                async with asyncio.timeout(self._context_timeout):
                     parts = _read_parts(call, await call.body())
                 if any(map(was_aborted, parts)):
                     raise ApiError(502, "The context worker aborted the request.")
@@ -117,52 +132,54 @@ class ConcurrentFlow:
             if relay is None or not relay.produced or relay.holding:
                 generation.exchange.fail(failure)
             return failure
-        self._legs.computed(lease, call, parts[-1])
-        job.context_reply = parts[-1]
+        self._router.computed(lease, call, parts[-1])
+        attempt.handoff.reply = parts[-1]
         if relay is not None:
             relay.context = parts[-1]
             if relay.holding:
                 relay.release(parts[0])
-        if ended and not job.delivered:
+        if ended and not attempt.delivered:
             generation.exchange.fail(_EndedAtContext())
         return parts
 
     async def _generation(
-        self, job: Job, call: UpstreamCall, only_collect: bool
+        self, attempt: Attempt, call: UpstreamCall, only_collect: bool
     ) -> Fields | Relay | None:
         """The generation worker's answer, or None if the context worker has it."""
         with suppress(_EndedAtContext):
             if not only_collect:
-                return await generated(job, call)
+                return await generated(attempt, call)
             try:
                 await call.body()
             finally:
                 call.close()
         return None
 
-    async def _finish(self, job: Job, answer: Fields | Relay | None, context: _Context) -> None:
-        request = job.request
-        lost_token = answer is not None and _may_lack_first_token(job, answer)
+    async def _finish(
+        self, attempt: Attempt, answer: Fields | Relay | None, context: _Context
+    ) -> None:
+        request = attempt.state.request
+        lost_token = answer is not None and _may_lack_first_token(request, answer)
         if answer is None or lost_token or echoes_logprobs(request):
             parts = await asyncio.shield(context)
             if isinstance(parts, LegFailed):
                 raise parts
             if answer is None or (lost_token and any(map(_has_output, parts))):
-                self._answer_from_context(job, parts)
+                self._answer_from_context(attempt, parts)
                 return
         elif not context.done() and (not isinstance(answer, Relay) or answer.usage_chunk):
             await asyncio.wait([context], timeout=_USAGE_WAIT_SECONDS)
 
         outcome = context.result() if context.done() else None
-        deliver(job, answer, outcome[-1] if isinstance(outcome, list) else None)
+        deliver(attempt, answer, outcome[-1] if isinstance(outcome, list) else None)
 
-    def _answer_from_context(self, job: Job, parts: list[Fields]) -> None:
-        request, relay = job.request, job.relay
+    def _answer_from_context(self, attempt: Attempt, parts: list[Fields]) -> None:
+        request, relay = attempt.state.request, attempt.relay
         usage_chunk: Fields | None
         if _is_whole(parts, chat=request.chat):
             reply = self._dialect.as_answer(request, parts[0])
-            if not job.delivered:
-                job.answer(reply)
+            if not attempt.delivered:
+                deliver_reply(attempt.state, reply)
                 return
             chunks, usage_chunk = as_chunks(reply, chat=request.chat)
             usage_chunk = usage_chunk if request.include_usage else None
@@ -174,7 +191,7 @@ class ConcurrentFlow:
             drop_handoff(chunk)
             if relay is not None and relay.delivered and relay.first_chunk is not None:
                 _continue_stream(chunk, relay.first_chunk)
-        job.sink.end(b"".join(sse.event(encode(chunk)) for chunk in chunks), usage_chunk)
+        attempt.state.sink.end(b"".join(sse.event(encode(chunk)) for chunk in chunks), usage_chunk)
 
 
 def _read_parts(call: UpstreamCall, body: bytes) -> list[Fields]:
@@ -202,7 +219,7 @@ def _has_output(reply: Fields) -> bool:
         return False
 
 
-def _may_lack_first_token(job: Job, answer: Fields | Relay) -> bool:
+def _may_lack_first_token(request: Request, answer: Fields | Relay) -> bool:
     """Some generation workers say nothing when the context worker's token was the last.
 
     An empty answer that stopped, or had room for more, is really empty: its first token may have
@@ -215,7 +232,7 @@ def _may_lack_first_token(job: Job, answer: Fields | Relay) -> bool:
         finish = next(
             (value(choice, "finish_reason") for choice in answer.get("choices", ())), None
         )
-    return not produced and (finish is None or (finish != "stop" and job.request.max_tokens == 1))
+    return not produced and (finish is None or (finish != "stop" and request.max_tokens == 1))
 
 
 def _continue_stream(chunk: Fields, first_chunk: Fields) -> None:

@@ -4,26 +4,29 @@ from collections.abc import Callable
 
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.dialects.base import Leg
-from disagg_server.proxy.pipeline.dispatcher import LegDispatcher, deliver, generated
-from disagg_server.proxy.pipeline.job import Job
+from disagg_server.proxy.pipeline.answers import deliver, generated
+from disagg_server.proxy.pipeline.dispatcher import LegDispatcher
+from disagg_server.proxy.pipeline.leg_router import LegRouter
 from disagg_server.proxy.pipeline.relay import Relay
+from disagg_server.proxy.pipeline.state import Attempt
 
 
 class DecodeOnlyFlow:
-    def __init__(self, legs: LegDispatcher, make_leg: Callable[[Request], Leg]) -> None:
-        self._legs = legs
+    """Serves a request that is not split, or one whose dialect has no context leg."""
+
+    def __init__(
+        self, router: LegRouter, dispatcher: LegDispatcher, make_leg: Callable[[Request], Leg]
+    ) -> None:
+        self._router = router
+        self._dispatcher = dispatcher
         self._make_leg = make_leg
 
-    async def attempt(self, job: Job) -> None:
-        job.context_address = None
-        lease = self._legs.generation_lease(job)
+    async def run(self, attempt: Attempt) -> None:
+        lease = self._router.generation_lease(attempt)
         with lease:
-            call = self._legs.call_generation(job, lease, self._make_leg(job.request), None)
-            answer = await generated(job, call)
-            self._legs.computed(
-                lease, call, answer.usage_chunk if isinstance(answer, Relay) else answer
-            )
-        deliver(job, answer, None)
-
-    def clean_up(self, job: Job) -> None:
-        """No KV is held anywhere."""
+            leg = self._make_leg(attempt.state.request)
+            call = self._dispatcher.call_generation(attempt, lease, leg, None)
+            answer = await generated(attempt, call)
+            usage = answer.usage_chunk if isinstance(answer, Relay) else answer
+            self._router.computed(lease, call, usage)
+        deliver(attempt, answer, None)

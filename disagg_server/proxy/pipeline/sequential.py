@@ -1,27 +1,31 @@
-"""LegDispatcher in turn: context, verify, generation. A hand-off is sent once, or else released."""
+"""The legs one after the other: prefill, verify the hand-off, decode."""
 
 import asyncio
 import logging
 from contextlib import suppress
 from time import monotonic
 
-from disagg_server.common.core.errors import ApiError, Headers, drop_tracebacks
+from disagg_server.common.background import Background
+from disagg_server.common.config.proxy import ProxySettings
+from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import Fields, value
 from disagg_server.proxy.dialects.base import Leg, Prefill, SequentialDialect
 from disagg_server.proxy.health.failure import LegFailed
+from disagg_server.proxy.pipeline.answers import deliver, deliver_reply, generated
 from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.pipeline.decode_only import DecodeOnlyFlow
-from disagg_server.proxy.pipeline.dispatcher import LegDispatcher, deliver, generated
-from disagg_server.proxy.pipeline.job import Job
+from disagg_server.proxy.pipeline.dispatcher import LegDispatcher
+from disagg_server.proxy.pipeline.leg_router import LegRouter
+from disagg_server.proxy.pipeline.releases import Releases
+from disagg_server.proxy.pipeline.state import Attempt, Handoff
 from disagg_server.proxy.routing.pool import Lease
-from disagg_server.proxy.routing.request import RoutingRequest
 
 log = logging.getLogger(__name__)
 
-# The rest of a lease is for the context reply's way to us, and the hand-off's way on from here.
+# The share of `kv_lease_duration` in which a hand-off may be sent. The rest allows for the network.
 _USABLE_LEASE = 0.8
-# A worker that finishes a prefill just as we hang up holds KV that nobody can name. So an abandoned
-# context leg gets a moment to finish, and after the hang-up we listen for a reply that crossed it.
+# If we disconnect just as prefill ends, we never get the hand-off id, and cannot free its KV. So an
+# abandoned context leg gets a moment to finish, and we then listen for a reply already on its way.
 _GRACE_SECONDS, _LINGER_SECONDS = 0.25, 1.75
 # Where closing a leg can strand KV, an abandoned one stays open until its prefill ends or its first
 # event comes, for at most this long. An unstreamed generation leg gives no sign, so it gets less.
@@ -30,108 +34,116 @@ _SECRET_LENGTH = 8
 
 
 class SequentialFlow:
-    def __init__(self, legs: LegDispatcher, dialect: SequentialDialect) -> None:
-        self._legs = legs
-        self._dialect = dialect
-        self._whole = DecodeOnlyFlow(legs, lambda request: Leg(request.path, request.fields))
-        self._usable = _USABLE_LEASE * legs.settings.kv_lease_duration
-        # With less than this left to connect in, a healthy worker might be blamed as unreachable.
-        self._least_left = min(legs.settings.connect_timeout, self._usable / 2)
+    """The flow of a `SequentialDialect`. A hand-off is sent at most once, or else released."""
 
-    async def attempt(self, job: Job) -> None:
-        legs, dialect = self._legs, self._dialect
+    def __init__(
+        self,
+        router: LegRouter,
+        dispatcher: LegDispatcher,
+        dialect: SequentialDialect,
+        releases: Releases,
+        unsplit: DecodeOnlyFlow,
+        settings: ProxySettings,
+        background: Background,
+    ) -> None:
+        self._router = router
+        self._dispatcher = dispatcher
+        self._dialect = dialect
+        self._releases = releases
+        self._unsplit = unsplit
+        self._background = background
+        self._usable = _USABLE_LEASE * settings.kv_lease_duration
+        # With less than this left to connect in, a healthy worker might be blamed as unreachable.
+        self._least_left = min(settings.connect_timeout, self._usable / 2)
+
+    async def run(self, attempt: Attempt) -> None:
+        state, dialect, handoff = attempt.state, self._dialect, attempt.handoff
 
         # An earlier attempt may have left a hand-off that reached nobody.
-        if job.prefill is not None and job.expires_at - monotonic() < self._least_left:
-            self.clean_up(job)
-            job.name_handoff(unique=dialect.adopts_request_id)
-        prefill = job.prefill
+        if handoff.prefill is not None and handoff.expires_at - monotonic() < self._least_left:
+            attempt.start_over(unique_id=dialect.adopts_request_id)
+            handoff = attempt.handoff
+        prefill = handoff.prefill
         if prefill is None:
-            leg = dialect.context_request(job.request)
-            prefill = await self._context(job, leg)
-            if job.resumption is not None:
-                job.request = job.resumption.limited(prefill.reply)
-                # One token left is a case of its own.
-                prefill = self._verify(job, leg, prefill.reply)
+            leg = dialect.context_request(state.request)
+            prefill = await self._prefill(attempt, leg)
+            if state.resumption is not None:
+                state.request = state.resumption.limited(prefill.reply)
+                # Again, because a request with one token left is a special case.
+                prefill = self._verify(handoff, leg, prefill.reply)
             if prefill.answer is not None:
-                job.answer(prefill.answer)
+                deliver_reply(state, prefill.answer)
                 return
             if prefill.unsplit is not None:
-                job.note("unsplit", prefill.unsplit, "context")
-                self.clean_up(job)
-                await self._whole.attempt(job)
+                state.note("unsplit", prefill.unsplit, "context")
+                handoff.release()
+                attempt.handoff = Handoff(state, handoff.headers)
+                await self._unsplit.run(attempt)
                 return
 
-        lease, call = legs.generation_lease(job), None
+        lease, call = self._router.generation_lease(attempt), None
         try:
-            leg = dialect.generation_request(job.request, prefill)
-            within = job.expires_at - monotonic()
-            call = legs.call_generation(job, lease, leg, prefill.reply, within)
+            leg = dialect.generation_request(state.request, prefill)
+            within = handoff.expires_at - monotonic()
+            call = self._dispatcher.call_generation(attempt, lease, leg, prefill.reply, within)
             call.lingers = True
-            answer = await generated(job, call)
+            answer = await generated(attempt, call)
             lease.finish()
         except LegFailed as failure:
             _hide_handoff(failure.error, prefill)
             raise
         finally:
-            if call is not None and call.abandoned and self._may_be_untaken(job, call):
-                job.prefill = None
-                legs.background.start(self._await_transfer(job, call, lease, prefill))
+            if call is not None and call.abandoned and self._may_be_untaken(attempt, call):
+                handoff.prefill = None
+                self._background.start(self._await_transfer(handoff, call, lease, prefill))
             else:
-                self._end_generation(job, call, lease)
-        deliver(job, answer, prefill.reply)
+                self._end_generation(handoff, call, lease)
+        deliver(attempt, answer, prefill.reply)
 
-    def clean_up(self, job: Job) -> None:
-        if job.prefill is not None:
-            leg = self._dialect.release_request(job.request, job.prefill)
-            self._legs.background.start(self._release(job, leg, job.headers, job.expires_at))
-            job.prefill = None
-
-    async def _context(self, job: Job, leg: Leg) -> Prefill:
-        legs = self._legs
-        lease = await legs.context_lease(job)
+    async def _prefill(self, attempt: Attempt, leg: Leg) -> Prefill:
+        lease = await self._router.context_lease(attempt)
         try:
-            job.context_address, job.generation_address = lease.worker.address, None
-            call = legs.call(job, lease, leg)
+            call = self._dispatcher.call(attempt, lease, leg)
             call.lingers = True
             try:
                 reply = call.read(await call.body())
             except asyncio.CancelledError:
-                legs.background.start(self._linger(job, call, lease))
+                self._background.start(self._linger(attempt.handoff, call, lease))
                 raise
         except Exception:
             lease.release()
             raise
-        legs.computed(lease, call, reply)
+        self._router.computed(lease, call, reply)
         lease.release()
         try:
-            return self._verify(job, leg, reply)
+            return self._verify(attempt.handoff, leg, reply)
         except ApiError as error:
-            raise call.failure(error) from None
+            raise call.bad_reply(error) from None
 
-    def _verify(self, job: Job, leg: Leg, reply: Fields) -> Prefill:
+    def _verify(self, handoff: Handoff, leg: Leg, reply: Fields) -> Prefill:
+        state = handoff.state
         try:
-            prefill = self._dialect.verify(job.request, leg, reply)
+            prefill = self._dialect.verify(state.request, leg, reply)
         except ApiError as error:
-            assert job.context_address is not None
-            log.warning(
-                "%s (%s)", error.message, job.context_address.url, extra=job.record.log_fields()
-            )
+            assert handoff.address is not None
+            fields = state.record.log_fields()
+            log.warning("%s (%s)", error.message, handoff.address.url, extra=fields)
             raise
-        job.context_reply = reply
+        handoff.reply = reply
         if prefill.handoff is not None:
-            job.prefill = prefill
-            job.expires_at = monotonic() + self._usable
+            handoff.prefill, handoff.on_release = prefill, self._releases.start
+            handoff.expires_at = monotonic() + self._usable
         return prefill
 
-    def _may_be_untaken(self, job: Job, call: UpstreamCall) -> bool:
+    def _may_be_untaken(self, attempt: Attempt, call: UpstreamCall) -> bool:
         """Whether closing this generation leg now could leave the KV on the context worker."""
-        if not call.exchange.sent or (job.relay is not None and job.relay.first_chunk is not None):
+        relay = attempt.relay
+        if not call.exchange.sent or (relay is not None and relay.first_chunk is not None):
             return False
         return self._dialect.cancel_strands_kv(call.worker.server_info)
 
     async def _await_transfer(
-        self, job: Job, call: UpstreamCall, lease: Lease, prefill: Prefill
+        self, handoff: Handoff, call: UpstreamCall, lease: Lease, prefill: Prefill
     ) -> None:
         """The client left during the generation leg. Let the worker take the KV, then stop it."""
         try:
@@ -141,29 +153,23 @@ class SequentialFlow:
                 ):
                     await call.body()
         finally:
-            job.prefill = prefill
-            self._end_generation(job, call, lease)
-        self.clean_up(job)
+            handoff.prefill = prefill
+            self._end_generation(handoff, call, lease)
+        handoff.release()
 
-    def _end_generation(self, job: Job, call: UpstreamCall | None, lease: Lease) -> None:
-        """Afterwards the job has its hand-off only if that can still be sent."""
+    def _end_generation(self, handoff: Handoff, call: UpstreamCall | None, lease: Lease) -> None:
+        """Afterwards the hand-off keeps its prefill only if that can still be sent."""
         lease.release()
         if call is None:
             return
         if call.abandoned:
             call.drop()
         if call.exchange.truncated:
-            self.clean_up(job)  # the worker cannot have acted on part of a request
-        elif self._spent(call):
-            job.prefill = None
+            handoff.release()  # the worker cannot have acted on part of a request
+        elif self._releases.was_claimed(call):
+            handoff.prefill = None
 
-    def _spent(self, call: UpstreamCall) -> bool:
-        exchange = call.exchange
-        return exchange.sent and not self._dialect.left_unclaimed(
-            call.leg, exchange.status, call.refusal
-        )
-
-    async def _linger(self, job: Job, call: UpstreamCall, lease: Lease) -> None:
+    async def _linger(self, handoff: Handoff, call: UpstreamCall, lease: Lease) -> None:
         """The client left during the context leg. If that makes a hand-off anyway, release it."""
 
         def hang_up() -> None:
@@ -177,37 +183,13 @@ class SequentialFlow:
             with suppress(TimeoutError, LegFailed, ApiError):
                 async with asyncio.timeout(grace + _LINGER_SECONDS):
                     reply = call.read(await call.body())
-                self._legs.computed(lease, call, reply)
-                self._verify(job, call.leg, reply)
-                self.clean_up(job)
+                self._router.computed(lease, call, reply)
+                self._verify(handoff, call.leg, reply)
+                handoff.release()
         finally:
             timer.cancel()
             call.drop()
             lease.release()
-
-    async def _release(self, job: Job, leg: Leg, headers: Headers, expires_at: float) -> None:
-        """`headers` have this hand-off's request id. The job may have gone on to another."""
-        legs, pool = self._legs, self._legs.router.generation
-        failed = set(job.failed)
-        while pool.workers and (within := expires_at - monotonic()) > 0:
-            query = RoutingRequest(0, failed=failed, other_leg=job.context_address)
-            try:
-                async with legs.aux_call(job, leg, query, within, headers) as call:
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(call.body(), legs.settings.kv_lease_duration)
-            except LegFailed as failure:
-                drop_tracebacks(failure)
-            except ApiError:  # the request crashes workers
-                break
-            if self._spent(call):
-                return
-            failed.add(call.worker.address)
-            if not pool.has_other_than(failed):
-                break
-        log.warning(
-            "No generation worker took an unused hand-off; its KV is held until it expires",
-            extra=job.record.log_fields(),
-        )
 
 
 def _hide_handoff(error: ApiError, prefill: Prefill) -> None:

@@ -1,16 +1,16 @@
 """Requests' deadlines and heartbeats, kept by one timer for all of them."""
 
 import asyncio
-from time import monotonic
 from typing import Any, Self
 
 from msgspec import Struct
 
+from disagg_server.common.clock import Clock
 from disagg_server.common.core import sse
 from disagg_server.common.core.errors import ApiError
 from disagg_server.proxy.pipeline.downstream import Downstream
 
-# The time between looks, as a share of the shorter limit. A limit may be noticed two looks late.
+# The time between ticks, as a share of the shorter limit. A limit may be noticed two ticks late.
 _PRECISION = 0.05
 _MIN_INTERVAL, _MAX_INTERVAL = 0.001, 1.0  # uvloop would round less to 0, and spin
 
@@ -23,12 +23,11 @@ class Watchdog(Struct, eq=False):
     _task: asyncio.Task[Any]
     _timeout: float
     _heartbeat: float | None
-    _active_at: float = 0.0
+    _active_at: float
     _beat_at: float = 0.0
     expired: bool = False
 
     def __enter__(self) -> Self:
-        self._active_at = monotonic()
         self._watched.add(self)
         return self
 
@@ -54,7 +53,10 @@ class Watchdog(Struct, eq=False):
 
 
 class Watchdogs:
-    def __init__(self, timeout: float, heartbeat: float | None) -> None:
+    """The watchdogs of all running requests. Their timer runs only while there are any."""
+
+    def __init__(self, timeout: float, heartbeat: float | None, clock: Clock) -> None:
+        self._clock = clock
         self._timeout = timeout
         self._heartbeat = heartbeat
         interval = _PRECISION * min(timeout, heartbeat or timeout)
@@ -69,16 +71,16 @@ class Watchdogs:
         if not self._ticking:
             self._tick_later()
         heartbeat = self._heartbeat if stream else None
-        return Watchdog(self._watched, client, task, self._timeout, heartbeat)
+        return Watchdog(self._watched, client, task, self._timeout, heartbeat, self._clock.time())
 
     def _tick_later(self) -> None:
         self._ticking = True
-        asyncio.get_running_loop().call_later(self._interval, self._tick)
+        self._clock.call_at(self._clock.time() + self._interval, self._tick)
 
     def _tick(self) -> None:
         self._ticking = False
         if self._watched:
             self._tick_later()
-        now = monotonic()
+        now = self._clock.time()
         for watchdog in list(self._watched):
             watchdog.check(now)

@@ -154,7 +154,7 @@ async def test_a_worker_whose_key_expires_finishes_its_stream_and_gets_nothing_n
     go.set()
     assert (await post).ok().text == expected_text(PROMPT)
     assert len(fleet.d.calls) == 1
-    await until(lambda: len(fleet.proxy.server.cluster.health.vitals) == 2)
+    await until(lambda: len(fleet.proxy.server.cluster.health.workers) == 2)
 
 
 async def test_a_restart_clears_the_index_and_outlives_the_old_key(discovering):

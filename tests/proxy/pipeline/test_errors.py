@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from disagg_server.proxy.pipeline.job import Job
+from disagg_server.proxy.pipeline.state import RequestState
 from tests.support.harness import (
     CHAT,
     COMPLETIONS,
@@ -101,20 +101,20 @@ async def test_a_failed_request_is_freed_without_the_collector(start, engine, ex
     worker.script.extend([handlers.get(fault, hangs)] * 2)
     gc.disable()
     try:
-        before = jobs()
+        before = request_states()
         if fault == "leaving":
             async with fleet.proxy.leaving(PROMPT | extra):
                 await until(lambda: worker.open)
         else:
             assert (await fleet.post(PROMPT | extra)).status >= 400
-        await until(lambda: jobs() <= before, within=3)
+        await until(lambda: request_states() <= before, within=3)
     finally:
         gc.enable()
 
 
-def jobs():
+def request_states():
     """With the collector off, all that was made since is in its youngest generation."""
-    return {id(found) for found in gc.get_objects(0) if type(found) is Job}
+    return {id(found) for found in gc.get_objects(0) if type(found) is RequestState}
 
 
 async def test_unknown_routes_and_methods(start):

@@ -74,7 +74,7 @@ class FailedLeg:
     """A leg that its worker received and did not finish."""
 
     role: Role
-    vitals: WorkerHealth
+    health: WorkerHealth
     started_at: float
     ended_at: float
     outputs: int | None
@@ -86,13 +86,13 @@ class FailedLeg:
 
     def crash(self) -> Crash | None:
         """Set if the worker died while it had this leg."""
-        at = self.vitals.died_at
+        at = self.health.died_at
         if not self.started_at <= at <= self.ended_at + _DYING_SECONDS:
             return None
         # A worker that stops listening and serves on for a while is shutting down in good order.
-        if self.vitals.stopped_listening and at < self.ended_at - _DYING_SECONDS:
+        if self.health.stopped_listening and at < self.ended_at - _DYING_SECONDS:
             return None
-        return Crash(self.role, self.vitals.address, at, self.seconds, self.outputs)
+        return Crash(self.role, self.health.address, at, self.seconds, self.outputs)
 
 
 class Crashes:
@@ -102,9 +102,9 @@ class Crashes:
     at the same time, and could crash a whole pool before the first failure was seen.
     """
 
-    def __init__(self, health: Monitor) -> None:
+    def __init__(self, monitor: Monitor) -> None:
         self.found: set[Crash] = set()  # one for each leg, so samples may share a death
-        self._health = health
+        self._monitor = monitor
         self._legs: list[FailedLeg] = []  # whose workers are not known to have died
         self._in_flight: Counter[Worker] = Counter()
         self.parts = 1  # samples times prompts
@@ -148,7 +148,7 @@ class Crashes:
         role = workers[0].role
         dead = {each.address for each in self.found if each.role == role}
         busy = {worker.address for worker in self._in_flight if worker.role == role}
-        busy.update(leg.vitals.address for leg in self._legs if leg.role == role and not leg.probed)
+        busy.update(leg.health.address for leg in self._legs if leg.role == role and not leg.probed)
         if len(busy | dead) < _MAX_ALIKE and not (busy and self.parts <= _FEW_PARTS):
             return workers
         return [worker for worker in workers if worker.address in busy]
@@ -160,11 +160,11 @@ class Crashes:
         self._in_flight -= Counter([worker])
 
     async def _probe(self, legs: list[FailedLeg]) -> None:
-        await asyncio.gather(*map(self._health.probe_now, {leg.vitals.address for leg in legs}))
+        await asyncio.gather(*map(self._monitor.probe_now, {leg.health.address for leg in legs}))
 
     def _may_exceed(self, role: Role) -> bool:
         workers = {each.address for each in self.found if each.role == role}
-        workers.update(leg.vitals.address for leg in self._legs if leg.role == role)
+        workers.update(leg.health.address for leg in self._legs if leg.role == role)
         return len(workers) >= _MAX_ALIKE
 
     def _update(self) -> None:

@@ -11,36 +11,42 @@ from disagg_server.proxy.dialects.base import Leg
 from disagg_server.proxy.health.failure import Kind, LegFailed
 from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.pipeline.dispatcher import LegDispatcher
-from disagg_server.proxy.pipeline.job import Job
-from disagg_server.proxy.routing.request import RoutingRequest
+from disagg_server.proxy.pipeline.state import Attempt, Handoff, RequestState
+from disagg_server.proxy.routing.pool import Pool
 
 
 class AuxRequests:
+    """Sends them on behalf of the attempt that was `cut`. `run` is the pipeline's retry loop."""
+
     def __init__(
-        self, legs: LegDispatcher, cut: Job, run: Callable[[Job], Awaitable[None]]
+        self,
+        dispatcher: LegDispatcher,
+        generation: Pool,
+        cut: Attempt,
+        run: Callable[[RequestState], Awaitable[Attempt]],
     ) -> None:
-        self._legs = legs
-        self._cut = cut
+        self._dispatcher = dispatcher
+        self._generation = generation
+        self._state = cut.state
+        self._handoff = Handoff(cut.state, cut.handoff.headers)  # these calls move no KV
         self._run = run
 
     async def prefill(self, request: Request) -> Fields:
-        """Through both legs, since no engine computes a prompt's KV without wanting it taken."""
+        """Count a prompt's tokens. It takes both legs, or the KV would be left on the worker."""
         fields = without(request.fields, "stream_options", "max_completion_tokens", "min_tokens")
         fields.update(stream=False, max_tokens=1)
         request = replace(request, fields=fields, stream=False, max_tokens=1)
         kept = _Kept()
-        job = Job(self._cut.record, request, kept, None, max(self._cut.retries_left, 1), 0)
-        job.inherit(self._cut)
-        await self._run(job)
-        return job.context_reply or kept.answer
+        attempt = await self._run(self._state.auxiliary(request, kept))
+        return attempt.handoff.reply or kept.answer
 
     async def ask(self, path: str, fields: Fields) -> Fields:
         """Each worker may be tried once: it costs no engine any work, and more may have died."""
-        pool, failed = self._legs.router.generation, set(self._cut.failed)
+        pool, failed = self._generation, set(self._state.failed)
+        leg = Leg(path, fields)
         while True:
-            query = RoutingRequest(0, failed=failed)
             try:
-                async with self._legs.aux_call(self._cut, Leg(path, fields), query) as call:
+                async with self._dispatcher.aux_call(self._handoff, leg, failed) as call:
                     return call.read(await call.body())
             except LegFailed as failure:
                 worker, kind, status = failure.worker, failure.kind, failure.error.status
@@ -62,7 +68,7 @@ class _Kept:
         self.answer = reply
 
     def write(self, events: bytes) -> None:
-        raise AssertionError("an errand does not stream")
+        raise AssertionError("an auxiliary request does not stream")
 
     def end(self, events: bytes, usage_chunk: Fields | None) -> None:
         self.write(events)
