@@ -59,7 +59,7 @@ def test_the_manifests_fit_their_proxies_config():
 
 
 def test_the_manual_has_every_key_and_an_example_that_loads():
-    manual = (ROOT / "docs/guides/deploy.md").read_text()
+    manual = (ROOT / "docs/reference/membership.md").read_text()
     assert [key for key in KubernetesSettings.model_fields if f"`{key}`" not in manual] == []
-    [example] = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
+    [example] = re.findall(r"```yaml\n(proxy:\n  kubernetes:.*?)```", manual, re.DOTALL)
     assert parse_config(yaml.safe_load(example)).config.proxy.kubernetes is not None

@@ -86,11 +86,21 @@ def test_the_manual_names_every_command_and_flag(name):
 def test_the_manual_names_every_error_code():
     sources = [
         path.read_text()
-        for package in ("core", "dialects", "proxy", "service")
+        for package in ("common/core", "proxy")
         for path in (ROOT / "disagg_server" / package).rglob("*.py")
     ]
     codes = set(re.findall(r'\bcode="(\w+)"', "".join(sources)))
     assert codes - set(re.findall(r"`(\w+)`", read("api.md") + read("guards.md"))) == set()
+
+
+def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
+    source = "".join(path.read_text() for path in (ROOT / "disagg_server").rglob("*.py"))
+    cells = re.findall(r"(?m)^\| (.*?) \|", read("troubleshooting.md"))
+    quoted = re.findall(r"`(.*?)`", "".join(cells))
+    # The source has placeholders where a message has numbers, a role or another message.
+    parts = [part.strip() for text in quoted for part in re.split(r"\d+|generation|: ", text)]
+    assert len(parts) > 20
+    assert [part for part in parts if part not in source] == []
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda path: path.name)
@@ -111,7 +121,10 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize(
     "page",
-    ["configuration.md", "membership.md", "observability.md", "deploy.md", "routing.md"],
+    [
+        *("configuration.md", "membership.md", "observability.md"),
+        *("get-started.md", "deploy.md", "operate.md"),
+    ],
 )
 def test_the_manuals_examples_load_cleanly(page):
     examples = re.findall(r"```yaml\n(.*?)```", read(page), re.DOTALL)
