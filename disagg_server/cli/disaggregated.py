@@ -69,7 +69,7 @@ def disaggregated(
     metrics_log_interval: int,
 ) -> None:
     """Run the proxy in front of running workers."""
-    signal.signal(signal.SIGHUP, lambda *_: None)  # until there is something to reload
+    signal.signal(signal.SIGHUP, lambda *_: None)  # ignored until the proxy can reload
     from disagg_server.common.config.config_warnings import no_effect
     from disagg_server.common.config.load import load_config, load_metadata_server, override
 

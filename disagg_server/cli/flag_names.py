@@ -31,7 +31,7 @@ class RoleChoice(_Choice):
 
 
 def as_declared(args: Sequence[str], command: click.Command) -> Iterator[str]:
-    """`args` in the spelling of another program's command, which accepts only its own."""
+    """Respell `args` as `command` declares them, since TensorRT-LLM accepts no other spelling."""
     options = [param for param in command.params if isinstance(param, click.Option)]
     declared = {flag: each for each in options for flag in (*each.opts, *each.secondary_opts)}
     spellings = {normalize_flag(flag): flag for flag in declared}

@@ -11,7 +11,7 @@ from disagg_server.cli.flag_names import normalize_flag
 from disagg_server.common.config.spelling import near_miss
 from disagg_server.common.core.errors import StartupError
 
-# Each is the click command of that name in the module of that name, with `_` for `-`.
+# Each command is the function `NAME` in the module `cli.NAME`, with `_` for `-`.
 COMMANDS = (
     "up",
     "disaggregated",
@@ -29,7 +29,7 @@ _SHORTEST_PREFIX = 4
 
 
 def mistyped(word: str, *more: str) -> str | None:
-    """Why this first word is refused, if it is more likely a slip than the name of a model."""
+    """An error message if the first word looks like a misspelt command, not a model's name."""
     names = {name.lstrip("-").replace("-", "_"): name for name in (*COMMANDS, *more, *OPTIONS[1:])}
     if word in names.values() or word.startswith("-") or "/" in word or os.path.isdir(word):
         return None

@@ -7,7 +7,7 @@ import sys
 from disagg_server.cli import main as ours
 from disagg_server.cli.flag_names import as_declared, normalize_flag
 
-# By module: the command of that name on the PATH is this one.
+# Imported as a module, because `trtllm-serve` on the PATH is this script.
 _THEIR_CLI = "tensorrt_llm.commands.serve"
 # Without this list these would be taken for the names of models.
 _ONLY_THEIRS = ("mm_embedding_serve", "embeddings")
@@ -43,6 +43,6 @@ def _hand_over(first: str) -> None:
         )
     commands = getattr(theirs.main, "commands", {})
     if command := commands.get(first, commands.get("serve")):
-        # In sys.argv, since TensorRT-LLM starts its further frontends from that.
+        # Change sys.argv itself, because TensorRT-LLM starts its extra frontends from it.
         sys.argv[1:] = as_declared(sys.argv[1:], command)
     sys.exit(theirs.main())

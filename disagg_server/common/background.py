@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 
 class Background:
+    """A set of background tasks. It logs their failures, and waits for them at shutdown."""
+
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -21,7 +23,7 @@ class Background:
         return task
 
     async def close(self, grace: float) -> None:
-        """Give what is running, and whatever that starts, `grace` seconds to end."""
+        """Wait up to `grace` seconds for all tasks, new ones included, then cancel the rest."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + grace
         while self._tasks:

@@ -18,7 +18,7 @@ LEVELS = {
     "debug": logging.DEBUG,
     "trace": logging.DEBUG,
 }
-# In the environment, where the processes that a command starts find it too.
+# The format is kept in the environment, so that child processes inherit it.
 FORMAT_VARIABLE = "DISAGG_LOG_FORMAT"
 
 
@@ -50,6 +50,6 @@ def configure_logging(level: str | int) -> None:
     level = LEVELS[level] if isinstance(level, str) else level
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if os.environ.get(FORMAT_VARIABLE) == "json" else _Readable())
-    # Libraries log every request below WARNING.
+    # Libraries stay at WARNING or above, because below that they log every request.
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler])
     logging.getLogger("disagg_server").setLevel(level)

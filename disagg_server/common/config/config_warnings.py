@@ -7,7 +7,7 @@ from disagg_server.common.config.models import Config, Settings
 from disagg_server.common.config.registries import DisaggCluster
 from disagg_server.common.config.stray_keys import stray_key_warnings
 
-# What TensorRT-LLM acts on and this version does not, with what happens in its place.
+# Settings of TensorRT-LLM's that we accept and ignore, each with what happens instead.
 NO_EFFECT = {
     "--metrics-log-interval": "the counters are at /metrics",
     "disagg_coordinator_url": (
@@ -31,7 +31,7 @@ def no_effect(name: str) -> str:
 
 
 def advise(data: dict[str, Any], sections: Sequence[str], config: Config) -> Iterator[str]:
-    """Warnings for `data`, which has been loaded as `config` and gives its sections those names."""
+    """Warnings for `data`, which loaded as `config`. `sections` has its two section names."""
     yield from stray_key_warnings(data, sections, config)
     for name, section in zip(sections, (config.context, config.generation), strict=True):
         for key, instead in ROUTER_ARGS_WITH_NO_EFFECT.items():

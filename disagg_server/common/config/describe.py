@@ -47,7 +47,7 @@ def _changed(key: str, value: object, default: object) -> list[str]:
 
 
 def _without_urls(config: Config) -> str:
-    """What `disaggregated` does about a role that has none."""
+    """The end of a sentence that says where a role with no `urls` gets its workers."""
     sources = {
         "disagg_cluster": config.disagg_cluster,
         "the metadata server": config.metadata_server,

@@ -1,4 +1,4 @@
-"""From a file's bytes to plain values, however an editor saved them."""
+"""Reading a YAML file, whatever encoding and line endings its editor used."""
 
 import codecs
 import re
@@ -22,7 +22,7 @@ _MERGE_TAG = "tag:yaml.org,2002:merge"
 def read_document(
     path: Path, needs: str = "context_servers and generation_servers"
 ) -> dict[Any, Any]:
-    """The mapping in a YAML file. Errors give a line's number and never its text."""
+    """Read the file's mapping. Errors never quote a line, because it may hold a secret."""
     try:
         text = _decode(path.read_bytes())
     except OSError as error:

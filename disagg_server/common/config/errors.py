@@ -1,4 +1,4 @@
-"""What is wrong with a config, said as the key and the fix. Values stay out: some are secret."""
+"""Config errors, which name the key and the fix. They omit values, which may be secret."""
 
 import re
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class ConfigError(StartupError):
 
 
 def validate(model: type[Model], data: object, *where: str) -> Model:
-    """Check `data`, which the file has under the keys `where`."""
+    """Validate `data`. `where` is its path of keys in the file, for error messages."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -48,7 +48,7 @@ def validate(model: type[Model], data: object, *where: str) -> Model:
 
 
 def key_path(*keys: object) -> str:
-    """As in `context_servers.urls[0]`."""
+    """Join keys into a path such as `context_servers.urls[0]`."""
     parts = (f"[{k}]" if isinstance(k, int) else f".{k}" for k in keys)
     # With no space after the colon, as in `{api_key:secret}`, YAML takes the value into the key.
     return "".join(re.sub(r"(?s)([:=]).+", r"\1***", part) for part in parts).removeprefix(".")

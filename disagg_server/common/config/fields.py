@@ -1,4 +1,4 @@
-"""Field types that read a value the way a person meant it."""
+"""Pydantic field types that accept the usual ways of writing a value."""
 
 from typing import Annotated, Any
 
@@ -17,7 +17,7 @@ from disagg_server.common.config.urls import normalise_host, normalise_url
 
 
 def canonical_name(value: object) -> object:
-    """`Round-Robin` is `round_robin`."""
+    """Normalise a choice's spelling, so that `Round-Robin` becomes `round_robin`."""
     if isinstance(value, str):
         return "_".join(value.lower().replace("-", " ").split())
     return value
@@ -42,7 +42,7 @@ def _not_empty(secret: SecretStr) -> SecretStr:
 
 
 def fits_header(secret: SecretStr) -> SecretStr:
-    """A key read from a file often ends in a newline, which is not part of it."""
+    """Check that a key is valid in a header, and strip the newline that files often add."""
     key = secret.get_secret_value().strip()
     if not key.isascii() or not key.isprintable():
         raise ValueError("must be printable ASCII, since it travels in a header")
@@ -84,7 +84,10 @@ Urls = Annotated[
 
 
 class Block(BaseModel):
-    """A mapping in the file. A key may use any name of a role. With no value, it is unset."""
+    """The base of every config mapping.
+
+    A key may use any name of a role, and a key with no value gets its default.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 

@@ -32,6 +32,8 @@ Name = Annotated[str, AfterValidator(_dns_label)]
 
 
 class KubernetesSettings(Block):
+    """Which Services to watch for workers, and how to reach the API server."""
+
     context_service: Name
     generation_service: Name
     namespace: Name | None = None  # the pod's own, or that of the kubeconfig's context

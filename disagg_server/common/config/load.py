@@ -38,6 +38,8 @@ API_KEYS_VARIABLE = "DISAGG_API_KEYS"
 
 @dataclass(frozen=True)
 class Loaded:
+    """A valid config, and the warnings that loading it gave."""
+
     config: Config
     warnings: list[str]
 
@@ -52,7 +54,7 @@ def load_config(path: Path, environ: Mapping[str, str] = os.environ) -> Loaded:
 
 
 def parse_config(data: dict[str, Any], environ: Mapping[str, str] = MappingProxyType({})) -> Loaded:
-    """Load what a YAML file would hold. `data` is left as it was."""
+    """Load a config from a parsed YAML mapping, without changing `data`."""
     data, names = _read_names(data)
     settings, warnings = _read_settings(data, environ)
     sections = _read_sections(data, names, settings, environ)
@@ -83,7 +85,7 @@ def load_metadata_server(path: Path, environ: Mapping[str, str] = os.environ) ->
 def parse_worker_cluster(
     block: dict[str, Any], cluster_uri: str | None, environ: Mapping[str, str] = os.environ
 ) -> tuple[DisaggCluster, list[str]]:
-    """A worker's `disagg_cluster`, with its flag laid over it, and the warnings."""
+    """Load a worker's `disagg_cluster` and its warnings. `cluster_uri` overrides the file's."""
     data = expand(block, environ, "disagg_cluster")
     if cluster_uri is not None:
         data["cluster_uri"] = cluster_uri
@@ -92,7 +94,7 @@ def parse_worker_cluster(
 
 
 def override(model: Model, **flags: object) -> Model:
-    """A checked copy of `model`, with those flags laid over it that were given."""
+    """A validated copy of `model`, in which each flag that is not None replaces its field."""
     written = {key: getattr(model, key) for key in model.model_fields_set}
     return validate(type(model), written | {k: v for k, v in flags.items() if v is not None})
 
@@ -111,7 +113,7 @@ def _check_routers(config: Config) -> None:
 
 
 def _read_names(data: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """`data` under our names for its keys, and the names that it gives the two sections.
+    """Rename the keys of `data` to their standard names, and find the two sections' names.
 
     The sections keep the file's names, so that messages about them match the file.
     """

@@ -21,6 +21,8 @@ Seconds = Annotated[Number, Field(gt=0)]
 
 
 class ProxySettings(Block):
+    """The proxy's own timeouts, limits, keys and features. Times are seconds, sizes bytes."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     dialect: Annotated[Literal["auto", "trtllm", "vllm", "sglang"], AnyCase] = "auto"

@@ -27,6 +27,8 @@ def _normalise_cluster_uri(uri: str) -> str:
 
 
 class EtcdAccess(Block):
+    """The credentials and TLS files for etcd, shared by both kinds of registry."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     user: str | None = None
@@ -50,11 +52,15 @@ class EtcdAccess(Block):
 
 
 class MinimalInstances(Block):
+    """How many healthy workers each role needs for the proxy to be ready."""
+
     context_servers: Count = 1
     generation_servers: Count = 1
 
 
 class DisaggCluster(EtcdAccess):
+    """The `disagg_cluster` block: the registry that workers join, and their heartbeat."""
+
     cluster_uri: Annotated[str, AfterValidator(_normalise_cluster_uri)]
     cluster_name: str = ""
     minimal_instances: MinimalInstances = MinimalInstances()
@@ -74,6 +80,8 @@ class DisaggCluster(EtcdAccess):
 
 
 class MetadataServer(EtcdAccess):
+    """The file that `-m` names: TensorRT-LLM's older registry, whose etcd keys have no TTL."""
+
     server_type: Annotated[Literal["etcd"], AnyCase]
     hostname: Host = "localhost"
     port: Annotated[Size, Field(le=65535)] = 2379

@@ -12,7 +12,7 @@ from disagg_server.common.config.models import Router, RouterArgs, Section
 from disagg_server.common.config.variables import expand
 
 AUTH_KEY = "internal_request_auth_key"
-# The rest of a section is the workers' business, and reaches them as it was written.
+# Every other key of a section is a worker argument, and is passed on unchanged.
 OWN_KEYS = ("num_instances", "urls", "router", AUTH_KEY)
 
 
@@ -57,7 +57,7 @@ def _read_router(block: object, *where: str) -> Router:
 
 
 def inherit(name: str, own: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
-    """TensorRT-LLM's rule: whole values are copied down, and a section may not contradict them."""
+    """Copy top-level keys into a section. As in TensorRT-LLM, it may not contradict them."""
     for key, value in shared.items():
         if key in own and _unquoted(own[key]) != _unquoted(value):
             raise ConfigError(

@@ -39,7 +39,7 @@ def with_known_keys(block: Mapping[Any, Any], known: Collection[str]) -> dict[An
 
 
 def near_miss(word: str, known: Iterable[str]) -> str | None:
-    """The known name that is a slip or two of the finger from `word`, if there is one.
+    """The known name within one or two typing errors of `word`, if there is one.
 
     This counts edits. A similarity ratio would take `moe_tensor_parallel_size`, a real worker
     argument, for a misspelling of `tensor_parallel_size`.

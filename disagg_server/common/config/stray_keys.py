@@ -31,7 +31,7 @@ _WORKER_ARGS = (
     "cache_transceiver_config",
     "cuda_graph_config",
     "disable_overlap_scheduler",
-    # The proxy has these too, but they are at home in a section.
+    # These are also top-level keys of the proxy, but are valid in a section too.
     "allow_request_chat_template",
     "bounded_replay_on_generation",
     "disagg_cluster",
@@ -56,7 +56,7 @@ class _Stray(NamedTuple):
 
 
 def stray_key_warnings(data: dict[str, Any], sections: Sequence[str], config: Config) -> list[str]:
-    """Security settings come first. `sections` has the names that `data` gives the two."""
+    """The warnings, security settings first. `sections` has the file's two section names."""
     shared = {k: v for k, v in data.items() if k not in (*Settings.model_fields, *sections)}
     strays = list(_search(shared, (), (*TOP_LEVEL, *_SECTION_NAMES, *_IN_SECTION)))
     for name in sections:
@@ -75,7 +75,7 @@ def stray_key_warnings(data: dict[str, Any], sections: Sequence[str], config: Co
 
 
 def _search(value: object, where: tuple[object, ...], known: Sequence[str]) -> Iterator[_Stray]:
-    """`known` has the keys that belong here. It is empty inside a worker's argument."""
+    """Find stray keys. `known` has the keys valid here, and is empty in a worker argument."""
     if isinstance(value, list):
         for index, item in enumerate(value):
             yield from _search(item, (*where, index), ())
@@ -131,7 +131,7 @@ def _not_applied(
 
 
 def _chat_templates(sections: Sequence[str], config: Config) -> Iterator[str]:
-    """The permission is a worker's argument too, but there it does not govern the proxy."""
+    """Warn if a section sets this permission, since there it applies only to the workers."""
     key, allowed = CHAT_TEMPLATES.key, config.allow_request_chat_template
     effect = "the proxy accepts a chat_template from any client"
     for name, section in zip(sections, (config.context, config.generation), strict=True):

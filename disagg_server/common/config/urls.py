@@ -1,4 +1,4 @@
-"""Worker addresses, brought to one spelling: `scheme://host:port`."""
+"""Normalising worker addresses to `scheme://host:port`."""
 
 import ipaddress
 import re
@@ -26,7 +26,7 @@ def normalise_url(url: object) -> str:
     if not isinstance(url, str):
         raise ValueError("must be host:port, such as localhost:8001")
     url = url.strip()
-    # These two are not repeated back, because they may hold a secret.
+    # These two errors do not quote the url, because it may hold a secret.
     if "@" in url:
         raise ValueError("holds a user name or password. Write only host:port")
     if "?" in url or "#" in url:

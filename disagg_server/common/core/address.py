@@ -7,6 +7,8 @@ import msgspec
 
 
 class Address(msgspec.Struct, frozen=True, cache_hash=True):
+    """A worker's URL, parsed once into the parts that a connection needs."""
+
     url: str
     host: str  # an IPv6 address has no brackets here
     port: int
@@ -15,7 +17,7 @@ class Address(msgspec.Struct, frozen=True, cache_hash=True):
 
     @classmethod
     def parse(cls, url: str) -> Self:
-        """`url` is as the config gives it: with a scheme and a port."""
+        """Parse a normalised URL, which has both a scheme and a port."""
         parts = urlsplit(url)
         if parts.hostname is None or parts.port is None:
             raise ValueError(f"{url!r} has no host or no port")

@@ -20,7 +20,7 @@ TOO_COMPLEX = "json_too_complex"
 MAX_KEYS = 1024
 # JSON up to this size is quick to parse, whatever its shape.
 SMALL_BYTES = 16 << 10
-# Counting keys as they are read costs a few microseconds, which only a larger object is worth.
+# Keys are counted during parsing only above this size, since counting costs a few microseconds.
 COUNTED_BYTES = 256 << 10
 
 
@@ -35,7 +35,10 @@ def small_value(fields: Mapping[str, Any], name: str) -> Any:
 
 
 def may_have_more_values(text: Raw, limit: int) -> bool:
-    """Each nested value follows a comma or a bracket. Those inside strings are counted too."""
+    """Whether `text` may hold more than `limit` values, judged by its commas and brackets.
+
+    Those inside strings are counted too, so this can overestimate.
+    """
     return len(text) > limit and sum(map(bytes(text).count, b",[{")) > limit
 
 
@@ -79,6 +82,6 @@ def split_items(text: Raw, limit: int) -> list[Raw] | None:
 
 @cache
 def _first_items(count: int) -> Callable[[Raw], Any]:
-    """msgspec skips the items for which an array-like struct has no field."""
+    """A decoder of a list's first `count` items. msgspec skips those that have no field."""
     fields = [(f"item{index}", Raw, None) for index in range(count)]
     return msgspec.json.Decoder(msgspec.defstruct("Items", fields, array_like=True)).decode

@@ -36,7 +36,10 @@ class ApiError(Exception):
 
 
 def drop_tracebacks(error: BaseException | None) -> None:
-    """Their frames hold the request's body, in cycles that the collector seldom comes for."""
+    """Drop the tracebacks of an error and its causes, to free the request's body at once.
+
+    Their frames refer to the body in reference cycles, which the garbage collector seldom visits.
+    """
     while error is not None:
         error.__traceback__ = None
         cause, error.__cause__, error.__context__ = error.__context__, None, None

@@ -7,7 +7,7 @@ from disagg_server.common.core.errors import StartupError
 
 
 def install_line(extra: str) -> str:
-    # By path: the package is on no index, where its name could be someone else's.
+    # Install by path. The package is not published, so its name on an index could be anyone's.
     return f"`pip install '.[{extra}]'` in a clone of disagg-server"
 
 

@@ -10,7 +10,7 @@ _tags = itertools.count(secrets.randbelow(_TAG_MASK))
 
 
 def new_disagg_request_id(node_id: int | None = None) -> int:
-    """Workers keep the ids below 2^42 for themselves, and Dynamo carries 63 bits.
+    """A new id above 2^42, which workers reserve, and within the 63 bits that Dynamo carries.
 
     The other bits are random, so that processes need no coordination.
     """

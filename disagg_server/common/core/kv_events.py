@@ -1,4 +1,4 @@
-"""What a worker says of its KV cache, in no engine's spelling."""
+"""KV cache events in an engine-neutral form."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ Label = int | str | bytes
 
 
 class Stored(msgspec.Struct, frozen=True, gc=False):
-    """A run of blocks, each following the one before it."""
+    """The worker has cached these consecutive blocks of a prompt."""
 
     parent: Label | None  # None: the run starts a prompt
     labels: Sequence[Label]
@@ -20,11 +20,13 @@ class Stored(msgspec.Struct, frozen=True, gc=False):
 
 
 class Removed(msgspec.Struct, frozen=True, gc=False):
+    """The worker has evicted these blocks."""
+
     labels: Sequence[Label]
 
 
 class Cleared(msgspec.Struct, frozen=True, gc=False):
-    """Nothing known of the cache can be trusted: it was emptied, or events were lost."""
+    """Forget the worker's whole cache: it was emptied, or events were lost."""
 
 
 KvEvent = Stored | Removed | Cleared

@@ -8,7 +8,8 @@ from msgspec import Raw
 from disagg_server.common.core.bounded import too_complex
 
 TOO_DEEP = "json_too_deep"
-# Lists, objects and strings. Each costs the scan time, and a prompt at least a token.
+# The most lists, objects and strings in a body. Each takes time to scan. No real prompt has more,
+# since each would be at least one token.
 MAX_PARTS = 1 << 20
 
 _WINDOW = 1 << 16  # bounds the memory of a scan
@@ -21,8 +22,9 @@ _CLOSE_THEN_OPEN = [b"]" * count + b"[" * count for count in (64, 16, 4, 1)]
 
 
 def nests_deeper(body: bytes, values: Iterable[Raw], limit: int) -> bool:
-    """`body` is a valid JSON object, which counts as one level, and `values` are its values.
+    """Whether a valid JSON object nests deeper than `limit`, counting itself as one level.
 
+    `values` are its top-level values.
     Raises `ApiError` if the scan meets more than `MAX_PARTS` lists, objects and strings.
     """
     if len(body) <= 2 * limit or not _opens_more(body, limit):
@@ -46,7 +48,10 @@ def nests_deeper(body: bytes, values: Iterable[Raw], limit: int) -> bool:
 
 
 def _opens_more(text: bytes, limit: int) -> bool:
-    """Depth needs brackets. `find` is memchr, which over long gaps is far faster than `count`."""
+    """Whether `text` has more than `limit` opening brackets, without which it cannot be too deep.
+
+    Long text uses `find`, which is memchr and far faster than `count` over long gaps.
+    """
     if len(text) < _SHORT:
         return text.count(b"{") + text.count(b"[") > limit
     find = text.find
@@ -76,7 +81,7 @@ def _outside_strings(text: memoryview) -> Iterator[tuple[bytes, int]]:
 
 
 def _greatest_rise(brackets: bytes) -> int:
-    """Closing and at once reopening leaves the greatest depth as it is, so such pairs can go."""
+    """The greatest depth that `brackets` reach. Removing each `][` does not change it."""
     while b"][" in brackets:
         for pairs in _CLOSE_THEN_OPEN:
             brackets = brackets.replace(pairs, b"")

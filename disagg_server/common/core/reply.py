@@ -1,4 +1,4 @@
-"""A worker's reply, or one chunk of its stream: reading it, and making it fit for a client."""
+"""Reading a worker's reply or stream chunk, and converting it for the client."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def is_error(reply: Fields) -> bool:
 
 
 def was_aborted(reply: Fields) -> bool:
-    """As an engine that is shutting down ends its requests."""
+    """Whether the engine aborted the request, as it does when it shuts down."""
     for choice in reply.get("choices", ()):  # noqa: SIM110 (a generator costs more)
         if choice.get("finish_reason") in _ABORTED:
             return True
@@ -70,7 +70,7 @@ def usage_of(reply: Fields) -> dict[str, Any] | None:
 
 
 def prompt_counts(reply: Fields) -> tuple[int | None, int | None]:
-    """The prompt's tokens and how many of them were cached, where the worker says."""
+    """The prompt's token count and cached token count, each None if not reported."""
     usage = value(reply, "usage")
     if type(usage) is not dict:
         return None, None
@@ -98,7 +98,7 @@ def as_chunks(reply: Fields, *, chat: bool) -> tuple[list[Fields], Fields | None
 
 
 def _pieces(choice: Fields, chat: bool) -> tuple[Fields, Fields]:
-    """A choice as its content, then its finish."""
+    """Split a choice into a chunk with its content and a chunk with its finish reason."""
     ending = {
         name: choice[name]
         for name in ("finish_reason", "stop_reason", "matched_stop")

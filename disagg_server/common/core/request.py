@@ -56,7 +56,7 @@ _CONVERSATION_HEADERS = (
 
 
 class Request(msgspec.Struct, frozen=True, gc=False):
-    """Never changed once made: every leg and every attempt starts from the same fields."""
+    """A client's parsed request. It is immutable, since every leg and retry starts from it."""
 
     path: str
     fields: Mapping[str, Any]
@@ -115,15 +115,15 @@ SMALL_FIELDS = _KNOWN | {
     *("stop", "logprobs", "return_token_ids", "conversation_params"),
     *("add_generation_prompt", "continue_final_message"),
 }
-# As lax as the workers are: "16" and 16.0 are both 16 to them.
+# Not strict, because the workers also accept "16" and 16.0 for 16.
 _decode_known = msgspec.json.Decoder(_Known, strict=False).decode
 
 # Only the first bytes of a long value are looked at; the worker validates the rest.
 _is_prompt = re.compile(rb'"|\[\s*+\d').match
 _is_prompt_list = re.compile(rb'\[\s*+["\[]').match
 _is_object_list = re.compile(rb"\[\s*+\{").match
-# Of a chat's messages. Inside a JSON string these quotes would be escaped, so only a part matches.
-# It starts from the underscore, since a prompt of JSON or code has far more quotes.
+# Finds a media part in a chat's raw messages. Text cannot match, because quotes inside a JSON
+# string are escaped. The search starts at the underscore for speed: quotes are far more common.
 has_media = re.compile(
     rb'_(?:url"(?<="(?:image|video|audio)_url")'
     rb'|embeds"(?<="(?:image|video|audio)_embeds")'
@@ -146,7 +146,7 @@ def client_fields(body: bytes, max_depth: int | None = None) -> Fields:
         raise ApiError(400, f"The request body is not valid JSON: {error}") from None
     if max_depth is not None and nests_deeper(body, fields.values(), max_depth):
         raise _too_deep()
-    # Not `lower`: to Go's JSON reader, as in a sidecar, a long s is an s.
+    # `casefold`, not `lower`: a sidecar written in Go would read the long s (U+017F) as an s.
     if _SUSPECT.isdisjoint(map(str.casefold, fields)):
         return fields
     return _without_handoff(fields, _EXTRAS, MAX_KEYS - len(fields))[0]
@@ -159,7 +159,7 @@ def parse_request(
     max_depth: int | None = None,
     max_prompts: int = MAX_PROMPTS,
 ) -> Request:
-    """`headers` are only for the conversation's id. Without them, none is looked for."""
+    """Parse and check a completion request. `headers` serve only to find a conversation id."""
     fields = client_fields(body, max_depth)
     if len(body) > SMALL_BYTES:
         for name in SMALL_FIELDS.intersection(fields):
@@ -239,8 +239,9 @@ def _prompt_list(fields: Fields, limit: int) -> list[Raw] | None:
 
 
 def _without_handoff(fields: Fields, extras: Mapping[str, Any], room: int) -> tuple[Fields, int]:
-    """Keys are written out anew, so a worker sees no escape or duplicate that we did not.
+    """Remove the hand-off and rank fields, also from the nested objects named in `extras`.
 
+    Keys are re-encoded, so that an escaped or duplicate key cannot hide such a field from us.
     `room` is how many more keys the nested objects may have in all. What is left is returned.
     """
     kept = {}
@@ -255,7 +256,7 @@ def _without_handoff(fields: Fields, extras: Mapping[str, Any], room: int) -> tu
 
 
 def _object(name: str, raw: Raw, max_keys: int = MAX_KEYS) -> Fields:
-    """What we cannot look into is refused, since a worker's parser may be more forgiving."""
+    """Split a nested object. One that we cannot parse is refused, since a worker might parse it."""
     try:
         return split_keys(raw, max_keys)
     except BAD_JSON:

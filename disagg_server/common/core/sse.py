@@ -27,7 +27,7 @@ def event(data: bytes) -> bytes:
 
 
 def event_data(events: bytes) -> Iterator[tuple[bytes, bytes | None]]:
-    """Each of some whole events, with its data. A comment has none."""
+    """Split complete events, and give each with its data, which is None for a comment."""
     if b"\r" in events:
         events = events.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     for block in events.split(b"\n\n"):
@@ -64,7 +64,7 @@ class Framer:
         return events
 
     def _check_sizes(self, start: int) -> None:
-        """No event ends before `start`."""
+        """Raise if a buffered event is too large. No event ends before `start`."""
         ends = [found.end() for found in _boundary.finditer(self._partial, start)]
         edges = pairwise((0, *ends, len(self._partial)))
         if any(end - begin > self._max_bytes for begin, end in edges):

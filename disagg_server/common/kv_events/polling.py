@@ -13,8 +13,8 @@ UNANSWERED = (httpx.HTTPError, OSError)
 def ask(
     http: httpx.AsyncClient, method: str, url: str, seconds: float
 ) -> AbstractAsyncContextManager[httpx.Response]:
-    # Every request through httpx costs the square of its pool's idle connections, so we leave
-    # none there. Only a TLS handshake is dearer.
+    # httpx's cost for a request is quadratic in its idle connections, so we keep none alive.
+    # TLS connections are the exception, because a new handshake costs even more.
     headers = {} if url.startswith("https:") else {"Connection": "close"}
     timeout = httpx.Timeout(seconds, connect=http.timeout.connect)
     return http.stream(method, url, headers=headers, timeout=timeout)

@@ -14,7 +14,7 @@ MAX_EVENT_BYTES = 2**27  # two million tokens
 
 
 class Malformed(Exception):
-    pass
+    """The reply is not a valid list of KV events."""
 
 
 class _Token(Struct, gc=False):
@@ -23,6 +23,8 @@ class _Token(Struct, gc=False):
 
 
 class Block(Struct, gc=False):
+    """One stored block: its hash, its tokens, and whatever else its contents depend on."""
+
     block_hash: int | str
     tokens: list[_Token]
     mm_keys: list[Raw] | None = None
@@ -31,7 +33,7 @@ class Block(Struct, gc=False):
 
 
 class Data(Struct, gc=False):
-    """The fields of every type of event together, so that unknown types decode too."""
+    """An event's payload. It has the fields of every event type, so unknown types decode too."""
 
     type: str
     parent_hash: int | str | None = None
@@ -40,6 +42,8 @@ class Data(Struct, gc=False):
 
 
 class Event(Struct, gc=False):
+    """One numbered KV event, from one attention window and data-parallel rank."""
+
     event_id: int
     data: Data
     window_size: Annotated[int, Meta(ge=0)] | None = None
@@ -53,7 +57,7 @@ class Event(Struct, gc=False):
 
 
 class Splitter:
-    """Decodes a reply's events as its bytes arrive: all of them may take gigabytes."""
+    """An incremental decoder of a reply's events, since a whole reply may take gigabytes."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()

@@ -45,10 +45,11 @@ def listen(host: str, port: int, *, reuse_port: bool = False) -> list[socket.soc
 
 def listen_shared(host: str, port: int, count: int) -> list[list[socket.socket]]:
     """Sockets for each of `count` processes, all on one port."""
-    sockets = listen(host, port)  # on its own first, or we could join another program's group
+    sockets = listen(host, port)  # without SO_REUSEPORT first, to fail if the port is in use
     if sys.platform != "linux":
         return [sockets] * count
-    # On one socket, whichever process wakes first takes most connections. Linux spreads these.
+    # With one shared socket, the process that wakes first takes most connections. With
+    # SO_REUSEPORT, Linux spreads them evenly.
     port = sockets[0].getsockname()[1]
     for sock in sockets:
         sock.close()

@@ -10,7 +10,8 @@ from disagg_server.common.core.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-# By default a key outlives a missed heartbeat by 5 s, which must leave time to try elsewhere.
+# A key expires 5 s after a missed heartbeat by default, so a call must fail soon enough to try
+# another etcd member.
 TIMEOUT_SECONDS = 3.0
 
 
@@ -19,7 +20,7 @@ class RegistryError(Exception):
 
 
 class Outage:
-    """Logs each cause once, however often it is met, and then the recovery."""
+    """The log of a registry outage: each distinct cause once, and then the recovery."""
 
     def __init__(self, consequence: str) -> None:
         self._consequence = consequence
@@ -31,7 +32,7 @@ class Outage:
             log.warning("%s: %s", self._consequence, error)
 
     def end(self) -> bool:
-        """Whether there was one."""
+        """Note that the registry answers, and return whether that ends an outage."""
         if not self._causes:
             return False
         self._causes.clear()
@@ -44,8 +45,8 @@ def cause_of(error: Exception) -> str:
 
 
 def registry_client(tls: ssl.SSLContext) -> httpx.AsyncClient:
-    """Not the workers' client, whose key is not for a registry to see."""
-    # A kept connection could have died in silence, and calls are seconds apart anyway.
+    """A client separate from the workers' one, so that a registry never sees their API key."""
+    # No keep-alive: an idle connection can die unnoticed, and calls are seconds apart anyway.
     limits = httpx.Limits(max_keepalive_connections=0)
     return httpx.AsyncClient(verify=tls, trust_env=False, timeout=TIMEOUT_SECONDS, limits=limits)
 

@@ -22,14 +22,16 @@ from disagg_server.common.registry.records import key_prefix, write_record
 
 
 class Entry(Protocol):
+    """A worker's registration, which it writes, keeps alive and finally deletes."""
+
     urls: list[str]  # the registry's
     interval: float  # between refreshes
 
     async def write(self, member: Member) -> None:
-        """It overwrites: the key is this process's alone, and may have outlived an outage."""
+        """Write the record. Overwrite any old one: only this process uses the key."""
 
     async def refresh(self) -> bool:
-        """False if the entry is gone."""
+        """Send a heartbeat. Return False if the entry is gone and must be written again."""
 
     async def delete(self) -> None: ...
 
@@ -51,6 +53,8 @@ class _ClusterEntry:
 
 
 class StoreEntry(_ClusterEntry):
+    """An entry in the proxy's built-in HTTP store."""
+
     def __init__(self, cluster: DisaggCluster) -> None:
         super().__init__(cluster)
         self._http = registry_client(registry_tls(cluster))
@@ -84,6 +88,8 @@ class StoreEntry(_ClusterEntry):
 
 
 class EtcdEntry(_ClusterEntry):
+    """An entry in etcd, which expires unless heartbeats renew its TTL."""
+
     def __init__(self, cluster: DisaggCluster) -> None:
         super().__init__(cluster)
         self._etcd = Etcd(cluster.urls, cluster)
@@ -105,6 +111,8 @@ class EtcdEntry(_ClusterEntry):
 
 
 class MetadataEntry:
+    """An entry with the metadata server. It has no TTL, so a refresh only checks that it exists."""
+
     def __init__(self, server: MetadataServer, model: str) -> None:
         self.urls = server.urls
         self.interval = server.refresh_interval

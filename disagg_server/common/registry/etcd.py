@@ -25,12 +25,16 @@ T = TypeVar("T")
 
 
 class Header(Struct):
+    """The header of an etcd response, with the revision and term that it reflects."""
+
     cluster_id: str = ""
     revision: int = 0
     raft_term: int = 0
 
 
 class KeyValue(Struct):
+    """A key, its value, and the revision that last changed it."""
+
     key: bytes
     value: bytes = b""
     mod_revision: int = 0
@@ -41,16 +45,22 @@ class KeyValue(Struct):
 
 
 class Range(Struct):
+    """The response to a listing of keys."""
+
     header: Header
     kvs: list[KeyValue] = []
 
 
 class Event(Struct):
+    """One PUT or DELETE that a watch reports."""
+
     kv: KeyValue
     type: str = "PUT"
 
 
 class Changes(Struct):
+    """One message of a watch: a batch of events, or the watch's cancellation."""
+
     header: Header = msgspec.field(default_factory=Header)
     events: list[Event] = []
     canceled: bool = False
@@ -85,7 +95,7 @@ class _Streamed(Struct, Generic[T]):
 
 
 class Etcd:
-    """Every call raises `RegistryError` once each of etcd's members has failed it."""
+    """An etcd client that fails over between members, and raises `RegistryError` if all fail."""
 
     def __init__(self, urls: Sequence[str], access: EtcdAccess) -> None:
         self._urls = list(urls)  # the one in use is first
@@ -113,12 +123,15 @@ class Etcd:
         return (await self._call("lease/grant", {"TTL": ttl}, _Lease)).id
 
     async def keep_alive(self, lease: str) -> bool:
-        """False if the lease has ended."""
+        """Renew an etcd lease's TTL. Return False if it has already expired."""
         reply = await self._call("lease/keepalive", {"ID": lease}, _Streamed[_Lease])
         return reply.unwrap().ttl > 0
 
     async def watch(self, prefix: str, after: int, quiet: float) -> AsyncGenerator[Changes]:
-        """Ends after `quiet` seconds of silence, which is also how a dead connection looks."""
+        """Yield changes after revision `after`, until the watch is silent for `quiet` seconds.
+
+        A dead connection is silent too, so the caller should then start a new watch.
+        """
         url = self._urls[0]
         body = {"create_request": _span(prefix) | {"start_revision": after + 1}}
         timeout = httpx.Timeout(TIMEOUT_SECONDS, read=quiet)
@@ -159,7 +172,8 @@ class Etcd:
             except RegistryError:
                 if not self._token:
                     raise
-                # It lapses, and a restart or a change of roles voids it, each with its own error.
+                # Log in again. A token expires, and a restart or a change of roles revokes it,
+                # each with a different error.
                 self._token = {}
         assert access.password is not None
         login = {"name": access.user, "password": access.password.get_secret_value()}

@@ -1,4 +1,4 @@
-"""How a worker is written down for the older metadata server, in TensorRT-LLM's spelling."""
+"""Workers' records for the older metadata server, in TensorRT-LLM's format."""
 
 import hmac
 import json

@@ -1,4 +1,4 @@
-"""How a worker is written down in `disagg_cluster`'s storage, in TensorRT-LLM's spelling."""
+"""Workers' records in a `disagg_cluster` registry, in TensorRT-LLM's format."""
 
 import json
 import logging

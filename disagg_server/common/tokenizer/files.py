@@ -14,7 +14,8 @@ T = TypeVar("T")
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
-# In the order to fetch them: having the last, the only one required, means having the others.
+# Downloaded in this order. Only the last is required, so finding it in the cache shows that the
+# optional ones were tried too.
 TOKENIZER_FILES = (TOKENIZER_CONFIG, CHAT_TEMPLATE, TOKENIZER)
 
 
@@ -26,7 +27,7 @@ def read_json(path: Path, type: type[T]) -> T:
 
 
 def local_folder(name_or_folder: str) -> Path | None:
-    """None for a name on the Hub."""
+    """The folder that this names, or None if it is a name on the Hub."""
     folder = Path(name_or_folder).expanduser()
     if folder.is_dir():
         return folder
@@ -43,7 +44,7 @@ def cached_folder(name: str, filename: str) -> Path | None:
 
 
 def fetch_file(name: str, filename: str, beside: Path | None) -> Path | None:
-    """The folder that it landed in, or None if the model has no such file."""
+    """Download a file, and return its folder, or None if the model has no such file."""
     from huggingface_hub import errors, hf_hub_download
 
     try:

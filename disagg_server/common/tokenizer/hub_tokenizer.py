@@ -18,7 +18,7 @@ class TemplateFailed(Exception):
 
 
 class HubTokenizer:
-    """May be called from any thread."""
+    """A Hugging Face tokenizer with its chat templates. It is thread-safe."""
 
     def __init__(self, folder: Path) -> None:
         from disagg_server.common.tokenizer.jinja import sandbox
@@ -42,7 +42,7 @@ class HubTokenizer:
             raise StartupError(f"cannot use the chat template in {folder}: {error}") from error
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # In 0.23 only the batch call lets go of the GIL.
+        # In tokenizers 0.23, only the batch call releases the GIL.
         (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 

@@ -1,4 +1,4 @@
-"""The dialect of Jinja that Hub templates are written for."""
+"""The Jinja environment that Hugging Face chat templates expect."""
 
 import json
 from datetime import datetime

@@ -23,7 +23,7 @@ MODULES = ("huggingface_hub", "jinja2", "tokenizers")
 
 
 def load_tokenizer(name_or_folder: str) -> HubTokenizer:
-    """Blocks. One that is cached needs no network."""
+    """Load a tokenizer, downloading it unless it is cached. This blocks."""
     require_extra("routing", MODULES, needed_by="a tokenizer")
     folder = local_folder(name_or_folder)
     if folder is None:

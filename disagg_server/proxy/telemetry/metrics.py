@@ -31,6 +31,8 @@ GONE = ""  # stands for the workers that have left
 
 
 class Histogram:
+    """A histogram of durations with fixed buckets, which are not cumulative."""
+
     __slots__ = ("_bounds", "_counts", "_sum")
 
     def __init__(self, bounds: tuple[float, ...]) -> None:
@@ -48,11 +50,13 @@ class Histogram:
 
 
 class Metrics:
+    """The counters and histograms of one process, updated from each finished request."""
+
     def __init__(self) -> None:
         self._histograms = {name: Histogram(bounds) for name, bounds in BOUNDS.items()}
         self._requests: defaultdict[tuple[str, bool | None, str, int], int] = defaultdict(int)
         self._notes: defaultdict[tuple[str, str, str], int] = defaultdict(int)
-        # These two start with a role and a worker.
+        # The keys of these two start with a role and a worker.
         self._legs: defaultdict[tuple[str, str, str], int] = defaultdict(int)
         self._tokens: defaultdict[tuple[str, str, str], int] = defaultdict(int)
         self._output_tokens = 0
@@ -63,7 +67,7 @@ class Metrics:
         if not record.legs and not record.notes:
             return
         histograms, arrived_at = self._histograms, record.arrived_at
-        split = None  # every attempt
+        split = None  # the attempts that had a prefill leg. None means all of them
         for note in record.notes:
             self._notes[note.kind, note.role, note.reason] += 1
             if split is None and note.kind in ("skipped_prefill", "unsplit"):
@@ -79,7 +83,7 @@ class Metrics:
             histograms["request"].observe(record.ended_at - arrived_at)
 
     def keep_only(self, workers: Set[str]) -> None:
-        """So that a fleet's churn cannot grow the counters. Their sums stay as they were."""
+        """Fold all other workers' counts into `GONE`, so that churn cannot grow the labels."""
         for counter in (self._legs, self._tokens):
             for role, worker, what in list(counter):
                 if worker not in workers and worker != GONE:
@@ -128,7 +132,7 @@ def notes_by_reason(totals: dict[str, Any], kind: str) -> dict[str, int]:
 
 
 def _outcome(record: RequestRecord) -> str:
-    # A worker may send either of these as its own status or code.
+    # Check the legs too, because a worker may itself send status 499 or `internal_error`.
     if record.status == CLIENT_LEFT and not any(leg.outcome == "refused" for leg in record.legs):
         return "client_left"
     if record.code == "internal_error" and not _a_leg_failed_for_good(record):

@@ -19,6 +19,8 @@ NoteKind = Literal["retry", "retry_denied", "resume", "skipped_prefill", "unspli
 
 
 class LegRecord(Struct, gc=False):
+    """One request to a worker: why routing chose it, its times and its outcome."""
+
     role: str
     worker: str
     attempt: int  # shared by the legs of one hand-off
@@ -26,15 +28,15 @@ class LegRecord(Struct, gc=False):
     started_at: float
     # What routing knew.
     load: int  # the worker's other requests
-    estimate: int  # of the prompt's tokens
-    predicted: int | None  # of those, cached. None where there is no index
+    estimate: int  # the prompt's length in tokens, as routing estimated it
+    predicted: int | None  # the expected cache hit in tokens, or None with no prefix index
     avoided: int  # workers that had failed this request
-    by_name: bool  # by a conversation's id, or by the hash that replicas share
+    by_name: bool  # chosen by conversation id, or by the hash that replicas share
 
     outcome: str = CANCELLED
     first_output_at: float = 0  # only in a stream
     ended_at: float = 0
-    outputs: int = 0  # events that held some
+    outputs: int = 0  # stream events that held output
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     handoff_id: object = None
@@ -42,12 +44,16 @@ class LegRecord(Struct, gc=False):
 
 
 class Note(Struct, frozen=True, gc=False):
+    """An event in a request's life, such as a retry or a skipped prefill."""
+
     kind: NoteKind
     role: str
     reason: str  # from a fixed set
 
 
 class Trace(Protocol):
+    """The open spans of one request."""
+
     def leg(self, leg: LegRecord) -> Headers:
         """Open the leg's span, and give the headers that name it."""
 
@@ -55,33 +61,35 @@ class Trace(Protocol):
 
 
 class RequestRecord(Struct, gc=False):
+    """All that telemetry knows of one client request. The pipeline fills it in as it goes."""
+
     id: bytes
     route: str
     arrived_at: float
     legs: list[LegRecord]
     notes: list[Note]
-    own_id: bool  # made here, and so unique
-    passed_on: Headers = ()  # to workers, beside the id
-    wants_timing: bool = False  # the client does
-    asks_timing: bool = False  # we ask the workers for theirs
+    own_id: bool  # the proxy made the id, so it is unique
+    passed_on: Headers = ()  # the headers that workers get besides the id
+    wants_timing: bool = False  # the client asked for timing headers
+    asks_timing: bool = False  # we ask the workers for their timing headers
     trace: Trace | None = None
 
     stream: bool | None = None  # None until the body has been understood
     attempts: int = 0
     usage: object = None  # as the client got it, until the record is closed
     output_tokens: int = 0
-    status: int = CLIENT_LEFT  # a stream's is that of its last event
+    status: int = CLIENT_LEFT  # for a stream, the status of its last event
     code: str | None = None
     ended_at: float = 0
 
     @property
     def first_token_at(self) -> float:
-        """Only a stream shows it."""
+        """When the first token was sent, or 0. Only a stream has this time."""
         times = [leg.first_output_at for leg in self.legs if leg.first_output_at]
         return min(times) if times else self.ended_at if self.stream and self.status == 200 else 0
 
     def fail(self, error: ApiError) -> None:
-        """A worker chooses its own codes, so one that is not a plain name is not kept."""
+        """Record the error. Its code may come from a worker, so only a plain name is kept."""
         self.status, code = error.status, str(error.code)
         self.code = code if error.code is not None and _is_name(code) else None
 

@@ -1,4 +1,4 @@
-"""Opens each request's record, and closes it: the one place that feeds all the rest."""
+"""Opening and closing request records, from which all metrics, traces and logs are made."""
 
 import logging
 import random
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 RECENT = 100
 
 _ROUTES = {COMPLETIONS: "completions", CHAT: "chat"}
-# An id goes into headers, logs and a worker's own ids, so any other is replaced.
+# A request id goes into headers, logs and workers' own ids, so one that does not match is replaced.
 _is_id = re.compile(rb"[\w.:=+/@-]{1,128}").fullmatch
 _is_traceparent = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}").fullmatch
 _is_tracestate = re.compile(rb"[ -~]{1,512}").fullmatch
@@ -34,7 +34,7 @@ _is_conversation_id = re.compile(rb"[ -~\x80-\xff]{1,1024}").fullmatch
 
 
 class _Usage(msgspec.Struct, gc=False):
-    # One absurd count would stay in the counter for good.
+    # Bounded, because one absurd count from a worker would distort the counter permanently.
     completion_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
 
@@ -42,11 +42,13 @@ _decode_usage = msgspec.json.Decoder(_Usage).decode
 
 
 class Recorder:
+    """Opens a record for each request, and on closing it feeds every kind of telemetry."""
+
     def __init__(self, config: Config) -> None:
         """Raises `StartupError` if the folder for timings cannot be written."""
         self.metrics = Metrics()
         self.recent: deque[RequestRecord] = deque(maxlen=RECENT)
-        # For /perf_metrics, which takes them away.
+        # Finished hand-offs that /perf_metrics has not yet returned.
         self.unclaimed: deque[timings.Entry] = deque(maxlen=config.perf_metrics_max_requests)
         self._returns_timing = config.return_perf_metrics
         self._access_log = config.proxy.access_log
@@ -117,7 +119,7 @@ def _output_tokens(record: RequestRecord) -> int:
         except BAD_JSON:
             pass
     outputs = sum(leg.outputs for leg in record.legs)
-    # A context worker's only token makes a stream that no leg relayed.
+    # If the prefill worker's one token was the whole answer, no leg counted an output event.
     return outputs or (1 if record.stream and record.status == 200 else 0)
 
 

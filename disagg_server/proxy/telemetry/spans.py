@@ -21,6 +21,8 @@ _FLUSH_SECONDS = 3
 
 
 class Tracer:
+    """Starts a trace for each request, and exports the spans over OTLP."""
+
     def __init__(self, endpoint: str) -> None:
         name = os.environ.get("OTEL_SERVICE_NAME", "disagg-server")
         resource = Resource.create({"service.name": name, "service.version": __version__})
@@ -36,7 +38,7 @@ class Tracer:
 
 
 def _exporter(endpoint: str) -> SpanExporter:
-    """gRPC unless told otherwise, as in TensorRT-LLM."""
+    """The exporter for this endpoint. As in TensorRT-LLM, gRPC is the default."""
     guess = "http/protobuf" if endpoint.rstrip("/").endswith("/v1/traces") else "grpc"
     protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", guess)
     if protocol == "grpc":
@@ -51,7 +53,7 @@ def _exporter(endpoint: str) -> SpanExporter:
 
 
 class _Trace:
-    """Spans open as they begin, since a worker needs its parent's id. They end with the record."""
+    """One request's spans. A leg's span opens early, since its worker needs the span id."""
 
     def __init__(self, tracer: trace.Tracer, path: str, record: RequestRecord) -> None:
         self._tracer = tracer

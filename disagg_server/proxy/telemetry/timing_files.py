@@ -33,7 +33,7 @@ def check_folder(folder: str) -> Path:
 
 
 class TimingFile:
-    """A disk that is slow or full costs lines, and never a request."""
+    """A buffered writer of timing lines. If the disk is slow or full, it drops lines."""
 
     def __init__(self, folder: str) -> None:
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())

@@ -1,4 +1,4 @@
-"""A request's times in TensorRT-LLM's three spellings: headers, a line of JSON, /perf_metrics."""
+"""A request's times in TensorRT-LLM's three formats: headers, JSON lines and /perf_metrics."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -22,7 +22,7 @@ _EVENT = b"event: trtllm.perf_metrics"
 _MAX_BYTES = 80 << 10
 _PHASES = {"context": "ctx", "generation": "gen"}
 _is_list = re.compile(r"[\w;=.,+ -]+", re.ASCII).fullmatch
-# The name is bounded, or a long one would take time in its square.
+# The name's length is bounded, because matching would otherwise take quadratic time.
 _items = re.compile(r"server[_-]([\w-]{1,32});(?:dur|ts)=(\d{1,20}(?:\.\d+)?)").findall
 
 
@@ -47,7 +47,7 @@ def from_headers(headers: Mapping[Any, Any]) -> dict[str, str]:
 
 
 def from_stream_end(tail: bytes) -> dict[str, str]:
-    """The same, from what follows a stream's `[DONE]`."""
+    """A worker's timing headers, from the event that follows a stream's `[DONE]`."""
     _, found, rest = tail.rpartition(_EVENT)  # the answer itself may have these words
     for _, data in sse.event_data(rest) if found else ():
         try:
@@ -99,7 +99,7 @@ def line(record: RequestRecord) -> dict[str, Any]:
 
 
 def _lists(record: RequestRecord) -> dict[str, str]:
-    """Made as the answer ends. Of several attempts or samples, they show the last."""
+    """The timing headers' values. With several attempts or samples, they show the last."""
     now, start = monotonic(), record.arrived_at
     context, generation = map(record.last_leg, _PHASES)
     spans = {"queue": (start, record.legs[0].started_at)}

@@ -1,4 +1,4 @@
-"""Whether there can be traces. OpenTelemetry is imported only if they are asked for."""
+"""Optional tracing. OpenTelemetry is imported only if traces are configured."""
 
 import logging
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""A process's two ways to its workers, with their key and their certificates."""
+"""The HTTP clients with which a process reaches its workers."""
 
 import httpx
 
@@ -10,6 +10,8 @@ from disagg_server.common.net.upstream.tls import worker_tls
 
 
 class WorkerClients:
+    """`transport` for the request path and `http` for the rest, with the same key and TLS trust."""
+
     def __init__(self, settings: ProxySettings) -> None:
         tls, key = worker_tls(settings.worker_ca_file), settings.worker_api_key
         self.key = key.get_secret_value() if key else None

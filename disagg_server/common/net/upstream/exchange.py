@@ -1,7 +1,7 @@
 """One request to a worker and its reply, whichever transport carries them.
 
-A transport pushes what it reads into the `Exchange`, and the service waits on it. A stream's bytes
-go on to their receiver inside that push, so a chunk wakes no task.
+A transport pushes what it reads into the `Exchange`, and the caller awaits the result. Stream
+data goes to its receiver synchronously inside that push, so a chunk wakes no task.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from msgspec import Struct
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import Headers
 
-# Workers close a connection that has idled for 5 s. Ours must go first, or a request races that.
+# Workers close a connection after 5 s idle. We close sooner, so that no request races their close.
 IDLE_SECONDS = 3.0
 # After a stream's last event, how long its worker has to end the reply and so keep the connection.
 _DRAIN_SECONDS = 1.0
@@ -31,11 +31,11 @@ class TransportError(Exception):
 
 
 class ReplyTooLarge(TransportError):
-    pass
+    """An unstreamed reply was larger than `proxy.max_reply_bytes`."""
 
 
 def errno_of(error: BaseException | None) -> int | None:
-    """The system's error at the bottom of a library's."""
+    """The errno of the OSError that caused a library's exception, if any."""
     while error is not None:
         if isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
@@ -47,25 +47,27 @@ def errno_of(error: BaseException | None) -> int | None:
 
 
 class Wire(Protocol):
-    """What an exchange can do to the connection under it."""
+    """The connection that carries an exchange, as far as the exchange controls it."""
 
     def pause_reading(self) -> None: ...
 
     def resume_reading(self) -> None: ...
 
     def hang_up(self) -> None:
-        """Let the worker see that we left. If possible, still read a reply that it has sent."""
+        """Half-close, so that the worker sees us leave but a reply in flight can still be read."""
 
     def abort(self) -> None: ...
 
 
 class Exchange(Struct, eq=False):
+    """One request to a worker: how far it got, and its reply or error."""
+
     _receiver: Receiver | None
     _room: int  # the bytes left for a body that is kept whole
 
     status: int = 0
     retry_after: bytes | None = None
-    headers: dict[str, str] | None = None  # set it at once to have the reply's kept
+    headers: dict[str, str] | None = None  # set to {} right after `send` to collect them
     sent: bool = False  # some byte was written, so the worker may have acted on the request
     stale: bool = False  # a kept-alive connection closed without a byte of reply
     truncated: bool = False  # we gave up with some of the request still unwritten
@@ -78,7 +80,7 @@ class Exchange(Struct, eq=False):
     _waiter: asyncio.Future[None] | None = None
     _timer: asyncio.TimerHandle | None = None
 
-    # The service's side.
+    # Called by the sender of the request.
 
     async def result(self) -> bytes:
         """Wait for the reply's end. The body is empty if it went to the receiver."""
@@ -122,7 +124,7 @@ class Exchange(Struct, eq=False):
         if wire is not None:
             wire.abort()
 
-    # The transport's side.
+    # Called by the transport.
 
     def attach(self, wire: Wire) -> None:
         self._wire = wire
@@ -130,7 +132,7 @@ class Exchange(Struct, eq=False):
             wire.pause_reading()
 
     def on_data(self, data: bytes, last: bool = False) -> None:
-        """`last` if `on_end` follows at once."""
+        """Take the next bytes of the body. `last` means that `on_end` follows at once."""
         receiver = self._receiver
         if receiver is not None and self.status == 200:
             try:
@@ -170,7 +172,9 @@ class Exchange(Struct, eq=False):
 
 
 class Transport(Protocol):
-    # At this many, a new connection takes the place of an idle one. No request waits for it.
+    """An HTTP client for the request path, with a pool of connections to each worker."""
+
+    # A soft limit: beyond it, opening a connection closes an idle one. No request ever waits.
     max_connections: int
 
     def send(

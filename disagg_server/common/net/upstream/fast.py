@@ -31,6 +31,8 @@ _Idle = dict["_Connection", float]
 
 
 class FastTransport:
+    """A `Transport` built directly on `asyncio.Protocol`. Only connecting needs a task."""
+
     def __init__(self, tls: ssl.SSLContext, headers: Headers, max_reply_bytes: int) -> None:
         """`headers` go with every request."""
         self.max_connections = sys.maxsize
@@ -241,7 +243,7 @@ class _Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._idle.pop(self, None)
         self._open.discard(self)
-        del self._parser  # it refers back to us, and the cycle would wait for the collector
+        del self._parser  # break the reference cycle, so that memory is freed at once
         exchange, self._exchange = self._exchange, None
         if exchange is None:
             return
@@ -250,7 +252,7 @@ class _Connection(asyncio.Protocol):
             return
         if self._used and not self._answered and self._reusable:
             exchange.stale = True
-            for sibling in list(self._idle):  # these idled longer, so they are no fresher
+            for sibling in list(self._idle):  # these idled longer, so are likely closed too
                 sibling.abort()
         exchange.fail(TransportError(f"the connection closed early: {error or 'by the worker'}"))
 

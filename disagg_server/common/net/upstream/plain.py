@@ -19,6 +19,8 @@ from disagg_server.common.net.upstream.exchange import (
 
 
 class HttpxTransport:
+    """A `Transport` over httpx, with one task for each request."""
+
     def __init__(self, tls: ssl.SSLContext, headers: Headers, max_reply_bytes: int) -> None:
         self.max_connections = sys.maxsize
         self._shortage = ShortageLog()
