@@ -18,6 +18,7 @@ from disagg_server.common.net.listener import (
     report_address,
     server_tls,
 )
+from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.http.server.server import ProxyServer
 from disagg_server.proxy.membership.coordinator import Coordinator
 from disagg_server.proxy.multiprocess.control_plane import SingleProcess
@@ -27,31 +28,33 @@ from disagg_server.proxy.tuning import tune_process
 
 log = logging.getLogger(__name__)
 
+_CHILD_MODULE = "disagg_server.proxy.run_child"
+
 
 def run(
     config: Config, report_addr: Path | None = None, reread: Callable[[], Config] | None = None
 ) -> None:
-    """On SIGHUP, the lists of workers are taken from `reread`."""
+    """Serve until SIGTERM or SIGINT. On SIGHUP, the lists of workers are taken from `reread`."""
     settings = config.proxy
 
     async def main() -> None:
         server: Supervisor | ProxyServer
         if config.num_workers > 1:
-            # Either of these would fail each process in turn, for ever.
+            # Check these here, or each child would fail on them and be restarted for ever.
             if settings.tls_cert_file:
                 server_tls(settings.tls_cert_file, settings.tls_key_file)
             if config.perf_metrics_output_dir:
                 check_folder(config.perf_metrics_output_dir)
-            server = Supervisor(config)
+            server = Supervisor(config, _CHILD_MODULE)
             coordinator = server.coordinator
             shares = listen_shared(config.hostname, config.port, config.num_workers)
             sockets, serve = shares[0], partial(server.serve, shares)
         else:
-            server = ProxyServer(config)
-            assert isinstance(server.cluster.hub, SingleProcess)
-            coordinator = server.cluster.hub.coordinator
+            app = ProxyApp(config)
+            assert isinstance(app.control_plane, SingleProcess)
+            server, coordinator = app.make_server(), app.control_plane.coordinator
             sockets = listen(config.hostname, config.port)
-            serve = partial(server.serve, sockets)
+            serve = partial(app.serve, server, sockets)
 
         def end(how: Callable[[], None]) -> None:
             coordinator.wind_down()
@@ -80,12 +83,13 @@ def _reload(coordinator: Coordinator, running: Config, reread: Callable[[], Conf
         log.error("The config was not reloaded, and nothing has changed: %s", error)
         return
     log.info("The lists of workers were reloaded")
-    if changed := [key for key, item in _rest(config).items() if item != _rest(running)[key]]:
+    old, new = _fixed_settings(running), _fixed_settings(config)
+    if changed := [key for key in new if new[key] != old[key]]:
         log.warning("These need a restart to take effect: %s", ", ".join(changed))
 
 
-def _rest(config: Config) -> dict[str, object]:
-    """All that a reload leaves as it was."""
+def _fixed_settings(config: Config) -> dict[str, object]:
+    """The settings that a reload does not change."""
     routers = {
         "context_servers.router": config.context.router,
         "generation_servers.router": config.generation.router,

@@ -1,4 +1,4 @@
-"""Settings of the whole process that the request path gains from."""
+"""Process-wide settings that speed up the request path. An embedded proxy leaves them alone."""
 
 import ctypes
 import gc
@@ -19,7 +19,7 @@ def tune_process() -> None:
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(_M_MMAP_THRESHOLD, 4 << 20)
             mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-    # What start-up made lives for good, and requests leave few cycles behind.
+    # Objects from start-up are never freed and requests make few cycles, so collect seldom.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
 

@@ -12,8 +12,7 @@ import pytest
 
 from disagg_server.common.config.load import parse_config
 from disagg_server.common.net.listener import listen
-from disagg_server.proxy.http.info import cluster_info
-from disagg_server.proxy.http.server.server import ProxyServer
+from disagg_server.proxy.app import ProxyApp
 from tests.support.scripted import sglang, trtllm, vllm
 from tests.support.scripted.kv import Kv
 from tests.support.waiting import until
@@ -85,11 +84,12 @@ class Proxy:
     def __init__(self, data, environ=None, direct=True):
         # Reading the system's certificates would take a third of a usual test's time.
         with mock.patch.dict(os.environ, SSL_CERT_FILE=os.devnull):
-            self.server = ProxyServer(parse_config(data, environ or {}).config, direct=direct)
+            self.app = ProxyApp(parse_config(data, environ or {}).config)
+        self.server = self.app.make_server(direct=direct)
         sockets = listen("127.0.0.1", 0)
         self.port = sockets[0].getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
-        self.serving = asyncio.create_task(self.server.serve(sockets))
+        self.serving = asyncio.create_task(self.app.serve(self.server, sockets))
         self.http = httpx.AsyncClient(
             base_url=self.url,
             timeout=60,
@@ -104,10 +104,10 @@ class Proxy:
         return self
 
     def is_ready(self):
-        return not self.server.cluster.not_ready
+        return not self.app.readiness.problem
 
     def ejected(self):
-        return cluster_info(self.server.cluster, self.server.cluster.counts())["ejected"]
+        return self.app.view.ejected()
 
     async def post(self, body, **options):
         return Result(await self.http.post(path_of(body), json=body, **options))
@@ -134,8 +134,11 @@ class Proxy:
         finally:
             writer.close()
 
+    def workers(self):
+        return [*self.app.router.context.workers, *self.app.router.generation.workers]
+
     def in_flight(self):
-        return sum(worker.in_flight for worker in self.server.cluster.workers)
+        return sum(worker.in_flight for worker in self.workers())
 
     async def close(self):
         await self.http.aclose()
@@ -188,6 +191,6 @@ class Fleet:
         assert [crash for worker in self.workers for crash in worker.crashes] == []
 
 
-# Both transports, and the plain ASGI path that servers other than our uvicorn protocol take.
+# Both transports, and the plain ASGI path that servers other than our own take.
 every_stack = pytest.mark.parametrize("stack", ["fast", "httpx", "asgi"])
 every_engine = pytest.mark.parametrize("engine", ENGINES)

@@ -36,10 +36,10 @@ async def states(fleet, worker):
 
 def status_of(fleet, worker):
     """Workers that register together are listed in the order of their urls."""
-    statuses = fleet.proxy.server.cluster.fleet.workers
+    statuses = fleet.proxy.app.view.membership.workers
     return next((each for each in statuses if each.url == worker.url), None)
 
 
 def usable(fleet):
-    cluster = fleet.proxy.server.cluster
-    return {worker.address.url for worker in (*cluster.context.usable, *cluster.generation.usable)}
+    router = fleet.proxy.app.router
+    return {worker.address.url for worker in (*router.context.usable, *router.generation.usable)}

@@ -9,7 +9,7 @@ from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.proxy.admission.content_encoding import gunzip
 from disagg_server.proxy.admission.refusals import Refusals
 
-# Bodies that expand beyond this take turns, so that many zip bombs need the memory of only one.
+# Bodies that expand beyond this run one at a time, so many zip bombs need the memory of one.
 _LARGE_BYTES = 1 << 20
 
 
@@ -21,7 +21,7 @@ class Bodies:
         self._max_buffered = settings.max_buffered_bytes
         self._max_size = min(settings.max_body_bytes, settings.max_buffered_bytes)
         self._refusals = refusals
-        self._large_turn = asyncio.Lock()
+        self._large_body_lock = asyncio.Lock()
 
     async def read(self, headers: Iterable[tuple[bytes, bytes]], receive: Receive) -> bytes | None:
         """None if the client left. The caller must `release` a body when its request ends."""
@@ -57,7 +57,7 @@ class Bodies:
         """Exchange a body for its content. If this raises, the caller still has `gzipped`."""
         body = await self._gunzip(gzipped, _LARGE_BYTES)
         if body is None:
-            async with self._large_turn:
+            async with self._large_body_lock:
                 body = await self._gunzip(gzipped, self._max_size)
         assert body is not None
         self.buffered += len(body) - len(gzipped)

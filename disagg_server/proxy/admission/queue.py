@@ -9,13 +9,13 @@ from disagg_server.proxy.admission.refusals import Refusals
 
 
 class Admission:
-    """A place that is given up goes straight to the head of the queue, so nobody overtakes."""
+    """Concurrency slots with a FIFO queue. A freed slot goes straight to the first in the queue."""
 
     def __init__(self, settings: ProxySettings, refusals: Refusals) -> None:
         self.in_flight = 0
         self._limit = self._configured_limit = settings.max_concurrent_requests
         self._max_queued = settings.max_queued_requests
-        self._patience = min(settings.queue_timeout, settings.request_timeout)
+        self._timeout = min(settings.queue_timeout, settings.request_timeout)
         self._refusals = refusals
         self._shortage = ShortageLog()
         self._queue: OrderedDict[asyncio.Future[None], None] = OrderedDict()
@@ -28,7 +28,7 @@ class Admission:
         """Set both limits to what the open files allow."""
         self._limit, self._max_queued = limit, max_queued
         while self._queue and self.enter():
-            self.leave()  # which passes the new place on
+            self.leave()  # which passes the new slot on
 
     def check_room(self) -> None:
         """Raises a 429 if a request could neither start nor queue."""
@@ -41,35 +41,35 @@ class Admission:
             )
 
     def enter(self) -> bool:
-        """Take a place if one is free. Whoever has one must `leave`."""
+        """Take a slot if one is free. Whoever has one must `leave`."""
         if self.in_flight >= self._limit:
             return False
         self.in_flight += 1
         return True
 
     async def wait(self) -> None:
-        """Queue for a place, after `enter` has failed."""
+        """Queue for a slot, after `enter` has failed."""
         self.check_room()
-        turn = asyncio.get_running_loop().create_future()
-        self._queue[turn] = None
+        waiter = asyncio.get_running_loop().create_future()
+        self._queue[waiter] = None
         try:
-            async with asyncio.timeout(self._patience):
-                await turn
+            async with asyncio.timeout(self._timeout):
+                await waiter
         except BaseException as error:
-            self._queue.pop(turn, None)
-            if turn.done() and not turn.cancelled():  # the place came in the same moment
+            self._queue.pop(waiter, None)
+            if waiter.done() and not waiter.cancelled():  # it got a slot in the same moment
                 self.leave()
             if isinstance(error, TimeoutError):
                 raise self._refusals.refuse(
                     "queue_timeout",
-                    f"The server had no room for {self._patience:g} s. Try again shortly.",
+                    f"The server had no room for {self._timeout:g} s. Try again shortly.",
                 ) from None
             raise
 
     def leave(self) -> None:
         while self._queue and self.in_flight <= self._limit:  # `resize` may have lowered it
-            turn, _ = self._queue.popitem(last=False)
-            if not turn.done():
-                turn.set_result(None)
+            waiter, _ = self._queue.popitem(last=False)
+            if not waiter.done():
+                waiter.set_result(None)
                 return
         self.in_flight -= 1

@@ -21,12 +21,14 @@ _ANSWERS: dict[str, tuple[int, Headers]] = {
     "headers_too_large": (431, (_CLOSE,)),
     "shutting_down": (503, (_RETRY,)),
 }
-SLOW_READER = "slow_reader"  # which can be told nothing
-# Codes of errors that are raised while a body is read, and counted by the gate.
+SLOW_READER = "slow_reader"  # gets no response, since it does not read
+# Codes of errors that are raised while a body is read, and counted by `RequestHandler`.
 BAD_BODY = (TOO_DEEP, TOO_COMPLEX, UNSUPPORTED_ENCODING)
 
 
 class Refusals:
+    """Makes the error for each kind of refusal, and counts them by reason."""
+
     def __init__(self) -> None:
         self.counts = dict.fromkeys([*_ANSWERS, *BAD_BODY, SLOW_READER], 0)
 

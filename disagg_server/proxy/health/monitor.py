@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
@@ -27,17 +27,15 @@ _MAX_SWEEP_GAP = 1.0
 
 
 class Host(Protocol):
-    """The process that a monitor works for, which may be one of several."""
+    """The control plane of the monitor's process, which may be one of several."""
 
     def owns(self, address: Address) -> bool:
         """Whether the regular probes of this worker are this process's job."""
 
-    def changed(self, health: WorkerHealth) -> None: ...
-
     async def answers_others(self, address: Address) -> bool:
         """Whether it has just answered a request of another process."""
 
-    async def returning(self, address: Address) -> None:
+    async def refresh(self, address: Address) -> None:
         """Awaited before a worker is readmitted, since it may have restarted."""
 
 
@@ -64,6 +62,7 @@ class Monitor:
         transport: Transport,
         dialect: Dialect,
         host: Host,
+        on_change: Callable[[WorkerHealth], None],
         pairs: FailingPairs,
         clock: Clock,
     ) -> None:
@@ -72,6 +71,7 @@ class Monitor:
         self._transport = transport
         self._dialect = dialect
         self._host = host
+        self._on_change = on_change
         self._clock = clock
         self._watches: dict[Address, _Watch] = {}
         self._tasks = Background()
@@ -91,7 +91,7 @@ class Monitor:
     def add(self, worker: Worker, pool: Pool) -> None:
         address = worker.address
         if address not in self.workers:
-            self.workers[address] = WorkerHealth(address, self._settings, self._host.changed)
+            self.workers[address] = WorkerHealth(address, self._settings, self._on_change)
             watch = self._watches[address] = _Watch(self.workers[address])
             watch.task = self._tasks.start(self._probe_forever(watch))
         self.workers[address].roles[worker] = pool
@@ -112,6 +112,11 @@ class Monitor:
     def start_afresh(self, address: Address) -> None:
         """The worker has rejoined and passed its first probe, so forget its past failures."""
         self.workers[address].adopt(HealthStatus(address, None, False, False), self._clock.time())
+
+    def adopt(self, status: HealthStatus) -> None:
+        """Take over what another process has found."""
+        if health := self.workers.get(status.address):
+            health.adopt(status, self._clock.time())
 
     def answers(self, address: Address) -> bool:
         health, limit = self.workers.get(address), self._settings.health_timeout
@@ -266,7 +271,7 @@ class Monitor:
         return ProbeResult(State.WELL)
 
     async def _readmit(self, health: WorkerHealth) -> None:
-        await self._host.returning(health.address)
+        await self._host.refresh(health.address)
         health.readmit(self._clock.time())
 
     def _sweep(self) -> None:

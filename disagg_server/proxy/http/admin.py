@@ -9,11 +9,12 @@ from fastapi import APIRouter, Depends, Request
 from disagg_server.common.config.urls import normalise_url
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.roles import ROLE_ALIASES, Role, parse_role
-from disagg_server.proxy.app import ProxyApp
+from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.http.api_keys import Keys
-from disagg_server.proxy.http.info import worker_states
+from disagg_server.proxy.http.cluster_view import ClusterView
 from disagg_server.proxy.http.small_body import small_body
 from disagg_server.proxy.membership.messages import Action, Edit
+from disagg_server.proxy.multiprocess.control_plane import ControlPlane
 
 _PREFIX = "/admin/workers"
 _ACTIONS: tuple[Action, ...] = get_args(Action)
@@ -34,17 +35,19 @@ class _Body(msgspec.Struct, forbid_unknown_fields=True):
     role: str | None = None
 
 
-def admin_routes(cluster: ProxyApp, keys: Keys) -> APIRouter:
+def admin_routes(
+    view: ClusterView, control_plane: ControlPlane, keys: Keys, refusals: Refusals
+) -> APIRouter:
     async def authorise(request: Request) -> None:
         if not keys.admit(request.scope):
             message = "The admin key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise cluster.gate.refusals.refuse("invalid_api_key", message)
+            raise refusals.refuse("invalid_api_key", message)
 
     routes = APIRouter(prefix=_PREFIX, tags=["admin"], dependencies=[Depends(authorise)])
 
     @routes.get("")
     async def list_workers() -> dict[str, list[dict[str, Any]]]:
-        return {"workers": worker_states(cluster, await cluster.hub.counts())}
+        return {"workers": view.worker_states(await control_plane.counts())}
 
     def add_edit(action: Action) -> None:
         async def edit(request: Request) -> dict[str, Any]:
@@ -60,10 +63,10 @@ def admin_routes(cluster: ProxyApp, keys: Keys) -> APIRouter:
             before = [one for one in (await list_workers())["workers"] if one["url"] == url]
             if action == "move":
                 _check_drained(before)
-            await cluster.hub.execute(Edit(action, url, role))
+            await control_plane.execute(Edit(action, url, role))
             after = (await list_workers())["workers"]
             reduced = [] if action == "add" else [one["role"] for one in before]
-            shortages = [_shortage(each, cluster.minimal[each], after) for each in reduced]
+            shortages = [_shortage(each, view.readiness.needed[each], after) for each in reduced]
             warning = " ".join(filter(None, shortages))
             return {"workers": after} | ({"warning": warning} if warning else {})
 

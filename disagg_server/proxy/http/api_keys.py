@@ -7,12 +7,14 @@ from hmac import compare_digest
 from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from disagg_server.proxy.http.handler import RequestHandler
+from disagg_server.proxy.http.handler import RequestHandler, route_path
 
 OPEN_PATHS = frozenset({"/health", "/live"})
 
 
 class Keys:
+    """A set of bearer keys, which are compared in constant time."""
+
     def __init__(self, keys: Iterable[SecretStr]) -> None:
         # Digests are all of one length, so the time taken does not tell a key's length either.
         self._digests = [sha256(key.get_secret_value().encode()).digest() for key in keys]
@@ -28,22 +30,15 @@ class Keys:
         return False
 
 
-def require_key(app: ASGIApp, keys: Keys, unlocked: Set[str], gate: RequestHandler) -> ASGIApp:
-    """`app`, with all but `unlocked` closed to requests without a key. Their body is not read."""
+def require_key(app: ASGIApp, keys: Keys, exempt: Set[str], handler: RequestHandler) -> ASGIApp:
+    """`app`, where a request needs a key unless its path is `exempt`. A refusal reads no body."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or _route(scope) in unlocked or keys.admit(scope):
+        if scope["type"] != "http" or route_path(scope) in exempt or keys.admit(scope):
             await app(scope, receive, send)
         else:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            await gate.turn_away(
-                gate.refusals.refuse("invalid_api_key", message), scope, receive, send
-            )
+            error = handler.refusals.refuse("invalid_api_key", message)
+            await handler.refuse(error, scope, receive, send)
 
     return guarded
-
-
-def _route(scope: Scope) -> str:
-    """The path, without the prefix that the app may be mounted under."""
-    path: str = scope["path"]
-    return path.removeprefix(scope.get("root_path", ""))

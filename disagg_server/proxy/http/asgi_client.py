@@ -1,4 +1,4 @@
-"""A client reached through plain ASGI, for any server other than our own uvicorn protocol."""
+"""A client reached through plain ASGI, as when the proxy is embedded in another application."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,6 +13,8 @@ _HIGH_WATER = 64 * 1024
 
 
 class AsgiClient(Client):
+    """Queues the response for a task that sends it. A second task waits for a disconnect."""
+
     def __init__(self, receive: Receive, send: Send) -> None:
         super().__init__()
         self._receive = receive
@@ -25,7 +27,8 @@ class AsgiClient(Client):
 
     def watch(self, on_leave: Callable[[], object]) -> None:
         self._on_leave = on_leave
-        self._tasks = [asyncio.create_task(work) for work in (self._pump(), self._listen())]
+        jobs = self._send_queued(), self._await_disconnect()
+        self._tasks = [asyncio.create_task(job) for job in jobs]
 
     async def close(self) -> None:
         self._on_leave = None
@@ -70,7 +73,7 @@ class AsgiClient(Client):
         if self._queued_bytes > _HIGH_WATER and not self.paused:
             self.pause()
 
-    async def _pump(self) -> None:
+    async def _send_queued(self) -> None:
         with suppress(OSError):  # how some servers say that the client left
             while True:
                 message = await self._queue.get()
@@ -82,7 +85,7 @@ class AsgiClient(Client):
                     self.resume()
         self._left()
 
-    async def _listen(self) -> None:
+    async def _await_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
         self._left()

@@ -1,9 +1,9 @@
-"""A client's connection as the completion routes see it, under uvicorn or any other server."""
+"""A client's connection as the completion routes see it, under our server or any other."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 
-from disagg_server.common.core.errors import Headers
+from disagg_server.common.core.errors import ApiError, Headers
 from disagg_server.proxy.pipeline.downstream import Downstream
 
 JSON = b"application/json"
@@ -18,7 +18,13 @@ def header_lines(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
     return b"".join([b"%b: %b\r\n" % header for header in headers])
 
 
+def internal_error() -> ApiError:
+    return ApiError(500, "The proxy failed; its log has the cause.", code="internal_error")
+
+
 class Client(Downstream):
+    """A response that also knows whether its client is still connected."""
+
     __slots__ = ("gone",)
 
     def __init__(self) -> None:

@@ -1,25 +1,29 @@
-"""The two completion routes, as bare ASGI: FastAPI's own work would cost more than all of ours."""
+"""The handler of the two completion routes: parses the request, and gives it to the pipeline."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from starlette.types import Scope
 
+from disagg_server.common.config.models import Config
 from disagg_server.common.core.request import MAX_PROMPTS, check_chat_template, parse_request
-from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.http.client import Client
+from disagg_server.proxy.http.handler import Handler
+from disagg_server.proxy.pipeline.pipeline import RequestPipeline
 
 
-class Completions:
-    def __init__(self, cluster: ProxyApp) -> None:
-        self._cluster = cluster
-        self._max_depth = cluster.config.proxy.max_json_depth
-        self._max_prompts = max(cluster.config.proxy.max_handoffs, MAX_PROMPTS)
+def completion_handler(config: Config, ready_pipeline: Callable[[], RequestPipeline]) -> Handler:
+    """`ready_pipeline` raises a 503 while the proxy is not ready."""
+    max_depth = config.proxy.max_json_depth
+    max_prompts = max(config.proxy.max_handoffs, MAX_PROMPTS)
+    by_conversation = "conversation" in (config.context.router.type, config.generation.router.type)
+    allows_template = config.allow_request_chat_template
 
-    def complete(self, path: str, scope: Scope, body: bytes, client: Client) -> Awaitable[None]:
-        cluster = self._cluster
-        service = cluster.service()
-        headers = scope["headers"] if cluster.by_conversation else None
-        request = parse_request(path, body, headers, self._max_depth, self._max_prompts)
-        if not cluster.config.allow_request_chat_template:
+    def complete(path: str, scope: Scope, body: bytes, client: Client) -> Awaitable[None]:
+        pipeline = ready_pipeline()
+        headers = scope["headers"] if by_conversation else None
+        request = parse_request(path, body, headers, max_depth, max_prompts)
+        if not allows_template:
             check_chat_template(request.fields)
-        return service.complete(request, client)
+        return pipeline.complete(request, client)
+
+    return complete

@@ -1,8 +1,9 @@
-"""What every request for the workers goes through: its body, its turn, and its one ending."""
+"""What every request for the workers goes through: reading, admission, and error handling."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from time import monotonic
 from typing import Any
 
 from starlette.responses import Response
@@ -15,15 +16,24 @@ from disagg_server.proxy.admission.content_encoding import is_gzipped
 from disagg_server.proxy.admission.queue import Admission
 from disagg_server.proxy.admission.refusals import BAD_BODY, Refusals
 from disagg_server.proxy.http.asgi_client import AsgiClient
-from disagg_server.proxy.http.client import Client
-from disagg_server.proxy.http.server.protocol import SCOPE_KEY, DirectClient
+from disagg_server.proxy.http.client import Client, internal_error
+from disagg_server.proxy.http.server.direct_client import SCOPE_KEY, DirectClient
 from disagg_server.proxy.telemetry.record import RequestRecord
 from disagg_server.proxy.telemetry.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
+_LAST_EVENT_SECONDS = 1.0  # for clients to read the error that ends their request
+_POLL_SECONDS = 0.02
+
 # Answers the client or raises `ApiError`, given the path, the scope and the body.
 Handler = Callable[[str, Scope, bytes, Client], Awaitable[None]]
+
+
+def route_path(scope: Scope) -> str:
+    """The request's path, without the prefix that the proxy may be mounted under."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
 
 
 def error_response(error: ApiError) -> Response:
@@ -31,18 +41,21 @@ def error_response(error: ApiError) -> Response:
     return Response(error.body(), error.status, headers, media_type="application/json")
 
 
-def _unread(error: ApiError, record: RequestRecord) -> Response:
+def _early_refusal(error: ApiError, record: RequestRecord) -> Response:
+    """The response to a request whose body has not been read."""
     error.headers += ((b"x-request-id", record.id),)
     return error_response(error)
 
 
 class RequestHandler:
+    """Reads and admits each request, runs its `Handler`, and records how it ended."""
+
     def __init__(self, settings: ProxySettings, recorder: Recorder) -> None:
-        self.recorder = recorder
+        self._recorder = recorder
         self.refusals = Refusals()
         self.admission = Admission(settings, self.refusals)
         self.bodies = Bodies(settings, self.refusals)
-        self.draining = False
+        self._drain_timeout = settings.drain_timeout
         self._tasks: set[asyncio.Task[Any]] = set()
         self._ended = False
 
@@ -54,13 +67,14 @@ class RequestHandler:
         client: Client | None = None
         direct: DirectClient | None = scope.pop(SCOPE_KEY, None)
         body, failure = None, None
-        record = self.recorder.open(path, scope["headers"])
+        record = self._recorder.open(path, scope["headers"])
         self._tasks.add(task)
         try:
             self.admission.check_room()
-            # Read the body before admission: a slow upload takes no place, and we see a disconnect.
-            if direct is not None and direct.has_whole_body():
-                body = self.bodies.keep(direct.take_body())
+            # Read the body before admission, so that a slow upload takes no concurrency slot and
+            # we notice a disconnect.
+            if direct is not None and (arrived := direct.whole_body()) is not None:
+                body, arrived = self.bodies.keep(arrived), None
             elif (body := await self.bodies.read(scope["headers"], receive)) is None:
                 return
             client = direct or AsgiClient(receive, send)
@@ -81,7 +95,9 @@ class RequestHandler:
                 self.refusals.counts[error.code] += 1
         except asyncio.CancelledError as cancelled:
             gone = client is not None and client.gone
-            if not self._ended and (not gone or task.uncancel()):
+            # We cancel once for a disconnect and once for shutdown. Any more came from outside.
+            ours = gone + self._ended
+            if not ours or min(task.uncancel() for _ in range(ours)):
                 raise
             drop_tracebacks(cancelled)
             if not gone:
@@ -90,9 +106,7 @@ class RequestHandler:
                 )
         except Exception:
             log.exception("A request failed inside the proxy", extra=record.log_fields())
-            failure = ApiError(
-                500, "The proxy failed; its log has the cause.", code="internal_error"
-            )
+            failure = internal_error()
         finally:
             self._tasks.discard(task)
             if failure is not None:
@@ -102,18 +116,27 @@ class RequestHandler:
                 body = None  # a slow reader may keep us here for long
             if client is not None and failure is not None:
                 client.fail(failure)
-            self.recorder.close(record)
+            self._recorder.close(record)
             if client is not None:
                 await client.close()
             elif failure is not None:
-                await _unread(failure, record)(scope, receive, send)
+                await _early_refusal(failure, record)(scope, receive, send)
 
-    async def turn_away(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
+    async def refuse(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
         """Refuse a request before `serve`, and still give it a record."""
-        record = self.recorder.open(scope["path"], scope["headers"])
+        record = self._recorder.open(route_path(scope), scope["headers"])
         record.fail(error)
-        self.recorder.close(record)
-        await _unread(error, record)(scope, receive, send)
+        self._recorder.close(record)
+        await _early_refusal(error, record)(scope, receive, send)
+
+    async def drain(self, is_busy: Callable[[], bool]) -> None:
+        """Give the requests `drain_timeout` to finish, and end the rest with an error."""
+        await _wait_while(lambda: is_busy() and not self._ended, self._drain_timeout)
+        if is_busy():
+            if count := self.admission.in_flight + self.admission.queued:
+                log.warning("Requests that did not finish, and end with an error: %d", count)
+            self.end_requests()
+            await _wait_while(is_busy, _LAST_EVENT_SECONDS)
 
     def end_requests(self) -> None:
         """End every request with an error, which for a stream is its last event."""
@@ -121,3 +144,9 @@ class RequestHandler:
             self._ended = True
             for task in self._tasks:
                 task.cancel()
+
+
+async def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = monotonic() + seconds
+    while condition() and monotonic() < deadline:  # noqa: ASYNC110 (only at shutdown)
+        await asyncio.sleep(_POLL_SECONDS)

@@ -8,13 +8,14 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import HTMLResponse
 
 from disagg_server import __version__
+from disagg_server.common.config.models import Config
 from disagg_server.common.core.fields import encode
-from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.http import openapi
-from disagg_server.proxy.http.info import worker_states
+from disagg_server.proxy.http.cluster_view import ClusterView
 from disagg_server.proxy.http.page import PAGE_PATH, page
 from disagg_server.proxy.membership.messages import JoinTimings
-from disagg_server.proxy.multiprocess.control_plane import Collect, Counts
+from disagg_server.proxy.multiprocess.control_plane import ControlPlane
+from disagg_server.proxy.multiprocess.statistics import Collect, Counts
 from disagg_server.proxy.telemetry.metrics import BOUNDS, RELAYED, notes_by_reason
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -25,8 +26,8 @@ class _Text(Response):
     media_type = "text/plain"
 
 
-def observe_routes(cluster: ProxyApp) -> APIRouter:
-    routes, hub = APIRouter(tags=["observability"]), cluster.hub
+def observe_routes(config: Config, view: ClusterView, control_plane: ControlPlane) -> APIRouter:
+    routes = APIRouter(tags=["observability"])
 
     @routes.get("/metrics", response_class=_Text, openapi_extra=openapi.MAY_FAIL)
     @routes.get("/metrics/", include_in_schema=False)
@@ -36,14 +37,15 @@ def observe_routes(cluster: ProxyApp) -> APIRouter:
         """For Prometheus. Also at /prometheus/metrics."""
         from disagg_server.proxy.http import prometheus  # its library would slow start-up
 
-        snapshot = prometheus.snapshot(cluster, await hub.counts())
+        snapshot = prometheus.snapshot(view, await control_plane.counts())
         text = await asyncio.to_thread(prometheus.render, snapshot)
         return Response(text, media_type=_PROMETHEUS_TEXT)
 
     @routes.get("/perf_metrics", openapi_extra=openapi.MAY_FAIL)
     async def perf_metrics() -> Response:
         """Each finished request once, with its workers' own timings, as in TensorRT-LLM."""
-        return _json(await hub.execute(JoinTimings(await hub.collect(Collect("timings")))))
+        timings = await control_plane.collect(Collect("timings"))
+        return _json(await control_plane.execute(JoinTimings(timings)))
 
     @routes.api_route(PAGE_PATH, methods=["GET", "HEAD"], include_in_schema=False)
     async def status_page() -> Response:
@@ -55,20 +57,21 @@ def observe_routes(cluster: ProxyApp) -> APIRouter:
         request: str | None = Query(None, description="Only this request's id"),
     ) -> Response:
         """What the status page shows. Its shape may change between releases."""
-        recent = await hub.collect(Collect("recent", request, _SHOWN))
+        recent = await control_plane.collect(Collect("recent", request, _SHOWN))
         recent.sort(key=itemgetter("arrived_at"), reverse=True)
-        return _json(_status(cluster, await hub.counts()) | {"recent": recent[:_SHOWN]})
+        summary = _status(config, view, await control_plane.counts())
+        return _json(summary | {"recent": recent[:_SHOWN]})
 
     return routes
 
 
-def _status(cluster: ProxyApp, counts: Counts) -> dict[str, Any]:
-    totals, now, config = counts["totals"], counts["now"], cluster.config
+def _status(config: Config, view: ClusterView, counts: Counts) -> dict[str, Any]:
+    totals, now, readiness = counts["totals"], counts["now"], view.readiness
     requests: dict[str, int] = {}
     for (route, _, outcome, _), count in totals["requests"].items():
         if route != RELAYED:
             requests[outcome] = requests.get(outcome, 0) + count
-    workers = worker_states(cluster, counts)
+    workers = view.worker_states(counts)
     for worker in workers:
         for kind in ("prompt", "cached", "predicted"):
             worker[f"{kind}_tokens"] = totals["tokens"].get(
@@ -76,10 +79,10 @@ def _status(cluster: ProxyApp, counts: Counts) -> dict[str, Any]:
             )
     return {
         "version": __version__,
-        "not_ready": "it is shutting down" if cluster.gate.draining else cluster.not_ready,
-        "warnings": cluster.fleet.warnings,
-        "dialect": cluster.fleet.dialect,
-        "model": min(cluster.fleet.base_models, default=None),
+        "not_ready": "it is shutting down" if readiness.draining else readiness.problem,
+        "warnings": view.membership.warnings,
+        "dialect": view.membership.dialect,
+        "model": min(view.membership.base_models, default=None),
         "routers": {
             "context": config.context.router.type,
             "generation": config.generation.router.type,

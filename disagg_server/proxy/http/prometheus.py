@@ -16,10 +16,9 @@ from prometheus_client.registry import Collector
 
 from disagg_server import __version__
 from disagg_server.common.core.roles import ROLES
-from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.health.failure import Kind
-from disagg_server.proxy.http.info import worker_states
-from disagg_server.proxy.multiprocess.control_plane import Counts
+from disagg_server.proxy.http.cluster_view import ClusterView
+from disagg_server.proxy.multiprocess.statistics import Counts, Gauges, Totals
 from disagg_server.proxy.telemetry.metrics import BOUNDS, RELAYED, SHORT, Histogram, notes_by_reason
 from disagg_server.proxy.telemetry.record import CANCELLED, OK
 
@@ -73,14 +72,14 @@ class _Snapshot(Collector):
         return self._families
 
 
-def snapshot(cluster: ProxyApp, counts: Counts) -> CollectorRegistry:
-    """Quick. `render` is not, for a large fleet, but may run in a thread."""
+def snapshot(view: ClusterView, counts: Counts) -> CollectorRegistry:
+    """Copy the numbers, so that `render`, which is slow with many workers, can run in a thread."""
     totals = counts["totals"]
     families = [
         *_requests(totals),
-        *_faults(cluster, totals),
-        *_workers(cluster, counts),
-        *_state(cluster, counts["now"]),
+        *_faults(view, totals),
+        *_workers(view, counts),
+        *_state(view, counts["now"]),
         *_as_tensorrt_llm(totals),
     ]
     registry = CollectorRegistry()
@@ -91,7 +90,7 @@ def snapshot(cluster: ProxyApp, counts: Counts) -> CollectorRegistry:
 render = generate_latest
 
 
-def _requests(totals: Counts) -> Iterator[Metric]:
+def _requests(totals: Totals) -> Iterator[Metric]:
     rows: dict[tuple[str, ...], float] = {
         (route, mode, outcome, str(status)): 0
         for route in ("completions", "chat")
@@ -108,7 +107,7 @@ def _requests(totals: Counts) -> Iterator[Metric]:
         yield _histogram(f"disagg_{name}_seconds", meaning, totals, name)
 
 
-def _faults(cluster: ProxyApp, totals: Counts) -> Iterator[Metric]:
+def _faults(view: ClusterView, totals: Totals) -> Iterator[Metric]:
     retries: dict[tuple[str, ...], float] = {(r, reason): 0 for r in ROLES for reason in _RETRIED}
     retries |= {key[1:]: count for key, count in totals["notes"].items() if key[0] == "retry"}
     yield _counter("disagg_retries", "Failed legs that were tried again", "role reason", retries)
@@ -132,37 +131,43 @@ def _faults(cluster: ProxyApp, totals: Counts) -> Iterator[Metric]:
         yield _counter(f"disagg_{name}", meaning, "reason", {(k,): n for k, n in found.items()})
     refusals = {(reason,): count for reason, count in totals["refusals"].items()}
     yield _counter("disagg_refusals", "Clients turned away by a guard", "reason", refusals)
-    feeds = cluster.feeds.items()
-    gaps = {(url, reason): count for url, feed in feeds for reason, count in feed.gaps.items()}
+    readers = view.kv_readers.items()
+    gaps = {
+        (url, reason): count for url, reader in readers for reason, count in reader.gaps.items()
+    }
     yield _counter(
         "disagg_kv_event_gaps", "Times that KV events were missed", "worker reason", gaps
     )
-    live = {(url,): feed.live for url, feed in feeds}
+    live = {(url,): reader.live for url, reader in readers}
     yield _gauge("disagg_kv_events_live", "Whether its KV events are being read", "worker", live)
 
 
-def _workers(cluster: ProxyApp, counts: Counts) -> Iterator[Metric]:
+def _workers(view: ClusterView, counts: Counts) -> Iterator[Metric]:
     totals, labels = counts["totals"], "role worker"
-    workers = {(each["role"], each["url"]): each for each in worker_states(cluster, counts)}
-    up = {seat: each["state"] == "serving" for seat, each in workers.items()}
+    workers = {(each["role"], each["url"]): each for each in view.worker_states(counts)}
+    up = {key: each["state"] == "serving" for key, each in workers.items()}
     yield _gauge("disagg_worker_up", "Whether a worker gets traffic", labels, up)
-    states = {(*seat, each["state"]): 1 for seat, each in workers.items()}
+    states = {(*key, each["state"]): 1 for key, each in workers.items()}
     yield _gauge("disagg_worker_state", "1 for a worker's state", labels + " state", states)
-    loads = {seat: each["in_flight"] for seat, each in workers.items()}
+    loads = {key: each["in_flight"] for key, each in workers.items()}
     yield _gauge("disagg_worker_in_flight", "A worker's requests from this proxy", labels, loads)
-    legs = {(*seat, outcome): 0 for seat in workers for outcome in _OUTCOMES}
+    legs = {(*key, outcome): 0 for key in workers for outcome in _OUTCOMES}
     legs |= {key: count for key, count in totals["legs"].items() if key[:2] in workers}
     yield _counter("disagg_worker_legs", "Legs, by how they ended", labels + " outcome", legs)
     for kind, meaning in _TOKENS.items():
-        tokens = {seat: totals["tokens"].get((*seat, kind), 0) for seat in workers}
+        tokens = {key: totals["tokens"].get((*key, kind), 0) for key in workers}
         yield _counter(f"disagg_worker_{kind}_tokens", meaning, labels, tokens)
 
 
-def _state(cluster: ProxyApp, now: Counts) -> Iterator[Metric]:
-    build = {(__version__, cluster.fleet.dialect or ""): 1}
+def _state(view: ClusterView, now: Gauges) -> Iterator[Metric]:
+    build = {(__version__, view.membership.dialect or ""): 1}
     yield _gauge("disagg_build_info", "Always 1", "version dialect", build)
     for name, meaning, figure in (
-        ("ready", "Whether /health is 200", not cluster.not_ready and not cluster.gate.draining),
+        (
+            "ready",
+            "Whether /health is 200",
+            not (view.readiness.problem or view.readiness.draining),
+        ),
         ("processes", "Serving processes", now["processes"]),
         ("requests_in_flight", "Requests that have been admitted", now["admitted_requests"]),
         ("queued_requests", "Requests that wait for admission", now["queued_requests"]),
@@ -172,14 +177,14 @@ def _state(cluster: ProxyApp, now: Counts) -> Iterator[Metric]:
         yield _gauge(f"disagg_{name}", meaning, "", {(): figure})
 
 
-def _as_tensorrt_llm(totals: Counts) -> Iterator[Metric]:
+def _as_tensorrt_llm(totals: Totals) -> Iterator[Metric]:
     sums: Counter[str] = Counter()
     endings = {
         OK: "total_responses",
         "invalid": "validation_exceptions",
         "internal_error": "internal_errors",
     }
-    modes = {True: "stream_requests", False: "nonstream_requests"}
+    modes: dict[bool | None, str] = {True: "stream_requests", False: "nonstream_requests"}
     for (route, stream, outcome, _), count in totals["requests"].items():
         if route != RELAYED:
             ending = None if outcome == "client_left" else endings.get(outcome, "http_exceptions")
@@ -219,7 +224,7 @@ def _gauge(name: str, meaning: str, labels: str, rows: Mapping[Any, float]) -> M
     return family
 
 
-def _histogram(name: str, meaning: str, totals: Counts, key: str | None) -> Metric:
+def _histogram(name: str, meaning: str, totals: Totals, key: str | None) -> Metric:
     bounds, found = (
         (BOUNDS[key], totals["seconds"][key]) if key else (SHORT, Histogram(SHORT).totals())
     )

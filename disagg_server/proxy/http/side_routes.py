@@ -2,18 +2,22 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 import httpx
 from starlette.types import Scope
 
+from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import encode
 from disagg_server.common.core.open_files import OUT_OF_FILES, ShortageLog
 from disagg_server.common.core.reply import read_refusal
 from disagg_server.common.core.request import check_chat_template, client_fields
 from disagg_server.common.net.upstream.exchange import errno_of
-from disagg_server.proxy.app import ProxyApp
+from disagg_server.proxy.admission.readiness import Readiness
+from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.http.client import JSON, Client
+from disagg_server.proxy.routing.router import Router
 
 log = logging.getLogger(__name__)
 
@@ -21,20 +25,35 @@ _MAX_WORKERS_TRIED = 3
 
 
 class SideRoutes:
-    def __init__(self, cluster: ProxyApp) -> None:
-        self._cluster = cluster
-        self._settings = cluster.config.proxy
+    """Relays such a request to a healthy worker, and tries others if it cannot be reached."""
+
+    def __init__(
+        self,
+        config: Config,
+        router: Router,
+        readiness: Readiness,
+        http: httpx.AsyncClient,
+        refusals: Refusals,
+        redact: Callable[[ApiError], None],
+    ) -> None:
+        self._settings = config.proxy
+        self._allows_template = config.allow_request_chat_template
+        self._router = router
+        self._readiness = readiness
+        self._http = http
+        self._refusals = refusals
+        self._redact = redact
         self._turn = -1
         self._shortage = ShortageLog()
 
     async def relay(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
         """GET `path` from a worker, or POST `body` to it."""
-        cluster, seconds = self._cluster, self._settings.request_timeout
-        cluster.service()
+        seconds = self._settings.request_timeout
+        self._readiness.check()
         content = None
         if scope["method"] == "POST":
             fields = client_fields(body, self._settings.max_json_depth)
-            if not cluster.config.allow_request_chat_template:
+            if not self._allows_template:
                 check_chat_template(fields)
             content = encode(fields)
         try:
@@ -50,7 +69,7 @@ class SideRoutes:
                 return await self._ask(url + path, content, id)
             except httpx.HTTPError as error:
                 if errno_of(self._shortage.cause_of(error)) in OUT_OF_FILES:
-                    raise self._cluster.gate.refusals.out_of_files() from None
+                    raise self._refusals.out_of_files() from None
                 # Its text may quote what the worker sent, and so a prompt.
                 kind = type(error).__name__
                 log.warning("The worker %s failed a request for %s: %s", url, path, kind)
@@ -64,9 +83,7 @@ class SideRoutes:
         headers[b"x-request-id"] = id
         if content is not None:
             headers[b"content-type"] = JSON
-        async with self._cluster.clients.http.stream(
-            method, url, content=content, headers=headers
-        ) as got:
+        async with self._http.stream(method, url, content=content, headers=headers) as got:
             async for piece in got.aiter_raw():
                 reply += piece
                 if len(reply) > limit:
@@ -74,15 +91,15 @@ class SideRoutes:
                     raise ApiError(502, problem, code="reply_too_large")
         if got.status_code != 200:
             error = read_refusal(got.status_code, bytes(reply))
-            self._cluster.hide_addresses(error)
+            self._redact(error)
             raise error
         return bytes(reply), got.headers.get("content-type", JSON.decode()).encode()
 
     def _candidates(self) -> list[str]:
-        """Context workers first, in turn: it is their tokenisation that a prompt gets."""
+        """Round robin, with context workers first, since they tokenize the real prompts."""
         self._turn += 1
         return [
             workers[(self._turn + i) % len(workers)].address.url
-            for workers in (self._cluster.context.usable, self._cluster.generation.usable)
+            for workers in (self._router.context.usable, self._router.generation.usable)
             for i in range(min(len(workers), _MAX_WORKERS_TRIED))
         ]

@@ -1,4 +1,4 @@
-"""The JSON body of a request that is for the proxy itself, and so need not wait at the gate."""
+"""The JSON body of a request that is for the proxy itself, and so skips admission."""
 
 from functools import reduce
 from typing import TypeVar

@@ -1,15 +1,16 @@
 """The routes of the built-in cluster store, as TensorRT-LLM's workers call them."""
 
-from ipaddress import ip_address
+from collections.abc import Sequence
+from ipaddress import IPv4Network, IPv6Network, ip_address
 
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
 
 from disagg_server.common.core.errors import ApiError
-from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.http.small_body import small_body
 from disagg_server.proxy.membership.sources.store import StoreCall
+from disagg_server.proxy.multiprocess.control_plane import ControlPlane
 
 STORE_PATHS = frozenset({"/set", "/expire", "/get", "/delete", "/get_prefix"})
 
@@ -24,18 +25,21 @@ class _Item(msgspec.Struct):
     overwrite_if_exists: bool = False
 
 
-def store_routes(cluster: ProxyApp) -> APIRouter:
-    networks = cluster.config.proxy.store_networks
-
+def store_routes(
+    networks: Sequence[IPv4Network | IPv6Network], control_plane: ControlPlane
+) -> APIRouter:
     async def authorise(request: Request) -> None:
         if any(name.startswith(_NOT_DIRECT) for name in request.headers):
             raise _forbidden("a request that was forwarded")
-        peer = ip_address(request.client.host) if request.client else None
+        try:
+            peer = ip_address(request.client.host if request.client else "")
+        except ValueError:  # an embedding server may listen on a Unix socket
+            peer = None
         if peer is None or not any(peer in network for network in networks):
             raise _forbidden("this address, which proxy.store_networks does not list")
 
     async def answer(call: StoreCall) -> Response:
-        result = await cluster.hub.execute(call)
+        result = await control_plane.execute(call)
         return JSONResponse({"result": result}, 200 if result else 400)
 
     routes = APIRouter(dependencies=[Depends(authorise)], include_in_schema=False)

@@ -1,85 +1,85 @@
-"""A serving process's way to its coordinator, and to any other processes of the same proxy."""
+"""How a serving process reaches the membership coordinator and the proxy's other processes."""
 
 import asyncio
-from typing import Any, Literal, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import Any
 
-from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
-from disagg_server.common.net.upstream.clients import WorkerClients
 from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.membership.coordinator import Coordinator
-from disagg_server.proxy.membership.messages import Command, ControlEvent
+from disagg_server.proxy.membership.messages import Command, Refresh
+from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Statistics
 from disagg_server.proxy.pipeline.poison.quarantine import Suspect
 
-# Nested dicts of numbers. Under "totals" they only grow, and under "now" they also fall.
-Counts = dict[Any, Any]
-
-# A tokenizer that takes longer, as a download may, joins in when it is ready.
+# A tokenizer that takes longer to load, as a download may, is used once it is ready.
 _TOKENIZER_WAIT_SECONDS = 3.0
 
 
-class Collect(NamedTuple):
-    kind: Literal["timings", "recent"]
-    id: str | None = None  # only this request
-    most: int = 1
+class ControlPlane(ABC):
+    """Everything that differs between a proxy of one process and a proxy of several."""
 
+    is_log_leader: bool  # whether this process logs the events that every process sees
 
-class Process(Protocol):
-    def on_event(self, news: ControlEvent) -> None: ...
-
-    def counts(self) -> Counts: ...
-
-    def collect(self, what: Collect) -> list[Any]: ...
-
-
-class ControlPlane(Protocol):
-    is_log_leader: bool  # whether this process logs what all of them see
-
+    @abstractmethod
     async def run(self, tokenizer: asyncio.Task[None]) -> None:
-        """Raises `StartupError` if the cluster cannot become ready."""
+        """Runs for as long as the process should serve. Raises `StartupError`."""
 
+    @abstractmethod
     async def execute(self, command: Command) -> object:
-        """Raises `ApiError`."""
+        """Have the coordinator carry out a command. Raises `ApiError`."""
 
+    @abstractmethod
     def owns(self, address: Address) -> bool:
         """Whether the regular probes of this worker are this process's job."""
 
-    def announce(self, verdict: HealthStatus | Suspect) -> None: ...
+    @abstractmethod
+    def announce(self, finding: HealthStatus | Suspect) -> None:
+        """Tell the other processes of a worker's health, or of a suspected poison request."""
 
-    async def answers_others(self, address: Address) -> bool: ...
+    @abstractmethod
+    async def answers_others(self, address: Address) -> bool:
+        """Whether this worker has just answered a request of another process."""
 
+    @abstractmethod
     async def counts(self) -> Counts:
-        """Of all the processes together."""
+        """The sum over all processes."""
 
-    async def collect(self, what: Collect) -> list[Any]:
-        """From all the processes."""
+    @abstractmethod
+    async def collect(self, query: Collect) -> list[Any]:
+        """The records of all processes."""
+
+    async def refresh(self, address: Address) -> None:
+        """Read a worker's description again, since it may have restarted."""
+        await self.execute(Refresh(address.url))
 
 
-class SingleProcess:
-    """The only process, which is its own coordinator."""
+class SingleProcess(ControlPlane):
+    """The control plane of a proxy's only process, which runs the coordinator itself."""
 
     is_log_leader = True
 
-    def __init__(self, config: Config, clients: WorkerClients, process: Process) -> None:
-        self.coordinator = Coordinator(config, clients, process.on_event)
-        self.execute = self.coordinator.execute
-        self._process = process
+    def __init__(self, coordinator: Coordinator, statistics: Statistics) -> None:
+        self.coordinator = coordinator
+        self._statistics = statistics
 
     async def run(self, tokenizer: asyncio.Task[None]) -> None:
         await asyncio.wait([tokenizer], timeout=_TOKENIZER_WAIT_SECONDS)
         await self.coordinator.run()
 
+    async def execute(self, command: Command) -> object:
+        return await self.coordinator.execute(command)
+
     def owns(self, address: Address) -> bool:
         return True
 
-    def announce(self, verdict: HealthStatus | Suspect) -> None:
-        """There is nobody to tell."""
+    def announce(self, finding: HealthStatus | Suspect) -> None:
+        """There is no other process to tell."""
 
     async def answers_others(self, address: Address) -> bool:
         return False
 
     async def counts(self) -> Counts:
-        return self._process.counts()
+        return self._statistics.counts()
 
-    async def collect(self, what: Collect) -> list[Any]:
-        return self._process.collect(what)
+    async def collect(self, query: Collect) -> list[Any]:
+        return self._statistics.collect(query)

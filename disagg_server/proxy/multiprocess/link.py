@@ -1,6 +1,6 @@
 """Messages and calls over a socket pair, between two processes of one proxy.
 
-They are pickled: nobody else can write to a socket pair.
+They are pickled, which is safe because no other process can write to a socket pair.
 """
 
 import asyncio
@@ -35,11 +35,13 @@ def frame(message: object) -> bytes:
 
 
 class Link(asyncio.Protocol):
+    """One end of the socket pair. `on_message` takes messages, and `answer` serves calls."""
+
     def __init__(
-        self, on_event: Callable[[Any], None], answer: Callable[[Any], Awaitable[object]]
+        self, on_message: Callable[[Any], None], answer: Callable[[Any], Awaitable[object]]
     ) -> None:
         self.closed = asyncio.Event()
-        self._on_event = on_event
+        self._on_message = on_message
         self._answer = answer
         self._transport: asyncio.Transport | None = None
         self._received = bytearray()
@@ -98,7 +100,7 @@ class Link(asyncio.Protocol):
             elif isinstance(message, _Answer):
                 self._settle(message.id, message)
             else:
-                self._on_event(message)
+                self._on_message(message)
 
     def _settle(self, id: int, answer: _Answer | None) -> None:
         waiter = self._waiting.get(id)

@@ -1,4 +1,4 @@
-"""What the supervisor and the serving processes say to each other, beside the coordinator's own."""
+"""Messages between the supervisor and the serving processes, besides the coordinator's."""
 
 from typing import Literal, NamedTuple
 
@@ -9,31 +9,35 @@ from disagg_server.proxy.membership.messages import ControlEvent
 
 
 class Welcome(NamedTuple):
+    """The supervisor's first message: all that a new process needs to start."""
+
     config: Config
     number: int  # from 0. A replacement has the number of the process that it replaces
     log_level: int
-    so_far: list[ControlEvent | HealthStatus]
+    past_events: list[ControlEvent | HealthStatus]
 
 
 class Leases(NamedTuple):
-    """One process's, for the others to mirror. The supervisor does not look inside."""
+    """Changes to one process's leases, for the others to mirror. The supervisor only relays it."""
 
     number: int
     pickled: bytes
 
 
 class Replaced(NamedTuple):
-    """The leases of that process are void, and its successor knows none of yours."""
+    """That process died or is new: drop its leases, and publish all of yours again."""
 
     number: int
 
 
 class Stop(NamedTuple):
+    """Shut down: after the grace period, without it, or without waiting for requests either."""
+
     how: Literal["drain", "stop", "now"]
 
 
 class AskCounts(NamedTuple):
-    pass
+    """Asks a child for its `Counts`, or the supervisor for their sum."""
 
 
 class AskAnswers(NamedTuple):

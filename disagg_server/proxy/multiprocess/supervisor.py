@@ -1,4 +1,4 @@
-"""Starts the serving processes, replaces those that die, and passes on what they say."""
+"""Starts the serving processes, replaces those that die, and relays their messages."""
 
 import asyncio
 import logging
@@ -19,7 +19,6 @@ from disagg_server.common.net.upstream.clients import WorkerClients
 from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.membership.coordinator import Coordinator
 from disagg_server.proxy.membership.messages import ControlEvent, MembershipSnapshot
-from disagg_server.proxy.multiprocess.control_plane import Collect, Counts
 from disagg_server.proxy.multiprocess.link import Link, frame
 from disagg_server.proxy.multiprocess.messages import (
     AskAnswers,
@@ -29,12 +28,13 @@ from disagg_server.proxy.multiprocess.messages import (
     Stop,
     Welcome,
 )
+from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Totals, add
 from disagg_server.proxy.pipeline.poison.quarantine import Suspect
 
 log = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 1.0
-_ROLL_CALL_SECONDS = 2.0
+_LIVENESS_CHECK_SECONDS = 2.0
 _HUNG_SECONDS = 30.0
 _MAX_RESTART_PAUSE = 5.0
 
@@ -43,34 +43,38 @@ class _Child:
     def __init__(self, link: Link, process: subprocess.Popen[bytes]) -> None:
         self.link = link
         self.process = process
-        self.counts: Counts = {}
-        self.heard_at = monotonic()
+        self.counts: Counts | None = None  # its latest report
+        self.answered_at = monotonic()
 
 
 class Supervisor:
-    def __init__(self, config: Config) -> None:
+    """The parent process under `num_workers`. It runs the coordinator, and serves no request."""
+
+    def __init__(self, config: Config, child_module: str) -> None:
+        """Each child runs `python -m child_module`."""
         self._config = config
+        self._child_module = child_module
         self._clients = WorkerClients(config.proxy)
         self.coordinator = Coordinator(config, self._clients, self._publish)
         self._children: dict[int, _Child] = {}
         self._sockets: Sequence[list[socket.socket]] = ()
         self._members: set[str] = set()  # the urls that have joined
         self._ejected: dict[Address, HealthStatus] = {}
-        self._of_the_dead: Counts = {}  # their totals, so that no total ever falls
+        self._exited_totals: Totals | None = None  # of dead children, so that no counter falls
         self._stopping: Stop | None = None
 
     async def serve(self, sockets: Sequence[list[socket.socket]]) -> None:
-        """With the sockets of each process. Raises `StartupError` as a single one would."""
+        """Run one child for each list of listening sockets. Raises `StartupError`."""
         self._sockets = sockets
         running = asyncio.create_task(self.coordinator.run())
         running.add_done_callback(lambda _: self._end(Stop("now")))
-        roll_call = asyncio.create_task(self._roll_call_forever())
+        liveness = asyncio.create_task(self._kill_hung_children())
         try:
             await asyncio.gather(*map(self._keep_running, range(len(sockets))))
         finally:
             running.cancel()
-            roll_call.cancel()
-            await asyncio.wait([running, roll_call])
+            liveness.cancel()
+            await asyncio.wait([running, liveness])
             await self._clients.close()
         if not running.cancelled():
             running.result()
@@ -97,17 +101,18 @@ class Supervisor:
             except OSError as error:  # out of memory or files, which may be why the last one died
                 log.error("A proxy process could not be started, and is tried again: %s", error)
             else:
-                await self._outlive(number, child)
+                await self._wait_for_exit(number, child)
             if self._stopping:
                 return
             short_lived = monotonic() - started < _MAX_RESTART_PAUSE
             pause = min(2 * pause + 0.1, _MAX_RESTART_PAUSE) if short_lived else 0
             await asyncio.sleep(pause)
 
-    async def _outlive(self, number: int, child: _Child) -> None:
+    async def _wait_for_exit(self, number: int, child: _Child) -> None:
         await child.link.closed.wait()
         del self._children[number]
-        self._of_the_dead = add(self._of_the_dead, {"totals": child.counts.get("totals", {})})
+        if child.counts is not None:
+            self._exited_totals = self._with_exited(child.counts["totals"])
         self._broadcast(Replaced(number))
         status = await _reap(child.process)
         if not self._stopping:
@@ -116,17 +121,18 @@ class Supervisor:
             )
 
     async def _start(self, number: int) -> _Child:
-        """Connections to its sockets wait until it is up."""
+        """Clients of the child's sockets wait in the listen backlog until it is up."""
         ours, theirs = socket.socketpair()
+        files = [sock.fileno() for sock in (theirs, *self._sockets[number])]
         with theirs, ExitStack() as on_failure:
             on_failure.enter_context(ours)
-            process = _spawn([sock.fileno() for sock in (theirs, *self._sockets[number])])
+            process = _spawn(self._child_module, files)
             on_failure.pop_all()
-        link = Link(partial(self._on_event, number), self._answer)
+        link = Link(partial(self._on_message, number), self._answer)
         await link.connect(ours)
         level = logging.getLogger("disagg_server").getEffectiveLevel()
-        so_far = [*self.coordinator.current_state(), *self._ejected.values()]
-        link.send(Welcome(self._config, number, level, so_far))
+        past_events = [*self.coordinator.current_state(), *self._ejected.values()]
+        link.send(Welcome(self._config, number, level, past_events))
         child = self._children[number] = _Child(link, process)
         self._broadcast(Replaced(number), but=number)
         if self._stopping:
@@ -134,25 +140,27 @@ class Supervisor:
         log.info("Proxy process %d has started", process.pid)
         return child
 
-    def _publish(self, news: ControlEvent) -> None:
-        if isinstance(news, MembershipSnapshot):
-            urls = self._members = {one.url for one in news.workers if one.state != "joining"}
+    def _publish(self, event: ControlEvent) -> None:
+        if isinstance(event, MembershipSnapshot):
+            urls = self._members = {one.url for one in event.workers if one.state != "joining"}
             self._ejected = {at: one for at, one in self._ejected.items() if at.url in urls}
-        self._broadcast(news)
+        self._broadcast(event)
 
-    def _on_event(self, number: int, message: Leases | Suspect | HealthStatus) -> None:
+    def _on_message(self, number: int, message: Leases | Suspect | HealthStatus) -> None:
         if isinstance(message, Leases | Suspect):
             self._broadcast(message, but=number)
             return
         self._ejected.pop(message.address, None)
         if message.down is not None and message.address.url in self._members:
             self._ejected[message.address] = message
-        # To its sender too, so that verdicts which cross end up in one order everywhere.
+        # Echo it to its sender too, so that all processes apply concurrent changes in one order.
         self._broadcast(message)
 
     async def _answer(self, question: Any) -> object:
         if isinstance(question, AskCounts):
-            return await self._counts()
+            if counts := await self._counts():
+                return counts
+            raise ApiError(503, "No proxy process has reported yet.", code="not_ready")
         if isinstance(question, AskAnswers | Collect):
             answers = await asyncio.gather(*(_ask(c, question) for c in self._children.values()))
             if isinstance(question, AskAnswers):
@@ -160,22 +168,29 @@ class Supervisor:
             return [item for items in answers for item in items or ()]
         return await self.coordinator.execute(question)
 
-    async def _counts(self) -> Counts:
-        """A process that is slow to answer counts as it last did."""
+    async def _counts(self) -> Counts | None:
+        """The sum over the children. For one that is slow to answer, its last report is used."""
 
         async def update(child: _Child) -> None:
             if counts := await _ask(child, AskCounts()):
-                child.counts, child.heard_at = counts, monotonic()
+                child.counts, child.answered_at = counts, monotonic()
 
         await asyncio.gather(*map(update, self._children.values()))
-        return reduce(add, (child.counts for child in self._children.values()), self._of_the_dead)
+        reports = [child.counts for child in self._children.values() if child.counts]
+        if not reports:
+            return None
+        counts = reduce(add, reports)
+        return {"totals": self._with_exited(counts["totals"]), "now": counts["now"]}
 
-    async def _roll_call_forever(self) -> None:
+    def _with_exited(self, totals: Totals) -> Totals:
+        return add(self._exited_totals, totals) if self._exited_totals else totals
+
+    async def _kill_hung_children(self) -> None:
         while True:
-            await asyncio.sleep(_ROLL_CALL_SECONDS)
+            await asyncio.sleep(_LIVENESS_CHECK_SECONDS)
             await self._counts()
             for child in self._children.values():
-                if monotonic() - child.heard_at > _HUNG_SECONDS:
+                if monotonic() - child.answered_at > _HUNG_SECONDS:
                     log.error("Proxy process %d has hung", child.process.pid)
                     child.process.kill()
 
@@ -186,14 +201,6 @@ class Supervisor:
                 child.link.send_frame(data)
 
 
-def add(left: Counts, right: Counts) -> Counts:
-    both = left | right
-    for key in left.keys() & right.keys():
-        one, other = left[key], right[key]
-        both[key] = add(one, other) if isinstance(one, dict) else one + other
-    return both
-
-
 async def _ask(child: _Child, question: object) -> Any:
     with suppress(TimeoutError, ApiError):
         async with asyncio.timeout(_ANSWER_SECONDS):
@@ -201,15 +208,9 @@ async def _ask(child: _Child, question: object) -> Any:
     return None
 
 
-def _spawn(files: list[int]) -> subprocess.Popen[bytes]:
-    """A terminal signals the whole group. The child inherits a mask that leaves that to us."""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "disagg_server.proxy.multiprocess.child",
-        *map(str, files),
-    ]
+def _spawn(module: str, files: list[int]) -> subprocess.Popen[bytes]:
+    """A terminal signals the whole process group. The child blocks that, so only we stop it."""
+    command = [sys.executable, "-P", "-m", module, *map(str, files)]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGHUP})
     try:
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=files)
@@ -218,7 +219,7 @@ def _spawn(files: list[int]) -> subprocess.Popen[bytes]:
 
 
 async def _reap(process: subprocess.Popen[bytes]) -> int:
-    """By polling, since a machine that is short of processes has no thread to spare either."""
+    """Polls for the exit status: a machine that is out of processes cannot start a thread."""
     due = monotonic() + _ANSWER_SECONDS
     while (status := process.poll()) is None:
         if monotonic() >= due:

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Set
-from typing import Any
+from typing import TypedDict
 
 from disagg_server.proxy.telemetry.record import (
     CANCELLED,
@@ -28,6 +28,17 @@ BOUNDS = {
 }
 RELAYED = "relayed"  # the route of all that is not a completion
 GONE = ""  # stands for the workers that have left
+
+
+class MetricTotals(TypedDict):
+    """A copy of the counters."""
+
+    requests: dict[tuple[str, bool | None, str, int], int]  # by route, stream, outcome and status
+    notes: dict[tuple[str, str, str], int]  # by kind, role and reason
+    legs: dict[tuple[str, str, str], int]  # by role, worker and outcome
+    tokens: dict[tuple[str, str, str], int]  # by role, worker and kind
+    output_tokens: int
+    seconds: dict[str, dict[int | str, float]]  # each histogram's `totals`, by its name
 
 
 class Histogram:
@@ -89,7 +100,7 @@ class Metrics:
                 if worker not in workers and worker != GONE:
                     counter[role, GONE, what] += counter.pop((role, worker, what))
 
-    def totals(self) -> dict[str, Any]:
+    def totals(self) -> MetricTotals:
         return {
             "requests": dict(self._requests),
             "notes": dict(self._notes),
@@ -123,7 +134,7 @@ class Metrics:
                 histograms["generation_leg"].observe(seconds)
 
 
-def notes_by_reason(totals: dict[str, Any], kind: str) -> dict[str, int]:
+def notes_by_reason(totals: MetricTotals, kind: str) -> dict[str, int]:
     found: defaultdict[str, int] = defaultdict(int)
     for (each, _, reason), count in totals["notes"].items():
         if each == kind:

@@ -18,7 +18,7 @@ ONE_AT_A_TIME = {"max_concurrent_requests": 1, "max_queued_requests": 2}
 
 async def arrive(fleet, *prompts):
     """Requests that reach the proxy in this order."""
-    admission, posts = fleet.proxy.server.gate.admission, []
+    admission, posts = fleet.proxy.app.handler.admission, []
     for prompt in prompts:
         count = admission.in_flight + admission.queued
         posts.append(asyncio.create_task(fleet.post(PROMPT | STREAM | {"prompt": prompt})))
@@ -60,20 +60,20 @@ async def test_a_request_waits_in_the_queue_only_so_long(start):
 @both_fronts
 async def test_every_ending_gives_its_place_back(start):
     fleet = await start(proxy=ONE_AT_A_TIME)
-    gate, release = fleet.proxy.server.gate, hold(fleet.d)
+    handler, release = fleet.proxy.app.handler, hold(fleet.d)
     async with fleet.proxy.leaving(PROMPT):
         await until(lambda: fleet.d.open)
         async with fleet.proxy.leaving(PROMPT):
-            await until(lambda: gate.admission.queued == 1)
-        await until(lambda: gate.admission.queued == 0)
-    await until(lambda: gate.admission.in_flight == 0)
+            await until(lambda: handler.admission.queued == 1)
+        await until(lambda: handler.admission.queued == 0)
+    await until(lambda: handler.admission.in_flight == 0)
     release.set()
     assert len(fleet.p.calls) == 1
 
     (await fleet.post({"prompt": []})).refused(400)
     fleet.p.script.append(replies(engine_error("no"), 400))
     (await fleet.post(PROMPT)).refused(400)
-    await until(lambda: (gate.admission.in_flight, gate.bodies.buffered) == (0, 0))
+    await until(lambda: (handler.admission.in_flight, handler.bodies.buffered) == (0, 0))
 
 
 @pytest.mark.parametrize("cancel_first", [True, False])
@@ -104,11 +104,11 @@ async def test_samples_count_towards_the_limit(start, extra):
     many = asyncio.ensure_future(fleet.post(PROMPT | extra))
     await until(lambda: fleet.d.open == 4)
     one = asyncio.ensure_future(fleet.post(PROMPT | {"prompt": [1, 2, 3]}))
-    await until(lambda: fleet.proxy.server.gate.admission.queued)
+    await until(lambda: fleet.proxy.app.handler.admission.queued)
     go.set()
     assert len((await many).ok().texts) == 64
     assert (await one).ok()
     assert max(most) == 4
     # The queue gets the first slot that a sample gives up.
     assert [body["prompt"] for body in fleet.p.bodies].index([1, 2, 3]) < 10
-    assert fleet.proxy.server.gate.admission.in_flight == 0
+    assert fleet.proxy.app.handler.admission.in_flight == 0

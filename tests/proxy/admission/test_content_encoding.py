@@ -28,7 +28,7 @@ async def test_a_gzipped_body_is_served_as_the_plain_one(start, framed):
     answer = await ask(fleet.proxy, framed(gzip.compress(as_bytes(body), 1), GZIP))
     assert answer.ok().text == expected_text(PROMPT)
     assert fleet.d.bodies[0]["image"] == body["image"]
-    assert fleet.proxy.server.gate.bodies.buffered == 0
+    assert fleet.proxy.app.handler.bodies.buffered == 0
 
 
 async def test_every_spelling_of_gzip_and_of_no_encoding(start):
@@ -66,7 +66,7 @@ async def test_bombs_and_other_encodings_are_refused_on_every_route(start):
             assert f"`{coding}`" in answer.refused(415)
             assert answer.response.headers["accept-encoding"] == "gzip"
     assert await refusals(fleet.proxy) == {"body_too_large": 2, "unsupported_encoding": 4}
-    assert fleet.proxy.server.gate.bodies.buffered == 0
+    assert fleet.proxy.app.handler.bodies.buffered == 0
     (await ask(fleet.proxy, request(gzip.compress(PLAIN.ljust(100_000)), GZIP))).ok()
 
 

@@ -72,7 +72,7 @@ async def test_a_body_over_the_limit(start, framed):
 @both_framings
 async def test_all_bodies_share_one_limit(start, framed):
     fleet = await start(proxy={"max_buffered_bytes": 10_000})
-    bodies, release = fleet.proxy.server.gate.bodies, hold(fleet.d)
+    bodies, release = fleet.proxy.app.handler.bodies, hold(fleet.d)
     served = asyncio.create_task(ask(fleet.proxy, framed(padded(4000))))
     await until(lambda: fleet.d.open)
     async with connect(fleet.proxy.port) as unfinished:

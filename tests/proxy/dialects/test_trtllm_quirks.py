@@ -24,7 +24,7 @@ async def leave_while_at(fleet, worker, body):
     """Returns once the worker would have seen its connection close, had the proxy closed it."""
     async with fleet.proxy.leaving(body):
         await until(lambda: worker.open)
-    await until(lambda: not fleet.proxy.server.server_state.tasks)
+    await until(lambda: not fleet.proxy.server.tasks)
     await fleet.proxy.http.get("/v1/models")
 
 

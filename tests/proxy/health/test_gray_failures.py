@@ -54,7 +54,7 @@ async def test_a_hung_worker_is_ejected_and_its_requests_move(start, engine, rol
 async def test_it_is_avoided_long_before_that(start):
     fleet = await start(context=3, proxy={"health_interval": 0.2, "stall_timeout": 80})
     fleet.p.serve = hangs
-    pool = fleet.proxy.server.cluster.context
+    pool = fleet.proxy.app.router.context
     stuck = asyncio.ensure_future(fleet.post(PROMPT))
     posts = []
     while len(pool.sound()) == 3:
@@ -270,7 +270,7 @@ async def test_and_are_tried_again(start):
     fleet = await start("trtllm", 2, 2, proxy=QUICK)
     in_racks(fleet, replies(engine_error("KV cache transfer failed"), 400))
     await serve_until(fleet, lambda: fleet.crossings > 3)
-    fleet.split, pairs = False, fleet.proxy.server.cluster.router.pairs
+    fleet.split, pairs = False, fleet.proxy.app.router.pairs
     await serve_until(fleet, lambda: not pairs.breakers)
 
 

@@ -50,7 +50,7 @@ async def test_what_cannot_finish_ends_with_an_error(start, impatient):
         await until(lambda: fleet.d.open)
         queued.send(request(PROMPT))
         sending.send(request(PROMPT)[:-1])
-        await until(lambda: server.gate.admission.queued and len(server.server_state.tasks) == 3)
+        await until(lambda: fleet.proxy.app.handler.admission.queued and len(server.tasks) == 3)
         await asyncio.sleep(0.05)
         for _ in range(1 + impatient):
             server.stop()

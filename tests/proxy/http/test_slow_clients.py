@@ -67,7 +67,7 @@ async def test_a_refused_client_cannot_keep_its_connection_by_sending_on(start):
         wire.send(head(f"content-length: {1 << 40}"))
         (await wire.answer()).refused(413)
         async with asyncio.timeout(5):
-            while fleet.proxy.server.server_state.connections:
+            while fleet.proxy.server.connections:
                 wire.send(b" " * 10_000)
                 await asyncio.sleep(0.02)
 
@@ -89,7 +89,7 @@ async def test_an_idle_connection_is_no_slow_sender(start):
 async def test_by_default_an_idle_connection_outlasts_a_load_balancers(start):
     fleet = await start()
     (await fleet.post(PROMPT)).ok()
-    (connection,) = fleet.proxy.server.server_state.connections
+    (connection,) = fleet.proxy.server.connections
     connection.sweep(time.monotonic() + 61)
     assert not connection.transport.is_closing()
     connection.sweep(time.monotonic() + 75)
@@ -125,7 +125,7 @@ async def test_a_whole_reply_that_is_not_read_is_dropped_too(start):
     fleet.p.script.append(replies(b" " * (16 << 20)))
     async with connect(fleet.proxy.port) as wire:
         wire.send(request({}, path="/tokenize"))
-        await until(lambda: fleet.p.calls and not fleet.proxy.server.server_state.connections)
+        await until(lambda: fleet.p.calls and not fleet.proxy.server.connections)
     assert await refusals(fleet.proxy) == {"slow_reader": 1}
 
 

@@ -136,7 +136,7 @@ async def test_a_worker_of_another_engine_never_joins(start):
     stranger = await vllm.Worker(fleet.kv).start()
     fleet.workers.append(stranger)
     await admin(fleet, "add", stranger, role="generation")
-    await until(lambda: "vllm" in fleet.proxy.server.cluster.fleet.workers[-1].problem)
+    await until(lambda: "vllm" in fleet.proxy.app.view.membership.workers[-1].problem)
     assert await states(fleet, stranger) == [("generation", "joining")]
 
 
@@ -154,7 +154,7 @@ async def test_a_worker_whose_key_expires_finishes_its_stream_and_gets_nothing_n
     go.set()
     assert (await post).ok().text == expected_text(PROMPT)
     assert len(fleet.d.calls) == 1
-    await until(lambda: len(fleet.proxy.server.cluster.health.workers) == 2)
+    await until(lambda: len(fleet.proxy.app.health.workers) == 2)
 
 
 async def test_a_restart_clears_the_index_and_outlives_the_old_key(discovering):
@@ -163,7 +163,7 @@ async def test_a_restart_clears_the_index_and_outlives_the_old_key(discovering):
     await register(fleet, fleet.d)
     await fleet.proxy.ready()
     (await fleet.post(PROMPT | {"prompt": "word " * 100})).ok()
-    index = fleet.proxy.server.cluster.context.index
+    index = fleet.proxy.app.router.context.index
     assert len(index) > 0
     await register(fleet, fleet.p, "new")
     await until(lambda: len(index) == 0)
@@ -352,16 +352,14 @@ async def test_a_moved_worker_restarts_and_leaves_with_its_key(discovering):
     await admin(fleet, "move", fleet.d, role="context")
     assert record | {"role": 0} in (await fleet.proxy.info())["current_workers"]["context_servers"]
     await fleet.proxy.http.delete("/delete", params={"key": key})
-    await until(lambda: len(fleet.proxy.server.cluster.fleet.workers) == 2)
+    await until(lambda: len(fleet.proxy.app.view.membership.workers) == 2)
     assert await states(fleet, fleet.d) == []
 
 
 async def test_a_worker_that_rejoins_before_its_stream_ends_is_no_longer_ejected(start):
     fleet = await start(generation=2, proxy=ADMIN | {"health_interval": 600})
     post, go = await held_stream(fleet, fleet.d)
-    fleet.proxy.server.cluster.adopt(
-        HealthStatus(Address.parse(fleet.d.url), "unwell", False, False)
-    )
+    fleet.proxy.app.on_event(HealthStatus(Address.parse(fleet.d.url), "unwell", False, False))
     await admin(fleet, "remove", fleet.d)
     await admin(fleet, "add", fleet.d, role="generation")
     try:
@@ -378,7 +376,7 @@ async def test_start_up_stops_waiting_for_a_worker_that_is_removed(start, everyo
     for worker in present:
         await worker.start()
     fleet.launch()
-    await until(lambda: fleet.proxy.server.cluster.fleet.workers)
+    await until(lambda: fleet.proxy.app.view.membership.workers)
     for worker in [*present, fleet.d] if everyone else [fleet.d]:
         assert (await admin(fleet, "remove", worker)).status_code == 200
     for worker, role in present.items():

@@ -56,16 +56,16 @@ async def test_how_many_models_there_are_at_start(start, caplog, cards, count):
 
 async def test_a_later_worker_is_warned_of_once_for_each_change(start, caplog):
     fleet = await start(generation=2, proxy=ADMIN)
-    cluster = fleet.proxy.server.cluster
+    app = fleet.proxy.app
     await admin(fleet, "remove", fleet.d)
     serve(fleet.d, model("other"))
     await admin(fleet, "add", fleet.d, role="generation")
-    await until(lambda: cluster.fleet.warnings)
+    await until(lambda: app.view.membership.warnings)
     [warning] = (await fleet.proxy.http.get("/status")).json()["warnings"]
     assert f"'other' at {fleet.d.url}." in warning
 
     await admin(fleet, "add", fleet.p, role="generation")  # a change, but not to the models
-    await until(lambda: len(cluster.generation.usable) == 3)
+    await until(lambda: len(app.router.generation.usable) == 3)
     assert logged(caplog) == [warning]
     await admin(fleet, "drain", fleet.d)
     assert (await fleet.proxy.info())["warnings"] == []

@@ -9,7 +9,7 @@ from tests.support.waiting import until
 def reload(fleet, context, generation):
     lists = {"context_servers": context, "generation_servers": generation}
     data = {key: {"urls": [worker.url for worker in each]} for key, each in lists.items()}
-    fleet.proxy.server.cluster.hub.coordinator.reload(parse_config(data, {}).config)
+    fleet.proxy.app.control_plane.coordinator.reload(parse_config(data, {}).config)
 
 
 async def test_the_old_worker_stays_for_one_that_is_down_and_each_role_goes_its_own_way(
@@ -67,7 +67,7 @@ async def test_a_deregistered_last_worker_serves_while_its_successor_is_probed(
     new.thawed.clear()
     await register(fleet, new)
     await proxy.http.delete("/delete", params={"key": key})
-    await until(lambda: sum(bool(one.problem) for one in proxy.server.cluster.fleet.workers) == 2)
+    await until(lambda: sum(bool(one.problem) for one in proxy.app.view.membership.workers) == 2)
     (await fleet.post(PROMPT)).ok()
     assert "Not ready" not in caplog.text
 

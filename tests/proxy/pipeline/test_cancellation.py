@@ -56,9 +56,8 @@ class Leaver:
 
 
 def assert_idle(fleet):
-    cluster = fleet.proxy.server.cluster
-    assert not any(worker.bytes_in_flight for worker in cluster.workers)
-    assert (cluster.context.queued, fleet.proxy.ejected()) == (0, {})
+    assert not any(worker.bytes_in_flight for worker in fleet.proxy.workers())
+    assert (fleet.proxy.app.router.context.queued, fleet.proxy.ejected()) == (0, {})
 
 
 @every_engine
@@ -69,7 +68,7 @@ async def test_as_each_wait(start, monkeypatch, engine, life, at_end):
     fleet = await start(engine, 1, 1, **settings)
     # With the legs at once, it is the engine that frees KV when a connection closes.
     fleet.may_strand = not settings
-    leaver, tasks = Leaver(monkeypatch), fleet.proxy.server.server_state.tasks
+    leaver, tasks = Leaver(monkeypatch), fleet.proxy.server.tasks
     for nth in itertools.count(1):
         body = MESSAGES | STREAM | {"messages": [{"role": "user", "content": f"Hi {nth}"}]}
         if life == "retried":

@@ -77,7 +77,7 @@ async def test_a_handoff_that_was_only_partly_written_is_released(start, engine)
     fleet.d.script.append(stops_reading)
     (await fleet.post(PROMPT)).ok()
     async with fleet.proxy.leaving(PROMPT | {"cache_salt": "x" * 30_000_000}):
-        await until(lambda: fleet.proxy.server.cluster.generation.workers[0].in_flight)
+        await until(lambda: fleet.proxy.app.router.generation.workers[0].in_flight)
     await until(lambda: len(fleet.kv.released + fleet.kv.claimed) == 2)
     paused[0].resume_reading()
 
@@ -124,5 +124,5 @@ async def test_before_the_body_has_arrived(start):
     writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 99\r\n\r\n{")
     await asyncio.sleep(0.05)
     writer.close()
-    await until(lambda: not fleet.proxy.server.server_state.tasks)
+    await until(lambda: not fleet.proxy.server.tasks)
     assert fleet.p.calls == []

@@ -121,7 +121,7 @@ async def test_skipped_prefills_predicted_hits_and_event_gaps(start):
     fleet.p.cached = 32
     (await fleet.post(PROMPT | {"prompt": longer})).ok()
     fleet.p.events += [stored(1, [1] * 32, 32), stored(5, [2] * 32, 32)]
-    await until(lambda: any(fleet.proxy.server.cluster.feeds[fleet.p.url].gaps.values()))
+    await until(lambda: any(fleet.proxy.app.view.kv_readers[fleet.p.url].gaps.values()))
 
     got = await scrape(fleet)
     assert got.by("disagg_skipped_prefills_total", "reason") == {"cached": 1}

@@ -238,7 +238,7 @@ async def test_one_workers_odd_records_do_not_cost_the_others(start, monkeypatch
 async def test_a_mixed_workers_context_record_is_not_taken_for_both(start):
     fleet = await start()
     url, found = fleet.p.url, []
-    joiner = PerfMetrics(fleet.proxy.server.cluster.clients.http, 9)
+    joiner = PerfMetrics(fleet.proxy.app.clients.http, 9)
     for entries, by in (([timings.Entry(url, url, 7, 1, 2)], "ctx"), ([], "gen")):
         fleet.p.pages["/perf_metrics"] = (200, [{"ctx_request_id": 7, "by": by}])
         found += json.loads(encode(await joiner.join(entries)))
@@ -250,7 +250,7 @@ async def test_a_mixed_workers_context_record_is_not_taken_for_both(start):
 async def test_a_clock_that_makes_no_sense_is_left_alone(start, stamp):
     fleet = await start()
     fleet.p.pages["/steady_clock_offset"] = (200, {"receive_ts": stamp, "transmit_ts": stamp})
-    await PerfMetrics(fleet.proxy.server.cluster.clients.http, 9).sync_clock(fleet.p.url)
+    await PerfMetrics(fleet.proxy.app.clients.http, 9).sync_clock(fleet.p.url)
     assert fleet.p.bodies == []
 
 

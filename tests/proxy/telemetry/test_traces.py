@@ -114,9 +114,9 @@ def test_when_off_nothing_of_it_is_imported():
     script = """
 import sys
 from disagg_server.common.config.load import parse_config
-from disagg_server.proxy.run import ProxyServer
+from disagg_server.proxy.run import ProxyApp
 urls = {"urls": ["localhost:1"]}
-ProxyServer(parse_config({"context_servers": urls, "generation_servers": urls}).config)
+ProxyApp(parse_config({"context_servers": urls, "generation_servers": urls}).config).make_server()
 sys.exit(any(name.startswith(("opentelemetry.sdk", "grpc")) for name in sys.modules))
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,74 +1,106 @@
-"""uvicorn's HTTP protocol, with limits on what a client's connection may cost.
+"""A client's connection: parses its requests, runs them in order, and limits what it may cost.
 
 A request sets no timer here. The server calls `sweep` on every connection about once a second, and
 a limit on sending or reading starts when a sweep first finds the connection waiting.
 
 A socket that is closed with input unread is reset, and the client loses the error that we sent it.
-So a connection that ends early "lingers": it drops its input until the client closes, or the time
-for receiving is up.
+So a connection that ends early does a lingering close: it discards its input until the client
+closes, or `receive_timeout` has passed.
 """
 
 import asyncio
+import logging
 import socket
 import struct
 import sys
-from collections.abc import Callable, Sized
+from collections import deque
+from collections.abc import Sized
 from contextlib import suppress
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, cast
+from urllib.parse import unquote
 
 import httptools
 from msgspec import Struct
-from uvicorn.protocols.http.httptools_impl import (
-    STATUS_LINE,
-    HttpToolsProtocol,
-    RequestResponseCycle,
-)
+from starlette.types import ASGIApp, Scope
 
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.errors import ApiError
 from disagg_server.proxy.admission.refusals import SLOW_READER, Refusals
-from disagg_server.proxy.http.client import JSON, header_lines
+from disagg_server.proxy.http.client import JSON, header_lines, internal_error
+from disagg_server.proxy.http.server.direct_client import SCOPE_KEY, DirectClient
+from disagg_server.proxy.http.server.exchange import STATUS_LINES, Exchange
+
+log = logging.getLogger(__name__)
 
 _MAX_PIPELINED = 64
+_MAX_UNREAD_BYTES = 64 << 10  # of a body that the application has not taken; then reading pauses
 _FRAMING = (b"content-length", b"transfer-encoding")
-_TLS_GOODBYE_SECONDS = 0.5
+_TLS_CLOSE_SECONDS = 0.5
 _BYTES_ACKED = slice(120, 128)  # in Linux's `struct tcp_info`
+_ASGI = {"version": "3.0", "spec_version": "2.3"}
+
+
+@dataclass(slots=True)
+class ServerState:
+    """What the connections of one server share."""
+
+    app: ASGIApp
+    settings: ProxySettings
+    refusals: Refusals
+    keep_alive_seconds: float
+    direct: bool  # whether requests get a `DirectClient`
+    connections: set["HttpConnection"]
+    paused_listeners: Sized  # not empty while new clients wait for a free file descriptor
+    tasks: dict[Exchange, asyncio.Task[None]] = field(default_factory=dict)
+    date_line: bytes = b""
+    draining: bool = False  # every response then closes its connection
 
 
 class _StopParsing(Exception):
     pass
 
 
-class _LingeringTransport:
-    """Stands in for a request's transport while its body is still arriving."""
+class HttpConnection(asyncio.Protocol):
+    """The server's side of one HTTP/1.1 connection. httptools calls the `on_` methods."""
 
-    __slots__ = ("close", "is_closing", "write")
+    transport: asyncio.Transport
+    _parser: httptools.HttpRequestParser
 
-    def __init__(self, transport: asyncio.Transport, linger: Callable[[], None]) -> None:
-        self.write = transport.write
-        self.is_closing = transport.is_closing
-        self.close = linger
-
-
-class GuardedProtocol(HttpToolsProtocol):
-    def __init__(
-        self, settings: ProxySettings, refusals: Refusals, paused_listeners: Sized, **uvicorn: Any
-    ) -> None:
-        super().__init__(**uvicorn)
-        self._paused_listeners = paused_listeners  # while there are any, others wait for our file
-        self._settings = settings
-        self._max_header_bytes = settings.max_header_bytes
-        self._refusals = refusals
+    def __init__(self, server: ServerState) -> None:
+        self.write_paused = self._read_paused = False
+        self._server = server
+        self._settings = server.settings
+        self._max_header_bytes = server.settings.max_header_bytes
+        self._loop = asyncio.get_running_loop()
         self._input = _Input()
         self._output = _Output()
-        self._active: RequestResponseCycle | None = None  # `cycle` may be a later, pipelined one
+        self._url = b""  # these two belong to the head that is being parsed
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._newest: Exchange | None = None  # the last request whose head has been parsed
+        self._active: Exchange | None = None  # the request that is being answered
+        self._client: DirectClient | None = None  # of the active request
+        self._pipelined: deque[tuple[Exchange, Scope]] = deque()
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        # A pool may open a connection long before it needs it: that is idle, not slow.
-        patience = max(self.timeout_keep_alive, self._settings.receive_timeout)
-        self._input.idle_until = monotonic() + patience
+    # The event loop's callbacks.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._server.connections.add(self)
+        self._new_parser()
+        self._is_tls = transport.get_extra_info("sslcontext") is not None
+        self._scope: dict[str, Any] = {
+            "type": "http",
+            "asgi": _ASGI,
+            "scheme": "https" if self._is_tls else "http",
+            "server": _host_and_port(transport.get_extra_info("sockname")),
+            "client": _host_and_port(transport.get_extra_info("peername")),
+            "root_path": "",
+        }
+        # A client's pool may open a connection long before it needs it: that is idle, not slow.
+        timeout = max(self._server.keep_alive_seconds, self._settings.receive_timeout)
+        self._input.idle_until = monotonic() + timeout
 
     def data_received(self, data: bytes) -> None:
         state = self._input
@@ -78,7 +110,7 @@ class GuardedProtocol(HttpToolsProtocol):
             state.idle_until = None
         state.head_bytes += len(data)
         try:
-            self.parser.feed_data(data)
+            self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:
@@ -87,82 +119,141 @@ class GuardedProtocol(HttpToolsProtocol):
         else:
             if state.head_bytes > self._max_header_bytes:
                 self._refuse_headers()
-            elif state.in_body and self.cycle.transport is self.transport:
-                self._linger_on_close()
+
+    def pause_writing(self) -> None:
+        self.write_paused = True
+        if self._client is not None:
+            self._client.pause()
+
+    def resume_writing(self) -> None:
+        self.write_paused = False
+        self._output.due = None
+        if self._active is not None:
+            self._active.wake()
+        if self._client is not None:
+            self._client.resume()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        self._input.ignored = True
+        self._drop_active()
+        # Break the reference cycles, since the garbage collector seldom runs.
+        self._pipelined.clear()
+        self._newest = None
+        del self._parser
+
+    # The parser's callbacks.
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
-        state = self._input
-        size = len(self.url)
-        for name, value in self.headers:
+        state, url, headers, parser = self._input, self._url, self._headers, self._parser
+        self._url, self._headers, state.head_bytes = b"", [], 0
+        if state.in_body:  # the head that `_decline_upgrade` made up
+            return
+        size = len(url)
+        for name, value in headers:
             size += len(name) + len(value) + 4
         if size > self._max_header_bytes:
             self._refuse_headers()
             raise _StopParsing
-        if self._active is not None and len(self.pipeline) >= _MAX_PIPELINED:
+        if self._active is not None and len(self._pipelined) >= _MAX_PIPELINED:
             self._take_no_more()
             raise _StopParsing
-        HttpToolsProtocol.on_headers_complete(self)
-        state.head_bytes, state.in_body = 0, True
-        state.due = state.idle_until = None
+
+        target, scope = httptools.parse_url(url), self._scope.copy()
+        path = target.path.decode("ascii")
+        scope["path"] = unquote(path) if "%" in path else path
+        scope["raw_path"] = target.path
+        scope["query_string"] = target.query or b""
+        scope["headers"] = headers
+        method = scope["method"] = parser.get_method().decode()
+        version = scope["http_version"] = parser.get_http_version()
+        is_http_1_1 = version == "1.1"
+        keep_alive = is_http_1_1 and parser.should_keep_alive() and not self._server.draining
+        exchange = self._newest = Exchange(self, method, headers, is_http_1_1, keep_alive)
+        state.in_body, state.due, state.idle_until = True, None, None
+        if self._active is None:
+            self._start(exchange, scope)
+        else:
+            self._pause_reading()
+            self._pipelined.append((exchange, scope))
 
     def on_body(self, body: bytes) -> None:
-        state = self._input
+        state, exchange = self._input, self._newest
+        assert exchange is not None
         state.head_bytes = 0
         state.body_bytes += len(body)
-        HttpToolsProtocol.on_body(self, body)
+        if not exchange.response_complete:
+            exchange.add_body(body)
+            if exchange.unread_bytes > _MAX_UNREAD_BYTES:
+                self._pause_reading()
 
     def on_message_complete(self) -> None:
-        state, cycle = self._input, self.cycle
+        state, exchange = self._input, self._newest
+        assert exchange is not None
         state.head_bytes, state.in_body, state.due = 0, False, None
-        cycle.transport = self.transport
-        if not cycle.response_complete:
-            cycle.more_body = False
-            cycle.message_event.set()
-        else:  # it was answered early, and is idle from now
-            state.idle_until = monotonic() + self.timeout_keep_alive
-
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._active = cycle
-        # Answers would pile up here for a client that asks without reading.
-        if self.flow.write_paused or self._paused_listeners:
-            cycle.keep_alive = False
-        HttpToolsProtocol._start_asgi_task(self, cycle, app)
-
-    def on_response_complete(self) -> None:
-        self._active = None
-        if self._input.lingering or self.transport.is_closing():
-            return
-        self.flow.resume_reading()
-        if self.pipeline:
-            self._start_asgi_task(*self.pipeline.pop())
-        elif self._output.last_words:
-            self._linger()
+        self._headers.clear()  # trailers, which must not pass for the next request's headers
+        if exchange.response_complete:  # it was answered early, so the connection is now idle
+            state.idle_until = monotonic() + self._server.keep_alive_seconds
         else:
-            self._input.idle_until = monotonic() + self.timeout_keep_alive
+            exchange.body_complete = True
+            exchange.wake()
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._drop_active()
-        self.pipeline.clear()
-        if self.cycle is not None:
-            self.cycle.transport = self.transport
+    # For the active exchange.
 
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self._output.due = None
+    def date_line(self) -> bytes:
+        return self._server.date_line
+
+    def resume_reading(self) -> None:
+        if self._read_paused:
+            self._read_paused = False
+            self.transport.resume_reading()
+
+    def response_ended(self, keep_alive: bool) -> None:
+        state = self._input
+        self._active = self._client = None
+        if state.lingering or self.transport.is_closing():
+            return
+        if not keep_alive:
+            if state.in_body or state.ignored:
+                self._linger(b"")
+            else:
+                self.transport.close()
+            return
+        self.resume_reading()
+        if self._pipelined:
+            self._start(*self._pipelined.popleft())
+        elif self._output.refusal:
+            self._linger(self._output.refusal)
+        else:
+            state.idle_until = monotonic() + self._server.keep_alive_seconds
+
+    # For the server.
+
+    def drain(self) -> None:
+        """Close after the requests that have arrived, if the client can still be told so."""
+        if self._newest is not None and not self._newest.response_started:
+            self._newest.keep_alive = False
 
     def shutdown(self) -> None:
-        if self._active is not None:
+        """Close now if idle, or else after the current response."""
+        if self._active is None:
+            self._close_idle()
+        else:
             self._active.keep_alive = False
-            return
-        self._close_idle()
 
     def sweep(self, now: float) -> None:
+        """Apply the time limits."""
         if unsent := self.transport.get_write_buffer_size():
             self._check_reader(unsent, now)
         else:
             self._output.due = None
-            if self._paused_listeners:
+            if self._server.paused_listeners:
                 self._give_up_file()
         if (idle_until := self._input.idle_until) is not None and now >= idle_until:
             self.transport.close()
@@ -171,45 +262,57 @@ class GuardedProtocol(HttpToolsProtocol):
         else:
             self._input.due = None
 
-    def reader_moved(self) -> None:
-        """The client is behind, but has read something since the last sweep."""
+    def _start(self, exchange: Exchange, scope: Scope) -> None:
+        server, self._active = self._server, exchange
+        # Responses would pile up for a client that asks without reading. And while new clients
+        # wait to be accepted, closing frees a file descriptor for one.
+        if self.write_paused or server.paused_listeners:
+            exchange.keep_alive = False
+        if server.direct:
+            self._client = scope[SCOPE_KEY] = DirectClient(exchange)
+        server.tasks[exchange] = self._loop.create_task(self._run(exchange, scope))
 
-    def _give_up_file(self) -> None:
-        """Close a connection that has been idle, or lingering, since the last sweep."""
-        state = self._input
-        unused = state.due if state.lingering else state.idle_until
-        if unused is not None and unused == state.seen_unused and not self.transport.is_closing():
-            if self.cycle is None and not state.lingering:
-                # A client that has sent nothing yet would not retry after a bare close.
-                self.transport.write(self._response(self._refusals.out_of_files()))
-            self._close_idle()
-        state.seen_unused = unused
+    async def _run(self, exchange: Exchange, scope: Scope) -> None:
+        try:
+            await self._server.app(scope, exchange.receive, exchange.send)
+        except Exception:
+            log.exception("A request failed inside the proxy")
+        finally:
+            del self._server.tasks[exchange]
+            if not (exchange.response_complete or exchange.disconnected):
+                exchange.keep_alive = False
+                started = exchange.response_started
+                exchange.end_response(b"" if started else self._response(internal_error()))
 
-    def _close_idle(self) -> None:
-        self.transport.close()
-        if self.scheme == "https":  # an idle client would never answer our `close_notify`
-            self.loop.call_later(_TLS_GOODBYE_SECONDS, self.transport.abort)
+    def _new_parser(self) -> None:
+        self._parser = httptools.HttpRequestParser(self)
+        # A request with `connection: close` is still answered if more bytes follow it.
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
+    def _pause_reading(self) -> None:
+        if not self._read_paused:
+            self._read_paused = True
+            self.transport.pause_reading()
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """The parser took the body for another protocol, and has called the request complete."""
-        cycle = self.cycle
-        if cycle.scope["method"] == "CONNECT":  # what follows really is not HTTP
+        exchange = self._newest
+        assert exchange is not None
+        if exchange.method == "CONNECT":  # what follows really is not HTTP
             self._take_no_more()
             return
-        cycle.more_body = self._input.in_body = True
-        cycle.message_event.clear()
+        exchange.body_complete, self._input.in_body = False, True
         # A new parser gets a head that says only how the body is framed.
-        lines = [line for line in self.headers if line[0] in _FRAMING]
-        if not cycle.keep_alive:
+        lines = [line for line in exchange.headers if line[0] in _FRAMING]
+        if not exchange.keep_alive:
             lines.append((b"connection", b"close"))
-        self.parser = httptools.HttpRequestParser(_AfterFirstHead(self))
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's has
-        self.data_received(b"POST / HTTP/1.1\r\n%b\r\n%b" % (header_lines(tuple(lines)), rest))
+        self._new_parser()
+        self.data_received(b"POST / HTTP/1.1\r\n%b\r\n%b" % (header_lines(lines), rest))
 
     def _awaits_input(self) -> bool:
         if self._active is None:
             return self._input.in_body or self._input.idle_until is None
-        return self._input.in_body and self._active is self.cycle and not self.flow.read_paused
+        return self._input.in_body and self._active is self._newest and not self._read_paused
 
     def _check_sender(self, now: float) -> None:
         state, settings = self._input, self._settings
@@ -221,7 +324,7 @@ class GuardedProtocol(HttpToolsProtocol):
         if now < state.due or self.transport.is_closing():
             return
         if state.ignored or (state.in_body and self._active is None):
-            self.transport.close()  # it has had its answer
+            self.transport.close()  # it has had its response
         else:
             self._refuse("slow_sender", "The request arrived too slowly.")
 
@@ -230,13 +333,30 @@ class GuardedProtocol(HttpToolsProtocol):
         acked = _bytes_acked(sock)
         if state.due is None or acked != state.acked or unsent < state.unsent:
             state.due = now + self._settings.send_timeout
-            self.reader_moved()
+            if self._client is not None and self._client.paused:
+                self._client.active = True  # or the watchdog would take the stream for stalled
         elif now >= state.due:
-            self._refusals.counts[SLOW_READER] += 1
+            self._server.refusals.counts[SLOW_READER] += 1
             with suppress(OSError, AttributeError):  # a reset frees the kernel's buffer too
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.transport.abort()
         state.acked, state.unsent = acked, unsent
+
+    def _give_up_file(self) -> None:
+        """Close a connection that has been idle, or lingering, since the last sweep."""
+        state = self._input
+        unused = state.due if state.lingering else state.idle_until
+        if unused is not None and unused == state.seen_unused and not self.transport.is_closing():
+            if self._newest is None and not state.lingering:
+                # A client that has sent nothing yet would not retry after a bare close.
+                self.transport.write(self._response(self._server.refusals.out_of_files()))
+            self._close_idle()
+        state.seen_unused = unused
+
+    def _close_idle(self) -> None:
+        self.transport.close()
+        if self._is_tls:  # an idle client would never answer our `close_notify`
+            self._loop.call_later(_TLS_CLOSE_SECONDS, self.transport.abort)
 
     def _refuse_headers(self) -> None:
         message = f"The request's headers are larger than {self._max_header_bytes} bytes."
@@ -245,92 +365,64 @@ class GuardedProtocol(HttpToolsProtocol):
     def _refuse(self, reason: str, message: str) -> None:
         """Refuse the request that is arriving, once those before it have been answered."""
         self._input.ignored = True
-        response = self._response(self._refusals.refuse(reason, message))
+        response = self._response(self._server.refusals.refuse(reason, message))
         if self._input.in_body:
+            assert self._newest is not None
             self._input.in_body = False
-            if self.pipeline:
-                self.pipeline.popleft()
+            if self._pipelined:
+                self._pipelined.pop()
             else:
                 self._drop_active()
-                if self.cycle.response_started:
+                if self._newest.response_started:
                     response = b""
-        self._output.last_words = response
         if self._active is None:
-            self._linger()
+            self._linger(response)
+        else:
+            self._output.refusal = response
 
     def _take_no_more(self) -> None:
         """Close after the requests that we have. HTTP has a client send the rest again."""
+        assert self._newest is not None
         self._input.ignored = True
-        self.cycle.keep_alive = False
-        self._linger_on_close()
-
-    def _linger_on_close(self) -> None:
-        stand_in = _LingeringTransport(self.transport, self._linger)
-        self.cycle.transport = cast(asyncio.Transport, stand_in)
+        self._newest.keep_alive = False
 
     def _drop_active(self) -> None:
-        cycle, self._active = self._active, None
-        if cycle is not None:
-            cycle.disconnected = True
-            cycle.waiting_for_100_continue = False
-            cycle.message_event.set()
+        exchange, client = self._active, self._client
+        self._active = self._client = None
+        if exchange is not None:
+            exchange.disconnected = True
+            exchange.wake()
+        if client is not None:
+            client.lost()
 
-    def _linger(self) -> None:
+    def _linger(self, response: bytes) -> None:
         state = self._input
         if state.lingering or self.transport.is_closing():
             return
         state.ignored = state.lingering = True
         state.due = state.idle_until = None
-        self.flow.resume_reading()
-        self.transport.write(self._output.last_words)
+        self.resume_reading()
+        self.transport.write(response)
         if self.transport.can_write_eof():
-            self.transport.write_eof()
+            with suppress(OSError):  # the client has already reset the connection
+                self.transport.write_eof()
 
     def _response(self, error: ApiError) -> bytes:
+        """A whole response that closes the connection."""
         body = error.body()
-        lines = header_lines(
-            (*self.server_state.default_headers, (b"content-type", JSON), *error.headers)
-        )
-        head = b"%b%bcontent-length: %d\r\n\r\n" % (STATUS_LINE[error.status], lines, len(body))
-        return head + body
-
-
-class _AfterFirstHead:
-    """A parser's callbacks, which hide from the protocol the head of a request that it has."""
-
-    def __init__(self, protocol: GuardedProtocol) -> None:
-        self.on_body = protocol.on_body
-        self.on_message_complete = protocol.on_message_complete
-        self._protocol = protocol
-        self._past = False
-
-    def on_message_begin(self) -> None:
-        if self._past:
-            self._protocol.on_message_begin()
-
-    def on_url(self, url: bytes) -> None:
-        if self._past:
-            self._protocol.on_url(url)
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if self._past:
-            self._protocol.on_header(name, value)
-
-    def on_headers_complete(self) -> None:
-        if self._past:
-            self._protocol.on_headers_complete()
-        else:
-            self._past = True
-            self._protocol._input.head_bytes = 0
+        headers = {b"content-type": JSON, b"content-length": b"%d" % len(body)}
+        headers |= {b"connection": b"close", **dict(error.headers)}
+        head = STATUS_LINES[error.status] + self.date_line() + header_lines(headers.items())
+        return head + b"\r\n" + body
 
 
 class _Input(Struct, gc=False):
-    head_bytes: int = 0  # read since the parser last got anywhere, so trailers count too
+    head_bytes: int = 0  # read since the last complete head or piece of body, so trailers count too
     body_bytes: int = 0  # since the last sweep
     in_body: bool = False
-    ignored: bool = False
+    ignored: bool = False  # further input is discarded
     lingering: bool = False
-    due: float | None = None
+    due: float | None = None  # when the client is a slow sender
     idle_until: float | None = None  # set between requests
     seen_unused: float | None = None  # `idle_until` or a lingering `due`, at the last sweep
 
@@ -338,8 +430,12 @@ class _Input(Struct, gc=False):
 class _Output(Struct, gc=False):
     acked: int = 0  # these two, at the last sweep
     unsent: int = 0
-    last_words: bytes = b""
-    due: float | None = None
+    refusal: bytes = b""  # sent after the responses to the requests before the refused one
+    due: float | None = None  # when the client is a slow reader
+
+
+def _host_and_port(address: Any) -> tuple[str, int] | None:
+    return (address[0], address[1]) if isinstance(address, tuple) else None
 
 
 def _bytes_acked(sock: Any) -> int:

@@ -1,19 +1,24 @@
 """Shares the limit on open files between clients' connections and workers'."""
 
+import logging
 import resource
 import sys
 from typing import NamedTuple
 
 from disagg_server.common.config.proxy import ProxySettings
+from disagg_server.common.core.open_files import RAISE_THE_LIMIT
+
+log = logging.getLogger(__name__)
 
 # For logs, listening sockets and the like, and for each worker's probes and KV events.
 _RESERVED, _RESERVED_PER_WORKER = 40, 3
 # Connections beyond those of admitted and queued requests, on which clients get their 429.
 _SPARE_CONNECTIONS = 64
+_FEW_REQUESTS = 4096  # a limit on open files that allows fewer gets a warning
 
 
 class FileBudget(NamedTuple):
-    """The most of each that fit at once."""
+    """How many requests and connections fit within the limit on open files."""
 
     requests: int
     queued: int
@@ -40,3 +45,13 @@ def share_files(settings: ProxySettings, files: int, workers: int, legs_at_once:
     # What is still left is shared between the idle connections of both sides.
     to_workers = requests * legs_at_once + (left - queued) // 2
     return FileBudget(requests, queued, usable - to_workers, to_workers)
+
+
+def warn_of_few_files(settings: ProxySettings) -> None:
+    _, files = file_limits()
+    requests = share_files(settings, files, 0, 1).requests
+    if requests < min(settings.max_concurrent_requests, _FEW_REQUESTS):
+        log.warning(
+            "The limit of %d open files allows at most %d requests at once, and more get a 429. %s",
+            *(files, requests, RAISE_THE_LIMIT),
+        )

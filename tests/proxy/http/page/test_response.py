@@ -4,7 +4,6 @@ import httpx
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from disagg_server.proxy.http.routes import create_app
 from tests.support.harness import MESSAGES, STREAM
 from tests.support.streams import dies
 
@@ -23,7 +22,7 @@ async def test_the_policy_allows_only_the_pages_own_code(start):
 async def test_mounted_under_a_prefix_only_its_data_needs_the_key(start):
     fleet = await start(proxy={"api_keys": ["hush"]})
     fleet.proxy.http.headers["authorization"] = "Bearer hush"
-    app = Starlette(routes=[Mount("/llm", create_app(fleet.proxy.server.cluster))])
+    app = Starlette(routes=[Mount("/llm", fleet.proxy.app.asgi)])
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://x") as http:
         assert "<title>disagg-server" in (await http.get("/llm/")).text
         assert (await http.get("/llm/status")).status_code == 401

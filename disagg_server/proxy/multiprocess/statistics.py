@@ -1,0 +1,105 @@
+"""One process's counters and request records, in a form that adds up across processes."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, cast
+
+from disagg_server.common.config.models import Config
+from disagg_server.common.core.roles import ROLES
+from disagg_server.proxy.admission.bodies import Bodies
+from disagg_server.proxy.admission.queue import Admission
+from disagg_server.proxy.admission.refusals import Refusals
+from disagg_server.proxy.routing.router import Router
+from disagg_server.proxy.telemetry.metrics import MetricTotals
+from disagg_server.proxy.telemetry.recorder import Recorder
+from disagg_server.proxy.telemetry.waterfall import waterfall
+
+
+class Totals(MetricTotals):
+    """Counters, which only grow."""
+
+    refusals: dict[str, int]  # by error code
+
+
+class Gauges(TypedDict):
+    """Current values. `/cluster_info` shows them under these names."""
+
+    processes: int
+    in_flight: dict[str, dict[str, int]]  # by role, then by worker URL
+    queued_prefills: int
+    admitted_requests: int
+    queued_requests: int
+    buffered_bytes: int
+
+
+class Counts(TypedDict):
+    """The numbers of one process, or their sum over several."""
+
+    totals: Totals
+    now: Gauges
+
+
+class Collect(NamedTuple):
+    """A query for request records: timings for /perf_metrics, or recent requests for /status."""
+
+    kind: Literal["timings", "recent"]
+    id: str | None = None  # only this request
+    most: int = 1
+
+
+class Statistics:
+    """Reads this process's numbers from the parts that keep them."""
+
+    def __init__(
+        self,
+        config: Config,
+        router: Router,
+        recorder: Recorder,
+        admission: Admission,
+        bodies: Bodies,
+        refusals: Refusals,
+    ) -> None:
+        self._policies: dict[str, str] = {r: getattr(config, r).router.type for r in ROLES}
+        self._router = router
+        self._recorder = recorder
+        self._admission = admission
+        self._bodies = bodies
+        self._refusals = refusals
+
+    def counts(self) -> Counts:
+        router = self._router
+        return {
+            "totals": {**self._recorder.metrics.totals(), "refusals": dict(self._refusals.counts)},
+            "now": {
+                "processes": 1,
+                "in_flight": {
+                    pool.role: {w.address.url: w.in_flight - w.mirrored for w in pool.workers}
+                    for pool in (router.context, router.generation)
+                },
+                "queued_prefills": router.context.queued,
+                "admitted_requests": self._admission.in_flight,
+                "queued_requests": self._admission.queued,
+                "buffered_bytes": self._bodies.buffered,
+            },
+        }
+
+    def collect(self, query: Collect) -> list[Any]:
+        """Timings are returned once. Recent requests stay."""
+        recorder = self._recorder
+        if query.kind == "timings":
+            entries = list(recorder.unclaimed)
+            recorder.unclaimed.clear()
+            return entries
+        found = [one for one in recorder.recent if query.id in (None, one.id.decode())]
+        return [waterfall(record, self._policies) for record in found[-query.most :]]
+
+
+_Numbers = TypeVar("_Numbers", bound=Mapping[Any, Any])
+
+
+def add(left: _Numbers, right: _Numbers) -> _Numbers:
+    """The sum of two nested dicts of numbers. A key that one lacks counts as zero there."""
+    both = {**left, **right}
+    for key in left.keys() & right.keys():
+        one, other = left[key], right[key]
+        both[key] = add(one, other) if isinstance(one, dict) else one + other
+    return cast(_Numbers, both)
