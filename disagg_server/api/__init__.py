@@ -3,10 +3,15 @@
 This module only re-exports, and nothing inside the package imports it.
 """
 
+from disagg_server.common.config.errors import ConfigError
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import StartupError
+from disagg_server.proxy.embedded import Proxy, config_from_dict
 
 __all__ = [
     "Config",
+    "ConfigError",
+    "Proxy",
     "StartupError",
+    "config_from_dict",
 ]

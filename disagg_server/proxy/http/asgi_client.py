@@ -1,6 +1,7 @@
 """A client reached through plain ASGI, as when the proxy is embedded in another application."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -8,8 +9,18 @@ from starlette.types import Message, Receive, Send
 
 from disagg_server.common.core.errors import Headers
 from disagg_server.proxy.http.client import JSON, STREAM_HEADERS, Client
+from disagg_server.proxy.telemetry.record import CLIENT_LEFT
+
+log = logging.getLogger(__name__)
 
 _HIGH_WATER = 64 * 1024
+
+
+async def respond_to_nobody(send: Send) -> None:
+    """For a client that has left. Starlette's middleware raises if a request gets no response."""
+    with suppress(OSError):
+        await send({"type": "http.response.start", "status": CLIENT_LEFT, "headers": []})
+        await send({"type": "http.response.body"})
 
 
 class AsgiClient(Client):
@@ -21,7 +32,8 @@ class AsgiClient(Client):
         self._send = send
         self._queue: asyncio.Queue[Message] = asyncio.Queue()
         self._queued_bytes = 0
-        self._ended = False
+        self._head_sent = False
+        self._ended = False  # the whole response has been queued
         self._on_leave: Callable[[], object] | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -38,6 +50,8 @@ class AsgiClient(Client):
         finally:
             for task in self._tasks:
                 task.cancel()
+        if not self._head_sent and (self.gone or self._ended):
+            await respond_to_nobody(self._send)
 
     def respond(
         self, status: int, body: bytes, headers: Headers = (), content_type: bytes = JSON
@@ -74,15 +88,20 @@ class AsgiClient(Client):
             self.pause()
 
     async def _send_queued(self) -> None:
-        with suppress(OSError):  # how some servers say that the client left
+        try:
             while True:
                 message = await self._queue.get()
+                self._head_sent = True
                 await self._send(message)
                 if not message.get("more_body", True):
                     return
                 self._queued_bytes -= len(message.get("body", b""))
                 if self.paused and self._queued_bytes <= _HIGH_WATER:
                     self.resume()
+        except OSError:
+            pass  # how some servers say that the client left
+        except Exception:
+            log.exception("A response could not be sent", extra=self.record.log_fields())
         self._left()
 
     async def _await_disconnect(self) -> None:
@@ -91,6 +110,7 @@ class AsgiClient(Client):
         self._left()
 
     def _left(self) -> None:
-        if self._on_leave is not None and not self.gone:
+        # A server also reports a disconnect once the response is complete.
+        if self._on_leave is not None and not (self.gone or self._ended):
             self.gone = True
             self._on_leave()

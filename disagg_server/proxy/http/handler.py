@@ -15,7 +15,7 @@ from disagg_server.proxy.admission.bodies import Bodies
 from disagg_server.proxy.admission.content_encoding import is_gzipped
 from disagg_server.proxy.admission.queue import Admission
 from disagg_server.proxy.admission.refusals import BAD_BODY, Refusals
-from disagg_server.proxy.http.asgi_client import AsgiClient
+from disagg_server.proxy.http.asgi_client import AsgiClient, respond_to_nobody
 from disagg_server.proxy.http.client import Client, internal_error
 from disagg_server.proxy.http.server.direct_client import SCOPE_KEY, DirectClient
 from disagg_server.proxy.telemetry.record import RequestRecord
@@ -76,6 +76,7 @@ class RequestHandler:
             if direct is not None and (arrived := direct.whole_body()) is not None:
                 body, arrived = self.bodies.keep(arrived), None
             elif (body := await self.bodies.read(scope["headers"], receive)) is None:
+                await respond_to_nobody(send)
                 return
             client = direct or AsgiClient(receive, send)
             client.record = record

@@ -47,7 +47,7 @@ class StartupWait:
                 raise StartupError(
                     f"workers still missing after {self._limit:g} s: {names}. There is no "
                     f"{' or '.join(empty_roles)} worker to serve with. Start them, correct their "
-                    "urls, or wait longer with -t."
+                    "urls, or wait longer with -t or proxy.server_start_timeout."
                 )
         else:
             self._serve_at = min(self._serve_at, now + _WAIT_FOR_REST_SECONDS, self._deadline)
