@@ -81,7 +81,7 @@ def profile(
     from disagg_server.common.config.load import override
     from disagg_server.common.config.proxy import ProxySettings
     from disagg_server.planner.profile.model import PHASES
-    from disagg_server.planner.profile.run import Run
+    from disagg_server.planner.profile.run import ProfileRun
     from disagg_server.planner.profile.sweep import Limits
 
     if (url is None) == (config_file is None):
@@ -104,7 +104,7 @@ def profile(
     limits = Limits(phases, max_prompt_tokens, max_concurrency)
     try:
         if config_file is None:
-            Run(output, limits, _say).measure(_address(url or ""), settings, given)
+            ProfileRun(output, limits, _say).measure(_address(url or ""), settings, given)
             click.echo(f"The profile is in {output}")
             return
         config, workers = _workers(config_file)
@@ -116,7 +116,7 @@ def profile(
             elif len(workers) > 1:
                 file = output.with_stem(f"{output.stem}.{role}")
                 own = limits if phase else replace(limits, phases=[role])
-            run = Run(file, own, _say)
+            run = ProfileRun(file, own, _say)
             with _started(config, worker) as address:
                 run.measure(address, settings, _facts(worker) | given)
             click.echo(f"The profile is in {file}")
@@ -191,8 +191,8 @@ def _facts(worker: "WorkerPlan") -> dict[str, Any]:
 @contextlib.contextmanager
 def _started(config: "Config", worker: "WorkerPlan") -> Iterator[str]:
     from disagg_server.common.config.load import parse_config
+    from disagg_server.common.signals import stop_on_signals
     from disagg_server.launcher.cluster import LocalCluster
-    from disagg_server.launcher.signals import stop_on_signals
 
     # Not the user's own: its port may be taken, and its registries must not hear of this worker.
     waiting = {"server_start_timeout": config.proxy.server_start_timeout}

@@ -41,11 +41,11 @@ def up(
     from disagg_server.common.config.load import load_config, override
     from disagg_server.common.core.errors import Stopped
     from disagg_server.common.net.listener import report_address
+    from disagg_server.common.signals import stop_on_signals
     from disagg_server.launcher.cluster import LocalCluster
     from disagg_server.launcher.console import say
     from disagg_server.launcher.demo import curl_line, show_one_answer
     from disagg_server.launcher.plan import DEFAULT_CONFIG, is_free, plan_workers
-    from disagg_server.launcher.signals import stop_on_signals
 
     loaded = load_config(config_file or DEFAULT_CONFIG)
     for warning in loaded.warnings:

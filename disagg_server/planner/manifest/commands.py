@@ -28,6 +28,8 @@ class Argument:
 
 @dataclass
 class Command:
+    """One command of a container, with edits that keep the form in which it was written."""
+
     document: Document
     arguments: list[Argument]
     written: list[Argument]  # the same, before arrays and variables were opened

@@ -15,6 +15,8 @@ _VARIABLE = re.compile(r"\$\((\w+)\)|\$(\w+)|\$\{(\w+)(?::?[-=]([^}$]*)|:?\?[^}]
 
 @dataclass(frozen=True)
 class Container:
+    """One container of a pod: its environment variables and mounted files."""
+
     document: Document
     where: Where
     pod: Where

@@ -18,6 +18,8 @@ _HTTP_PORT = Flag("--http-port")
 
 
 class Deployment:
+    """The editable DynamoGraphDeployment object within a document."""
+
     def __init__(self, text: str, backend: BackendName | None, name: str | None) -> None:
         self.document = Document(text)
         found = objects(self.document, KIND)

@@ -19,6 +19,8 @@ _MISSING = object()
 
 
 class Document:
+    """A YAML text that is read by path, and edited by splicing."""
+
     def __init__(self, text: str) -> None:
         self._source = text.removeprefix("\ufeff")
         self._bom = "\ufeff" if self._source != text else ""

@@ -37,6 +37,8 @@ class Use:
 
 
 class Flags:
+    """Reads and edits the flags of one command."""
+
     def __init__(self, command: Callable[[], Command], known: Sequence[Flag] = ()) -> None:
         """`command` is called again after each edit, since places in the text have moved."""
         self.command = command

@@ -26,6 +26,8 @@ _WORDS = {
 
 @dataclass(eq=False)
 class Node:
+    """A YAML value, with its position in the text."""
+
     kind: Literal["scalar", "map", "list", "alias"]
     parent: "Node | None"
     start: int

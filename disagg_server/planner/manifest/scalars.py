@@ -16,6 +16,8 @@ _CHARACTERS = {
 
 
 class Splice(NamedTuple):
+    """A replacement of one range of a text."""
+
     start: int
     end: int
     text: str = ""

@@ -18,6 +18,8 @@ _CLOSERS = {"$(": ")", "${": "}", "<(": ")", ">(": ")"}
 
 @dataclass
 class Word:
+    """One word of a shell command, with the position of each of its characters."""
+
     start: int
     end: int = 0
     text: str = ""  # without its quotes; variables stay as written
@@ -33,6 +35,8 @@ class Word:
 
 @dataclass
 class Command:
+    """One simple command of a shell script."""
+
     words: list[Word] = field(default_factory=list)
     writes: Word | None = None  # the file after `>`
     here_document: str | None = None
@@ -40,6 +44,8 @@ class Command:
 
 @dataclass
 class Script:
+    """A shell script's commands and array assignments."""
+
     commands: list[Command] = field(default_factory=lambda: [Command()])
     arrays: dict[str, list[Word]] = field(default_factory=dict)
 

@@ -22,23 +22,30 @@ _EXCERPT = 300
 
 
 class Refused(StartupError):
-    """The worker holds the request to be invalid."""
+    """The worker rejected the request as invalid."""
 
 
 class Tick(NamedTuple):
+    """The arrival of one piece of a streamed answer."""
+
     at: float
     tokens: int  # of the answer so far
 
 
 @dataclass(frozen=True)
 class Answer:
+    """The timing of one streamed completion."""
+
     sent_at: float
     prompt_tokens: int
     ticks: list[Tick]  # at least one
 
 
 class WorkerClient:
-    """On the proxy's transport, since httpx would be slower than the worker that it times."""
+    """Sends timed requests to one worker.
+
+    It uses the proxy's transport, since httpx would be slower than the worker that it times.
+    """
 
     def __init__(self, url: str, settings: ProxySettings) -> None:
         self.url = url

@@ -1,4 +1,4 @@
-"""What a server tells of itself."""
+"""Asks a worker for its model, engine, GPUs and limits."""
 
 import json
 import re
@@ -6,33 +6,32 @@ from collections.abc import Mapping
 from typing import Any
 
 from disagg_server.common.config.errors import validate
+from disagg_server.common.core.engines import ENGINE_BY_OWNER
 from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.profile.client import WorkerClient
 from disagg_server.planner.profile.model import EMBEDDED_ENGINES, WorkerFacts
-
-_OWNERS = {"vllm": "vllm", "sglang": "sglang", "tensorrt_llm": "trtllm"}
 
 
 async def discover(client: WorkerClient, given: Mapping[str, Any]) -> WorkerFacts:
     """`given` holds fields of `WorkerFacts`. Those that are not None win over the server's."""
     card = await _model_card(client, given.get("model"))
     owner = str(card.get("owned_by"))
-    told: dict[str, Any] = {
+    reported: dict[str, Any] = {
         "model": card["id"],
-        "engine": _OWNERS.get(owner),
+        "engine": ENGINE_BY_OWNER.get(owner),
         "simulated": card.get("simulated") is True,
         "parallelism": "tp",
         "context_limit": _count(card.get("max_model_len")),
     }
     # Asked only of the engine that is known to have them: TensorRT-LLM's /metrics is a queue.
     if owner == "vllm":
-        told["kv_tokens"] = _vllm_kv_tokens(await client.get("/metrics") or b"")
+        reported["kv_tokens"] = _vllm_kv_tokens(await client.get("/metrics") or b"")
     elif owner == "sglang":
         info = await _object(client, "/server_info") or await _object(client, "/get_server_info")
-        told |= _sglang_facts(info)
+        reported |= _sglang_facts(info)
     elif owner == "disagg-server":
-        told |= _own_facts(await _object(client, "/server_info"))
-    facts = told | {key: value for key, value in given.items() if value is not None}
+        reported |= _own_facts(await _object(client, "/server_info"))
+    facts = reported | {key: value for key, value in given.items() if value is not None}
     if not facts.get("gpus"):
         raise StartupError(f"{client.url} does not tell how many GPUs it uses. Give --gpus.")
     return validate(WorkerFacts, facts)

@@ -28,12 +28,16 @@ class _Record(BaseModel):
 
 
 class PrefillPoint(_Record):
+    """The prefill speed at one prompt length."""
+
     prompt_tokens: _Count
     first_token_seconds: _Amount  # of one prompt on an idle worker
     tokens_per_second: _Amount  # with several such prompts sent at once
 
 
 class DecodePoint(_Record):
+    """The decode speed at one batch size and context length."""
+
     prompt_tokens: _Count  # the points that share it are one sweep
     context_tokens: _Count  # a sequence's mean length while it was timed
     concurrency: _Count
@@ -49,7 +53,7 @@ class Launch(_Record):
 
 
 class WorkerFacts(_Record):
-    """None stands for what nobody told."""
+    """The profiled worker's model, GPUs and limits. None means unknown."""
 
     model: Annotated[str, Field(min_length=1)]
     engine: str | None = None
@@ -77,6 +81,8 @@ class WorkerFacts(_Record):
 
 
 class Profile(_Record):
+    """One worker's measured prefill and decode speeds, and what is known of the worker."""
+
     format: str = FORMAT
     version: int = VERSION
     written_by: str | None = None

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ import uvloop
 
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.errors import StartupError, Stopped
+from disagg_server.common.signals import stop_on_signals
 from disagg_server.planner.profile.client import WorkerClient
 from disagg_server.planner.profile.discover import discover
 from disagg_server.planner.profile.file import read_profile, write_profile
@@ -20,7 +20,9 @@ from disagg_server.planner.profile.model import PrefillPoint, Profile, WorkerFac
 from disagg_server.planner.profile.sweep import Limits, Point, Sweep
 
 
-class Run:
+class ProfileRun:
+    """Profiles one worker, reports progress, and saves the file after every point."""
+
     def __init__(self, output: Path, limits: Limits, say: Callable[[str], object]) -> None:
         if os.path.exists(output) and not os.path.isfile(output):
             raise StartupError(f"cannot write {output}: it is not a plain file.")
@@ -118,16 +120,10 @@ def _cancel_on_signals() -> Iterator[None]:
         received.append(number)
         loop.call_soon_threadsafe(task.cancel)
 
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
-        numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, stop) for number in numbers}
     try:
-        yield
+        with stop_on_signals(stop):
+            yield
     except asyncio.CancelledError:
         if received:
             raise Stopped(received[0]) from None
         raise
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

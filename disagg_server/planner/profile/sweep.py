@@ -35,18 +35,22 @@ _BUSY = 0.85  # of a core
 
 
 class Completer(Protocol):
+    """The part of `WorkerClient` that a sweep uses."""
+
     async def complete(self, seed: int, prompt_tokens: int, max_tokens: int) -> Answer: ...
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The user's bounds on a sweep."""
+
     phases: Sequence[Phase] = PHASES
     max_prompt_tokens: int | None = None  # None: until the first token is slow
     max_concurrency: int = 256
 
 
 class Sweep:
-    """Short prompts first, and both phases at each length, so that any part of it is of use."""
+    """Measures both phases at each prompt length, shortest first, so a partial run is usable."""
 
     def __init__(
         self,
@@ -72,7 +76,7 @@ class Sweep:
         lengths = self._lengths()
         for _ in range(_WARM_UPS):
             await self._worker.complete(next(self._seeds), lengths[0], 2)
-        for rung, length in enumerate(lengths):
+        for index, length in enumerate(lengths):
             try:
                 first = await self._worker.complete(next(self._seeds), length, 1)
                 seconds = first_token_seconds(first)
@@ -80,10 +84,10 @@ class Sweep:
                 if "prefill" in self._limits.phases:
                     await self._prefill(length, first)
                 last = slow or length == lengths[-1]
-                if "decode" in self._limits.phases and (rung % 2 == 0 or last):
+                if "decode" in self._limits.phases and (index % 2 == 0 or last):
                     await self._decode(length, seconds)
             except Refused as error:
-                if not rung:
+                if not index:
                     raise
                 self._note(f"Prompts of {length:,} tokens were refused: {error}")
                 break

@@ -4,19 +4,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from disagg_server.common.config.models import Config
+from disagg_server.common.core.engines import ENGINE_BY_OWNER
 from disagg_server.common.core.errors import StartupError
 from disagg_server.proxy.dialects import trtllm
 from disagg_server.proxy.dialects.base import Dialect
 from disagg_server.proxy.dialects.sglang import Sglang
 from disagg_server.proxy.dialects.vllm import Vllm
 
-_OWNERS = {"tensorrt_llm": "trtllm", "vllm": "vllm", "sglang": "sglang"}
-
 
 def recognise(models: Iterable[Mapping[str, Any]], server_info: Mapping[str, Any]) -> str | None:
     """The dialect that a worker's /v1/models and /server_info identify, if any."""
     for model in models:
-        if name := _OWNERS.get(str(model.get("owned_by"))):
+        if name := ENGINE_BY_OWNER.get(str(model.get("owned_by"))):
             return name
     if "disaggregation_mode" in server_info:
         return "sglang"

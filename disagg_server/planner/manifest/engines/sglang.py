@@ -34,6 +34,8 @@ NEED_EP = (
 
 
 class Sglang(Engine):
+    """A command that starts an SGLang worker."""
+
     FLAGS = (
         *(TP, DP, EP, PP, NODES, DP_ATTENTION, ATTENTION_DP, DENSE_TP, ALL_TO_ALL),
         *(LOAD_BALANCE, NO_CACHE, TIERED_CACHE, *HAND_OFF, *NEED_ATTENTION_DP, *NEED_EP),

@@ -36,6 +36,8 @@ _KV = "kv_cache_config"
 
 
 class Trtllm(Engine):
+    """A command that starts a TensorRT-LLM worker."""
+
     FLAGS = (
         OVERRIDE,
         STRATEGY,

@@ -33,6 +33,8 @@ MULTIMODAL_DECODE = Flag("--multimodal-decode-worker", switch=True)
 
 
 class Vllm(Engine):
+    """A command that starts a vLLM worker."""
+
     FLAGS = (
         *(TP, DP, PP, PREFILL_CP, DECODE_CP, NODES),
         *(DP_LOCAL, DP_START_RANK, DP_RANK, HYBRID_LB, EXTERNAL_LB),
