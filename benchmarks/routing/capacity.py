@@ -8,7 +8,7 @@ from disagg_server.planner.parallel import usable_cores
 from disagg_server.planner.simulator import report
 from disagg_server.planner.simulator.cluster import BASELINES, Scenario
 from disagg_server.planner.simulator.replay import percentile
-from disagg_server.planner.simulator.study import Finding, Study
+from disagg_server.planner.simulator.study import PolicyResult, Study
 from disagg_server.planner.trace.model import Trace
 
 _OURS = "kv_cache_aware"
@@ -38,7 +38,7 @@ def azure(trace: Trace) -> Iterator[str | Verdict]:
 
 def _compare(
     trace: Trace, policies: Sequence[str], cache_tokens: int | None = None, kv_events: bool = False
-) -> tuple[str, dict[str, Finding]]:
+) -> tuple[str, dict[str, PolicyResult]]:
     sections = {
         "context_servers": {"num_instances": 8, "router": _OURS},
         "generation_servers": {"num_instances": 8, "router": "load_balancing"},
@@ -50,7 +50,7 @@ def _compare(
     return f"\n{report.as_text(study, findings)}\n", {each.policy: each for each in findings}
 
 
-def _ratio(what: str, ours: Finding, other: Finding, least: float) -> Verdict:
+def _ratio(what: str, ours: PolicyResult, other: PolicyResult, least: float) -> Verdict:
     what, target = f"{what}, capacity over {other.policy}'s", f"at least {least:g}x"
     if ours.at_capacity is None or other.at_capacity is None:
         capacities = (report.capacity_text(each.capacity) for each in (ours, other))

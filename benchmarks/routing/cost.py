@@ -18,7 +18,7 @@ from benchmarks.verdict import Verdict
 from disagg_server.common.core.request import CHAT, COMPLETIONS, parse_request
 from disagg_server.planner.simulator.clock import SimClock
 from disagg_server.proxy.pipeline.prompts import PromptReader
-from disagg_server.proxy.routing.pool import Lease
+from disagg_server.proxy.routing.lease import Lease
 from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.tuning import tune_process
 
@@ -63,8 +63,9 @@ class _Trial:
         self._reader = reader
         self._encode = encode
         self._clock = SimClock()
-        self._pool = context_pool(_WORKERS, self._clock, replicas)
-        self._pool.backlog.lanes = 1  # as it learns under load: prompts then pass through its queue
+        self._pool, self._queue = context_pool(_WORKERS, self._clock, replicas)
+        # As it learns under load. Prompts then pass through the queue.
+        self._queue.backlog.concurrency = 1
         self._random = random.Random(0)
         self._corpus = self._random.choices(range(_VOCABULARY), k=2 * _HUGE_TOKENS)
 
@@ -108,7 +109,7 @@ class _Trial:
             if len(busy) == _BUSY:
                 lease, tokens = busy.popleft()
                 lease.finish(_TOKENS, lease.hit)
-                # A worker's share of the index is one prompt, and a home may have had a later one.
+                # A worker's share of the index is one prompt, and it may have had a later one.
                 if not lease.worker.in_flight:
                     follow_ups.append(self._follow_up(lease, tokens))
             tokens = self._prompt(_TOKENS)
@@ -139,18 +140,18 @@ class _Trial:
 
         async def route(path: str, body: bytes) -> None:
             request = parse_request(path, body)
-            query = RoutingRequest(request.size, await self._reader.read(request))
+            routed = RoutingRequest(request.size, await self._reader.read(request))
             await asyncio.sleep(0)  # so that the choice is timed apart
-            if withdraw := self._pool.request(query, leases.append):
-                held.append((query, withdraw))
+            if withdraw := self._queue.submit(routed, leases.append):
+                held.append((routed, withdraw))
 
         blocks = _blocks(route(*self._encode(tokens)))
-        for query, withdraw in held:
-            if query.home is None:
+        for routed, withdraw in held:
+            if routed.affinity is None:
                 raise Failed("a prompt was held back while workers were idle")
-            withdraw()  # it waits for its home, so the time is that of both choices
+            withdraw()  # it waits for its affinity target, so the time is that of both choices
             start = time.thread_time()
-            leases.append(self._pool.lease(query))
+            leases.append(self._pool.lease(routed))
             blocks[-1] += 1000 * (time.thread_time() - start)
         return leases[0], blocks
 

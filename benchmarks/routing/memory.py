@@ -40,7 +40,7 @@ def memory() -> Iterator[str | Verdict]:
 
 
 def _growth(num_workers: int, label_type: type | None) -> int:
-    pool, draw = context_pool(num_workers, SimClock()), random.Random(0)
+    pool, draw = context_pool(num_workers, SimClock())[0], random.Random(0)
     assert pool.index is not None
 
     def label() -> Label:

@@ -98,9 +98,9 @@ def plan(
     from disagg_server.planner.manifest import Manifest
     from disagg_server.planner.profile.file import read_profile
     from disagg_server.planner.sizing import folder, outputs, page, summary
-    from disagg_server.planner.sizing.bench import Bench
     from disagg_server.planner.sizing.curves import Curves
     from disagg_server.planner.sizing.load import Load, Targets
+    from disagg_server.planner.sizing.replayer import Replayer
     from disagg_server.planner.sizing.search import make_plan
 
     targets = Targets(ttft_ms / 1000, itl_ms / 1000, percentile, handoff_ms / 1000)
@@ -121,7 +121,9 @@ def plan(
     folder.check_free(output, names, manifest_file)
 
     with _Progress() as progress:
-        answer = make_plan(profiles, Bench(load, targets, progress.show), gpus, 1 + headroom / 100)
+        answer = make_plan(
+            profiles, Replayer(load, targets, progress.show), gpus, 1 + headroom / 100
+        )
         texts = {}
         if answer.roles:
             texts[folder.CONFIG] = outputs.proxy_config(answer)

@@ -29,7 +29,8 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
     "--policies",
     metavar="NAMES",
     default="all",
-    help="Context routers and baselines to compare, with commas between. By default, all.",
+    help="Context routers, scorers and baselines to compare, with commas between. "
+    "`config` is the config's own. By default, all.",
 )
 @click.option(
     "--speed", type=FINITE, default=1.0, help="Compare all at this replay speed. By default, 1."
@@ -82,16 +83,17 @@ def simulate(
     from disagg_server.common.config.load import load_config
     from disagg_server.planner.parallel import usable_cores
     from disagg_server.planner.simulator import report
-    from disagg_server.planner.simulator.cluster import Scenario
+    from disagg_server.planner.simulator.cluster import Scenario, plugin_headers
     from disagg_server.planner.simulator.study import Study
 
-    names = _policy_names(policies)
     plot_file = None if no_plot else _plot_path(plot_file)
     loaded = load_config(config_file)
     for warning in loaded.warnings:
         click.echo(f"Warning: {warning}", err=True)
     scenario = Scenario.of(loaded.config, kv_events=kv_events, **speeds)
-    trace = load_trace(trace_file, part, bursts, time_unit, trace_block_size)
+    names = _policy_names(policies, scenario.policy)
+    headers = plugin_headers(scenario.config, names)
+    trace = load_trace(trace_file, part, bursts, time_unit, trace_block_size, headers)
 
     study = Study(scenario, trace, names, speed, None if no_capacity else target)
     with click.progressbar(length=study.steps, label="Simulating", file=sys.stderr) as bar:
@@ -107,17 +109,20 @@ def simulate(
         click.echo(f"The plot is in {plot_file}", err=True)
 
 
-def _policy_names(text: str) -> list[str]:
+def _policy_names(text: str, configured: str) -> list[str]:
     from disagg_server.common.config.fields import canonical_name
+    from disagg_server.common.config.routers import router_name
     from disagg_server.planner.simulator.cluster import POLICIES
 
+    groups = {name: [name] for name in POLICIES}
+    groups |= {"config": [configured], "all": [*POLICIES, configured]}
     names: list[str] = []
     for word in text.strip(", ").split(","):
-        name = str(canonical_name(word))
-        if name not in (*POLICIES, "all"):
-            message = f"{word!r} is not one of {', '.join(POLICIES)}, all."
-            raise click.BadParameter(message, param_hint="--policies")
-        names += POLICIES if name == "all" else [name]
+        try:
+            names += groups.get(str(canonical_name(word))) or [router_name(word)]
+        except ValueError:
+            message = f"{word!r} is not one of {', '.join(groups)}, or the name of a scorer."
+            raise click.BadParameter(message, param_hint="--policies") from None
     return list(dict.fromkeys(names))
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -67,11 +68,18 @@ def trace_options(command: Command) -> Command:
 
 
 def load_trace(
-    file: Path, part: str, bursts: bool, time_unit: str | None, trace_block_size: int | None
+    file: Path,
+    part: str,
+    bursts: bool,
+    time_unit: str | None,
+    trace_block_size: int | None,
+    headers: Collection[str] | None = None,
 ) -> "Trace":
     from disagg_server.planner.trace.read import read_trace
 
-    recorded = read_trace(file, time_unit=time_unit, tokens_per_block=trace_block_size)
+    recorded = read_trace(
+        file, time_unit=time_unit, tokens_per_block=trace_block_size, headers=headers
+    )
     for note in recorded.notes:
         click.echo(note, err=True)
     trace = recorded if bursts else recorded.spread()

@@ -38,7 +38,8 @@ from disagg_server.proxy.pipeline.poison.quarantine import Quarantine, Suspect
 from disagg_server.proxy.pipeline.prompts import PromptReader
 from disagg_server.proxy.pipeline.redact import hide_addresses
 from disagg_server.proxy.pipeline.tokenizing import give_tokenizer
-from disagg_server.proxy.routing.router import INDEXED, Router, block_tokens, make_pool
+from disagg_server.proxy.routing.registry import block_tokens, make_pool
+from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.telemetry.recorder import Recorder
 
 _RELEASE_GRACE_SECONDS = 2.0
@@ -58,8 +59,8 @@ class ProxyApp:
         context = make_pool(config, "context", (), clock)
         generation = make_pool(config, "generation", (), clock)
         self.router = router = Router(config, context, generation, clock)
-        routers = {config.context.router.type, config.generation.router.type}
-        self.prompts = None if routers.isdisjoint(INDEXED) else PromptReader(block_tokens(config))
+        indexed = context.index is not None or generation.index is not None
+        self.prompts = PromptReader(block_tokens(config)) if indexed else None
         self.clients = WorkerClients(config.proxy)
         self._recorder = Recorder(config)
         self.handler = handler = RequestHandler(config.proxy, self._recorder)
@@ -77,7 +78,7 @@ class ProxyApp:
         side_routes = SideRoutes(
             config, router, self.readiness, self.clients.http, handler.refusals, self._redact
         )
-        complete = completion_handler(config, self._ready_pipeline)
+        complete = completion_handler(config, router.header_names, self._ready_pipeline)
         self.asgi = create_app(
             config, handler, complete, side_routes.relay, self.view, control_plane
         )

@@ -23,6 +23,7 @@ from disagg_server.proxy.http.server.server import ProxyServer
 from disagg_server.proxy.membership.coordinator import Coordinator
 from disagg_server.proxy.multiprocess.control_plane import SingleProcess
 from disagg_server.proxy.multiprocess.supervisor import Supervisor
+from disagg_server.proxy.routing.registry import check_plugins
 from disagg_server.proxy.telemetry.timing_files import check_folder
 from disagg_server.proxy.tuning import tune_process
 
@@ -41,6 +42,7 @@ def run(
         server: Supervisor | ProxyServer
         if config.num_workers > 1:
             # Check these here, or each child would fail on them and be restarted for ever.
+            check_plugins(config)
             if settings.tls_cert_file:
                 server_tls(settings.tls_cert_file, settings.tls_key_file)
             if config.perf_metrics_output_dir:

@@ -5,6 +5,7 @@ from typing import Any
 
 from disagg_server.common.config.models import Config, Settings
 from disagg_server.common.config.registries import DisaggCluster
+from disagg_server.common.config.routers import ROUTER_TYPES
 from disagg_server.common.config.stray_keys import stray_key_warnings
 
 # Settings of TensorRT-LLM's that we accept and ignore, each with what happens instead.
@@ -37,6 +38,8 @@ def advise(data: dict[str, Any], sections: Sequence[str], config: Config) -> Ite
         for key, instead in ROUTER_ARGS_WITH_NO_EFFECT.items():
             if section.router.args.get(key):
                 yield f"{name}.router.{key}: is accepted, but has no effect: {instead}."
+        if section.router.scorer_args and section.router.type in ROUTER_TYPES:
+            yield f"{name}.router.args: is ignored. A built-in router's arguments go beside type."
     for key, field in Settings.model_fields.items():
         if key in NO_EFFECT and getattr(config, key) != field.default:
             yield no_effect(key)

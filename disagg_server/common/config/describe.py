@@ -24,6 +24,8 @@ def _section(section: Section) -> dict[str, Any]:
         "router": section.router.type,
         # JSON has no infinity, which `load_cap` may be. This writes it as null.
         "router_args": json.loads(section.router.model_dump_json())["args"],
+        "filters": [each.type for each in section.router.filters],
+        "scorers": [each.type for each in section.router.scorers],
         "worker_args": sorted(map(key_path, section.worker_args)),
     }
 
@@ -68,6 +70,9 @@ def _section_lines(role: str, section: dict[str, Any], without_urls: str) -> lis
     if section["router_args"]:
         args = (f"{key}={_show(value)}" for key, value in section["router_args"].items())
         lines.append(f"  router arguments: {', '.join(args)}")
+    for key in ("filters", "scorers"):
+        if section[key]:
+            lines.append(f"  {key}: {', '.join(section[key])}")
     if section["worker_args"]:
         lines.append(f"  worker arguments: {', '.join(section['worker_args'])}")
     return lines

@@ -68,7 +68,7 @@ def _fix(model: type[BaseModel], problem: ErrorDetails) -> str:
         meant = near_miss(str(problem["input"]), choices)
         return f"must be {context['expected']}." + (f" Did you mean {meant}?" if meant else "")
     if kind == "value_error":
-        return f"{context['error']}."
+        return f"{context['error']}.".replace("?.", "?")
     return _FIXES.get(kind, problem["msg"].replace("Input should", "must")) + "."
 
 

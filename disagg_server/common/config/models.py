@@ -2,14 +2,12 @@
 
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from disagg_server.common.config.fields import (
-    AnyCase,
     Block,
     Count,
     Host,
-    Number,
     Secret,
     Size,
     Urls,
@@ -18,39 +16,11 @@ from disagg_server.common.config.fields import (
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.config.registries import DisaggCluster, MetadataServer
 from disagg_server.common.config.registries import MinimalInstances as MinimalInstances
+from disagg_server.common.config.routers import Router
 
 SECTIONS = ("context_servers", "generation_servers")
 
-RouterType = Literal["round_robin", "load_balancing", "kv_cache_aware", "conversation"]
 ScheduleStyle = Literal["context_first", "generation_first"]
-
-
-class RouterArgs(Block):
-    """The arguments of every router. Their defaults belong to the routers."""
-
-    model_config = ConfigDict(extra="ignore")
-
-    use_tokens: bool | None = None
-    tokens_per_block: Size | None = None
-    max_batch_size: Size | None = None
-    max_num_tokens: Size | None = None
-    load_weight: Number | None = None
-    load_cap: Number | None = None
-    track_routed_blocks: bool | None = None
-    tokenizer_dir: str | None = None
-    custom_tokenizer: str | None = None
-    model_path: str | None = None
-    use_harmony: bool | None = None
-    match_threshold: Number | None = None
-    use_token_ids: bool | None = None
-    hash_skip_count: Count | None = None
-    max_sessions: Size | None = None
-
-
-class Router(Block):
-    type: Annotated[RouterType, AnyCase] = "round_robin"
-    # Only those that are set, already of the types in RouterArgs.
-    args: dict[str, Any] = Field(default={})
 
 
 class Section(Block):

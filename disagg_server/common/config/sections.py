@@ -8,7 +8,8 @@ from pydantic import ConfigDict
 from disagg_server.common.config.errors import ConfigError, key_path, validate
 from disagg_server.common.config.fields import Block, Count, Secret, Size, Urls
 from disagg_server.common.config.models import SECTIONS as SECTIONS
-from disagg_server.common.config.models import Router, RouterArgs, Section
+from disagg_server.common.config.models import Section
+from disagg_server.common.config.routers import Router, RouterArgs, RouterKeys
 from disagg_server.common.config.variables import expand
 
 AUTH_KEY = "internal_request_auth_key"
@@ -53,7 +54,10 @@ def _read_router(block: object, *where: str) -> Router:
     if not isinstance(block, dict):
         block = {"type": block}
     args = validate(RouterArgs, block, *where).model_dump(exclude_unset=True)
-    return validate(Router, {"type": block.get("type"), "args": args}, *where)
+    keys = validate(RouterKeys, block, *where)
+    return Router(
+        type=keys.type, args=args, scorer_args=keys.args, filters=keys.filters, scorers=keys.scorers
+    )
 
 
 def inherit(name: str, own: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
@@ -101,4 +105,4 @@ def _with_worker_args(router: Router, worker_args: dict[str, Any]) -> Router:
         defaults["model_path"] = worker_args.get("model")
     limits = {k: worker_args[k] for k in ("max_batch_size", "max_num_tokens") if k in worker_args}
     args = {key: value for key, value in defaults.items() if value} | router.args | limits
-    return Router(type=router.type, args=args)
+    return router.model_copy(update={"args": args})

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from disagg_server.common.config.errors import key_path
-from disagg_server.common.config.models import SECTIONS, Config, RouterArgs, Settings
+from disagg_server.common.config.models import SECTIONS, Config, Settings
 from disagg_server.common.config.placement import TOP_LEVEL, right_place, write_as
 from disagg_server.common.config.proxy import ProxySettings
+from disagg_server.common.config.routers import RouterArgs, RouterKeys
 from disagg_server.common.config.sections import OWN_KEYS, SectionKeys
 from disagg_server.common.config.security import (
     API_KEYS,
@@ -40,12 +41,14 @@ _WORKER_ARGS = (
     "return_perf_metrics",
 )
 _IN_SECTION = (*SectionKeys.model_fields, *_WORKER_ARGS)
-_IN_ROUTER = ("type", *RouterArgs.model_fields)
+_IN_ROUTER = (*RouterKeys.model_fields, *RouterArgs.model_fields)
 # The keys of these blocks are environment variables, or etcd's own credentials.
 _NOT_SEARCHED = ("env_overrides", "disagg_cluster")
-_SYNONYMS = {"host": "hostname", "type": "router.type"} | {
-    alias: f"{role}_servers" for alias, role in ROLE_ALIASES.items()
-}
+_SYNONYMS = (
+    {"host": "hostname"}
+    | {key: f"router.{key}" for key in ("type", "filters", "scorers")}
+    | {alias: f"{role}_servers" for alias, role in ROLE_ALIASES.items()}
+)
 _SECTION_NAMES = tuple(f"{alias}_servers" for alias in ROLE_ALIASES)
 _MOST_KEYS_SHOWN = 8
 
@@ -81,7 +84,8 @@ def _search(value: object, where: tuple[object, ...], known: Sequence[str]) -> I
             yield from _search(item, (*where, index), ())
     for key, item in value.items() if isinstance(value, dict) else ():
         path, name = (*where, key), str(key)
-        if name in _NOT_SEARCHED:
+        # A plugin's arguments are its own business, whatever they are called.
+        if name in _NOT_SEARCHED or (known is _IN_ROUTER and name in RouterKeys.model_fields):
             continue
         inside = list(_search(item, path, _IN_ROUTER if known and name == "router" else ()))
         if name in known:

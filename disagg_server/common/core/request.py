@@ -72,6 +72,8 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     seed: int | None
     prompts: list[Raw] | None  # the items of a list of prompts; None for a single prompt
     conversation: str | None  # its id, if the client gave one and a router wants it
+    model: str | None = None
+    headers: Mapping[str, str] | None = None  # only those that a routing plugin asks for
 
     @property
     def chat(self) -> bool:
@@ -196,6 +198,7 @@ def parse_request(
         seed=known.seed,
         prompts=prompts,
         conversation=None if headers is None else _conversation(fields, dict(headers)),
+        model=known.model,
     )
 
 

@@ -7,40 +7,40 @@ from typing import Any
 
 from disagg_server.planner.simulator.workers import SimWorker
 from disagg_server.planner.trace.model import TraceRequest
-from disagg_server.proxy.routing.policies import Cheapest
+from disagg_server.proxy.routing.policies import Policy
 from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
 
-class TraceQuery(RoutingRequest, kw_only=True):
-    request: TraceRequest
+class SimRoutingRequest(RoutingRequest, kw_only=True):
+    """It also carries the trace's request, with which a baseline looks into true caches."""
+
+    traced: TraceRequest
 
 
-class Baseline(ABC):
+class Baseline(Policy, ABC):
+    """A published routing rule, which only the simulator can run."""
+
     def __init__(self, workers: Mapping[Worker, SimWorker], args: Mapping[str, Any]) -> None:
         """`args` are the router's, with TensorRT-LLM's defaults for those left out."""
+        super().__init__()
         self._workers = workers
         self._tokens_per_block: int = args.get("tokens_per_block", 32)
         self._max_batch_size: int = args.get("max_batch_size", 64)
         self._load_weight: float = args.get("load_weight", 0.25)
         self._load_cap: float = args.get("load_cap", math.inf)
-        self._cheapest = Cheapest()
 
-    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
-        assert isinstance(query, TraceQuery)
-        request, workers = query.request, self._workers
-        costs = [
-            self._cost(worker, request.prompt_tokens, workers[worker].cache.hit(request))
+    def costs(self, request: RoutingRequest, candidates: Sequence[Worker]) -> list[float]:
+        assert isinstance(request, SimRoutingRequest)
+        traced, workers = request.traced, self._workers
+        return [
+            self._cost(worker, traced.prompt_tokens, workers[worker].cache.hit(traced))
             for worker in candidates
         ]
-        return self._choose(candidates, costs)
 
     @abstractmethod
     def _cost(self, worker: Worker, tokens: int, hit: int) -> float:
         """The lowest wins."""
-
-    def _choose(self, candidates: Sequence[Worker], costs: list[float]) -> Worker:
-        return self._cheapest(candidates, costs)
 
 
 class TrtllmOld(Baseline):
@@ -49,16 +49,16 @@ class TrtllmOld(Baseline):
     def _cost(self, worker: Worker, tokens: int, hit: int) -> float:
         return worker.in_flight / self._max_batch_size - hit / tokens
 
-    def _choose(self, candidates: Sequence[Worker], costs: list[float]) -> Worker:
+    def pick(self, candidates: Sequence[Worker], costs: list[float]) -> Worker:
         return candidates[costs.index(min(costs))]
 
 
 class TrtllmNew(Baseline):
     """Cached blocks, less a weight for each request. A trace has no messages for its chat pin."""
 
-    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
+    def choose(self, request: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
         limit = self._load_cap * self._max_batch_size
-        return super().pick(query, [w for w in candidates if w.in_flight < limit] or candidates)
+        return super().choose(request, [w for w in candidates if w.in_flight < limit] or candidates)
 
     def _cost(self, worker: Worker, tokens: int, hit: int) -> float:
         return self._load_weight * worker.in_flight - hit // self._tokens_per_block

@@ -8,7 +8,7 @@ from disagg_server.planner.trace.model import TraceRequest
 
 
 class BlockCache:
-    """LRU, in the trace's blocks. In its events a block is one token: its id."""
+    """An LRU cache of the trace's blocks. In its KV events, a block is one token: its id."""
 
     def __init__(
         self, tokens: int, tokens_per_block: int, publish: Callable[[KvEvent], None] | None = None

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 
 class Timer:
+    """A scheduled callback, which can be cancelled."""
+
     __slots__ = ("callback",)
 
     def __init__(self, callback: Callable[[], object]) -> None:
@@ -16,7 +18,7 @@ class Timer:
 
 
 class SimClock:
-    """Callbacks for the same moment run in the order in which they were set."""
+    """A `Clock` on simulated time. Callbacks for one moment run in the order they were set."""
 
     def __init__(self) -> None:
         self._now = 0.0

@@ -7,8 +7,8 @@ from types import MappingProxyType
 from typing import Any, Generic, Self, TypeVar, get_args
 
 from disagg_server.common.config.errors import ConfigError
-from disagg_server.common.config.models import Config, RouterType
-from disagg_server.common.core.address import Address
+from disagg_server.common.config.models import Config, Section
+from disagg_server.common.config.routers import ROUTER_TYPES
 from disagg_server.common.core.kv_events import KvEvent
 from disagg_server.common.core.roles import ROLES, Role
 from disagg_server.planner.simulator.baselines import Baseline, LeastTokenWork, TrtllmNew, TrtllmOld
@@ -16,14 +16,16 @@ from disagg_server.planner.simulator.cache import BlockCache
 from disagg_server.planner.simulator.clock import SimClock
 from disagg_server.planner.simulator.speeds import Speeds, WorkerModel, worker_model
 from disagg_server.planner.simulator.workers import SimWorker
+from disagg_server.proxy.routing.plugins import load_plugins
 from disagg_server.proxy.routing.pool import Pool
-from disagg_server.proxy.routing.router import Router, make_pool
+from disagg_server.proxy.routing.registry import PoolBuilder, make_pool
+from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.routing.worker import Worker
 
 BASELINES: MappingProxyType[str, type[Baseline]] = MappingProxyType(
     {"trtllm_old": TrtllmOld, "trtllm_new": TrtllmNew, "least_token_work": LeastTokenWork}
 )
-POLICIES: tuple[str, ...] = (*get_args(RouterType), *BASELINES)
+POLICIES: tuple[str, ...] = (*ROUTER_TYPES, *BASELINES)
 
 Model = TypeVar("Model", bound=Speeds, covariant=True)
 
@@ -50,7 +52,7 @@ class Scenario(Generic[Model]):
                     "Make it 1 or more."
                 )
         context, generation = (worker_model(config, role, **speeds) for role in get_args(Role))
-        policy = config.context.router.type
+        policy = config.context.router.name
         return Scenario(config, context, generation, policy, kv_events, config.proxy.replicas)
 
     def with_policy(self, policy: str) -> Self:
@@ -58,6 +60,8 @@ class Scenario(Generic[Model]):
 
 
 class SimCluster:
+    """A `Router` for each replica of the proxy, and the simulated workers that they share."""
+
     def __init__(self, scenario: Scenario[Speeds], tokens_per_block: int) -> None:
         self.clock = SimClock()
         self.workers: dict[Worker, SimWorker] = {}
@@ -83,21 +87,50 @@ class SimCluster:
                 self.workers.update(dict.fromkeys(aliases, SimWorker(model, cache, self.clock)))
 
     def _context_pool(self, scenario: Scenario[Speeds]) -> Pool:
-        config, section = scenario.config, scenario.config.context
+        config = with_context_policy(scenario.config, scenario.policy)
         if baseline := BASELINES.get(scenario.policy):
-            workers = [Worker(Address.parse(url), "context") for url in _urls(config, "context")]
-            return Pool("context", workers, baseline(self.workers, section.router.args))
-        router = section.router.model_validate(dict(section.router) | {"type": scenario.policy})
-        section = section.model_copy(update={"router": router})
-        return self._pool(config.model_copy(update={"context": section}), "context")
+            build = PoolBuilder(config, "context", _urls(config, "context"), self.clock, 1)
+            return build.pool(baseline(self.workers, build.args))
+        return self._pool(config, "context")
 
     def _pool(self, config: Config, role: Role) -> Pool:
         # To the index, a block of the trace is one token.
         return make_pool(config, role, _urls(config, role), self.clock, block_size=1)
 
 
-def _urls(config: Config, role: Role) -> list[str]:
-    return [f"http://{role}-{n}.invalid:1" for n in range(getattr(config, role).num_instances)]
+def with_context_policy(config: Config, policy: str) -> Config:
+    """`policy` replaces the context router's type and scorers. Its filters and arguments stay."""
+    router = config.context.router
+    if policy == router.name:
+        return config
+    kind = "round_robin" if policy in BASELINES else policy
+    args = router.scorer_args if kind == router.type else {}
+    router = router.model_copy(update={"type": kind, "scorers": (), "scorer_args": args})
+    section = config.context.model_copy(update={"router": router})
+    return config.model_copy(update={"context": section})
+
+
+def plugin_headers(config: Config, policies: Sequence[str]) -> set[str] | None:
+    """The headers that plugins read under any of `policies`, or None if there is no plugin.
+
+    It loads each plugin, and so raises `ConfigError` for a broken one before any replay starts.
+    """
+    loaded = [load_plugins(config.generation.router, "generation")]
+    loaded += [
+        load_plugins(with_context_policy(config, each).context.router, "context")
+        for each in policies
+    ]
+    if not any(plugins.filters or plugins.scorers for plugins in loaded):
+        return None
+    return {name for plugins in loaded for name in plugins.headers}
+
+
+def _urls(config: Config, role: Role) -> Sequence[str]:
+    """Nothing connects to them. A user's plugin may tell workers apart by the config's urls."""
+    section: Section = getattr(config, role)
+    if section.urls and section.router.has_plugins:
+        return section.urls
+    return [f"http://{role}-{n}.invalid:1" for n in range(section.num_instances)]
 
 
 def _broadcast(listeners: Sequence[Callable[[KvEvent], None]], event: KvEvent) -> None:

@@ -13,7 +13,7 @@ from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.simulator.cluster import BASELINES, POLICIES
 from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, percentile
 from disagg_server.planner.simulator.report import capacity_text, describe
-from disagg_server.planner.simulator.study import Finding, Study
+from disagg_server.planner.simulator.study import PolicyResult, Study
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
 _COLOURS = ("#777777", "#56B4E9", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#0072B2")
@@ -21,14 +21,14 @@ _TAIL_TICKS = (0, 50, 90, 99, 99.9)
 _TAIL_POINTS = 150
 
 
-def save_plot(study: Study, findings: Sequence[Finding], path: Path) -> None:
+def save_plot(study: Study, findings: Sequence[PolicyResult], path: Path) -> None:
     try:
         draw(study, findings).savefig(path, dpi=130)
     except OSError as error:
         raise StartupError(f"cannot write the plot to {path}: {error.strerror}") from error
 
 
-def draw(study: Study, findings: Sequence[Finding]) -> Figure:
+def draw(study: Study, findings: Sequence[PolicyResult]) -> Figure:
     searched = study.target is not None
     figure = Figure(figsize=(12, 8.5 if searched else 4.8), layout="constrained")
     figure.suptitle("\n".join(describe(study)), x=0.01, ha="left", fontsize=10)
@@ -63,7 +63,7 @@ def _style(policy: str) -> dict[str, Any]:
     }
 
 
-def _capacities(axes: Axes, findings: Sequence[Finding], target: float) -> None:
+def _capacities(axes: Axes, findings: Sequence[PolicyResult], target: float) -> None:
     ranked = sorted(findings, key=lambda each: each.capacity or 0)
     widest = max((each.at_capacity.speed for each in ranked if each.at_capacity), default=1)
     bars = axes.barh(
@@ -87,7 +87,7 @@ def _capacities(axes: Axes, findings: Sequence[Finding], target: float) -> None:
     axes.set_xlabel("replay speed (1 = as recorded)")
 
 
-def _curves(axes: Axes, findings: Sequence[Finding], target: float) -> None:
+def _curves(axes: Axes, findings: Sequence[PolicyResult], target: float) -> None:
     for finding in findings:
         style = _style(finding.policy)
         axes.plot(*zip(*finding.curve, strict=True), marker=".", **style)

@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from disagg_server.planner.simulator.baselines import TraceQuery
+from disagg_server.common.core.errors import ApiError, StartupError
+from disagg_server.planner.simulator.baselines import SimRoutingRequest
 from disagg_server.planner.simulator.cluster import Scenario, SimCluster
 from disagg_server.planner.simulator.speeds import Speeds
 from disagg_server.planner.trace.model import Trace
-from disagg_server.proxy.routing.pool import Lease
+from disagg_server.proxy.routing.lease import Lease
 from disagg_server.proxy.routing.prompt import Prompt, block_hashes
 
 ON_TIME_PERCENT = 90
@@ -20,7 +21,7 @@ _BALANCER_SEED = 1
 
 @dataclass(frozen=True)
 class Outcome:
-    """Times are in seconds, and sorted."""
+    """The latency distributions and reuse of one replay. Times are in seconds, and sorted."""
 
     speed: float
     reused: float  # the share of prompt tokens that came from a cache
@@ -31,7 +32,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Timeline:
-    """Times are in seconds, for each request by its number in the trace."""
+    """The latencies of one replay in seconds, for each request by its number in the trace."""
 
     reused: float
     skipped: float
@@ -124,24 +125,40 @@ class _Run:
 
     def arrive(self, number: int) -> None:
         self.clock.run(self.arrivals[number])
+        try:
+            self._route(number)
+        except ApiError as error:
+            raise _refused(number, error) from None
+
+    def _route(self, number: int) -> None:
         router, reserved = self._router_of[number], None
+        if router.filtered:
+            router.check_filters(self._routing_request(number))
         if self._aggregated:
-            lease = router.generation.lease(self._query(number))
+            lease = router.generation.lease(self._routing_request(number))
             self._prefill(number, lease, lease)
             return
         if router.reserves:
-            reserved, skip_prefill = router.reserve(self._query(number))
+            reserved, skip_prefill = router.reserve(self._routing_request(number))
             if skip_prefill:
                 self._prefill(number, reserved, reserved)
                 return
-        router.context.request(self._query(number), partial(self._prefill, number, reserved))
+        request = self._routing_request(number)
+        if router.queue is None:
+            self._prefill(number, reserved, router.context.lease(request))
+        else:
+            router.queue.submit(request, partial(self._prefill, number, reserved))
 
-    def _query(self, number: int) -> TraceQuery:
+    def _routing_request(self, number: int) -> SimRoutingRequest:
         request = self._requests[number]
         size = _BYTES_PER_TOKEN * request.prompt_tokens
-        return TraceQuery(size, self._prompts[number], request=request)
+        model, headers = request.model, request.headers
+        prompt = self._prompts[number]
+        return SimRoutingRequest(size, prompt, model=model, headers=headers, traced=request)
 
-    def _prefill(self, number: int, reserved: Lease | None, lease: Lease) -> None:
+    def _prefill(self, number: int, reserved: Lease | None, lease: Lease | ApiError) -> None:
+        if isinstance(lease, ApiError):
+            raise _refused(number, lease)
         done = partial(self._prefilled, number, reserved, lease)
         self.workers[lease.worker].prefill(self._requests[number], done)
 
@@ -155,7 +172,11 @@ class _Run:
         lease.finish(*counts)
         if self._decodes:
             generation = self._router_of[number].generation
-            self._decode(number, reserved or generation.lease(self._query(number)), ())
+            try:
+                lease = reserved or generation.lease(self._routing_request(number))
+            except ApiError as error:
+                raise _refused(number, error) from None
+            self._decode(number, lease, ())
 
     def _decode(self, number: int, lease: Lease, counts: tuple[int, ...]) -> None:
         """`counts` are those that the reply will report, if this worker computed the prompt."""
@@ -169,3 +190,11 @@ class _Run:
             lease.finish(*counts)
 
         worker.batch.add(steps, request.prompt_tokens + request.output_tokens // 2, done)
+
+
+def _refused(number: int, error: ApiError) -> StartupError:
+    """Latencies that left out the refused requests would flatter the policy, so we stop."""
+    return StartupError(
+        f"request {number} of the trace would get a 503: {error.message} A filter reads the model "
+        "and each header from the trace's column of that name."
+    )

@@ -7,14 +7,14 @@ from typing import Any
 
 from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, Outcome, percentile
 from disagg_server.planner.simulator.speeds import WorkerModel
-from disagg_server.planner.simulator.study import Finding, Study
+from disagg_server.planner.simulator.study import PolicyResult, Study
 
 _FIRST_TOKEN = (("p50", 50), ("p90", 90), ("p99", 99), ("max", 100))
 _INTER_TOKEN = _FIRST_TOKEN[:3]
 _WIDTH = 8
 
 
-def as_data(study: Study, findings: Sequence[Finding]) -> dict[str, Any]:
+def as_data(study: Study, findings: Sequence[PolicyResult]) -> dict[str, Any]:
     scenario, trace = study.scenario, study.trace
     return {
         "trace": {
@@ -80,7 +80,7 @@ def describe(study: Study) -> list[str]:
         f"{'' if scenario.kv_events else 'no '}KV events.",
         f"Generation: {config.generation.num_instances} x "
         f"{_amount(generation.decode_tokens_per_second)} tokens/s for a sequence alone, "
-        f"routed by {config.generation.router.type}.",
+        f"routed by {config.generation.router.name}.",
     ]
     if scenario.replicas > 1:
         lines.append(f"Proxies: {scenario.replicas} replicas, picked at random for each request.")
@@ -91,7 +91,7 @@ def _amount(value: float) -> str:
     return f"{value:,.0f}" if 100 <= value < 1e12 else f"{value:.3g}"
 
 
-def as_text(study: Study, findings: Sequence[Finding]) -> str:
+def as_text(study: Study, findings: Sequence[PolicyResult]) -> str:
     lines = describe(study)
     if study.speed is not None:
         lines += ["", f"All replayed at {study.speed:g}x the trace's own speed:", ""]
@@ -124,7 +124,7 @@ def capacity_text(capacity: float | None) -> str:
     return f"{capacity:.3g}x" if capacity < 1 else f"{capacity:.2f}x"
 
 
-def _table(study: Study, findings: Sequence[Finding], *, at_capacity: bool) -> list[str]:
+def _table(study: Study, findings: Sequence[PolicyResult], *, at_capacity: bool) -> list[str]:
     outcomes = [each.at_capacity if at_capacity else each.at_speed for each in findings]
     skips = any(outcome and outcome.skipped for outcome in outcomes)
     shares = ["reused", "skipped"] if skips else ["reused"]

@@ -32,6 +32,8 @@ class Speeds(Protocol):
 
 @dataclass(frozen=True)
 class WorkerModel:
+    """A worker's speeds as a formula, from the config's `sim` keys and the flags."""
+
     prefill_tokens_per_second: float = 20_000.0
     prefill_doubles_at: float = math.inf  # tokens of context
     decode_tokens_per_second: float = 100.0  # of a sequence alone

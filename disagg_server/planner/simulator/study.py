@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from disagg_server.common.config.routers import ROUTER_TYPES
 from disagg_server.planner.parallel import run_all
 from disagg_server.planner.simulator.capacity import find_capacity
 from disagg_server.planner.simulator.cluster import Scenario
 from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, Outcome, Simulator, percentile
 from disagg_server.planner.simulator.speeds import WorkerModel
 from disagg_server.planner.trace.model import Trace
-from disagg_server.proxy.routing.router import INDEXED
 
 # Shares of its capacity at which a policy is replayed, to draw its curve.
 _CURVE = (0.25, 0.6, 0.85, 1.15)
@@ -19,7 +19,9 @@ _USUAL_SEARCH = 10  # replays
 
 
 @dataclass(frozen=True)
-class Finding:
+class PolicyResult:
+    """What the replays showed of one policy."""
+
     policy: str
     at_speed: Outcome | None
     capacity: float | None  # None if it was not looked for
@@ -29,6 +31,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Study:
+    """A comparison of policies on one trace: at one speed, and each at its own capacity."""
+
     scenario: Scenario[WorkerModel]
     trace: Trace
     policies: Sequence[str]
@@ -45,14 +49,17 @@ class Study:
     def _steps_each(self) -> int:
         return 1 if self.target is None else 2 + _USUAL_SEARCH + self.curves * len(_CURVE)
 
-    def run(self, jobs: int = 1, progress: Callable[[], object] = lambda: None) -> list[Finding]:
+    def run(
+        self, jobs: int = 1, progress: Callable[[], object] = lambda: None
+    ) -> list[PolicyResult]:
         """In the order of `policies`. The findings do not depend on `jobs`."""
-        slowest_first = sorted(self.policies, key=lambda policy: policy not in INDEXED)
+        indexed = [name for name, kind in ROUTER_TYPES.items() if kind.indexed]
+        slowest_first = sorted(self.policies, key=lambda policy: policy not in indexed)
         tasks = [partial(self._examine, policy) for policy in slowest_first]
         found = dict(zip(slowest_first, run_all(tasks, jobs, progress), strict=True))
         return [found[policy] for policy in self.policies]
 
-    def _examine(self, policy: str, progress: Callable[[], object]) -> Finding:
+    def _examine(self, policy: str, progress: Callable[[], object]) -> PolicyResult:
         # A search is not always of the usual length, and the last step is kept for the end.
         steps = iter(range(self._steps_each - 1))
 
@@ -75,4 +82,4 @@ class Study:
             step()
         for _ in (*steps, None):
             progress()
-        return Finding(policy, at_speed, capacity, at_capacity, sorted(curve.items()))
+        return PolicyResult(policy, at_speed, capacity, at_capacity, sorted(curve.items()))

@@ -69,6 +69,8 @@ class Batch:
 
 
 class SimWorker:
+    """A worker on simulated time."""
+
     def __init__(self, model: Speeds, cache: BlockCache, clock: SimClock) -> None:
         self.cache = cache
         self.batch = Batch(model, clock)

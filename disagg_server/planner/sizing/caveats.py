@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from disagg_server.planner.profile.model import Phase
-from disagg_server.planner.sizing.search import Plan, Role, too_long
+from disagg_server.planner.sizing.search import Plan, RolePlan, too_long
 
 _THIN = 1.1  # of the load
 _BEYOND = 1.1  # times the last point measured
@@ -13,12 +13,12 @@ def caveats(plan: Plan) -> list[str]:
     notes = [note for phase, role in plan.roles.items() for note in _doubts(plan, phase, role)]
     if plan.meets and plan.speed == 1 and plan.roles[plan.tighter].top_speed < _THIN:
         notes.append("The headroom is thin. --headroom 20 plans for 20% more load.")
-    if plan.bench.load.recorded > (kept := len(plan.bench.load.trace.requests)):
+    if plan.replayer.load.recorded > (kept := len(plan.replayer.load.trace.requests)):
         notes.append(
             f"The plan is for the busiest {kept:,} requests in a row, of the trace's "
-            f"{plan.bench.load.recorded:,}. --max_requests takes more."
+            f"{plan.replayer.load.recorded:,}. --max_requests takes more."
         )
-    if not plan.bench.load.settles:
+    if not plan.replayer.load.settles:
         notes.append(
             "The load is too large for the replay to fill the batches. The decode count holds "
             "for its mean, but the expected inter-token time may be too low."
@@ -26,14 +26,14 @@ def caveats(plan: Plan) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _doubts(plan: Plan, phase: Phase, role: Role) -> Iterator[str]:
-    curves, load = role.curves, plan.bench.load
+def _doubts(plan: Plan, phase: Phase, role: RolePlan) -> Iterator[str]:
+    curves, load = role.curves, plan.replayer.load
     name, requests = curves.name, load.trace.requests
     if curves.worker.simulated:
         yield "The workers were simulated, so this says nothing of real hardware."
     if not curves.profile.complete:
         yield f"{name} is from a run that was cut short."
-    if refused := too_long(curves, phase, plan.bench):
+    if refused := too_long(curves, phase, plan.replayer):
         yield f"{refused:,} requests are too long for {name}, but are counted as served."
     if not load.steady and role.option.trials.demand > role.count and plan.meets:
         yield f"{phase.capitalize()} keeps up only because the trace ends. Try a longer one."

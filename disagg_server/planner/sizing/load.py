@@ -16,7 +16,7 @@ _FEWEST_REQUESTS, _MOST_REQUESTS = 4000, 30_000
 
 @dataclass(frozen=True)
 class Targets:
-    """In seconds."""
+    """The latencies that a plan must meet, in seconds."""
 
     first_token: float
     inter_token: float
@@ -26,9 +26,11 @@ class Targets:
 
 @dataclass(frozen=True)
 class Load:
+    """The requests that a plan must serve: a trace, or Poisson arrivals at a steady rate."""
+
     trace: Trace
     rate: float  # requests a second. 0 if they all come at once
-    judged: range  # the requests whose times count
+    counted: range  # the requests whose times count
     steady: bool  # it goes on for ever, so the workers must keep up with its mean
     settles: bool = True  # the replay is long enough for the batches to fill
     recorded: int = 0  # the requests of the trace that this is a stretch of
@@ -43,8 +45,8 @@ class Load:
         scale = (count - 1) / rate / times[-1]
         requests = tuple(TraceRequest(at * scale, prompt_tokens, output_tokens) for at in times)
         edge = min(running, count // 5)
-        judged = range(2 * edge, count - edge)
-        return cls(Trace(requests), rate, judged, steady=True, settles=running <= count / 3)
+        counted = range(2 * edge, count - edge)
+        return cls(Trace(requests), rate, counted, steady=True, settles=running <= count / 3)
 
     @classmethod
     def of_trace(cls, trace: Trace, speed: float, max_requests: int) -> Self:

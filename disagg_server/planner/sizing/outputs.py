@@ -9,8 +9,8 @@ from disagg_server.planner.manifest import Manifest, Parallelism
 from disagg_server.planner.profile.launch import kept_args
 from disagg_server.planner.profile.model import EMBEDDED_ENGINES, PHASES, Profile
 from disagg_server.planner.sizing import summary
-from disagg_server.planner.sizing.bench import CONTEXT_ROUTER, GENERATION_ROUTER
 from disagg_server.planner.sizing.fit import sim_settings
+from disagg_server.planner.sizing.replayer import CONTEXT_ROUTER, GENERATION_ROUTER
 from disagg_server.planner.sizing.search import Plan
 
 SIGNATURE = "Written by `disagg-server plan`."

@@ -94,14 +94,14 @@ def _against_load(plan: Plan) -> Iterator[str]:
             for (count, speed), latency in trials.tried.items()
             if count == role.count
         ]
-        measure = f"{summary.MEASURES[phase]} at p{plan.bench.targets.percentile:g} (ms)"
+        measure = f"{summary.MEASURES[phase]} at p{plan.replayer.targets.percentile:g} (ms)"
         series = {f"{role.count} x {role.curves.worker.layout}": points}
         target = 1000 * summary.target_of(plan, phase)
         yield chart(phase.capitalize(), ("times the load", measure), series, target)
 
 
 def _measured(plan: Plan, profiles: Sequence[Curves]) -> Iterator[str]:
-    targets = plan.bench.targets
+    targets = plan.replayer.targets
     prefills = [(each, each.profile.prefill) for each in profiles if each.profile.prefill]
     yield chart(
         "First token, one uncached prompt",

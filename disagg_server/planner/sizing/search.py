@@ -8,8 +8,8 @@ from functools import cache
 
 from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.profile.model import Phase
-from disagg_server.planner.sizing.bench import Bench, Latency
 from disagg_server.planner.sizing.curves import Curves
+from disagg_server.planner.sizing.replayer import Latency, Replayer
 from disagg_server.planner.sizing.trials import (
     NEAR,
     AggregatedTrials,
@@ -43,18 +43,22 @@ class Option:
         return self.trials.latency(self.count, self.speed)
 
     @property
-    def lasting(self) -> Latency | None:
-        return self.trials.lasting(self.count, self.speed)
+    def sustained(self) -> Latency | None:
+        return self.trials.sustained(self.count, self.speed)
 
     @property
     def rank(self) -> tuple[float, ...]:
         """The lowest is the best."""
-        strain = self.trials.bench.strain(self.lasting) if self.lasting else math.inf
-        return (0, self.gpus, strain) if self.reaches else (1, strain, self.gpus)
+        target_ratio = (
+            self.trials.replayer.target_ratio(self.sustained) if self.sustained else math.inf
+        )
+        return (0, self.gpus, target_ratio) if self.reaches else (1, target_ratio, self.gpus)
 
 
 @dataclass(frozen=True)
-class Role:
+class RolePlan:
+    """The profile and worker count that a plan gives one role."""
+
     option: Option
     count: int
     top_speed: float  # how many times the load it carries within its target
@@ -71,11 +75,13 @@ class Role:
 
 @dataclass(frozen=True)
 class Plan:
-    bench: Bench
+    """The recommended workers for a load, with the alternatives that were considered."""
+
+    replayer: Replayer
     budget: int | None
     speed: float  # the counts are for so many times the load
     options: dict[Phase, list[Option]]  # the best first
-    roles: dict[Phase, Role]  # empty if the budget does not hold two workers
+    roles: dict[Phase, RolePlan]  # empty if the budget does not hold two workers
     latency: Latency | None  # of both roles in one replay
     aggregated: Option | None  # on no more GPUs than the targets take otherwise
 
@@ -89,7 +95,7 @@ class Plan:
 
     @property
     def meets(self) -> bool:
-        if self.latency is None or self.bench.strain(self.latency) > 1:
+        if self.latency is None or self.replayer.target_ratio(self.latency) > 1:
             return False
         return all(role.top_speed >= 1 for role in self.roles.values())
 
@@ -97,17 +103,19 @@ class Plan:
     def tighter(self) -> Phase:
         def slack(phase: Phase) -> tuple[float, float]:
             role = self.roles[phase]
-            return role.top_speed, -self.bench.strain(role.option.trials.latency(role.count))
+            return role.top_speed, -self.replayer.target_ratio(
+                role.option.trials.latency(role.count)
+            )
 
         return min(self.roles, key=slack)
 
 
 def make_plan(
-    profiles: Sequence[Curves], bench: Bench, budget: int | None, speed: float = 1.0
+    profiles: Sequence[Curves], replayer: Replayer, budget: int | None, speed: float = 1.0
 ) -> Plan:
     _check_alike(profiles)
-    prefills = [PrefillTrials(bench, each) for each in _able(profiles, "prefill", bench)]
-    decoders = _able(profiles, "decode", bench)
+    prefills = [PrefillTrials(replayer, each) for each in _able(profiles, "prefill", replayer)]
+    decoders = _able(profiles, "decode", replayer)
     prefill = _options(prefills, speed)
     handed_off = next(each for each in prefills if each is prefill[0].trials).handed_off(
         prefill[0].count
@@ -115,12 +123,14 @@ def make_plan(
 
     @cache
     def both_roles(context: tuple[Curves, int], generation: tuple[Curves, int]) -> Latency:
-        return bench.latency(bench.replay("both roles", context, generation), bench.targets.handoff)
+        return replayer.latency(
+            replayer.replay("both roles", context, generation), replayer.targets.handoff
+        )
 
     decodes = [DecodeTrials(handed_off, each) for each in decoders]
     while (best := (decode := _options(decodes, speed))[0]).reaches:
         together = both_roles((prefill[0].curves, prefill[0].count), (best.curves, best.count))
-        if together.inter_token <= bench.targets.inter_token:
+        if together.inter_token <= replayer.targets.inter_token:
             break
         # Simultaneous events can come in another order than in the replay of decode alone. This
         # replay decides whether the plan meets the target, so search again with its result.
@@ -133,15 +143,15 @@ def make_plan(
         chosen = _within(budget, prefill, decode)
     roles = {phase: _role(*each) for phase, each in zip(options, chosen, strict=False)}
     latency = both_roles(*((role.curves, role.count) for role in roles.values())) if roles else None
-    aggregated = _aggregated([each.curves for each in prefill], decoders, bench, needed, speed)
-    return Plan(bench, budget, speed, options, roles, latency, aggregated)
+    aggregated = _aggregated([each.curves for each in prefill], decoders, replayer, needed, speed)
+    return Plan(replayer, budget, speed, options, roles, latency, aggregated)
 
 
 def _check_alike(profiles: Sequence[Curves]) -> None:
     for field in ("model", "engine", "simulated"):
-        told = [(each.name, getattr(each.worker, field)) for each in profiles]
+        values = [(each.name, getattr(each.worker, field)) for each in profiles]
         for (name, value), (other, differing) in itertools.pairwise(
-            each for each in told if each[1] is not None
+            each for each in values if each[1] is not None
         ):
             if value != differing:
                 raise StartupError(
@@ -150,24 +160,24 @@ def _check_alike(profiles: Sequence[Curves]) -> None:
                 )
 
 
-def too_long(curves: Curves, phase: Phase, bench: Bench) -> int:
+def too_long(curves: Curves, phase: Phase, replayer: Replayer) -> int:
     """How many requests such a worker would refuse."""
     limit = curves.worker.longest_sequence or math.inf
     return sum(
         each.prompt_tokens + (each.output_tokens if phase == "decode" else 1) > limit
-        for each in bench.load.trace.requests
+        for each in replayer.load.trace.requests
     )
 
 
-def _able(profiles: Sequence[Curves], phase: Phase, bench: Bench) -> list[Curves]:
+def _able(profiles: Sequence[Curves], phase: Phase, replayer: Replayer) -> list[Curves]:
     measured = [each for each in profiles if getattr(each.profile, phase)]
     if not measured:
         raise StartupError(f"no profile has {phase} measurements. Add one from `profile`.")
-    spare = len(bench.load.trace.requests) * (1 - bench.targets.percentile / 100)
-    if able := [each for each in measured if too_long(each, phase, bench) <= spare]:
+    spare = len(replayer.load.trace.requests) * (1 - replayer.targets.percentile / 100)
+    if able := [each for each in measured if too_long(each, phase, replayer) <= spare]:
         return able
-    best = min(measured, key=lambda each: too_long(each, phase, bench))
-    share = too_long(best, phase, bench) / len(bench.load.trace.requests)
+    best = min(measured, key=lambda each: too_long(each, phase, replayer))
+    share = too_long(best, phase, replayer) / len(replayer.load.trace.requests)
     raise StartupError(
         f"{share:.0%} of the requests are too long for {phase}: the worker of {best.name} takes "
         f"{best.worker.longest_sequence:,} tokens. Profile one with a higher context limit, or "
@@ -178,10 +188,10 @@ def _able(profiles: Sequence[Curves], phase: Phase, bench: Bench) -> list[Curves
 def _options(candidates: Sequence[RoleTrials], speed: float) -> list[Option]:
     """The best first. Once one meets the target, others get twice its GPUs at most."""
     options: list[Option] = []
-    for trials in sorted(candidates, key=lambda each: each.bench.strain(each.unloaded)):
+    for trials in sorted(candidates, key=lambda each: each.replayer.target_ratio(each.unloaded)):
         if gpus := min((each.gpus for each in options if each.reaches), default=0):
             most = min(2 * gpus // trials.curves.worker.gpus + 1, trials.most(speed))
-            hopeless = trials.bench.strain(trials.unloaded) > 1
+            hopeless = trials.replayer.target_ratio(trials.unloaded) > 1
             count = None if hopeless else trials.fewest(speed, most)
             options.append(Option(trials, count or most, speed, reaches=count is not None))
         else:
@@ -190,18 +200,18 @@ def _options(candidates: Sequence[RoleTrials], speed: float) -> list[Option]:
 
 
 def _option(trials: RoleTrials, speed: float) -> Option:
-    most, strain = trials.most(speed), trials.bench.strain
-    if most <= trials.demand * speed and trials.bench.load.steady:
+    most, target_ratio = trials.most(speed), trials.replayer.target_ratio
+    if most <= trials.demand * speed and trials.replayer.load.steady:
         raise StartupError(
             f"that load needs over {most:,} workers of {trials.curves.name}. Plan for a part of it."
         )
-    if strain(trials.unloaded) <= 1 and (count := trials.fewest(speed, most)):
+    if target_ratio(trials.unloaded) <= 1 and (count := trials.fewest(speed, most)):
         return Option(trials, count, speed, reaches=True)
     fastest = trials.fastest(speed)
     floor = trials.latency(fastest, speed)
-    if strain(floor) <= 1 and (count := trials.fewest(speed, fastest)):
+    if target_ratio(floor) <= 1 and (count := trials.fewest(speed, fastest)):
         return Option(trials, count, speed, reaches=True)
-    near = trials.fewest(speed, fastest, NEAR * strain(floor))
+    near = trials.fewest(speed, fastest, NEAR * target_ratio(floor))
     return Option(trials, near or fastest, speed, reaches=False, floor=floor)
 
 
@@ -224,14 +234,18 @@ def _within(
     return max(splits(), key=merit, default=[])
 
 
-def _role(option: Option, count: int) -> Role:
+def _role(option: Option, count: int) -> RolePlan:
     trials = option.trials
-    fewer = trials.lasting(count - 1) if count > 1 else None
-    return Role(option, count, trials.top_speed(count, option.speed), fewer)
+    fewer = trials.sustained(count - 1) if count > 1 else None
+    return RolePlan(option, count, trials.top_speed(count, option.speed), fewer)
 
 
 def _aggregated(
-    prefills: Sequence[Curves], decoders: Sequence[Curves], bench: Bench, gpus: int, speed: float
+    prefills: Sequence[Curves],
+    decoders: Sequence[Curves],
+    replayer: Replayer,
+    gpus: int,
+    speed: float,
 ) -> Option | None:
     """A layout's two phases may come from two profiles."""
     pairs = [(first, first) for first in prefills if first in decoders]
@@ -245,7 +259,7 @@ def _aggregated(
     for first, second in pairs:
         if most := gpus // second.worker.gpus:
             both = second.profile.model_copy(update={"prefill": first.profile.prefill})
-            trials = AggregatedTrials(bench, Curves(second.name, both))
+            trials = AggregatedTrials(replayer, Curves(second.name, both))
             count = trials.fewest(speed, most) if trials.meets(most, speed) else None
             options.append(Option(trials, count or most, speed, reaches=count is not None))
     return min(options, key=lambda each: each.rank, default=None)

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from disagg_server.planner.profile.model import Phase
-from disagg_server.planner.sizing.bench import Latency
 from disagg_server.planner.sizing.caveats import caveats
-from disagg_server.planner.sizing.search import Option, Plan, Role
+from disagg_server.planner.sizing.replayer import Latency
+from disagg_server.planner.sizing.search import Option, Plan, RolePlan
 from disagg_server.planner.sizing.trials import MOST_SPEED
 
 Table = Sequence[Sequence[str]]
@@ -33,11 +33,11 @@ def _shown(latency: Latency | None, phase: Phase) -> str:
 
 def _expected(plan: Plan, phase: Phase) -> Latency | None:
     role = plan.roles[phase]
-    return role.option.trials.lasting(role.count) and plan.latency
+    return role.option.trials.sustained(role.count) and plan.latency
 
 
 def target_of(plan: Plan, phase: Phase) -> float:
-    targets = plan.bench.targets
+    targets = plan.replayer.targets
     return targets.first_token if phase == "prefill" else targets.inter_token
 
 
@@ -55,7 +55,7 @@ def _workers(option: Option, count: int | None = None) -> str:
 
 
 def question(plan: Plan) -> list[str]:
-    load, targets = plan.bench.load, plan.bench.targets
+    load, targets = plan.replayer.load, plan.replayer.targets
     requests = load.trace.requests
     lengths = (
         f"{fmean(each.prompt_tokens for each in requests):,.0f} prompt and "
@@ -102,7 +102,7 @@ def roles_table(plan: Plan) -> Table:
     return rows
 
 
-def _headroom(role: Role) -> str:
+def _headroom(role: RolePlan) -> str:
     if not role.top_speed:
         return "none"
     return f"{'over ' * (role.top_speed >= MOST_SPEED)}{role.top_speed - 1:+.0%}"
@@ -118,7 +118,7 @@ def options_table(plan: Plan) -> Table:
                 option.curves.name,
                 _workers(option),
                 str(option.gpus),
-                _shown(option.lasting, phase),
+                _shown(option.sustained, phase),
                 "yes" if option.reaches else "no",
             ]
             for phase, options in plan.options.items()
@@ -146,7 +146,7 @@ def _verdict(plan: Plan) -> Iterator[str]:
         if floor := _floor(plan, phase):
             seconds, option = floor
             remedy = "For less, profile a faster worker, such as one with more GPUs."
-            if phase == "prefill" and plan.bench.targets.handoff >= target_of(plan, phase):
+            if phase == "prefill" and plan.replayer.targets.handoff >= target_of(plan, phase):
                 remedy = "The hand-off alone takes as long as the target allows."
             yield (
                 f"No number of workers meets the {MEASURES[phase].replace(' ', '-')} target. "
@@ -160,9 +160,9 @@ def _verdict(plan: Plan) -> Iterator[str]:
         roles = " and ".join(f"{_workers(option)} for {phase}" for phase, option in best.items())
         yield f"{what} {_gpus(plan.needed_gpus)}: {roles}."
     if plan.roles and (speed := plan.roles[plan.tighter].top_speed):
-        rate = plan.bench.load.rate
+        rate = plan.replayer.load.rate
         load = f"{speed:.2f} times the load"
-        if plan.bench.load.steady:
+        if plan.replayer.load.steady:
             load += f", or {_per_second(speed * rate, 3)}"
         if speed < MOST_SPEED:
             yield f"{plan.tighter.capitalize()} is tighter: the targets hold up to {load}."
@@ -176,7 +176,7 @@ def _aggregated(plan: Plan) -> str:
         return (
             "Aggregated serving was not compared: that needs both phases of one layout that fits."
         )
-    what, latency = f"{_workers(option)} on {_gpus(option.gpus)}", option.lasting
+    what, latency = f"{_workers(option)} on {_gpus(option.gpus)}", option.sustained
     at = f" at {plan.speed:g} times the load" * (plan.speed > 1)
     if latency is None:
         return f"Aggregated serving is not cheaper: {what} would be overloaded{at}."
@@ -186,8 +186,8 @@ def _aggregated(plan: Plan) -> str:
     verdict = "would be cheaper" if option.gpus < plan.needed_gpus else "would cost the same"
     if not all(options[0].reaches for options in plan.options.values()):
         verdict = "would do better"
-    prompts = [each.prompt_tokens for each in plan.bench.load.trace.requests]
-    pause = option.curves.prefill_seconds(round(plan.bench.at_percentile(prompts)), 0)
+    prompts = [each.prompt_tokens for each in plan.replayer.load.trace.requests]
+    pause = option.curves.prefill_seconds(round(plan.replayer.at_percentile(prompts)), 0)
     return (
         f"Aggregated serving {verdict}: {what} would meet the targets ({times}), "
         f"though an uncached prompt pauses its worker's streams for about {ms(pause)}."
@@ -243,7 +243,7 @@ def as_data(plan: Plan) -> dict[str, object]:
         },
         "aggregated": other
         and entry(other, other.count)
-        | {"meets_targets": other.reaches, "expected": times(other.lasting, other.lasting)},
+        | {"meets_targets": other.reaches, "expected": times(other.sustained, other.sustained)},
         "floor_seconds": {p: (floor := _floor(plan, p)) and floor[0] for p in plan.options},
         "findings": findings(plan),
         "notes": caveats(plan),

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -14,15 +15,22 @@ class TraceError(StartupError):
 
 
 class TraceRequest(NamedTuple):
+    """One request of a trace: when it came, its lengths, and what its prompt shares."""
+
     arrival: float  # seconds after the first request
     prompt_tokens: int
     output_tokens: int
     # An id stands for its block and all before it. Empty if the trace does not tell.
     blocks: tuple[int, ...] = ()
+    # Read only for routing plugins.
+    model: str | None = None
+    headers: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)
 class Trace:
+    """Recorded requests, to be replayed."""
+
     requests: tuple[TraceRequest, ...]  # in order of arrival
     tokens_per_block: int = 512
     notes: tuple[str, ...] = field(default=(), compare=False)  # how its file was read

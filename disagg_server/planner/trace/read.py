@@ -1,7 +1,7 @@
 """Reading a trace file."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from disagg_server.planner.trace.formats import BLOCKS, OUTPUT, PROMPT, TIME
@@ -14,18 +14,30 @@ _USUAL_BLOCK_SIZES = tuple(1 << n for n in range(14))
 
 
 def read_trace(
-    path: Path, *, time_unit: str | None = None, tokens_per_block: int | None = None
+    path: Path,
+    *,
+    time_unit: str | None = None,
+    tokens_per_block: int | None = None,
+    headers: Collection[str] | None = None,
 ) -> Trace:
-    """Errors start with the path. The two units are by default those of the file's format."""
+    """Errors start with the path. The two units are by default those of the file's format.
+
+    With `headers`, each request also gets its model and those headers, from columns so named.
+    """
     try:
-        return _parse(path.read_bytes(), time_unit, tokens_per_block)
+        return _parse(path.read_bytes(), time_unit, tokens_per_block, headers)
     except OSError as error:
         raise TraceError(f"{path}: cannot read the file: {error.strerror}") from None
     except TraceError as error:
         raise TraceError(f"{path}: {error}") from None
 
 
-def _parse(data: bytes, time_unit: str | None, tokens_per_block: int | None) -> Trace:
+def _parse(
+    data: bytes,
+    time_unit: str | None,
+    tokens_per_block: int | None,
+    headers: Collection[str] | None,
+) -> Trace:
     rows = read_rows(data)
     if not rows:
         raise TraceError("has no requests.")
@@ -54,13 +66,20 @@ def _parse(data: bytes, time_unit: str | None, tokens_per_block: int | None) -> 
             raise TraceError(f"line {row.line}: the prompt's length is 0. Remove that request.")
         blocks = _chained(_block_ids(row), chains)
         # A worker makes at least the first token.
-        requests.append(TraceRequest(arrival, prompt_tokens, max(output_tokens, 1), blocks))
+        request = TraceRequest(arrival, prompt_tokens, max(output_tokens, 1), blocks)
+        requests.append(request if headers is None else _with_headers(request, row, headers))
         lines.append(row.line)
     size = tokens_per_block or format.tokens_per_block
     _check_block_size(requests, lines, size)
     block_size = f", and each of the {BLOCKS} covers {size} tokens" if chains else ""
     note = f"The trace is read in the {format.name} format: timestamps are {unit}{block_size}."
     return Trace(tuple(requests), size, (note, *warnings))
+
+
+def _with_headers(request: TraceRequest, row: Row, names: Collection[str]) -> TraceRequest:
+    cells = {name.lower(): str(value) for name, value in row.cells if value not in (None, "")}
+    headers = {name: cells[name.lower()] for name in names if name.lower() in cells}
+    return request._replace(model=cells.get("model"), headers=headers)
 
 
 def _block_ids(row: Row) -> list[int]:

@@ -26,9 +26,12 @@ _COMMENTS = r"(?:\s|\ufeff|(?:#|//|```).*)*+"
 
 
 class Row(NamedTuple):
+    """One request, as the file spells it."""
+
     line: int
-    values: dict[str, object]
+    values: dict[str, object]  # by our names for the format's columns
     format: Format
+    cells: Sequence[tuple[str, object]]  # every column, by the file's name for it
 
 
 def read_rows(data: bytes) -> list[Row]:
@@ -83,7 +86,7 @@ def _json_rows(text: str) -> Iterator[Row]:
         if missing := [column for column in _REQUIRED if column not in values]:
             raise TraceError(f"line {line}: has no {missing[0]}.")
         format = format_of(names)
-        yield Row(line, values, format._replace(time_unit=format.time_unit or "ms"))
+        yield Row(line, values, format._replace(time_unit=format.time_unit or "ms"), pairs)
 
 
 def _problem(error: Exception) -> str:
@@ -117,7 +120,8 @@ def _table_rows(text: str) -> list[Row]:
                 else f"line {line}: has more values than the header has columns. "
                 f"Put quotes around a value that holds {delimiter!r}."
             )
-        rows.append(Row(line, {k: v for k, v in zip(columns, cells, strict=False) if k}, format))
+        values: dict[str, object] = {k: v for k, v in zip(columns, cells, strict=False) if k}
+        rows.append(Row(line, values, format, list(zip(header, cells, strict=False))))
     return rows
 
 

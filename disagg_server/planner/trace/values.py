@@ -28,6 +28,8 @@ _PLAIN_DATES = ("%Y%m%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b
 
 
 class Cell(NamedTuple):
+    """One value of a trace file, with its line for error messages."""
+
     line: int
     value: object
 

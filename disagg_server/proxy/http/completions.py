@@ -1,7 +1,8 @@
 """The handler of the two completion routes: parses the request, and gives it to the pipeline."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
+from msgspec.structs import replace
 from starlette.types import Scope
 
 from disagg_server.common.config.models import Config
@@ -9,10 +10,13 @@ from disagg_server.common.core.request import MAX_PROMPTS, check_chat_template, 
 from disagg_server.proxy.http.client import Client
 from disagg_server.proxy.http.handler import Handler
 from disagg_server.proxy.pipeline.pipeline import RequestPipeline
+from disagg_server.proxy.routing.plugins import pick_headers
 
 
-def completion_handler(config: Config, ready_pipeline: Callable[[], RequestPipeline]) -> Handler:
-    """`ready_pipeline` raises a 503 while the proxy is not ready."""
+def completion_handler(
+    config: Config, header_names: Collection[str], ready_pipeline: Callable[[], RequestPipeline]
+) -> Handler:
+    """Routing plugins read `header_names`. `ready_pipeline` raises a 503 while not ready."""
     max_depth = config.proxy.max_json_depth
     max_prompts = max(config.proxy.max_handoffs, MAX_PROMPTS)
     by_conversation = "conversation" in (config.context.router.type, config.generation.router.type)
@@ -22,6 +26,8 @@ def completion_handler(config: Config, ready_pipeline: Callable[[], RequestPipel
         pipeline = ready_pipeline()
         headers = scope["headers"] if by_conversation else None
         request = parse_request(path, body, headers, max_depth, max_prompts)
+        if header_names:
+            request = replace(request, headers=pick_headers(header_names, scope["headers"]))
         if not allows_template:
             check_chat_template(request.fields)
         return pipeline.complete(request, client)

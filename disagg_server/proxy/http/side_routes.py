@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import httpx
 from starlette.types import Scope
 
 from disagg_server.common.config.models import Config
+from disagg_server.common.core.bounded import SMALL_BYTES
 from disagg_server.common.core.errors import ApiError
-from disagg_server.common.core.fields import encode
+from disagg_server.common.core.fields import Fields, encode, value
 from disagg_server.common.core.open_files import OUT_OF_FILES, ShortageLog
 from disagg_server.common.core.reply import read_refusal
 from disagg_server.common.core.request import check_chat_template, client_fields
@@ -17,11 +18,15 @@ from disagg_server.common.net.upstream.exchange import errno_of
 from disagg_server.proxy.admission.readiness import Readiness
 from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.http.client import JSON, Client
+from disagg_server.proxy.routing.plugins import pick_headers
+from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.router import Router
+from disagg_server.proxy.routing.worker import Worker
 
 log = logging.getLogger(__name__)
 
 _MAX_WORKERS_TRIED = 3
+_Pools = list[Sequence[Worker]]  # context workers, then generation workers
 
 
 class SideRoutes:
@@ -50,21 +55,25 @@ class SideRoutes:
         """GET `path` from a worker, or POST `body` to it."""
         seconds = self._settings.request_timeout
         self._readiness.check()
-        content = None
+        content, pools = None, [self._router.context.usable, self._router.generation.usable]
         if scope["method"] == "POST":
             fields = client_fields(body, self._settings.max_json_depth)
             if not self._allows_template:
                 check_chat_template(fields)
             content = encode(fields)
+            if self._router.filtered:  # the body has a client's text, as a completion's does
+                pools = self._eligible(fields, len(body), scope)
         try:
             async with asyncio.timeout(seconds):
-                reply, content_type = await self._ask_any(path, content, client.record.id)
+                reply, content_type = await self._ask_any(pools, path, content, client.record.id)
         except TimeoutError:
             raise ApiError(504, f"No worker answered for {seconds:g} s.", code="timeout") from None
         client.respond(200, reply, content_type=content_type)
 
-    async def _ask_any(self, path: str, content: bytes | None, id: bytes) -> tuple[bytes, bytes]:
-        for url in self._candidates():
+    async def _ask_any(
+        self, pools: _Pools, path: str, content: bytes | None, id: bytes
+    ) -> tuple[bytes, bytes]:
+        for url in self._candidates(pools):
             try:
                 return await self._ask(url + path, content, id)
             except httpx.HTTPError as error:
@@ -95,11 +104,23 @@ class SideRoutes:
             raise error
         return bytes(reply), got.headers.get("content-type", JSON.decode()).encode()
 
-    def _candidates(self) -> list[str]:
+    def _eligible(self, fields: Fields, size: int, scope: Scope) -> _Pools:
+        """The workers that the routing filters allow. Raises a 503 if they refuse the request."""
+        router = self._router
+        model = value(fields, "model") if len(fields.get("model", b"")) <= SMALL_BYTES else None
+        request = RoutingRequest(
+            size,
+            model=model if isinstance(model, str) else None,
+            headers=pick_headers(router.header_names, scope["headers"]),
+        )
+        router.check_filters(request)
+        return [router.context.eligible(request), router.generation.eligible(request)]
+
+    def _candidates(self, pools: _Pools) -> list[str]:
         """Round robin, with context workers first, since they tokenize the real prompts."""
         self._turn += 1
         return [
             workers[(self._turn + i) % len(workers)].address.url
-            for workers in (self._router.context.usable, self._router.generation.usable)
+            for workers in pools
             for i in range(min(len(workers), _MAX_WORKERS_TRIED))
         ]

@@ -57,7 +57,7 @@ class KvReaders:
         publish: Callable[[ControlEvent], None],
     ) -> None:
         sections = {"context": config.context, "generation": config.generation}
-        self._roles = {role for role, s in sections.items() if s.router.type == "kv_cache_aware"}
+        self._roles = {role for role, s in sections.items() if s.router.reads_kv_events}
         if self._roles and dialect == "trtllm" and config.proxy.replicas > 1:
             log.info("KV events are not read: each would reach only one of the replicas")
             self._roles.clear()

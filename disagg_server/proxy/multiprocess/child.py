@@ -126,7 +126,8 @@ class ChildProcess(ControlPlane):
         self._mirrors = [
             Mirror(pool, self._schedule_publish) for pool in (router.context, router.generation)
         ]
-        ignores_load = config.context.router.type == config.generation.router.type == "round_robin"
+        routers = (config.context.router, config.generation.router)
+        ignores_load = all(each.type == "round_robin" and not each.has_plugins for each in routers)
         self._publish_delay = _ROUND_ROBIN_PUBLISH_SECONDS if ignores_load else _PUBLISH_SECONDS
         for event in welcome.past_events:
             self._process.on_event(event)

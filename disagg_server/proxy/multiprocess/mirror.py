@@ -1,65 +1,72 @@
-"""A pool's leases as the other processes hear of them, and theirs as this one does."""
+"""A pool's leases are sent to the proxy's other processes, and theirs are applied here."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from disagg_server.proxy.membership.desired import WorkerKey
-from disagg_server.proxy.routing.pool import Lease, Pool
-from disagg_server.proxy.routing.prompt import Prompt
-from disagg_server.proxy.routing.request import RoutingRequest
+from disagg_server.proxy.routing.lease import Lease
+from disagg_server.proxy.routing.pool import Pool
+from disagg_server.proxy.routing.request import RequestFacts, RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
 # Plain tuples, which pickle several times faster than named ones.
-_Opened = tuple[int, str, int, Prompt | None, str | None]  # id, url, size, prompt, conversation
+_Opened = tuple[int, str, tuple[Any, ...]]  # id, url, the fields of `RequestFacts`
 _Closed = tuple[int, bool, int | None, int | None]  # id, finished, prompt tokens, cached tokens
+
+_facts = attrgetter(*RequestFacts.__struct_fields__)
 
 
 class Changes(NamedTuple):
+    """The leases that one process has opened and closed in a pool since its last message."""
+
     opened: list[_Opened]
     closed: list[_Closed]
 
 
 class Mirror:
-    """One for each pool, whose `Journal` it is."""
+    """One pool's `Journal`: it batches this process's leases, and applies other processes'."""
 
     def __init__(self, pool: Pool, changed: Callable[[], None]) -> None:
         pool.journal = self
         self._pool = pool
         self._changed = changed
         self._indexed = pool.index is not None
-        self._fresh: dict[Lease, None] = {}
-        self._told: set[Lease] = set()
-        self._closed: list[Lease] = []  # and so alive, which keeps their ids from being reused
-        self._theirs: dict[int, dict[int, Lease]] = {}  # by process, then by id
+        self._unsent: dict[Lease, None] = {}
+        self._sent: set[Lease] = set()
+        self._closed: list[Lease] = []  # kept alive until sent, so that no id is reused
+        self._mirrored: dict[int, dict[int, Lease]] = {}  # by process, then by id
 
     def opened(self, lease: Lease) -> None:
-        if not self._fresh:
+        if not self._unsent:
             self._changed()
-        self._fresh[lease] = None
+        self._unsent[lease] = None
 
     def closed(self, lease: Lease) -> None:
-        if not self._indexed and lease not in self._told:
-            del self._fresh[lease]  # it has left no trace that another process needs
+        if not self._indexed and lease not in self._sent:
+            del self._unsent[lease]  # with no index to update, nobody needs to know of it
         else:
             self._closed.append(lease)
             self._changed()
 
     def take(self) -> Changes:
-        fresh, closed = self._fresh, self._closed
-        self._fresh, self._closed = {}, []
-        self._told.update(fresh)
-        self._told.difference_update(closed)
+        unsent, closed = self._unsent, self._closed
+        self._unsent, self._closed = {}, []
+        self._sent.update(unsent)
+        self._sent.difference_update(closed)
         return Changes(
-            list(map(self._describe, fresh)),
+            list(map(self._describe, unsent)),
             [(id(one), one.finished, one.prompt_tokens, one.cached_tokens) for one in closed],
         )
 
     def apply(self, number: int, changes: Changes, workers: Mapping[WorkerKey, Worker]) -> None:
-        pool, leases = self._pool, self._theirs.setdefault(number, {})
-        for key, url, size, prompt, conversation in changes.opened:
+        pool, leases = self._pool, self._mirrored.setdefault(number, {})
+        for key, url, facts in changes.opened:
             worker = workers.get((url, pool.role))
             if worker is not None and key not in leases:
-                leases[key] = pool.mirror(worker, RoutingRequest(size, prompt, conversation))
+                leases[key] = pool.mirror(worker, RoutingRequest(*facts))
         for key, finished, prompt_tokens, cached_tokens in changes.closed:
             if (lease := leases.pop(key, None)) is not None:
                 if finished:
@@ -67,13 +74,14 @@ class Mirror:
                 lease.release()
 
     def replaced(self, number: int) -> None:
-        for lease in self._theirs.pop(number, {}).values():
+        """That process has restarted. Release its old leases, and send it ours again."""
+        for lease in self._mirrored.pop(number, {}).values():
             lease.release()
-        self._fresh.update(dict.fromkeys(self._told))
+        self._unsent.update(dict.fromkeys(self._sent))
         self._changed()
 
     def _describe(self, lease: Lease) -> _Opened:
-        query, url = lease.query, lease.worker.address.url
-        if self._indexed:
-            return id(lease), url, query.size, query.prompt, query.conversation
-        return id(lease), url, query.size, None, None
+        request = lease.request
+        if request.prompt is not None and not self._indexed:
+            request = replace(request, prompt=None)  # it is large, and only an index reads it
+        return id(lease), lease.worker.address.url, _facts(request)

@@ -75,7 +75,7 @@ class Statistics:
                     pool.role: {w.address.url: w.in_flight - w.mirrored for w in pool.workers}
                     for pool in (router.context, router.generation)
                 },
-                "queued_prefills": router.context.queued,
+                "queued_prefills": router.queued,
                 "admitted_requests": self._admission.in_flight,
                 "queued_requests": self._admission.queued,
                 "buffered_bytes": self._bodies.buffered,

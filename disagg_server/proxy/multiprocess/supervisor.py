@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
 import subprocess
@@ -211,9 +212,11 @@ async def _ask(child: _Child, question: object) -> Any:
 def _spawn(module: str, files: list[int]) -> subprocess.Popen[bytes]:
     """A terminal signals the whole process group. The child blocks that, so only we stop it."""
     command = [sys.executable, "-P", "-m", module, *map(str, files)]
+    # Our own import path, so that the child finds every routing plugin that we found.
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGHUP})
     try:
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=files)
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=files, env=env)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

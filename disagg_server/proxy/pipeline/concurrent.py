@@ -28,7 +28,7 @@ from disagg_server.proxy.pipeline.dispatcher import LegDispatcher
 from disagg_server.proxy.pipeline.leg_router import LegRouter
 from disagg_server.proxy.pipeline.relay import Relay
 from disagg_server.proxy.pipeline.state import Attempt
-from disagg_server.proxy.routing.pool import Lease
+from disagg_server.proxy.routing.lease import Lease
 
 # The context reply nearly always comes first. A finished answer waits this long for its usage.
 _USAGE_WAIT_SECONDS = 0.25

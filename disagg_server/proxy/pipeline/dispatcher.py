@@ -19,7 +19,7 @@ from disagg_server.proxy.pipeline.poison.crashes import HARMLESS, Crashes, Faile
 from disagg_server.proxy.pipeline.relay import Relay
 from disagg_server.proxy.pipeline.resume.rules import why_unsound
 from disagg_server.proxy.pipeline.state import Attempt, Handoff, RequestState
-from disagg_server.proxy.routing.pool import Lease
+from disagg_server.proxy.routing.lease import Lease
 from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.routing.worker import Worker
 from disagg_server.proxy.telemetry.record import LegRecord
@@ -97,8 +97,10 @@ class LegDispatcher:
         crashes = state.crashes = state.crashes or Crashes(self._monitor)
         await crashes.probe()
         crashes.check()
+        parent = state.routing_request(handoff.address)
         routing = replace(
-            state.routing_request(handoff.address),
+            parent,
+            parent_tokens=parent.tokens,
             size=0,
             prompt=None,
             conversation=None,
@@ -144,8 +146,8 @@ class LegDispatcher:
 
 
 def _leg_record(attempt: Attempt, lease: Lease, indexed: bool) -> LegRecord:
-    worker, query = lease.worker, lease.query
-    at_home = query.home is not None and query.home.worker is worker
+    worker, request = lease.worker, lease.request
+    by_affinity = request.affinity is not None and request.affinity.worker is worker
     return LegRecord(
         worker.role,
         worker.address.url,
@@ -153,10 +155,10 @@ def _leg_record(attempt: Attempt, lease: Lease, indexed: bool) -> LegRecord:
         attempt.started_at,
         monotonic(),
         worker.in_flight - 1,
-        query.tokens,
+        request.tokens,
         lease.hit if indexed else None,
-        len(query.failed),
-        indexed and (query.conversation is not None or at_home),
+        len(request.failed),
+        indexed and (request.conversation is not None or by_affinity),
     )
 
 

@@ -9,7 +9,7 @@ from disagg_server.common.core.reply import prompt_counts
 from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.pipeline.prompts import PromptReader
 from disagg_server.proxy.pipeline.state import Attempt
-from disagg_server.proxy.routing.pool import Lease
+from disagg_server.proxy.routing.lease import Lease
 from disagg_server.proxy.routing.router import Router
 
 
@@ -29,33 +29,35 @@ class LegRouter:
 
     async def context_lease(self, attempt: Attempt) -> Lease:
         """Waits, if the pool queues prompts until a worker has room."""
-        pool, crashes = self._router.context, attempt.state.crashes
+        queue, crashes = self._router.queue, attempt.state.crashes
         if crashes is not None:
             crashes.check()
-        if not pool.holds:
+        if queue is None or not queue.holds:
             return self.context_lease_now(attempt)
         self._require_both()
-        leases: list[Lease] = []
+        outcomes: list[Lease | ApiError] = []
         granted = asyncio.Event()
 
-        def grant(lease: Lease) -> None:
-            leases.append(lease)
+        def grant(outcome: Lease | ApiError) -> None:
+            outcomes.append(outcome)
             granted.set()
 
-        withdraw = pool.request(attempt.context_routing_request(), grant)
+        withdraw = queue.submit(attempt.context_routing_request(), grant)
         try:
             await granted.wait()
+            if isinstance(lease := outcomes[0], ApiError):
+                raise lease
             if crashes is not None:  # the room may have come from a sibling crashing its worker
                 await crashes.probe()
                 crashes.check()
             self._require_both()
         except (asyncio.CancelledError, ApiError):
-            if leases:
-                leases[0].release()
+            if outcomes and isinstance(outcomes[0], Lease):
+                outcomes[0].release()
             elif withdraw is not None:
                 withdraw()
             raise
-        return self._took_context(attempt, leases[0])
+        return self._took_context(attempt, lease)
 
     def generation_lease(self, attempt: Attempt) -> Lease:
         state, pool, pairs = attempt.state, self._router.generation, self._router.pairs
@@ -78,7 +80,7 @@ class LegRouter:
         tokens, cached = prompt_counts(reply or {})
         if call.record is not None:
             call.record.prompt_tokens, call.record.cached_tokens = tokens, cached
-        prompt = lease.query.prompt
+        prompt = lease.request.prompt
         if prompt is not None and self._prompts is not None:
             if tokens:
                 self._prompts.calibrate(prompt, tokens)

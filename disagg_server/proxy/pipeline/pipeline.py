@@ -166,6 +166,8 @@ class RequestPipeline:
         return attempt
 
     async def _try(self, flow: Flow, attempt: Attempt) -> LegFailed | None:
+        if self._router.filtered:
+            self._router.check_filters(attempt.state.routing_request())
         try:
             await self._choose_flow(flow, attempt).run(attempt)
         except LegFailed as failure:

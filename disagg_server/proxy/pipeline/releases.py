@@ -60,7 +60,7 @@ class Releases:
             if self.was_claimed(call):
                 return
             failed.add(call.worker.address)
-            if not pool.has_other_than(failed):
+            if not pool.has_untried(state.routing_request(), failed):
                 break
         log.warning(
             "No generation worker took an unused hand-off; its KV is held until it expires",

@@ -89,7 +89,8 @@ class Retries:
         state, worker, error = attempt.state, failure.worker, failure.error
         if error.status == 429 or error.status >= 500 or attempt.delivered:
             return False  # the proxy itself raised it, or the stream has begun
-        untried = self._router.pool(worker.role).has_other_than(state.failed | {worker.address})
+        pool, failed = self._router.pool(worker.role), state.failed | {worker.address}
+        untried = pool.has_untried(state.routing_request(), failed)
         of_request = _blames_request(error)
         # Two refusals settle it, unless a context worker has accepted what these two refuse.
         if state.refused and (of_request or worker.role == "context" or not untried):
@@ -161,7 +162,7 @@ class Retries:
     def _may_retry(self, attempt: Attempt, failure: LegFailed, pair: Pair | None) -> bool:
         state, kind, worker = attempt.state, failure.kind, failure.worker
         pool = self._router.pool(worker.role)
-        untried = pool.has_other_than(state.failed)
+        untried = pool.has_untried(state.routing_request(), state.failed)
         if kind is Kind.UNREACHABLE and untried:
             return True  # it cost no worker any work
         choice = untried or (pair is not None and self._has_untried_pair(state))

@@ -18,7 +18,7 @@ from disagg_server.proxy.pipeline.dispatcher import LegDispatcher
 from disagg_server.proxy.pipeline.leg_router import LegRouter
 from disagg_server.proxy.pipeline.releases import Releases
 from disagg_server.proxy.pipeline.state import Attempt, Handoff
-from disagg_server.proxy.routing.pool import Lease
+from disagg_server.proxy.routing.lease import Lease
 
 log = logging.getLogger(__name__)
 

@@ -22,8 +22,8 @@ from disagg_server.proxy.pipeline.poison.crashes import Crashes
 from disagg_server.proxy.pipeline.poison.isolation import Trial
 from disagg_server.proxy.pipeline.relay import Relay
 from disagg_server.proxy.pipeline.resume.resumption import Resumption
+from disagg_server.proxy.routing.lease import Lease
 from disagg_server.proxy.routing.pairs import Pair
-from disagg_server.proxy.routing.pool import Lease
 from disagg_server.proxy.routing.prompt import Prompt
 from disagg_server.proxy.routing.request import Constraint, RoutingRequest
 from disagg_server.proxy.telemetry.record import Note, NoteKind, RequestRecord
@@ -62,10 +62,12 @@ class RequestState(Struct, eq=False):
             request.size,
             self.prompt,
             request.conversation,
-            self.failed,
-            other_leg,
-            self.failed_pairs,
-            self.constraints if self.trial is None else (*self.constraints, self.trial),
+            request.model,
+            request.headers,
+            failed=self.failed,
+            other_leg=other_leg,
+            failed_pairs=self.failed_pairs,
+            constraints=self.constraints if self.trial is None else (*self.constraints, self.trial),
         )
 
     def auxiliary(self, request: Request, sink: Sink) -> "RequestState":

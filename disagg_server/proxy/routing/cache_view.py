@@ -5,6 +5,7 @@ another removes it. A *routed* block was only sent there, and is taken to stay u
 has written `lifetime` tokens more: a figure learnt from the hits that it reports.
 
 Each kind has half of the worker's budget to itself, and may borrow what the other leaves unused.
+The oldest blocks are evicted first, but the latest prompt is always kept.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,11 +20,11 @@ from disagg_server.proxy.routing.routed import Claim, RoutedBlocks
 
 __all__ = ["CacheView", "Claim"]
 
-# The most blocks dropped in one go, beyond those just added.
+# The most blocks evicted in one call, beyond those just added. It bounds the event loop's pause.
 _EVICTION_STEP = 1024
-_MIN_LIFETIME = 64_000
-# A report this far from our prediction is a surprise, and not rounding or an estimate's error.
-_SURPRISE_SHARE, _SURPRISE_TOKENS = 0.25, 256
+_MIN_LIFETIME = 64_000  # tokens; we never believe that a cache is smaller
+# A reported hit within this margin of the prediction is put down to rounding or estimation.
+_MARGIN_SHARE, _MARGIN_TOKENS = 0.25, 256
 
 
 class _Block(NamedTuple):
@@ -35,6 +36,8 @@ class _Block(NamedTuple):
 
 
 class CacheView:
+    """One worker's part of the prefix index: the blocks that it is believed to hold."""
+
     def __init__(
         self, holders: Holders, bit: int, max_blocks: int, block_tokens: int, recent: RecentPrompts
     ) -> None:
@@ -67,13 +70,14 @@ class CacheView:
         self._announced, self._announced_blocks = {}, 0
         return keys
 
-    # What we sent there.
+    # Routed blocks.
 
     def expect(self, prompt: Prompt) -> None:
-        """Events for this prompt may follow."""
+        """Remember the prompt, so that the KV events that follow can be placed in the index."""
         self._recent.add(prompt)
 
     def claim(self, prompt: Prompt, matched: int) -> Claim:
+        """Index a routed prompt, of which the worker already holds `matched` blocks."""
         # The clock always moves, so that no two uses share a stamp.
         self._written += max(prompt.tokens - prompt.tokens_in(matched), 1)
         claim = self._routed.claim(prompt.keys, matched, self._written)
@@ -81,17 +85,17 @@ class CacheView:
         return claim
 
     def withdraw(self, claim: Claim) -> None:
-        """The prompt was not computed after all."""
+        """Undo a claim, because the prompt was not computed after all."""
         self._routed.withdraw(claim)
 
     def learn(self, prompt: Prompt, claim: Claim, cached_share: float) -> None:
         """Compare the hit that the worker reported with the one that we predicted."""
-        # Some workers say 0 whatever they reused.
+        # Some workers always report 0 cached tokens, so believe one only after its first hit.
         self._reports_hits = self._reports_hits or cached_share > 0
         if not self._reports_hits:
             return
         predicted, reported = prompt.tokens_in(claim.matched), cached_share * prompt.tokens
-        margin = max(_SURPRISE_SHARE * max(predicted, reported), _SURPRISE_TOKENS)
+        margin = max(_MARGIN_SHARE * max(predicted, reported), _MARGIN_TOKENS)
         if reported > predicted + margin:
             self._lifetime *= 1.1
         elif claim.matched and (stamp := claim.stamps[claim.matched - 1]) is not None:
@@ -103,7 +107,7 @@ class CacheView:
             elif age > self._lifetime / 2:
                 self._lifetime *= 1.02
 
-    # What the worker told us.
+    # Announced blocks.
 
     def store(self, event: Stored) -> None:
         start = self._start_of(event)
@@ -150,7 +154,7 @@ class CacheView:
         elif (parent := self._announced.get(_short(event.parent))) is not None:
             return (parent, ()) if isinstance(parent, int) else (parent.last_key, parent.rest)
         elif (key := self._recent.parent_of(event)) is not None:
-            # It was stored before we listened, as a system prompt will have been.
+            # The parent was stored before we subscribed, as a system prompt usually is.
             self._announced[_short(event.parent)] = key
             self._announced_blocks += 1
         return None if key is None else (key, ())
@@ -162,7 +166,7 @@ class CacheView:
         excess = self._announced_blocks - (budget - min(len(self._routed), budget - half))
         if excess <= 0:
             return
-        # A step more, since finding the oldest in a dict walks over all that were deleted.
+        # Evict a batch at a time: finding the oldest key of a dict scans its deleted entries.
         excess += min(_EVICTION_STEP, budget // 8)
         oldest = []
         for label, block in self._announced.items():
@@ -173,12 +177,12 @@ class CacheView:
 
 
 def _short(label: Label) -> int:
-    """A third of the memory of a SHA-256."""
+    """A 60-bit key for a worker's block hash, which takes a third of a SHA-256's memory."""
     return hash(label) & KEY_MASK
 
 
 def _drain(announced: dict[int, int | _Block]) -> Iterator[int]:
-    """Frees as it goes, since freeing it all at the end would be one long pause."""
+    """Frees entries one by one, since freeing them all at once would pause the event loop."""
     while announced:
         yield from _keys_of(announced.popitem()[1])
 

@@ -7,6 +7,8 @@ _SHARD_MASK = 255
 
 
 class Holders:
+    """A map from a block's key to a bit mask of the workers that hold it."""
+
     def __init__(self) -> None:
         self._shards: list[dict[int, int]] = [{} for _ in range(_SHARD_MASK + 1)]
 
@@ -20,7 +22,7 @@ class Holders:
             shard = shards[key & _SHARD_MASK]
             held = shard.get(key)
             if held is None:
-                shard[key] = bit  # the one object, where `0 | bit` would be a copy for every key
+                shard[key] = bit  # shares one int object; `0 | bit` would allocate one per key
             elif held & bit:
                 continue
             else:
@@ -37,7 +39,7 @@ class Holders:
                 shard[key] = held & ~bit
 
     def depths(self, keys: Sequence[int], bits: int) -> Iterator[tuple[int, int]]:
-        """Groups of those workers, each with how many leading keys it holds, if any."""
+        """Splits the workers in `bits` by how many leading keys they hold: (mask, count) pairs."""
         shards, last = self._shards, None
         for depth, key in enumerate(keys):
             held = shards[key & _SHARD_MASK].get(key, 0)

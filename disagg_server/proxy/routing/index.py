@@ -11,12 +11,14 @@ from disagg_server.proxy.routing.prompt import Prompt
 from disagg_server.proxy.routing.recent import RecentPrompts
 from disagg_server.proxy.routing.worker import Worker
 
-# A view's own dicts take milliseconds to grow beyond this.
+# The most blocks for one worker. Beyond this, growing its dicts would pause for milliseconds.
 _MAX_WORKER_BLOCKS = 1 << 17
 _PURGE_STEP = 2048
 
 
 class PrefixIndex:
+    """Which workers of a pool hold which prefixes. `max_blocks` is split evenly between them."""
+
     def __init__(self, workers: Sequence[Worker], block_tokens: int, max_blocks: int) -> None:
         self._block_tokens = block_tokens
         self._max_blocks = max_blocks
@@ -33,7 +35,7 @@ class PrefixIndex:
         self.set_workers(workers)
 
     def set_workers(self, workers: Sequence[Worker]) -> None:
-        """They share the index equally. A view that has too much sheds it as it is used."""
+        """A view that is over its new share evicts the excess gradually, as it is used."""
         share = min(self._max_blocks // max(len(workers), 1), _MAX_WORKER_BLOCKS)
         self._worker_blocks = share
         for worker in self._views.keys() - set(workers):
@@ -91,7 +93,7 @@ class PrefixIndex:
             self.clear(worker)
 
     def clear(self, worker: Worker) -> None:
-        """It may have been left out since."""
+        """Forget all its blocks. A worker that has left the pool is ignored."""
         if worker in self._views and len(view := self.view(worker)):
             self._retire(view)
             self._new_view(worker)

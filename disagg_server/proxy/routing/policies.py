@@ -1,79 +1,102 @@
-"""Routing policies: each picks one worker for a query, at once and with no I/O."""
+"""The built-in routing policies. Each scores the candidates for a request, and picks one."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Protocol
 
 from xxhash import xxh3_64_intdigest
 
+from disagg_server.proxy.routing.lease import Lease, PoolObserver
 from disagg_server.proxy.routing.replicas.affinity import rendezvous
 from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
-# A home may have this many times its presumed hit in flight, beyond what the idlest worker has.
-_HOME_WEIGHT = 4
+# Holding a whole prompt is worth this many requests in flight on a generation worker, plus this
+# share of the least loaded worker's.
+_HIT_REQUESTS, _HIT_SHARE_OF_LOAD = 4, 0.25
+# An affinity target may have this many times its presumed hit in flight, beyond what the least
+# loaded worker has. The presumed hit is half of a new prompt, so that is about two such prompts.
+_AFFINITY_WEIGHT = 4
+
+# A user's scorer: it takes the candidates' costs so far, and returns them with its own added.
+AddCosts = Callable[[RoutingRequest, Sequence[Worker], list[float]], list[float]]
 
 
-class Policy(Protocol):
-    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
-        """`candidates` is never empty."""
-
-
-class RoundRobin:
-    """Each worker in turn."""
+class Policy:
+    """The score and pick steps: the candidate with the lowest cost wins, and ties take turns."""
 
     def __init__(self) -> None:
-        # By the number of candidates, so that picks among a few skip nobody's turn among all.
+        self.scorers: Sequence[AddCosts] = ()
+        self._turn = -1
+
+    def costs(self, request: RoutingRequest, candidates: Sequence[Worker]) -> list[float]:
+        """One for each candidate, in a unit of the policy's own."""
+        return [0.0] * len(candidates)
+
+    def choose(self, request: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
+        """`candidates` is never empty."""
+        costs = self.costs(request, candidates)
+        for add_costs in self.scorers:
+            costs = add_costs(request, candidates, costs)
+        return self.pick(candidates, costs)
+
+    def pick(self, candidates: Sequence[Worker], costs: list[float]) -> Worker:
+        least = min(costs)
+        self._turn += 1
+        count = costs.count(least)
+        if count == 1:
+            return candidates[costs.index(least)]
+        if count < len(costs):
+            candidates = [w for w, cost in zip(candidates, costs, strict=True) if cost == least]
+        return candidates[self._turn % count]
+
+
+class RoundRobin(Policy):
+    """Each worker in turn. It has no costs of its own, so a user's scorers decide alone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # By the number of candidates, so that a retry among a few does not skip a worker's turn.
         self._turns: defaultdict[int, int] = defaultdict(int)
 
-    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
+    def choose(self, request: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
+        if self.scorers:
+            return super().choose(request, candidates)
         count = len(candidates)
         turn = self._turns[count]
         self._turns[count] = turn + 1
         return candidates[turn % count]
 
 
-class Cheapest:
-    """Picks the candidate with the lowest cost. Ties take turns."""
-
-    def __init__(self) -> None:
-        self._turn = -1
-
-    def __call__(self, candidates: Sequence[Worker], costs: Sequence[float]) -> Worker:
-        least = min(costs)
-        ties = [worker for worker, cost in zip(candidates, costs, strict=True) if cost == least]
-        self._turn += 1
-        return ties[self._turn % len(ties)]
-
-
-class LoadBalancing:
-    """The least loaded worker, by requests or by prompt length."""
+class LoadBalancing(Policy):
+    """The worker with the fewest requests in flight, or with the fewest bytes of prompts."""
 
     def __init__(self, use_tokens: bool = False) -> None:
+        super().__init__()
         self._load = attrgetter("bytes_in_flight" if use_tokens else "in_flight")
-        self._cheapest = Cheapest()
 
-    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
-        return self._cheapest(candidates, list(map(self._load, candidates)))
-
-
-class CacheAwareGeneration:
-    """Fewest requests, since they set the speed of decoding, but a hit is worth a few of them."""
-
-    def __init__(self) -> None:
-        self._cheapest = Cheapest()
-
-    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
-        loads = [worker.in_flight for worker in candidates]
-        per_token = (4 + min(loads) / 4) / max(query.tokens, 1)
-        hit = query.likely_hits().get
-        costs = [worker.in_flight - per_token * hit(worker, 0) for worker in candidates]
-        return self._cheapest(candidates, costs)
+    def costs(self, request: RoutingRequest, candidates: Sequence[Worker]) -> list[float]:
+        return list(map(self._load, candidates))
 
 
-class Conversation:
-    """A conversation stays on its worker. It is known by its id, or else by its prefix."""
+class CacheAwareGeneration(Policy):
+    """The fewest requests in flight, since they set the speed of decoding, less a bonus for a hit.
+
+    A generation worker's hit matters only where it lets a request skip the context leg.
+    """
+
+    def costs(self, request: RoutingRequest, candidates: Sequence[Worker]) -> list[float]:
+        least = min([worker.in_flight for worker in candidates])
+        per_token = (_HIT_REQUESTS + _HIT_SHARE_OF_LOAD * least) / max(request.tokens, 1)
+        hit = request.likely_hits().get
+        return [worker.in_flight - per_token * hit(worker, 0) for worker in candidates]
+
+
+class Conversation(LoadBalancing, PoolObserver):
+    """Keeps a conversation on its worker. It is known by its id, or else by its cached prefix.
+
+    A new conversation goes to the worker with the fewest bytes of prompts in flight.
+    """
 
     def __init__(
         self,
@@ -83,50 +106,50 @@ class Conversation:
         *,
         replicated: bool = False,
     ) -> None:
+        super().__init__(use_tokens=True)
         self._replicated = replicated
         self._threshold = match_threshold
         self._skip = hash_skip_count
         self._max_sessions = max_sessions
         self._sessions: OrderedDict[int, Worker] = OrderedDict()  # least recently used first
-        self._balance = LoadBalancing(use_tokens=True)
 
-    def pick(self, query: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
-        if query.conversation is None:
-            preferred = self._holding(query, candidates) or self._home(query, candidates)
-            return self._balance.pick(query, preferred or candidates)
-        session = _session(query.conversation)
+    def choose(self, request: RoutingRequest, candidates: Sequence[Worker]) -> Worker:
+        if request.conversation is None:
+            preferred = self._holding(request, candidates) or self._by_affinity(request, candidates)
+            return super().choose(request, preferred or candidates)
+        session = _session(request.conversation)
         worker = self._sessions.get(session)
-        if worker is None or worker not in candidates:
-            if self._replicated:  # whatever the load: another replica may have placed it already
-                worker = rendezvous(session, candidates)
-            else:
-                worker = self._balance.pick(query, candidates)
-        self.pin(query, worker)
-        return worker
+        if worker is not None and worker in candidates:
+            return worker
+        if self._replicated:  # ignore load, because another replica may have placed it already
+            return rendezvous(session, candidates)
+        return super().choose(request, candidates)
 
-    def pin(self, query: RoutingRequest, worker: Worker) -> None:
-        if query.conversation is not None:
-            session = _session(query.conversation)
-            self._sessions[session] = worker
+    def on_assigned(self, lease: Lease) -> None:
+        if lease.request.conversation is not None:
+            session = _session(lease.request.conversation)
+            self._sessions[session] = lease.worker
             self._sessions.move_to_end(session)
             if len(self._sessions) > self._max_sessions:
                 self._sessions.popitem(last=False)
 
-    def _holding(self, query: RoutingRequest, candidates: Sequence[Worker]) -> list[Worker]:
-        hit = query.hits().get
+    def _holding(self, request: RoutingRequest, candidates: Sequence[Worker]) -> list[Worker]:
+        """The workers with the longest hit, if it is at least `match_threshold` of the prompt."""
+        hit, skip = request.hits().get, self._skip
         best = max(hit(worker, 0) for worker in candidates)
-        # What every prompt starts with says nothing about which conversation this is.
-        if best <= self._skip or best - self._skip < self._threshold * (query.tokens - self._skip):
+        # The skipped tokens are a shared system prompt, which identifies no conversation.
+        if best <= skip or best - skip < self._threshold * (request.tokens - skip):
             return []
         return [worker for worker in candidates if hit(worker) == best]
 
-    def _home(self, query: RoutingRequest, candidates: Sequence[Worker]) -> list[Worker]:
-        home = query.home
-        if home is None or home.worker not in candidates:
+    def _by_affinity(self, request: RoutingRequest, candidates: Sequence[Worker]) -> list[Worker]:
+        """The worker that other replicas would pick, unless it is too far above the least load."""
+        target = request.affinity
+        if target is None or target.worker not in candidates:
             return []
-        excess = home.worker.bytes_in_flight - min(w.bytes_in_flight for w in candidates)
-        presumed_bytes = query.size * home.hit / max(query.tokens, 1)
-        return [home.worker] if excess <= _HOME_WEIGHT * presumed_bytes else []
+        excess = target.worker.bytes_in_flight - min(w.bytes_in_flight for w in candidates)
+        presumed_bytes = request.size * target.hit / max(request.tokens, 1)
+        return [target.worker] if excess <= _AFFINITY_WEIGHT * presumed_bytes else []
 
 
 def _session(conversation: str) -> int:

@@ -1,20 +1,16 @@
 """The workers of one role, and the load that the proxy has put on each."""
 
-from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Sequence, Set
 from math import inf
-from typing import Protocol
-
-from msgspec import Struct
 
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.roles import Role
-from disagg_server.proxy.routing.cache_view import CacheView, Claim
-from disagg_server.proxy.routing.index import PrefixIndex
+from disagg_server.proxy.routing.cache_tracker import CacheTracker, Shortlist
+from disagg_server.proxy.routing.lease import Journal, Lease, PoolObserver
 from disagg_server.proxy.routing.pairs import FailingPairs
-from disagg_server.proxy.routing.policies import Conversation, Policy
-from disagg_server.proxy.routing.replicas.affinity import Affinity
+from disagg_server.proxy.routing.plugins import NO_PLUGINS, Plugins
+from disagg_server.proxy.routing.policies import Policy
 from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
@@ -24,128 +20,63 @@ def no_worker(role: Role) -> ApiError:
     return ApiError(503, problem, code="no_healthy_worker", headers=((b"retry-after", b"1"),))
 
 
-class Lease(Struct, eq=False):
-    """A request's load on a worker, from its selection until its leg ends."""
-
-    _pool: "Pool | None"
-    worker: Worker
-    query: RoutingRequest
-    hit: int  # predicted, in tokens
-    finished: bool = False
-    prompt_tokens: int | None = None
-    cached_tokens: int | None = None
-    claim: tuple[CacheView, Claim] | None = None
-
-    def finish(self, prompt_tokens: int | None = None, cached_tokens: int | None = None) -> None:
-        """The worker has computed the prompt, and these are the figures that it gave. Releases."""
-        if self._pool is not None:
-            self.finished = True
-            self.prompt_tokens, self.cached_tokens = prompt_tokens, cached_tokens
-            self.release()
-
-    def release(self) -> None:
-        """Safe to repeat."""
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            pool.discharge(self)
-
-    def __enter__(self) -> Worker:
-        return self.worker
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
-
-
-class Journal(Protocol):
-    """Hears of a pool's own leases, for the other processes to mirror."""
-
-    def opened(self, lease: Lease) -> None: ...
-
-    def closed(self, lease: Lease) -> None: ...
-
-
-@dataclass(frozen=True, slots=True)
-class PoolOptions:
-    index: PrefixIndex | None = None
-    track_routed: bool = True  # index what is sent, beside what workers announce
-    max_in_flight: float = inf  # a worker with this many is used only if all have
-    homes: Affinity | None = None  # where there are replicas to agree with
-
-
 class Pool:
+    """The workers of one role. It filters them for a request, and its policy picks one."""
+
     def __init__(
         self,
         role: Role,
         workers: Sequence[Worker],
         policy: Policy,
-        options: PoolOptions | None = None,
+        cache: CacheTracker | None = None,
+        *,
+        plugins: Plugins = NO_PLUGINS,
+        shortlist: Shortlist | None = None,
+        max_in_flight: float = inf,
     ) -> None:
+        """A worker with `max_in_flight` requests is picked only if all have that many."""
         self.role = role
+        self.policy = policy
+        self.plugins = plugins
+        self.cache = cache
+        self.index = cache.index if cache else None
+        self.shortlist = shortlist
         self.workers: Sequence[Worker] = ()
         self.usable: Sequence[Worker] = ()  # those that are neither ejected nor draining
         self.journal: Journal | None = None
         # A `Router` joins its two pools, so that each can avoid the pairs that fail.
         self.partners: Pool | None = None
         self.pairs = FailingPairs()
-        self.options = options or PoolOptions()
-        self.index = self.options.index
-        self._homes = self.options.homes
+        parts = (cache, shortlist, policy, *plugins.observers)
+        self.observers: list[PoolObserver] = [
+            part for part in parts if isinstance(part, PoolObserver)
+        ]
+        self._max_in_flight = max_in_flight
         self._addresses: Set[Address] = frozenset()  # of the usable
         self._ejected: set[Worker] = set()
-        self._rations: dict[Worker, int] = {}  # the most requests for each worker in doubt
-        self._policy = policy
+        self._concurrency_limits: dict[Worker, int] = {}  # of workers whose health is in doubt
         self.set_workers(workers)
 
+    # Membership and health.
+
     def set_workers(self, workers: Sequence[Worker]) -> None:
-        """One may be left out only once it has nothing in flight."""
+        """A worker may be left out only once it has nothing in flight."""
         self.workers = list(workers)
         self._ejected.intersection_update(workers)
-        self._rations = {w: self._rations[w] for w in workers if w in self._rations}
-        if self.index is not None:
-            self.index.set_workers(workers)
-        self._usable_changed()
-
-    @property
-    def holds(self) -> bool:
-        """Whether `request` may put a query in a queue."""
-        return False
-
-    @property
-    def queued(self) -> int:
-        return 0
-
-    def lease(self, query: RoutingRequest) -> Lease:
-        """Pick a worker and charge it, in one step."""
-        self.match(query)
-        return self.charge(self._policy.pick(query, self.candidates(query)), query)
-
-    def request(
-        self, query: RoutingRequest, grant: Callable[[Lease], object]
-    ) -> Callable[[], None] | None:
-        """As `lease`, but a pool with a queue may call `grant` later.
-
-        It then returns a function that takes the query out of the queue.
-        """
-        grant(self.lease(query))
-        return None
-
-    def mirror(self, worker: Worker, query: RoutingRequest) -> Lease:
-        """Another process has picked this worker. Learn all that we would have from our own."""
-        query.mirrored = True
-        if isinstance(self._policy, Conversation):
-            self._policy.pin(query, worker)
-        self.match(query)
-        return self.charge(worker, query)
+        limits = self._concurrency_limits
+        self._concurrency_limits = {w: limits[w] for w in workers if w in limits}
+        self._workers_changed()
 
     def can_use(self, worker: Worker) -> bool:
         return not worker.draining and worker not in self._ejected
 
-    def has_other_than(self, failed: Set[Address]) -> bool:
-        return not self._addresses <= failed
+    def has_other_than(self, addresses: Set[Address]) -> bool:
+        """Whether any other worker is usable. For a request's retry, use `has_untried`."""
+        return not self._addresses <= addresses
 
     def sound(self) -> list[Worker]:
         """The usable workers that the health checks are not holding requests back from."""
-        return list(filter(self._has_room, self.usable))
+        return list(filter(self._is_under_limit, self.usable))
 
     def require(self) -> None:
         if not self.usable:
@@ -153,131 +84,149 @@ class Pool:
 
     def eject(self, worker: Worker) -> None:
         self._ejected.add(worker)
-        self._rations.pop(worker, None)
+        self._concurrency_limits.pop(worker, None)
         self.forget(worker)
-        self._usable_changed()
+        self._workers_changed()
 
     def admit(self, worker: Worker) -> None:
         self._ejected.discard(worker)
-        self._usable_changed()
+        self._workers_changed()
 
     def set_concurrency_limit(self, worker: Worker, requests: int | None) -> None:
-        """While there is a choice, give it no more at once. None lifts the limit."""
+        """While there is a choice, give it no more requests at once. None lifts the limit."""
         if requests is None:
-            self._rations.pop(worker, None)
+            self._concurrency_limits.pop(worker, None)
         else:
-            self._rations[worker] = requests
-
-    def _usable_changed(self) -> None:
-        self.usable = list(filter(self.can_use, self.workers))
-        self._addresses = {worker.address for worker in self.usable}
-        if self._homes is not None:
-            self._homes.set_workers(self.usable)
+            self._concurrency_limits[worker] = requests
 
     def forget(self, worker: Worker) -> None:
-        """Its connection failed, so it may come back with an empty cache."""
+        """Drop its blocks from the index. After a failed connection it may restart with none."""
         if self.index is not None:
             self.index.clear(worker)
 
-    def match(self, query: RoutingRequest) -> None:
-        if self.index is not None and query.prompt is not None:
-            query.matches = self.index.match(query.prompt)
-            if self._homes is not None and not query.mirrored:
-                query.home = self._homes.find(query, query.prompt)
+    def _workers_changed(self) -> None:
+        self.usable = list(filter(self.can_use, self.workers))
+        self._addresses = {worker.address for worker in self.usable}
+        for observer in self.observers:
+            observer.on_workers(self.workers, self.usable)
 
-    def candidates(self, query: RoutingRequest) -> Sequence[Worker]:
-        """While there is a choice, leave out the ejected, the failed, the other leg, the full."""
+    # Filter, score, pick.
+
+    def lease(self, request: RoutingRequest) -> Lease:
+        """Pick a worker and charge it. Raises a 503 if there is none that the request may use."""
+        if self.cache is not None:
+            self.match(request)
+        return self.charge(self.policy.choose(request, self.candidates(request)), request)
+
+    def match(self, request: RoutingRequest) -> None:
+        """Look the prompt up in the prefix index."""
+        if self.cache is not None and not (self.shortlist and self.shortlist.match(request)):
+            self.cache.match(request)
+
+    def eligible(self, request: RoutingRequest) -> Sequence[Worker]:
+        """The usable workers that the user's filters allow. Raises a 503 if they allow none."""
+        if not self.plugins.filters or not self.usable:
+            return self.usable
+        self.match(request)
+        return self.plugins.keep(request, self.usable)
+
+    def has_untried(self, request: RoutingRequest, failed: Set[Address]) -> bool:
+        """Whether a retry could go to a worker other than those that have `failed` it."""
+        try:
+            return any(worker.address not in failed for worker in self.eligible(request))
+        except ApiError:
+            return False
+
+    def candidates(self, request: RoutingRequest) -> Sequence[Worker]:
+        """The filter step. Every choice of a worker starts here, so none bypasses a filter.
+
+        The user's filters are strict. Each rule after them is a preference, which is waived if it
+        would leave no worker.
+        """
         workers = self.usable or self.workers
-        pairs_fail = self.pairs.avoiding or query.failed_pairs
-        if query.shortlisted and not query.constraints and not pairs_fail:
-            workers = list(filter(self.can_use, query.matches)) or workers
         if not workers:
             raise no_worker(self.role)
+        pairs_fail = self.pairs.avoiding or request.failed_pairs
+        if self.plugins.filters:
+            workers = self.plugins.keep(request, workers)
+        elif request.shortlisted and not request.constraints and not pairs_fail:
+            workers = list(filter(self.can_use, request.matches)) or workers
         if pairs_fail:
-            workers = self._pairable(query, workers) or workers
-        if failed := query.failed:
+            workers = self._pairable(request, workers) or workers
+        if failed := request.failed:
             workers = [found for found in workers if found.address not in failed] or workers
-        if query.other_leg in self._addresses:
-            workers = [found for found in workers if found.address != query.other_leg] or workers
-        for constraint in query.constraints:
+        if request.other_leg in self._addresses:
+            workers = [found for found in workers if found.address != request.other_leg] or workers
+        for constraint in request.constraints:
             workers = constraint.keep(workers) or workers
-        if self._rations:
-            workers = list(filter(self._has_room, workers)) or workers
-        if (limit := self.options.max_in_flight) < inf:
+        if self._concurrency_limits:
+            workers = list(filter(self._is_under_limit, workers)) or workers
+        if (limit := self._max_in_flight) < inf:
             workers = [found for found in workers if found.in_flight < limit] or workers
         return workers
 
-    def _has_room(self, worker: Worker) -> bool:
-        return worker.in_flight < self._rations.get(worker, inf)
+    def _is_under_limit(self, worker: Worker) -> bool:
+        return worker.in_flight < self._concurrency_limits.get(worker, inf)
 
-    def _pairable(self, query: RoutingRequest, workers: Sequence[Worker]) -> Sequence[Worker]:
+    def _pairable(self, request: RoutingRequest, workers: Sequence[Worker]) -> Sequence[Worker]:
         """Those that can hand off with the other leg's worker, or else with a likely one."""
-        retry, other = bool(query.failed), self.partners
+        retry, other = bool(request.failed), self.partners
 
         def fits(worker: Worker, partner: Address) -> bool:
             own = worker.address
             pair = (own, partner) if self.role == "context" else (partner, own)
-            return pair not in query.failed_pairs and not self.pairs.avoids(pair, retry=retry)
+            return pair not in request.failed_pairs and not self.pairs.avoids(pair, retry=retry)
 
         def paired_with(partners: Sequence[Address]) -> list[Worker]:
             return [w for w in workers if any(fits(w, partner) for partner in partners)]
 
-        if query.other_leg is not None:
-            return paired_with([query.other_leg])
+        if request.other_leg is not None:
+            return paired_with([request.other_leg])
         if other is None:
             return workers
         sound = [worker.address for worker in other.sound()]
         return (
-            paired_with([address for address in sound if address not in query.failed])
+            paired_with([address for address in sound if address not in request.failed])
             or paired_with(sound)
             or paired_with([w.address for w in other.usable])
         )
 
-    def charge(self, worker: Worker, query: RoutingRequest) -> Lease:
-        """`query.matches` must be current."""
-        lease = Lease(self, worker, query, query.hit(worker) if query.matches else 0)
+    # Load.
+
+    def mirror(self, worker: Worker, request: RoutingRequest) -> Lease:
+        """Charge a worker that another process of this proxy has picked."""
+        request.mirrored = True
+        self.match(request)
+        return self.charge(worker, request)
+
+    def charge(self, worker: Worker, request: RoutingRequest) -> Lease:
+        """Add the request to the worker's load. `request.matches` must be current."""
+        lease = Lease(
+            self._discharge, worker, request, request.hit(worker) if request.matches else 0
+        )
         worker.in_flight += 1
-        worker.bytes_in_flight += query.size
-        for constraint in query.constraints:
+        worker.bytes_in_flight += request.size
+        for constraint in request.constraints:
             constraint.on_assigned(worker)
-        if query.mirrored:
+        if request.mirrored:
             worker.mirrored += 1
         elif self.journal is not None:
             self.journal.opened(lease)
-        if self.index is not None and query.prompt is not None:
-            view = self.index.view(worker)
-            view.expect(query.prompt)
-            if self._homes is not None:
-                self._homes.learn(query, query.prompt)
-            # At once, so that a prompt's siblings follow it instead of computing it again.
-            if self.role == "context" and self.options.track_routed:
-                lease.claim = view, view.claim(query.prompt, query.matches.get(worker, 0))
-        query.shortlisted = False
-        query.matches = {}  # a stream would keep it alive, and it can name every worker
+        for observer in self.observers:
+            observer.on_assigned(lease)
+        if request.matches:  # it can name every worker, and the lease lasts as long as a stream
+            request.matches, request.shortlisted = {}, False
         return lease
 
-    def discharge(self, lease: Lease) -> None:
-        worker, prompt = lease.worker, lease.query.prompt
+    def _discharge(self, lease: Lease) -> None:
+        worker, request = lease.worker, lease.request
         worker.in_flight -= 1
-        worker.bytes_in_flight -= lease.query.size
-        for constraint in lease.query.constraints:
+        worker.bytes_in_flight -= request.size
+        for constraint in request.constraints:
             constraint.on_released(worker)
-        if lease.query.mirrored:
+        if request.mirrored:
             worker.mirrored -= 1
         elif self.journal is not None:
             self.journal.closed(lease)
-        if self.index is None or prompt is None or not self.options.track_routed:
-            return
-        if lease.claim is not None:
-            view, claim = lease.claim
-            if not lease.finished:
-                view.withdraw(claim)
-                return
-        elif lease.finished:
-            # Only now, or a request could skip its prefill for KV that has not arrived yet.
-            view = self.index.view(worker)
-            claim = view.claim(prompt, self.index.match_few(prompt, 0, [worker])[worker])
-        else:
-            return
-        if lease.prompt_tokens and lease.cached_tokens is not None:
-            view.learn(prompt, claim, lease.cached_tokens / lease.prompt_tokens)
+        for observer in self.observers:
+            observer.on_released(lease)

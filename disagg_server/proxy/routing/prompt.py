@@ -1,4 +1,4 @@
-"""A prompt as routing sees it: a key for each block, which stands for all that is before it too."""
+"""A prompt as routing sees it: a key for each block, hashed together with all blocks before it."""
 
 from collections.abc import Iterable, Sequence
 from typing import Self
@@ -18,7 +18,10 @@ MAX_BYTES = _FINE_END + (MAX_BLOCKS - _FINE_BLOCKS) * _COARSE_BYTES
 
 
 class Scope(msgspec.Struct, frozen=True, gc=False):
-    """What keeps equal prompts apart. All are digests, since a client decides their length."""
+    """The model, cache salt and adapter. Prompts match only within one scope.
+
+    All are digests, since a client decides their length.
+    """
 
     root: int  # what a prompt's keys start from
     model: int | None  # None for the workers' base model
@@ -56,13 +59,15 @@ def chain(parent: int, hashes: Iterable[int]) -> list[int]:
 
 
 class Prompt(msgspec.Struct, frozen=True, gc=False):
+    """A prompt's length, and the chained hashes of its blocks: of tokens, or else of bytes."""
+
     keys: Sequence[int]
     tokens: int  # an estimate, for text
     block_tokens: int = 0  # 0 for text
     scope: Scope = BASE_SCOPE
     hashes: Sequence[int] = ()  # of each block of tokens alone
     text_bytes: int = 0
-    only_text: bool = False  # those bytes are all that its tokens come from
+    only_text: bool = False  # it has no media, so its bytes predict its tokens
 
     @classmethod
     def of_blocks(

@@ -1,7 +1,7 @@
 """The prompts lately sent to a worker, which say where in the index its KV events belong.
 
 An event may leave out the salt or the adapter, never says what clients call the model, and may
-follow a block that was stored before we listened. One that fits two places is put in neither.
+follow a block that was stored before we subscribed. An ambiguous event is not indexed.
 """
 
 from array import array
@@ -25,6 +25,8 @@ class _Sent(NamedTuple):
 
 
 class RecentPrompts:
+    """One worker's latest prompts, matched against its KV events to find their scope and parent."""
+
     def __init__(self, max_blocks: int, block_tokens: int) -> None:
         self.max_blocks = max_blocks
         self._block_tokens = block_tokens
@@ -32,7 +34,7 @@ class RecentPrompts:
         self._bytes = 0
         self._count = 0
         self._doubt_salt_until = self._doubt_adapter_until = 0  # by `_count`
-        # Once a worker has named one, an event without one has none.
+        # Once a worker has named a salt or adapter, its events that name none really have none.
         self._names_salts = self._names_adapters = False
 
     def add(self, prompt: Prompt) -> None:
@@ -62,7 +64,7 @@ class RecentPrompts:
         }
         if roots:
             return roots.pop() if len(roots) == 1 else None
-        # It is of a prompt that we do not recall, so the event's own word is all there is.
+        # It is of a prompt that we do not recall, so trust the salt and adapter that it names.
         in_doubt = (not self._names_salts and self._count < self._doubt_salt_until) or (
             not self._names_adapters and self._count < self._doubt_adapter_until
         )

@@ -10,19 +10,24 @@ from disagg_server.proxy.routing.pairs import Pair
 from disagg_server.proxy.routing.prompt import Prompt
 from disagg_server.proxy.routing.worker import Worker
 
+_BYTES_PER_TOKEN = 4
+
 
 class AffinityTarget(NamedTuple):
-    """Where the other replicas would send a prompt. A guess, and so only ever used to choose."""
+    """The worker to which other replicas would send a prompt.
+
+    Its hit is a guess, so it steers the choice of worker but never lets a request skip prefill.
+    """
 
     worker: Worker
     hit: int  # the tokens that it is presumed to hold
 
 
 class Constraint(Protocol):
-    """A request's own rule for where its legs may go."""
+    """One request's preference for where its legs go. Unlike a `Filter`, it can be waived."""
 
     def keep(self, workers: Sequence[Worker]) -> Sequence[Worker]:
-        """`workers` are of one role. If none is kept, the rule is waived."""
+        """`workers` are of one role. If none is kept, the constraint is waived."""
 
     def on_assigned(self, worker: Worker) -> None: ...
 
@@ -30,7 +35,7 @@ class Constraint(Protocol):
 
 
 class SameWorker(NamedTuple):
-    """The constraint that keeps a retry on a worker that has done its part."""
+    """The constraint that keeps a retry on a worker whose leg succeeded."""
 
     address: Address
 
@@ -44,23 +49,37 @@ class SameWorker(NamedTuple):
         """It has no state."""
 
 
-class RoutingRequest(Struct):
-    size: int  # bytes of the request
-    prompt: Prompt | None = None  # only where some policy needs it
+class RequestFacts(Struct):
+    """The fields of a `RoutingRequest` that describe the client's request.
+
+    All of them are sent to the proxy's other processes with each lease, so they must pickle.
+    """
+
+    size: int  # of the request's body, in bytes
+    prompt: Prompt | None = None  # None unless a pool has a prefix index
     conversation: str | None = None
+    model: str | None = None
+    headers: Mapping[str, str] | None = None  # only those that a filter or scorer asks for
+    # An auxiliary call adds no load, so it has no size. This is the prompt that it serves.
+    parent_tokens: int = 0
+
+
+class RoutingRequest(RequestFacts, kw_only=True):
+    """One leg to be routed: the request's facts, and state that stays in this process."""
+
     failed: Set[Address] = frozenset()  # workers that have failed this request
     other_leg: Address | None = None
     failed_pairs: Set[Pair] = frozenset()
     constraints: Sequence[Constraint] = ()
     mirrored: bool = False  # another process of this proxy has routed it
-    # Filled in by a pool that has an index: the leading blocks that each worker holds.
-    matches: Mapping[Worker, int] = {}
+    # `CacheTracker.match` fills in the rest.
+    matches: Mapping[Worker, int] = {}  # how many leading blocks each worker holds
     shortlisted: bool = False  # `matches` has all the workers worth comparing, and no others
-    home: AffinityTarget | None = None  # likewise, if there are replicas
+    affinity: AffinityTarget | None = None  # only if there are replicas
 
     @property
     def tokens(self) -> int:
-        return self.prompt.tokens if self.prompt else self.size // 4
+        return self.prompt.tokens if self.prompt else self.size // _BYTES_PER_TOKEN
 
     def hit(self, worker: Worker) -> int:
         """The prompt tokens that this worker is believed to hold."""
@@ -75,8 +94,8 @@ class RoutingRequest(Struct):
         return {worker: tokens[blocks] for worker, blocks in self.matches.items()}
 
     def likely_hits(self) -> dict[Worker, int]:
-        """`hits`, with what other replicas may have sent to the prompt's home."""
+        """`hits`, plus what other replicas have probably sent to the affinity target."""
         hits = self.hits()
-        if self.home is not None:
-            hits[self.home.worker] = self.home.hit
+        if self.affinity is not None:
+            hits[self.affinity.worker] = self.affinity.hit
         return hits

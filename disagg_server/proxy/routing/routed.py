@@ -16,7 +16,7 @@ _Runs = list[tuple[int, int | None]]
 
 
 class Claim(NamedTuple):
-    """What routing one prompt did."""
+    """What routing one prompt changed in the index, kept so that it can be undone."""
 
     keys: Sequence[int]
     matched: int
@@ -25,6 +25,8 @@ class Claim(NamedTuple):
 
 
 class RoutedBlocks:
+    """An LRU set of one worker's routed blocks, in which a failed use can be undone."""
+
     def __init__(self, holders: Holders, bit: int, max_blocks: int) -> None:
         self._holders = holders
         self._bit = bit
@@ -79,13 +81,13 @@ class RoutedBlocks:
             self._drop(self._last_used(keys, stamp))
 
     def disown(self, keys: Sequence[int]) -> None:
-        """Events speak for these blocks now."""
+        """Stop tracking these blocks, because KV events now say whether the worker holds them."""
         stamps = self._stamps
         for key in keys:
             stamps.pop(key, None)
 
     def drain(self) -> Iterator[int]:
-        """Frees as it goes, since freeing it all at the end would be one long pause."""
+        """Frees entries one by one, since freeing them all at once would pause the event loop."""
         while self._stamps:
             yield self._stamps.popitem()[0]
 

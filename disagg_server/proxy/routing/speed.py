@@ -12,6 +12,8 @@ _MIN_SECONDS_PER_TOKEN = 1e-7
 
 
 class PrefillSpeed:
+    """An online estimate of prefill time, shared by all workers of a pool."""
+
     def __init__(self) -> None:
         self.samples = 0
         self.overhead = 0.0  # seconds that even the shortest prompt takes
@@ -30,14 +32,14 @@ class PrefillSpeed:
         mean, covariance = self._mean, self._covariance
         gains = [_dot(row, terms) for row in covariance]
         expected = _dot(mean, terms)
-        # A far slower reply than expected is more likely a hiccup than news, so it counts for less.
+        # A far slower reply than expected is probably an outlier, so it gets less weight.
         variance = _dot(gains, terms) + (0.005 + 0.1 * max(seconds, expected)) ** 2
         for i, gain in enumerate(gains):
             mean[i] += gain * (seconds - expected) / variance
             covariance[i] = [
                 c - gain * g / variance for c, g in zip(covariance[i], gains, strict=True)
             ]
-        # Old replies fade, so that we follow a change, but never to less than we knew at the start.
+        # Inflate the variance to follow a change of speed, but never beyond that of the prior.
         for i in range(3):
             covariance[i][i] = max(
                 min(covariance[i][i] * _FORGETTING, _SPREAD[i] ** 2), covariance[i][i]

@@ -16,8 +16,8 @@ class Worker:
     in_flight: int = 0
     mirrored: int = 0  # how many of those are another process's
     bytes_in_flight: int = 0  # of those requests' bodies: a stand-in for their prompt tokens
-    draining: bool = False  # it gets nothing new. Its pool must be told, by `set_workers`
-    prefilling_until: float = 0.0  # for a generation worker that takes overflow
+    draining: bool = False  # it gets no new requests. Call `Pool.set_workers` after a change
+    prefilling_until: float = 0.0  # when a generation worker's overflow prefills should end
     model: str | None = None  # what it calls its base model
     server_info: dict[str, Any] = field(default_factory=dict)
     unknown_fields: frozenset[str] = frozenset()  # hand-off fields that its version rejects

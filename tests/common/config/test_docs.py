@@ -11,9 +11,10 @@ from pydantic import BaseModel
 
 from disagg_server.cli.main import COMMANDS, main
 from disagg_server.common.config.load import load_config, parse_config
-from disagg_server.common.config.models import RouterArgs, RouterType, Settings
+from disagg_server.common.config.models import Settings
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.config.registries import DisaggCluster, MetadataServer
+from disagg_server.common.config.routers import ROUTER_TYPES, RouterArgs
 from disagg_server.common.config.sections import SectionKeys
 from disagg_server.launcher.plan import DEFAULT_CONFIG
 
@@ -53,7 +54,7 @@ def test_the_manual_names_every_key():
         for model in (Settings, SectionKeys, RouterArgs, MetadataServer)
         for key in keys_of(model)
     }
-    assert (keys | set(get_args(RouterType))) - named == set()
+    assert (keys | set(ROUTER_TYPES)) - named == set()
 
 
 def test_the_manual_gives_every_numeric_default():

@@ -1,6 +1,6 @@
 import pytest
 
-from disagg_server.planner.simulator.baselines import TraceQuery
+from disagg_server.planner.simulator.baselines import SimRoutingRequest
 from disagg_server.planner.simulator.cluster import SimCluster
 from tests.planner.build import BLOCK, cold, request, scenario
 
@@ -19,7 +19,7 @@ def picks(policy, *states, times=1, **args):
             cluster.workers[worker].prefill(cold(0, queued), lambda cached: None)
     chosen = []
     for _ in range(times):
-        with pool.lease(TraceQuery(4000, None, request=PROMPT)) as worker:
+        with pool.lease(SimRoutingRequest(4000, None, traced=PROMPT)) as worker:
             chosen.append(pool.workers.index(worker))
     return chosen
 

@@ -5,15 +5,15 @@ import pytest
 from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.simulator.plot import draw, save_plot
 from disagg_server.planner.simulator.replay import Outcome
-from disagg_server.planner.simulator.study import Finding, Study
+from disagg_server.planner.simulator.study import PolicyResult, Study
 from tests.planner.build import cold, scenario, trace
 
 STUDY = Study(scenario(), trace(cold(0, 100)), [])
 OUTCOME = Outcome(speed=4, reused=0.25, skipped=0, first_token=[1, 3], inter_token=[])
 FINDINGS = [
-    Finding("kv_cache_aware", OUTCOME, math.inf, None, [(1, 1)]),
-    Finding("round_robin", OUTCOME, 4, OUTCOME, [(1, 1), (4, 2)]),
-    Finding("trtllm_new", OUTCOME, 0, None, [(1, 9)]),
+    PolicyResult("kv_cache_aware", OUTCOME, math.inf, None, [(1, 1)]),
+    PolicyResult("round_robin", OUTCOME, 4, OUTCOME, [(1, 1), (4, 2)]),
+    PolicyResult("trtllm_new", OUTCOME, 0, None, [(1, 9)]),
 ]
 
 

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.kv_events import Cleared, Removed, Stored
+from disagg_server.proxy.routing.cache_tracker import CacheTracker
 from disagg_server.proxy.routing.index import PrefixIndex
 from disagg_server.proxy.routing.policies import RoundRobin
-from disagg_server.proxy.routing.pool import Pool, PoolOptions
+from disagg_server.proxy.routing.pool import Pool
 from disagg_server.proxy.routing.prompt import BASE_SCOPE, Prompt, Scope, block_hashes
 from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
@@ -33,7 +34,7 @@ class One:
     def __init__(self, role="context", max_blocks=10**6, block=BLOCK, **options):
         self.worker = Worker(Address.parse("http://w:1"), role)
         self.index = PrefixIndex([self.worker], block, max_blocks)
-        self.pool = Pool(role, [self.worker], RoundRobin(), PoolOptions(self.index, **options))
+        self.pool = Pool(role, [self.worker], RoundRobin(), CacheTracker(self.index, **options))
         self.block = block
 
     def lease(self, tokens, scope=BASE_SCOPE):
@@ -106,7 +107,7 @@ def test_the_index_holds_just_the_prompts_that_have_not_failed(unsent, draw):
                 lease.finish()
                 finished.append(lease)
             lease.release()
-        prompts = [lease.query.prompt for lease in running + finished]
+        prompts = [lease.request.prompt for lease in running + finished]
         assert len(one.index) == len({key for each in prompts for key in each.keys})
         assert all(one.index.match(p).get(one.worker, 0) == len(p.keys) for p in prompts)
 

@@ -213,15 +213,15 @@ async def test_a_shared_opening_is_not_a_conversation(start):
 
 async def test_a_client_that_leaves_the_prefill_queue(start):
     fleet = await start(router=KV)
-    pool = fleet.proxy.app.router.context
-    pool.backlog.lanes = 1
+    queue = fleet.proxy.app.router.queue
+    queue.backlog.concurrency = 1
     fleet.p.script.append(hangs)
     async with fleet.proxy.leaving(PROMPT | {"prompt": [1] * 100_000}):
         await until(lambda: fleet.p.open)
         async with fleet.proxy.leaving(PROMPT):
-            await until(lambda: pool.queued == 1)
-        await until(lambda: pool.queued == 0)
+            await until(lambda: queue.queued == 1)
+        await until(lambda: queue.queued == 0)
         waiting = asyncio.ensure_future(fleet.post(PROMPT))
-        await until(lambda: pool.queued == 1)
+        await until(lambda: queue.queued == 1)
     (await waiting).ok()
     assert len(fleet.p.calls) == 2

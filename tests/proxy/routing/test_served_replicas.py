@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from disagg_server.proxy.routing.replicas.branch_points import FORK_BRANCHES
+from disagg_server.proxy.routing.replicas.branch_points import MIN_BRANCHES
 from tests.support.harness import MESSAGES, Proxy
 from tests.support.waiting import until
 
@@ -44,7 +44,7 @@ async def served_by(fleet, proxy, body, **options):
 async def test_a_follow_up_through_the_other_proxy_goes_where_its_prefix_is(start, engine, router):
     fleet = await start(engine, 3, 3, router=router, proxy=TWO)
     async with second_proxy(fleet, router) as other:
-        for number, proxy in enumerate([fleet.proxy, other] * (FORK_BRANCHES + 1)):
+        for number, proxy in enumerate([fleet.proxy, other] * (MIN_BRANCHES + 1)):
             await served_by(fleet, proxy, chat(f"{number}warm"))
         firsts = [await served_by(fleet, fleet.proxy, chat(name)) for name in range(16)]
         seconds = [await served_by(fleet, other, chat(name, "Yes.", "And?")) for name in range(16)]

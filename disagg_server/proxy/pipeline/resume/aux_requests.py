@@ -54,7 +54,7 @@ class AuxRequests:
             if kind is Kind.STALE:  # which has closed the worker's other idle connections too
                 continue
             failed.add(worker.address)
-            if kind is Kind.REFUSED or not pool.has_other_than(failed):
+            if kind is Kind.REFUSED or not pool.has_untried(self._state.routing_request(), failed):
                 raise ApiError(502, f"{path} failed ({status})")
 
 

@@ -1,4 +1,4 @@
-"""The worker that every replica prefers for a prompt, found with no word between them."""
+"""The worker that every replica prefers for a prompt, found without communication."""
 
 from collections.abc import Sequence
 from itertools import repeat
@@ -11,7 +11,8 @@ from disagg_server.proxy.routing.replicas.branch_points import BranchPoints
 from disagg_server.proxy.routing.request import AffinityTarget, RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
-# Of the tokens that no worker is known to hold. More gains reuse, and lengthens the queues.
+# The target is presumed to hold this share of the tokens that no worker is known to hold.
+# A higher share gains reuse, but lengthens the queues.
 _PRESUMED_SHARE = 0.5
 _SEED_MASK = (1 << 64) - 1
 
@@ -32,25 +33,27 @@ def _highest(key: int, workers: Sequence[Worker], names: Sequence[bytes]) -> Wor
 
 
 class Affinity:
+    """Finds a prompt's affinity target: the rendezvous hash of its first distinctive block."""
+
     def __init__(self, index: PrefixIndex) -> None:
         self._index = index
-        self._forks = BranchPoints()
+        self._branch_points = BranchPoints()
         self._workers: Sequence[Worker] = ()
         self._names: Sequence[bytes] = ()
 
     def set_workers(self, usable: Sequence[Worker]) -> None:
         self._workers, self._names = usable, _names(usable)
 
-    def learn(self, query: RoutingRequest, prompt: Prompt) -> None:
-        self._forks.learn(prompt.keys, max(query.matches.values(), default=0))
+    def learn(self, request: RoutingRequest, prompt: Prompt) -> None:
+        self._branch_points.learn(prompt.keys, max(request.matches.values(), default=0))
 
-    def find(self, query: RoutingRequest, prompt: Prompt) -> AffinityTarget | None:
-        """`query.matches` must be current."""
-        at = self._forks.anchor(prompt.keys)
+    def find(self, request: RoutingRequest, prompt: Prompt) -> AffinityTarget | None:
+        """`request.matches` must be current."""
+        at = self._branch_points.first_distinctive(prompt.keys)
         if at == len(prompt.keys) or not self._workers:
             return None
         worker = _highest(prompt.keys[at], self._workers, self._names)
         if self._index.announces(worker):
-            return None  # its events tell of every replica's prompts, so there is no need to guess
-        unknown = prompt.tokens - prompt.tokens_in(max(query.matches.values(), default=0))
-        return AffinityTarget(worker, query.hit(worker) + int(_PRESUMED_SHARE * unknown))
+            return None  # its KV events cover every replica's prompts, so we need not guess
+        unknown = prompt.tokens - prompt.tokens_in(max(request.matches.values(), default=0))
+        return AffinityTarget(worker, request.hit(worker) + int(_PRESUMED_SHARE * unknown))

@@ -8,7 +8,7 @@ queue of a worker that nothing is known of. Replicas thus tend to keep out of ea
 from collections.abc import Sequence
 from math import inf
 
-from disagg_server.proxy.routing.pool import Lease
+from disagg_server.proxy.routing.lease import Lease
 from disagg_server.proxy.routing.speed import PrefillSpeed
 from disagg_server.proxy.routing.worker import Worker
 
@@ -18,6 +18,8 @@ _WEIGHT = 0.5
 
 
 class PeerLoadEstimator:
+    """Adds the other replicas' probable queued work to each worker's estimated wait."""
+
     def __init__(self, other_replicas: int, speed: PrefillSpeed) -> None:
         self._speed = speed
         self._others = other_replicas
@@ -31,7 +33,7 @@ class PeerLoadEstimator:
         self._clear_at = {worker: self._clear_at.get(worker, -inf) for worker in workers}
 
     def add(self, lease: Lease, now: float) -> None:
-        tokens = max(lease.query.tokens - lease.hit, 1)
+        tokens = max(lease.request.tokens - lease.hit, 1)
         gap = 0.0 if self._last_sent is None else now - self._last_sent
         self._sent_at[lease] = self._last_sent = now
         self._seconds = _DECAY * self._seconds + gap
@@ -44,19 +46,19 @@ class PeerLoadEstimator:
             self._clear_at[lease.worker] = max(self._clear_at[lease.worker], sent_at)
 
     def added_to(
-        self, waits: list[float], workers: Sequence[Worker], lanes: int, now: float
+        self, waits: list[float], workers: Sequence[Worker], concurrency: int, now: float
     ) -> list[float]:
-        """`waits` are the seconds of our own work at those workers."""
+        """`waits`, the seconds of our own work at those workers, plus the estimate."""
         if self._tokens <= 0:
             return waits
         # Weighted by length, since a prompt is likelier to arrive during a long prefill.
         typical = self._tokens_squared / self._tokens
         seconds = self._speed.work(round(typical), 0)
         theirs = self._others * self._tokens * seconds / typical
-        growth = _WEIGHT * theirs / max(self._seconds * len(self._clear_at) * lanes, theirs)
-        most = growth * seconds / lanes
+        growth = _WEIGHT * theirs / max(self._seconds * len(self._clear_at) * concurrency, theirs)
+        most = growth * seconds / concurrency
         clear_at = self._clear_at
         return [
-            wait + (unseen if (unseen := growth * (now - clear_at[worker])) < most else most)
+            wait + (peers if (peers := growth * (now - clear_at[worker])) < most else most)
             for worker, wait in zip(workers, waits, strict=True)
         ]

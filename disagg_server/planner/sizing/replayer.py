@@ -16,7 +16,7 @@ INSTANT = WorkerModel(math.inf, decode_tokens_per_second=math.inf, cache_tokens=
 
 @dataclass(frozen=True)
 class Latency:
-    """Seconds at the targets' percentile. 0 for what was not replayed."""
+    """TTFT and ITL in seconds, at the targets' percentile. 0 for a phase that was not replayed."""
 
     first_token: float
     inter_token: float
@@ -25,8 +25,8 @@ class Latency:
 
 
 @dataclass(frozen=True)
-class Bench:
-    """What all the trials of one plan share."""
+class Replayer:
+    """Replays one load on any set of workers, and compares the latencies with the targets."""
 
     load: Load
     targets: Targets
@@ -59,10 +59,10 @@ class Bench:
         return simulator.timeline(speed, inter_token=generation[0] is not INSTANT)
 
     def latency(self, timeline: Timeline, handoff: float) -> Latency:
-        judged, inter = self.load.judged, timeline.inter_token
+        counted, inter = self.load.counted, timeline.inter_token
         return Latency(
-            self.at_percentile([timeline.first_token[n] for n in judged]) + handoff,
-            self.at_percentile([inter[n] for n in judged if n in inter]),
+            self.at_percentile([timeline.first_token[n] for n in counted]) + handoff,
+            self.at_percentile([inter[n] for n in counted if n in inter]),
             timeline.reused,
             timeline.peak_batch_size,
         )
@@ -70,8 +70,8 @@ class Bench:
     def at_percentile(self, values: Sequence[float]) -> float:
         return percentile(sorted(values), self.targets.percentile) if values else 0.0
 
-    def strain(self, latency: Latency) -> float:
-        """Above 1, a target is missed."""
+    def target_ratio(self, latency: Latency) -> float:
+        """The worse of TTFT and ITL, as a multiple of its target. Above 1, a target is missed."""
         targets = self.targets
         return max(
             latency.first_token / targets.first_token, latency.inter_token / targets.inter_token

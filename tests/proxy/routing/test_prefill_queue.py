@@ -1,4 +1,4 @@
-"""The context pool of `kv_cache_aware`, against workers that take time."""
+"""The context policy and queue of `kv_cache_aware`, against workers that take time."""
 
 import heapq
 import itertools
@@ -8,9 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from disagg_server.common.config.load import parse_config
+from disagg_server.common.core.errors import ApiError
 from disagg_server.proxy.routing.prompt import Prompt
+from disagg_server.proxy.routing.registry import make_pool
 from disagg_server.proxy.routing.request import RoutingRequest
-from disagg_server.proxy.routing.router import Router, make_pool
+from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.routing.speed import PrefillSpeed
 
 BLOCK = 100
@@ -25,6 +27,9 @@ class World:
         data = {"router": {"type": "kv_cache_aware", "tokens_per_block": BLOCK}, **settings}
         self.config = parse_config(data).config
         self.pool = make_pool(self.config, "context", urls(workers), self)
+        generation = make_pool(self.config, "generation", urls(1), self)
+        self.router = Router(self.config, self.pool, generation, self)
+        self.queue = self.router.queue
         self._free = {worker: [0.0] * lanes for worker in self.pool.workers}
         self._fresh = itertools.count(10**6)
 
@@ -46,7 +51,7 @@ class World:
                 callback()
         self.now = end if seconds < 1e6 else self.now
 
-    def query(self, tokens, prefix=()):
+    def request(self, tokens, prefix=()):
         ids = [*prefix, *itertools.islice(self._fresh, tokens // BLOCK - len(prefix))]
         return RoutingRequest(tokens, Prompt.of_blocks(ids, BLOCK, tokens))
 
@@ -64,7 +69,7 @@ class World:
             job.took = self.now - job.sent
             lease.finish(tokens, lease.hit)
 
-        job.withdraw = self.pool.request(self.query(tokens, prefix), grant)
+        job.withdraw = self.queue.submit(self.request(tokens, prefix), grant)
         return job
 
     def warm_up(self):
@@ -126,7 +131,7 @@ def test_a_worker_that_computes_side_by_side_is_kept_full(lanes):
 
 def test_too_few_lanes_are_found_out():
     world = World(lanes=8).warm_up()
-    world.pool.backlog.lanes = 1  # as a pause in the worker might have suggested
+    world.queue.backlog.concurrency = 1  # as a pause in the worker might have suggested
     jobs = [world.send(10_000) for _ in range(400)]
     world.run()
     assert max(job.took for job in jobs) < 50 * 1.5
@@ -174,9 +179,9 @@ def test_a_retry_reaches_the_worker_with_a_stuck_prefill_while_the_failed_one_id
     world, leases = World(workers=2).warm_up(), []
     stuck = world.send(1000, frozen=True).worker
     world.run(0.5)
-    retry = world.query(1000)
+    retry = world.request(1000)
     retry.failed = {worker.address for worker in world.pool.workers if worker is not stuck}
-    world.pool.request(retry, leases.append)
+    world.queue.submit(retry, leases.append)
     world.run(2)
     assert [lease.worker for lease in leases] == [stuck]
 
@@ -193,14 +198,14 @@ def test_a_frozen_worker_is_tried_less_and_less_often():
 
 def test_a_stuck_prefill_that_ends_at_last_teaches_nothing():
     world = World().warm_up()
-    stuck = world.pool.lease(world.query(1000))
+    stuck = world.pool.lease(world.request(1000))
     world.run(5)
     world.send(1000)
     world.run(60)
-    backlog = world.pool.backlog
+    backlog = world.queue.backlog
     work = backlog.speed.work(1000, 0)
     stuck.finish(1000, 0)
-    assert (backlog.lanes, backlog.speed.work(1000, 0)) == (1, work)
+    assert (backlog.concurrency, backlog.speed.work(1000, 0)) == (1, work)
     assert world.pool.workers[0].in_flight == 0
 
 
@@ -219,7 +224,7 @@ def test_one_swamped_worker_does_not_turn_affinity_off():
     world.run()
     swamped = next(worker for worker in world.pool.workers if worker is not home)
     for _ in range(100):
-        world.pool.charge(swamped, world.query(5000))
+        world.pool.charge(swamped, world.request(5000))
     assert world.send(3500, prefix=range(30)).worker is home
 
 
@@ -239,24 +244,23 @@ def test_a_withdrawn_prompt_is_never_granted():
     first, second = world.send(10_000), world.send(10_000)
     second.withdraw()
     world.run()
-    assert (first.withdraw, second.worker, world.pool.queued) == (None, None, 0)
+    assert (first.withdraw, second.worker, world.queue.queued) == (None, None, 0)
     assert world.pool.workers[0].in_flight == 0
 
 
 def test_prefills_overflow_only_while_a_generation_worker_is_sooner():
     world = World(proxy={"overflow_prefills": True}).warm_up()
-    generation = make_pool(world.config, "generation", urls(1), world)
-    router = Router(world.config, world.pool, generation, world)
-    assert router.reserve(world.query(2000)).skip_prefill is None
+    router = world.router
+    assert router.reserve(world.request(2000)).skip_prefill is None
     world.send(30_000)
-    assert router.reserve(world.query(50_000)).skip_prefill is None
-    reasons = [router.reserve(world.query(4000)).skip_prefill for _ in range(10)]
+    assert router.reserve(world.request(50_000)).skip_prefill is None
+    reasons = [router.reserve(world.request(4000)).skip_prefill for _ in range(10)]
     assert reasons == ["overflow"] * 4 + [None] * 6
 
 
 def test_in_a_large_pool_prompts_that_wait_for_a_hit_hold_up_no_others():
     world = World(workers=1000)
-    world.pool.backlog.lanes = 1
+    world.queue.backlog.concurrency = 1
     prefix = range(300)
     world.send(30_000, prefix)
     for _ in range(3):
@@ -275,3 +279,37 @@ def test_a_shortlist_finds_the_hit_and_uses_every_idle_worker():
     again = [world.send(3100, range(100 * i, 100 * i + 30)) for i in range(150)]
     assert again[0].worker is not gone
     assert sum(a.worker is b.worker for a, b in zip(again, first, strict=False)) >= 148
+
+
+def filtered_world(**settings):
+    """Two context workers, of which each request may use those that its header lists."""
+    router = {"type": "kv_cache_aware", "filters": ["tests.api.policies:Named"]}
+    world = World(workers=2, router=router, **settings)
+    world.queue.backlog.concurrency = 1
+    return world
+
+
+def only_on(world, number, tokens):
+    request = world.request(tokens)
+    request.headers = {"X-Workers": urls(2)[number]}
+    return request
+
+
+def test_prompts_that_a_filter_ties_to_a_busy_worker_hold_up_no_others():
+    world, tied, other = filtered_world(), [], []
+    for _ in range(100):
+        world.queue.submit(only_on(world, 0, 10_000), tied.append)
+    world.queue.submit(only_on(world, 1, 20_000), other.append)
+    assert {lease.worker for lease in tied} == {world.pool.workers[0]}
+    assert [lease.worker for lease in other] == [world.pool.workers[1]]
+    assert world.queue.queued
+
+
+def test_overflow_counts_only_the_context_workers_that_a_filter_allows():
+    world = filtered_world(proxy={"overflow_prefills": True})
+    world.pool.lease(only_on(world, 0, 100_000))
+    assert world.router.reserve(only_on(world, 0, 4000)).skip_prefill == "overflow"
+    world.pool.eject(world.pool.workers[0])
+    with pytest.raises(ApiError, match="no healthy context worker"):
+        world.router.reserve(only_on(world, 0, 4000))
+    assert world.router.generation.workers[0].in_flight == 1
