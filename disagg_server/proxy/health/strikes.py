@@ -94,6 +94,8 @@ class Strikes:
                 continue
             if pair in self._pairs.breakers:
                 self._pairs.breakers[pair].confirmed = True
+            if kind is Kind.STALE:
+                continue  # healthy workers close idle connections, so it counts only for the pair
             if health.successes != successes or health.down is not None:
                 continue
             if not ejects:

@@ -1,6 +1,6 @@
 """Finds pairs of workers whose hand-offs hang, as they do where a firewall drops the packets.
 
-The generation worker answers its other requests, so it does not look hung itself. A pair whose
+Both workers answer their other requests, so neither looks hung. A pair whose
 requests all wait for longer than is usual is avoided. Later its newest requests are moved, and the
 rest follow once another pair has served one of those.
 """
@@ -49,7 +49,8 @@ class StuckHandoffs:
         for pair, since in self.waiting.items():
             if now - since >= max(self._settings.health_interval, 2 * usual):
                 self._avoid(pair, calls[pair], now)
-                if answered_at[pair[1]] > since:  # or else the worker itself is the suspect
+                # A worker that answers nobody is the suspect itself, and `Hangs` deals with it.
+                if all(answered_at.get(address, 0) > since for address in pair):
                     self._move(pair, calls[pair], usual, now)
 
     def _avoid(self, pair: Pair, calls: list[PendingCall], now: float) -> None:

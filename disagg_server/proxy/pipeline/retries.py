@@ -69,8 +69,7 @@ class Retries:
         pair = _suspect_pair(attempt, failure)
         if stale:
             state.stale_retries += 1
-            state.failed_pairs = state.failed_pairs | {pair} if pair else state.failed_pairs
-        else:
+        if not stale or pair is not None:  # a hand-off that resets the connection looks stale too
             self._blame(state, failure, pair)
         try:
             await self._look_for_crash(attempt, failure, pair)
@@ -107,7 +106,8 @@ class Retries:
     def _blame(self, state: RequestState, failure: LegFailed, pair: Pair | None) -> None:
         """Report the failure, and keep the request away from the workers that may be at fault."""
         worker, kind = failure.worker, failure.kind
-        state.failed.add(worker.address)
+        if kind is not Kind.STALE or state.stale_retries == _MAX_STALE:
+            state.failed.add(worker.address)
         if kind in (Kind.UNREACHABLE, Kind.LOST):
             self._router.pool(worker.role).forget(worker)
         if pair is not None:

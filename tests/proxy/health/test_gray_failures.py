@@ -1,10 +1,12 @@
 """Workers whose /health is 200, but which hang, fail at once, or cannot reach some partners."""
 
 import asyncio
+import random
 import re
 
 import pytest
 
+from disagg_server.proxy.routing.request import RoutingRequest
 from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import either, hangs, replies, resets, streams
@@ -127,6 +129,7 @@ async def test_and_so_is_one_whose_200_holds_no_answer(start, engine, role, fail
 
 async def test_a_request_that_blocks_any_worker_is_moved_once(start, caplog):
     fleet, go = await start(context=3, proxy=QUICK), asyncio.Event()
+    fleet.may_strand = True
     for worker in fleet.context:
 
         async def one_at_a_time(call, well=worker.serve, engine=asyncio.Lock()):  # noqa: B008
@@ -149,6 +152,8 @@ async def test_a_request_that_blocks_any_worker_is_moved_once(start, caplog):
     await traffic
     assert (await long).ok()
     assert runs() == 2
+    for worker in fleet.context:
+        del worker.serve
 
 
 async def test_with_no_retries_it_is_backed_off_from(start):
@@ -214,6 +219,13 @@ def in_racks(fleet, fails):
     fleet.may_strand, fleet.split, fleet.crossings = True, True, 0
 
 
+def shift_round_robin(fleet, rng=random.Random(0)):  # noqa: B008
+    """In step, the two pools' round robins would only ever form some of the pairs."""
+    pool = fleet.proxy.app.router.generation
+    for _ in range(rng.randrange(len(fleet.generation))):
+        pool.lease(RoutingRequest(0)).release()
+
+
 def _source(fleet, call):
     """The number of the context worker that a generation request names, if it names one."""
     id = (call.body.get("disaggregated_params") or {}).get("disagg_request_id")
@@ -242,7 +254,9 @@ def _source(fleet, call):
 async def test_pairs_that_cannot_hand_off_are_learnt(start, engine, fails, size, caplog):
     fleet = await start(engine, size, size, proxy={"health_interval": 600, "stall_timeout": 1})
     in_racks(fleet, fails)
-    await served(fleet, 100)
+    for _ in range(100):
+        await served(fleet, 1)
+        shift_round_robin(fleet)
     assert 0 < fleet.crossings <= 3 * size * size // 2  # `unhealthy_threshold` for each bad pair
     assert "ejected" not in caplog.text
 
@@ -269,9 +283,9 @@ async def test_and_so_are_pairs_whose_handoffs_hang(start, body, caplog):
 async def test_and_are_tried_again(start):
     fleet = await start("trtllm", 2, 2, proxy=QUICK)
     in_racks(fleet, replies(engine_error("KV cache transfer failed"), 400))
-    await serve_until(fleet, lambda: fleet.crossings > 3)
+    await serve_until(fleet, lambda: shift_round_robin(fleet) or fleet.crossings > 3)
     fleet.split, pairs = False, fleet.proxy.app.router.pairs
-    await serve_until(fleet, lambda: not pairs.breakers)
+    await serve_until(fleet, lambda: shift_round_robin(fleet) or not pairs.breakers)
 
 
 async def test_a_burst_that_meets_bad_pairs_is_no_retry_storm(start):
