@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from disagg_server.common.core.errors import ApiError
+from disagg_server.common.core.request import parse_request
 from disagg_server.planner.simulator.clock import SimClock
 from disagg_server.proxy.health.failure import Kind, LegFailed
 from disagg_server.proxy.pipeline.retries import Retries, RetryBudget
@@ -12,6 +13,7 @@ from disagg_server.proxy.pipeline.state import Attempt, RequestState
 from disagg_server.proxy.telemetry.record import RequestRecord
 from tests.support.pools import Pools
 
+REQUEST = parse_request("/v1/completions", b'{"prompt": "Hi"}', None, 64, 1)
 FAILURES = {
     "unreachable": (Kind.UNREACHABLE, 503, ""),
     "stale": (Kind.STALE, 502, ""),
@@ -44,7 +46,7 @@ async def attempts(failure, workers, max_retries, *, over_budget=False):
         drain(budget)
     retries = Retries(pools.router, MONITOR, budget, pools.clock)
     state = RequestState(
-        RequestRecord(b"id", "/", 0, [], [], True), None, None, None, max_retries, 0
+        RequestRecord(b"id", "/", 0, [], [], True), REQUEST, None, None, max_retries, 0
     )
     kind, status, message = FAILURES[failure]
     while state.record.attempts < 100:
