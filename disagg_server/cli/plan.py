@@ -97,8 +97,8 @@ def plan(
     """Work out how many workers a load needs, from profiles."""
     from disagg_server.planner.manifest import Manifest
     from disagg_server.planner.profile.file import read_profile
+    from disagg_server.planner.simulator.curves import Curves
     from disagg_server.planner.sizing import folder, outputs, page, summary
-    from disagg_server.planner.sizing.curves import Curves
     from disagg_server.planner.sizing.load import Load, Targets
     from disagg_server.planner.sizing.replayer import Replayer
     from disagg_server.planner.sizing.search import make_plan

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -40,6 +41,13 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 )
 @click.option("--no_capacity", is_flag=True, help="Replay only at --speed, which is quicker.")
 @click.option("--kv_events", is_flag=True, help="Workers publish KV events to the router.")
+@click.option(
+    "--profile",
+    "profile_files",
+    type=click.Path(dir_okay=False, path_type=Path),
+    multiple=True,
+    help="Take the workers' speeds from this file of `profile`. Give two for prefill and decode.",
+)
 @click.option("--prefill_tokens_per_second", type=POSITIVE, help="Uncached tokens, on one worker.")
 @click.option(
     "--prefill_doubles_at", type=POSITIVE, help="The context length at which a token costs double."
@@ -70,6 +78,7 @@ def simulate(
     target: float,
     no_capacity: bool,
     kv_events: bool,
+    profile_files: Sequence[Path],
     bursts: bool,
     time_unit: str | None,
     trace_block_size: int | None,
@@ -82,15 +91,23 @@ def simulate(
     """Compare routing policies on a trace, with no workers."""
     from disagg_server.common.config.load import load_config
     from disagg_server.planner.parallel import usable_cores
+    from disagg_server.planner.profile.file import read_profile
     from disagg_server.planner.simulator import report
     from disagg_server.planner.simulator.cluster import Scenario, plugin_headers
+    from disagg_server.planner.simulator.curves import Curves
     from disagg_server.planner.simulator.study import Study
 
+    if len(profile_files) > 2:
+        raise click.UsageError("Give --profile once, or twice: for prefill and then for decode.")
+    for name, given in speeds.items() if profile_files else ():
+        if given is not None and name != "cache_tokens":
+            raise click.UsageError(f"--{name} cannot be used with --profile, which has the speeds.")
     plot_file = None if no_plot else _plot_path(plot_file)
     loaded = load_config(config_file)
     for warning in loaded.warnings:
         click.echo(f"Warning: {warning}", err=True)
-    scenario = Scenario.of(loaded.config, kv_events=kv_events, **speeds)
+    profiles = [Curves(click.format_filename(file), read_profile(file)) for file in profile_files]
+    scenario = Scenario.of(loaded.config, kv_events=kv_events, profiles=profiles, **speeds)
     names = _policy_names(policies, scenario.policy)
     headers = plugin_headers(scenario.config, names)
     trace = load_trace(trace_file, part, bursts, time_unit, trace_block_size, headers)

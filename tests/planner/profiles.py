@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from disagg_server.planner.profile.model import Profile
-from disagg_server.planner.sizing.curves import Curves
+from disagg_server.planner.simulator.curves import Curves
 
 MANIFEST = """\
 apiVersion: nvidia.com/v1alpha1

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Generic, Self, TypeVar, get_args
+from typing import Any, Generic, Self, TypeVar
 
 from disagg_server.common.config.errors import ConfigError
 from disagg_server.common.config.models import Config, Section
@@ -14,7 +14,8 @@ from disagg_server.common.core.roles import ROLES, Role
 from disagg_server.planner.simulator.baselines import Baseline, LeastTokenWork, TrtllmNew, TrtllmOld
 from disagg_server.planner.simulator.cache import BlockCache
 from disagg_server.planner.simulator.clock import SimClock
-from disagg_server.planner.simulator.speeds import Speeds, WorkerModel, worker_model
+from disagg_server.planner.simulator.curves import Curves
+from disagg_server.planner.simulator.speeds import Speeds, WorkerModel, profiled_model, worker_model
 from disagg_server.planner.simulator.workers import SimWorker
 from disagg_server.proxy.routing.plugins import load_plugins
 from disagg_server.proxy.routing.pool import Pool
@@ -43,15 +44,25 @@ class Scenario(Generic[Model]):
     aggregated: bool = False  # the generation workers compute every prompt themselves
 
     @staticmethod
-    def of(config: Config, *, kv_events: bool = False, **speeds: Any) -> "Scenario[WorkerModel]":
-        """`speeds` are fields of `WorkerModel`, for both roles. None leaves the config's."""
-        for role in get_args(Role):
+    def of(
+        config: Config, *, kv_events: bool = False, profiles: Sequence[Curves] = (), **speeds: Any
+    ) -> "Scenario[WorkerModel | Curves]":
+        """`speeds` are fields of `WorkerModel`, for both roles. None leaves the config's.
+
+        With `profiles`, they give the speeds, and only `cache_tokens` is read.
+        """
+        for role in ROLES:
             if not getattr(config, role).num_instances:
                 raise ConfigError(
                     f"{role}_servers.num_instances: is 0, so there is nothing to simulate. "
                     "Make it 1 or more."
                 )
-        context, generation = (worker_model(config, role, **speeds) for role in get_args(Role))
+        context, generation = (
+            profiled_model(config, role, profiles, speeds.get("cache_tokens"))
+            if profiles
+            else worker_model(config, role, **speeds)
+            for role in ROLES
+        )
         policy = config.context.router.name
         return Scenario(config, context, generation, policy, kv_events, config.proxy.replicas)
 
@@ -83,7 +94,7 @@ class SimCluster:
                     if scenario.kv_events and pool.index is not None
                 ]
                 publish = partial(_broadcast, listeners) if listeners else None
-                cache = BlockCache(model.cache_tokens, tokens_per_block, publish)
+                cache = BlockCache(model.cache_tokens, tokens_per_block, publish, model.kv_tokens)
                 self.workers.update(dict.fromkeys(aliases, SimWorker(model, cache, self.clock)))
 
     def _context_pool(self, scenario: Scenario[Speeds]) -> Pool:

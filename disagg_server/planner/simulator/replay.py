@@ -186,10 +186,9 @@ class _Run:
         def done() -> None:
             if steps:
                 self.inter_token[number] = (self.clock.time() - started) / steps
-            worker.cache.store(request)
             lease.finish(*counts)
 
-        worker.batch.add(steps, request.prompt_tokens + request.output_tokens // 2, done)
+        worker.batch.add(request, done)
 
 
 def _refused(number: int, error: ApiError) -> StartupError:

@@ -1,17 +1,20 @@
 """A study's findings, as data and as tables."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from disagg_server.planner.simulator.curves import Curves
 from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, Outcome, percentile
 from disagg_server.planner.simulator.speeds import WorkerModel
 from disagg_server.planner.simulator.study import PolicyResult, Study
+from disagg_server.planner.trace.model import Trace
 
 _FIRST_TOKEN = (("p50", 50), ("p90", 90), ("p99", 99), ("max", 100))
 _INTER_TOKEN = _FIRST_TOKEN[:3]
 _WIDTH = 8
+_BEYOND = 1.1  # times the longest prompt of a profile
 
 
 def as_data(study: Study, findings: Sequence[PolicyResult]) -> dict[str, Any]:
@@ -39,7 +42,10 @@ def as_data(study: Study, findings: Sequence[PolicyResult]) -> dict[str, Any]:
     }
 
 
-def _role(count: int, model: WorkerModel) -> dict[str, Any]:
+def _role(count: int, model: WorkerModel | Curves) -> dict[str, Any]:
+    if isinstance(model, Curves):
+        limits = ("cache_tokens", "max_batch_size", "max_num_tokens")
+        return {"workers": count, "profile": model.name} | {k: getattr(model, k) for k in limits}
     fields = asdict(model)
     if model.decode_doubles_at_tokens == math.inf:
         del fields["decode_doubles_at_tokens"]
@@ -70,21 +76,46 @@ def describe(study: Study) -> list[str]:
     reuse = "It has no hash_ids, so nothing can be reused."
     if any(request.blocks for request in trace.requests):
         reuse = f"One unlimited cache would reuse {trace.reusable_share():.1%} of their tokens."
-    slowing = ""
-    if context.prefill_doubles_at < math.inf:
-        slowing = f" (half that at {context.prefill_doubles_at:,.0f} tokens of context)"
     lines = [
         f"Trace: {count:,} request{'s' * (count != 1)} in {_amount(seconds)} s. {reuse}",
-        f"Context: {config.context.num_instances} x {_amount(context.prefill_tokens_per_second)} "
-        f"tokens/s{slowing}, with caches of {context.cache_tokens:,} tokens and "
-        f"{'' if scenario.kv_events else 'no '}KV events.",
-        f"Generation: {config.generation.num_instances} x "
-        f"{_amount(generation.decode_tokens_per_second)} tokens/s for a sequence alone, "
+        f"Context: {config.context.num_instances} x {_prefill_speed(context)}, with caches of "
+        f"{context.cache_tokens:,} tokens and {'' if scenario.kv_events else 'no '}KV events.",
+        f"Generation: {config.generation.num_instances} x {_decode_speed(generation)}, "
         f"routed by {config.generation.router.name}.",
     ]
+    if isinstance(context, Curves):
+        lines += _beyond_profile(context, trace)
     if scenario.replicas > 1:
         lines.append(f"Proxies: {scenario.replicas} replicas, picked at random for each request.")
     return lines
+
+
+def _prefill_speed(model: WorkerModel | Curves) -> str:
+    if isinstance(model, Curves):
+        steps = model.max_num_tokens
+        return f"{model.name}, " + (f"{steps:,} tokens a step" if steps else "one prompt at a time")
+    speed = f"{_amount(model.prefill_tokens_per_second)} tokens/s"
+    if model.prefill_doubles_at < math.inf:
+        speed += f" (half that at {model.prefill_doubles_at:,.0f} tokens of context)"
+    return speed
+
+
+def _decode_speed(model: WorkerModel | Curves) -> str:
+    if isinstance(model, Curves):
+        return model.name
+    return f"{_amount(model.decode_tokens_per_second)} tokens/s for a sequence alone"
+
+
+def _beyond_profile(model: Curves, trace: Trace) -> Iterator[str]:
+    lengths = [request.prompt_tokens for request in trace.requests]
+    if count := sum(length > _BEYOND * model.measured_prompt for length in lengths):
+        yield (
+            f"Extrapolated: {count:,} of the prompts are longer than the profile's "
+            f"{model.measured_prompt:,} tokens."
+        )
+    limit = model.worker.longest_sequence
+    if count := sum(length >= (limit or math.inf) for length in lengths):
+        yield f"Counted as served: {count:,} of the prompts exceed the worker's {limit:,} tokens."
 
 
 def _amount(value: float) -> str:

@@ -9,6 +9,7 @@ from disagg_server.common.config.routers import ROUTER_TYPES
 from disagg_server.planner.parallel import run_all
 from disagg_server.planner.simulator.capacity import find_capacity
 from disagg_server.planner.simulator.cluster import Scenario
+from disagg_server.planner.simulator.curves import Curves
 from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, Outcome, Simulator, percentile
 from disagg_server.planner.simulator.speeds import WorkerModel
 from disagg_server.planner.trace.model import Trace
@@ -33,7 +34,7 @@ class PolicyResult:
 class Study:
     """A comparison of policies on one trace: at one speed, and each at its own capacity."""
 
-    scenario: Scenario[WorkerModel]
+    scenario: Scenario[WorkerModel | Curves]
     trace: Trace
     policies: Sequence[str]
     speed: float | None = 1.0  # at which all are replayed alike

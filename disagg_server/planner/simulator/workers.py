@@ -1,10 +1,13 @@
-"""A simulated worker: prompts one at a time, and a batch that decodes between them."""
+"""A simulated worker: steps of prefill, and a batch that decodes while there are none."""
 
 import heapq
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from disagg_server.planner.simulator.cache import BlockCache
 from disagg_server.planner.simulator.clock import SimClock, Timer
@@ -12,32 +15,46 @@ from disagg_server.planner.simulator.speeds import Speeds
 from disagg_server.planner.trace.model import TraceRequest
 
 
-class Batch:
+class _Sequence(NamedTuple):
+    request: TraceRequest
+    tokens: int  # its mean length while it decodes, which stands for its cost and its memory
+    done: Callable[[], None]
+
+
+class DecodeBatch:
     """Sequences that each gain a token with every step. Only joining and leaving are events."""
 
-    def __init__(self, model: Speeds, clock: SimClock) -> None:
+    def __init__(
+        self, model: Speeds, cache: BlockCache, clock: SimClock, freed: Callable[[], None]
+    ) -> None:
+        """`freed` is called when a sequence has given up its memory."""
         self.peak_size = 0
+        self.waiting: deque[_Sequence] = deque()  # for a place in the batch, or for KV memory
         self._model = model
+        self._max_size = model.max_batch_size or math.inf
+        self._cache = cache
         self._clock = clock
+        self._freed = freed
         self._order = itertools.count()
-        self._running: list[tuple[float, int, int, Callable[[], None]]] = []  # by their last step
-        self._waiting: deque[tuple[int, int, Callable[[], None]]] = deque()
+        self._running: list[tuple[float, int, _Sequence]] = []  # a heap, by their last step
         self._tokens = 0
         self._steps = self._counted_at = self._step_seconds = 0.0
         self._stalled = False
         self._timer: Timer | None = None
 
-    def add(self, steps: int, context: int, done: Callable[[], None]) -> None:
-        """`context` is the sequence's mean length over its steps."""
+    def add(self, request: TraceRequest, done: Callable[[], None]) -> None:
+        """Decode all but the request's first token."""
         self._count_steps()
-        self._waiting.append((steps, context, done))
+        tokens = request.prompt_tokens + request.output_tokens // 2
+        self.waiting.append(_Sequence(request, tokens, done))
         self._schedule()
 
     def stall(self, stalled: bool) -> None:
-        self._stalled = stalled
-        if self._running:
-            self._count_steps()
-            self._schedule()
+        if stalled != self._stalled:
+            self._stalled = stalled
+            if self._running or self.waiting:
+                self._count_steps()
+                self._schedule()
 
     def _count_steps(self) -> None:
         now = self._clock.time()
@@ -46,11 +63,15 @@ class Batch:
         self._counted_at = now
 
     def _schedule(self) -> None:
-        running, waiting, holds = self._running, self._waiting, self._model.holds
-        while waiting and (not running or holds(len(running) + 1, self._tokens + waiting[0][1])):
-            steps, context, done = waiting.popleft()
-            heapq.heappush(running, (self._steps + steps, next(self._order), context, done))
-            self._tokens += context
+        running, waiting, cache = self._running, self.waiting, self._cache
+        while waiting and len(running) < self._max_size:
+            request, tokens, _ = waiting[0]
+            if running and not cache.fits(request, tokens):
+                break
+            cache.acquire(request, tokens)
+            last_step = self._steps + (request.output_tokens - 1)
+            heapq.heappush(running, (last_step, next(self._order), waiting.popleft()))
+            self._tokens += tokens
             self.peak_size = max(self.peak_size, len(running))
         if self._timer is not None:
             self._timer.cancel()
@@ -61,50 +82,94 @@ class Batch:
             self._timer = self._clock.call_at(self._clock.time() + left, self._finish)
 
     def _finish(self) -> None:
-        self._steps, _, context, done = heapq.heappop(self._running)
-        self._tokens -= context
+        self._steps, _, (request, tokens, done) = heapq.heappop(self._running)
+        self._tokens -= tokens
         self._counted_at = self._clock.time()
+        self._cache.release(request, tokens)
         self._schedule()
+        self._freed()
         done()
 
 
+@dataclass(slots=True)
+class _Prefill:
+    request: TraceRequest
+    queued_tokens: int  # what was not cached when it came
+    done: Callable[[int], None]
+    # These are set when its first step starts.
+    cached: int = 0
+    tokens_left: int = 0
+    seconds_left: float = 0.0
+
+
 class SimWorker:
-    """A worker on simulated time."""
+    """A worker that prefills in order of arrival, as an engine with chunked prefill does.
+
+    A step takes the waiting prompts up to `max_num_tokens`, and cuts the last one short. The
+    prompts that a step completes all get their first token at its end. A model with no
+    `max_num_tokens` computes one whole prompt in each step.
+    """
 
     def __init__(self, model: Speeds, cache: BlockCache, clock: SimClock) -> None:
         self.cache = cache
-        self.batch = Batch(model, clock)
+        self.batch = DecodeBatch(model, cache, clock, self._start_step)
         self.queued_tokens = 0  # of its unfinished prompts: what was not cached when each came
         self._model = model
         self._clock = clock
-        self._prompts: deque[tuple[TraceRequest, int, Callable[[int], None]]] = deque()
-        self._cached = 0  # of the first of them
+        self._prompts: deque[_Prefill] = deque()
+        self._stepping = False
 
     def prefill(self, request: TraceRequest, done: Callable[[int], None]) -> None:
         """`done` is given the tokens that came from the cache."""
         uncached = request.prompt_tokens - self.cache.hit(request)
         self.queued_tokens += uncached
-        self._prompts.append((request, uncached, done))
-        if len(self._prompts) == 1:
-            self.batch.stall(True)
-            self._start()
+        self._prompts.append(_Prefill(request, uncached, done))
+        self._start_step()
 
-    def _start(self) -> None:
+    def _start_step(self) -> None:
+        if self._stepping:
+            return
+        model = self._model
+        budget = model.max_num_tokens or math.inf
+        most = model.max_batch_size if model.max_num_tokens else 1
+        tokens, seconds, completed = 0, 0.0, 0
+        for prompt in itertools.islice(self._prompts, most):
+            if tokens >= budget or not (prompt.tokens_left or self._admit(prompt)):
+                break
+            chunk = int(min(prompt.tokens_left, budget - tokens))
+            chunk_seconds = prompt.seconds_left * (chunk / prompt.tokens_left)
+            prompt.tokens_left -= chunk
+            prompt.seconds_left -= chunk_seconds
+            tokens += chunk
+            seconds += chunk_seconds
+            completed += not prompt.tokens_left
+        self._stepping = tokens > 0
+        self.batch.stall(self._stepping)
+        if self._stepping:
+            end = self._clock.time() + seconds + model.prefill_overhead(tokens)
+            self._clock.call_at(end, partial(self._end_step, completed))
+
+    def _admit(self, prompt: _Prefill) -> bool:
+        """Give a prompt its KV memory, unless there is too little or a sequence waits for it."""
+        request, cache, tokens = prompt.request, self.cache, prompt.request.prompt_tokens
+        if cache.holds_running and (self.batch.waiting or not cache.fits(request, tokens)):
+            return False
         # The cache is read only now, so that a prompt finds what those ahead of it computed.
-        request = self._prompts[0][0]
-        self._cached = self.cache.hit(request)
-        seconds = self._model.prefill_seconds(request.prompt_tokens, self._cached)
-        self._clock.call_at(self._clock.time() + seconds, self._finish)
+        prompt.cached = cache.hit(request)
+        cache.acquire(request, tokens)
+        prompt.tokens_left = tokens - prompt.cached
+        prompt.seconds_left = self._model.prefill_seconds(tokens, prompt.cached)
+        return True
 
-    def _finish(self) -> None:
-        (request, uncached, done), cached = self._prompts.popleft(), self._cached
-        self.queued_tokens -= uncached
-        self.cache.store(request)
-        if self._prompts:
-            self._start()
-        else:
-            self.batch.stall(False)
-        if delay := self._model.prefill_delay(request.prompt_tokens, cached):
-            self._clock.call_at(self._clock.time() + delay, partial(done, cached))
-        else:
-            done(cached)
+    def _end_step(self, completed: int) -> None:
+        prompts = [self._prompts.popleft() for _ in range(completed)]
+        for prompt in prompts:
+            self.queued_tokens -= prompt.queued_tokens
+            self.cache.release(prompt.request, prompt.request.prompt_tokens)
+        self._stepping = False
+        self._start_step()
+        for prompt in prompts:
+            if delay := self._model.prefill_delay(prompt.request.prompt_tokens, prompt.cached):
+                self._clock.call_at(self._clock.time() + delay, partial(prompt.done, prompt.cached))
+            else:
+                prompt.done(prompt.cached)

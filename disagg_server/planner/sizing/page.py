@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from html import escape
 
 from disagg_server.planner.profile.model import DecodePoint
+from disagg_server.planner.simulator.curves import Curves
 from disagg_server.planner.sizing import summary
 from disagg_server.planner.sizing.caveats import caveats
 from disagg_server.planner.sizing.chart import Points, chart
-from disagg_server.planner.sizing.curves import Curves
 from disagg_server.planner.sizing.outputs import SIGNATURE
 from disagg_server.planner.sizing.search import Plan
 

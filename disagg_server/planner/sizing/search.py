@@ -8,7 +8,7 @@ from functools import cache
 
 from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.profile.model import Phase
-from disagg_server.planner.sizing.curves import Curves
+from disagg_server.planner.simulator.curves import Curves
 from disagg_server.planner.sizing.replayer import Latency, Replayer
 from disagg_server.planner.sizing.trials import (
     NEAR,

@@ -9,8 +9,8 @@ from itertools import accumulate
 from operator import attrgetter
 from statistics import fmean
 
+from disagg_server.planner.simulator.curves import Curves
 from disagg_server.planner.simulator.replay import Timeline
-from disagg_server.planner.sizing.curves import Curves
 from disagg_server.planner.sizing.replayer import INSTANT, Latency, Replayer
 from disagg_server.planner.trace.model import TraceRequest
 

@@ -10,6 +10,10 @@ from statistics import fmean
 from disagg_server.planner.profile.model import DecodePoint, Profile
 
 _LARGEST_BATCH = 1 << 16
+# Where a profile does not give `max_num_tokens`: the default of our torch engine and TensorRT-LLM.
+_MAX_NUM_TOKENS = 8192
+_UNBATCHED_ENGINES = ("cpu", "sim")
+_LEAST_GAIN = 0.1  # of a burst over single short prompts, to count as batching and not as noise
 
 
 class _Line:
@@ -45,8 +49,12 @@ class _PromptCost:
         (self._first, self._last), (low, self._high) = (
             (math.exp(values[0]), math.exp(values[-1])) for values in (line.xs, line.ys)
         )
-        # Beyond the last point, cost grows at least as the length and at most as its square.
-        self._power = min(max(line(line.xs[-1] + 1) - line.ys[-1], 1), 2)
+        # Attention makes a token's cost grow linearly with the prompt, so we extrapolate that
+        # cost from the last two points. This share of the last point's time is quadratic.
+        self._quadratic = 0.0
+        if len(line.xs) > 1:
+            length, time = (math.exp(values[-2] - values[-1]) for values in (line.xs, line.ys))
+            self._quadratic = min(max((1 - time / length) / (1 - length), 0), 1)
         slope = low / self._first
         if len(line.xs) > 1:
             slope = min((math.exp(line.ys[1]) - low) / (math.exp(line.xs[1]) - self._first), slope)
@@ -63,7 +71,8 @@ class _PromptCost:
         if tokens <= self._first:
             return self._fixed + self._slope * tokens
         if tokens >= self._last:
-            return self._high * math.pow(tokens / self._last, self._power)
+            ratio = tokens / self._last
+            return self._high * ratio * (1 + self._quadratic * (ratio - 1))
         return math.exp(self._logs(math.log(tokens)))
 
 
@@ -105,9 +114,15 @@ class _StepCost:
 
 
 class Curves:
-    """A profile as the `Speeds` of a simulated worker. It needs the phase that is asked of it."""
+    """A profile as the `Speeds` of a simulated worker. It needs the phase that is asked of it.
 
-    def __init__(self, name: str, profile: Profile) -> None:
+    A profile times each prompt length twice: alone, and in a burst. The burst gives the worker's
+    time for each prompt. What a prompt takes beyond that alone is split between a step's overhead
+    and a delay outside the engine. So a replay reproduces both measurements, with no fitting.
+    """
+
+    def __init__(self, name: str, profile: Profile, max_num_tokens: int | None = None) -> None:
+        """`max_num_tokens` overrides the one that the worker was launched with."""
         self.name = name
         self.profile = profile
         self.worker = worker = profile.worker
@@ -123,6 +138,7 @@ class Curves:
                 for at in prefill
             )
         self._step = _StepCost(profile.decode)
+        self._shortest_prompt = min((each.prompt_tokens for each in prefill), default=0)
         self.measured_prompt = max((each.prompt_tokens for each in prefill), default=0)
         self.measured_context = max((each.context_tokens for each in profile.decode), default=0)
         self.measured_batch = max((each.concurrency for each in profile.decode), default=0)
@@ -131,29 +147,57 @@ class Curves:
         )
         # Of an unknown capacity, only what it was seen to hold is counted on for cache hits.
         self.cache_tokens = worker.kv_tokens or max(self.measured_tokens, self.measured_prompt)
-        settings = worker.launch.args.get("kv_cache_config") if worker.launch else None
+        args = worker.launch.args if worker.launch else {}
+        settings = args.get("kv_cache_config")
         if isinstance(settings, dict) and settings.get("enable_block_reuse") is False:
             self.cache_tokens = 0
-        self._most_sequences = worker.max_batch_size or _LARGEST_BATCH
-        self._most_tokens = worker.kv_tokens or math.inf
+        self.kv_tokens = worker.kv_tokens
+        self.max_batch_size = worker.max_batch_size
+        self.max_num_tokens: int | None = None
+        if self._batches_prompts():
+            launched = args.get("max_num_tokens")
+            known = launched if isinstance(launched, int) and launched > 0 else None
+            self.max_num_tokens = max_num_tokens or known or _MAX_NUM_TOKENS
+            self._most_overhead = self._excess(self._shortest_prompt, 0)
+
+    def _batches_prompts(self) -> bool:
+        # Data-parallel ranks gain by running prompts side by side, and not by batching them.
+        if self.worker.engine in _UNBATCHED_ENGINES or self.worker.attention_ranks > 1:
+            return False
+        tokens = self._shortest_prompt
+        return tokens > 0 and self._excess(tokens, 0) >= _LEAST_GAIN * self._busy(tokens, 0)
 
     def prefill_seconds(self, tokens: int, cached: int) -> float:
         return self._busy(tokens, cached)
 
+    def prefill_overhead(self, step_tokens: int) -> float:
+        """A small step takes longer for each token: it still has to read all the weights."""
+        if self.max_num_tokens is None:
+            return 0.0
+        # The burst ran in full steps, so its times include the overhead of those.
+        unused = 1 - step_tokens / self.max_num_tokens
+        return min(self._excess(step_tokens, 0), self._most_overhead) * unused
+
     def prefill_delay(self, tokens: int, cached: int) -> float:
+        last_step = (tokens - cached - 1) % (self.max_num_tokens or tokens) + 1
+        return max(self._excess(tokens, cached) - self.prefill_overhead(last_step), 0.0)
+
+    def _excess(self, tokens: int, cached: int) -> float:
+        """How much longer a prompt takes alone than it adds to a burst."""
         return max(self.first_token_seconds(tokens, cached) - self._busy(tokens, cached), 0.0)
 
     def step_seconds(self, batch_size: int, batch_tokens: float) -> float:
         return self._step(batch_size, batch_tokens / batch_size)
 
-    def holds(self, batch_size: int, batch_tokens: float) -> bool:
-        return batch_size <= self._most_sequences and batch_tokens <= self._most_tokens
-
     def decode_tokens_per_second(self, context: float, step_limit: float) -> float:
         """Of the largest batch that fits and keeps to the limit, or else of one sequence."""
 
         def too_large(size: int) -> bool:
-            return not self.holds(size, size * context) or self._step(size, context) > step_limit
+            return (
+                size > (self.max_batch_size or math.inf)
+                or size * context > (self.kv_tokens or math.inf)
+                or self._step(size, context) > step_limit
+            )
 
         size = max(bisect_left(range(1, _LARGEST_BATCH + 1), True, key=too_large), 1)
         return size / self._step(size, context)

@@ -1,6 +1,6 @@
 import pytest
 
-from disagg_server.planner.sizing.curves import Curves
+from disagg_server.planner.simulator.curves import Curves
 from tests.planner.profiles import curves, profile
 
 
@@ -21,7 +21,7 @@ def test_a_cached_prefix_saves_its_own_time_but_is_still_attended_to():
 
 
 def test_prompts_that_run_side_by_side_share_the_worker_but_not_the_wait():
-    worker = curves(lanes=4)
+    worker = curves(lanes=4, gpus=4, parallelism="dep")
     assert worker.prefill_seconds(1000, 0) == pytest.approx(0.25)
     assert worker.prefill_delay(1000, 0) == pytest.approx(0.75)
 
