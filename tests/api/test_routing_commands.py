@@ -27,7 +27,7 @@ def simulate(folder, router, *flags, **columns):
     """Ten prompts at once, each of which takes a worker one second."""
     row = {"timestamp": 0, "input_length": 20_000, "output_length": 2, **columns}
     (folder / "trace.jsonl").write_text(f"{json.dumps(row)}\n" * 10)
-    flags += ("--trace", str(folder / "trace.jsonl"), "--no_capacity", "--no_plot", "--json")
+    flags += ("--trace", str(folder / "trace.jsonl"), "--no_plot", "--json")
     return invoke(folder, "simulate", router, *flags, "--jobs", "1")
 
 
@@ -104,6 +104,12 @@ def test_simulate_filters_every_policy_by_the_traces_headers(tmp_path):
     refused = simulate(tmp_path, router, **{"x-workers": "none"})
     assert refused.exit_code == 1
     assert "request 0 of the trace would get a 503" in refused.stderr
+
+
+def test_simulate_skips_a_faulty_scorer_and_logs_it_once(tmp_path, caplog):
+    result = simulate(tmp_path, f"{HERE}:Faulty", "--policies", "config", **{"x-fault": "raises"})
+    assert slowest(result) == {f"{HERE}:Faulty": 5}
+    assert [each.exc_info[0] for each in caplog.records] == [ZeroDivisionError]
 
 
 def test_the_example_runs_and_its_scorer_reuses_more():

@@ -203,11 +203,19 @@ async def test_a_retry_that_has_nowhere_else_to_go_is_not_repeated(isolated):
 
 
 @every_engine
-async def test_a_resumed_stream_and_its_auxiliary_calls_stay_isolated(isolated, engine):
+async def test_a_resumed_stream_stays_isolated(isolated, engine):
     fleet, body = await isolated(engine), MESSAGES | TEN
     dies(fleet.generation[1], 3)
     assert_undisturbed(await fleet.post(body), body)
     assert (await fleet.proxy.info())["resumed_streams"] == 1
+    await assert_isolated(fleet)
+
+
+async def test_the_tokenizing_that_a_resume_needs_stays_isolated(isolated):
+    fleet, body = await isolated("sglang"), PROMPT | TEN | {"prompt": [5, 6, 7]}
+    dies(fleet.generation[1], 4)
+    assert_undisturbed(await fleet.post(body), body)
+    assert fleet.generation[2].calls[0].path == "/tokenize"
     await assert_isolated(fleet)
 
 

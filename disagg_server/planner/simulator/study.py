@@ -1,7 +1,9 @@
 """All the replays that compare policies on one trace."""
 
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,10 +15,28 @@ from disagg_server.planner.simulator.curves import Curves
 from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, Outcome, Simulator, percentile
 from disagg_server.planner.simulator.speeds import WorkerModel
 from disagg_server.planner.trace.model import Trace
+from disagg_server.proxy.routing import plugins
 
 # Shares of its capacity at which a policy is replayed, to draw its curve.
 _CURVE = (0.25, 0.6, 0.85, 1.15)
 _USUAL_SEARCH = 10  # replays
+
+
+@contextmanager
+def _each_plugin_failure_logged_once() -> Iterator[None]:
+    """Every replay makes new instances of the plugins, and each would log its first failure."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in seen
+        seen.add(record.getMessage())
+        return new
+
+    plugins.log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        plugins.log.removeFilter(is_new)
 
 
 @dataclass(frozen=True)
@@ -60,6 +80,7 @@ class Study:
         found = dict(zip(slowest_first, run_all(tasks, jobs, progress), strict=True))
         return [found[policy] for policy in self.policies]
 
+    @_each_plugin_failure_logged_once()
     def _examine(self, policy: str, progress: Callable[[], object]) -> PolicyResult:
         # A search is not always of the usual length, and the last step is kept for the end.
         steps = iter(range(self._steps_each - 1))
