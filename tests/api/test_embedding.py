@@ -121,7 +121,8 @@ async def test_the_operators_routes_and_keys_under_a_prefix(fleets, host):
         assert "/llm/openapi.json" in (await http.get("/llm/docs")).text
         spec = (await http.get("/llm/openapi.json")).json()
         assert spec["servers"] == [{"url": "/llm"}]
-        assert CHAT in spec["paths"]
+        assert {CHAT, "/admin/workers"} <= spec["paths"].keys()
+        assert spec["security"] == [{"api_key": []}]
 
         drain = {"url": "/llm/admin/workers/drain", "json": {"url": fleet.d.url}}
         Result(await http.post(**drain)).refused(401)

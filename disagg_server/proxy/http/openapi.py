@@ -1,6 +1,6 @@
 """What the OpenAPI page says of the routes whose requests FastAPI itself never parses."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _SHARED = {
@@ -64,12 +64,15 @@ def _operation(name: str, schema: dict[str, Any], example: Any) -> dict[str, Any
     }
 
 
-def require_bearer(spec: dict[str, Any], open_paths: Iterable[str]) -> None:
+def with_bearer(make: Callable[[], dict[str, Any]], open_paths: Iterable[str]) -> dict[str, Any]:
+    """The schema from `make`, in which all but `open_paths` need an API key."""
+    spec = make()
     schemes = spec.setdefault("components", {}).setdefault("securitySchemes", {})
     schemes["api_key"] = {"type": "http", "scheme": "bearer"}
     spec["security"] = [{"api_key": []}]
     for path in open_paths:
         spec["paths"][path]["get"]["security"] = []
+    return spec
 
 
 COMPLETION = _operation("prompt", {"anyOf": [_TEXT, _TOKENS, _PROMPTS]}, "The capital of France is")

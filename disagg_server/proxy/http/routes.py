@@ -57,7 +57,8 @@ def create_app(
             add("GET", path, relay, "relay", openapi.RELAYED_GET)
             add("POST", path, relay, "relay", openapi.RELAYED_POST)
     if settings.api_keys:
-        openapi.require_bearer(api.openapi(), OPEN_PATHS)  # FastAPI keeps this dict
+        # On demand, since FastAPI learns a mount's prefix from the first request for the schema.
+        api.openapi = partial(openapi.with_bearer, api.openapi, OPEN_PATHS)  # type: ignore[method-assign]
 
     exempt = {*OPEN_PATHS, PAGE_PATH}
     if serves_store(config):
