@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import gzip
+import random
 import time
 from email.utils import parsedate_to_datetime
 
@@ -118,3 +119,36 @@ async def test_a_closed_connection_is_freed_without_the_garbage_collector(start)
         await until(lambda: alive() <= before, within=20)
     finally:
         gc.enable()
+
+
+@both_fronts
+async def test_damaged_pipelines_and_sudden_ends_leave_nothing_behind(start):
+    fleet = await start(proxy={"max_body_bytes": 1000, "max_header_bytes": 500})
+    fleet.may_strand = True  # a client may leave just as a worker has prefilled
+    server, rng = fleet.proxy.server, random.Random(0)
+    requests = [
+        VERSION,
+        request(PROMPT | STREAM),
+        chunked(PROMPT, "expect: 100-continue", size=9),
+        chunked(PROMPT, "connection: upgrade", "upgrade: h2c"),
+        chunked(b" " * 2000),
+        request(PROMPT, "connection: close"),
+        request(PROMPT, "x: " + "a" * 600),
+        request(b" " * 100_000, path="/absent"),
+        b"CONNECT /live HTTP/1.1\r\n\r\n",
+    ]
+    for _ in range(150):
+        data = bytearray().join(rng.choices(requests, k=rng.randint(1, 4)))
+        if rng.random() < 0.5:
+            data[rng.randrange(data.index(b"\r\n\r\n") + 4)] = rng.randrange(256)
+        async with connect(fleet.proxy.port) as wire:
+            for _ in range(rng.randint(1, 40)):
+                size = rng.choice([1, 20, 200, 200_000])
+                if not wire.writer.is_closing():
+                    wire.send(bytes(data[:size]))
+                del data[:size]
+                await asyncio.sleep(0)
+    await until(lambda: not (server.connections or server.tasks))
+    info = await fleet.proxy.info()
+    assert (info["admitted_requests"], info["buffered_bytes"]) == (0, 0)
+    assert info["refusals"]["malformed_http"]
