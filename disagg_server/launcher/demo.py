@@ -14,7 +14,7 @@ from disagg_server.launcher.cluster import LocalCluster
 
 QUESTION = "Why is the sky blue? Answer in two sentences."
 MAX_TOKENS = 80
-_DEEDS = {
+_COUNTER_PHRASES = {
     "prompt_tokens_received": "received the KV cache of {} prompt tokens",
     "prompt_tokens_cached": "found {} prompt tokens in its cache",
     "prompt_tokens_computed": "computed {} prompt tokens",
@@ -40,7 +40,7 @@ def show_one_answer(cluster: LocalCluster) -> None:
     click.echo("\n")
 
     for name, after in _counters(cluster).items():
-        click.echo(f"{name}: {_deeds(before[name], after)}")
+        click.echo(f"{name}: {_describe_work(before[name], after)}")
     click.echo(
         f"First token after {(first or ended) - started:.2f} s, last after {ended - started:.2f} s."
     )
@@ -48,14 +48,14 @@ def show_one_answer(cluster: LocalCluster) -> None:
         click.echo("The sim engine runs no model: its text and its speed are simulated.")
 
 
-def _deeds(before: dict[str, Any], after: dict[str, Any]) -> str:
-    counts = {name: after[name] - before[name] for name in _DEEDS}
+def _describe_work(before: dict[str, Any], after: dict[str, Any]) -> str:
+    counts = {name: after[name] - before[name] for name in _COUNTER_PHRASES}
     if not any(counts.values()):
         return "was not needed"
     # That a generation worker computed none is the point, so this zero is shown.
     shown = {name: n for name, n in counts.items() if n or name == "prompt_tokens_computed"}
     return ", ".join(
-        _DEEDS[name].format(n).replace("tokens", "token" if n == 1 else "tokens")
+        _COUNTER_PHRASES[name].format(n).replace("tokens", "token" if n == 1 else "tokens")
         for name, n in shown.items()
     )
 

@@ -28,7 +28,7 @@ DEFAULTS = {
         },
     },
 }
-_FOR_THE_FRONT = ("internal_request_auth_key", "max_body_bytes")
+_FRONTEND_KEYS = ("internal_request_auth_key", "max_body_bytes")
 _IGNORED = (
     "allow_request_chat_template",
     "disagg_cluster",
@@ -52,7 +52,7 @@ def load_llm(
         raise StartupError(
             f"backend is {arguments['backend']}, but behind gRPC or Dynamo it must be pytorch."
         )
-    arguments = {key: value for key, value in arguments.items() if key not in _FOR_THE_FRONT}
+    arguments = {key: value for key, value in arguments.items() if key not in _FRONTEND_KEYS}
     arguments = _with_defaults_of(settings, arguments)
     arguments.setdefault("gpus_per_node", count_gpus())
 

@@ -83,13 +83,17 @@ class Handler:
             send(({"token_ids": [], "finish_reason": failure, "refused": refused}, None))
 
     async def _run(self, values: object, send: Send) -> None:
-        asked = read_request(values, "context_only" if self._prefills else "context_and_generation")
+        parsed = read_request(
+            values, "context_only" if self._prefills else "context_and_generation"
+        )
         # Dynamo carries no signature, so with a key a caller's own hand-off is never taken.
-        check_signature(self._auth_key, to_params(asked.request.handoff, asked.request.type), None)
-        requests = requests_for(asked.request, asked.n)
+        check_signature(
+            self._auth_key, to_params(parsed.request.handoff, parsed.request.type), None
+        )
+        requests = requests_for(parsed.request, parsed.n)
         check_request(requests[0], self._engine.info)
-        prompt_tokens, completion_tokens = len(asked.request.prompt), 0
-        choices = generate_choices(self._engine, self._tokenizer, requests, asked.text)
+        prompt_tokens, completion_tokens = len(parsed.request.prompt), 0
+        choices = generate_choices(self._engine, self._tokenizer, requests, parsed.text)
         async with aclosing(choices):
             async for index, delta in choices:
                 completion_tokens += delta.token is not None

@@ -65,20 +65,20 @@ async def serve(
         handler = Handler(engine, loaded.tokenizer, prefills=role.task == "prefill", auth_key=key)
         stack.push_async_callback(handler.abort_all)
 
-        duties: list[asyncio.Future[None]] = []
-        stack.push_async_callback(_cancel, duties)
+        tasks: list[asyncio.Future[None]] = []
+        stack.push_async_callback(_cancel, tasks)
         if role.publishes:
-            duties.append(asyncio.create_task(Publisher(engine, endpoint).run()))
+            tasks.append(asyncio.create_task(Publisher(engine, endpoint).run()))
         if role.task != "prefill":
             await _register(endpoint, engine, loaded.tokenizer_source, role)
-        duties.append(asyncio.ensure_future(endpoint.serve_endpoint(handler.generate)))
-        duties.append(asyncio.ensure_future(_watch(engine, stop)))
+        tasks.append(asyncio.ensure_future(endpoint.serve_endpoint(handler.generate)))
+        tasks.append(asyncio.ensure_future(_watch(engine, stop)))
         on_ready()
         log.info(
             "Serving %s as a %s worker on %s, with the id %d",
             *(role.model_name, role.task, role.endpoint, endpoint.connection_id()),
         )
-        ended, _ = await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         if not stop.is_set():
             cause = ended.pop().exception() or "Dynamo's runtime has shut down"
             raise StartupError(f"the worker cannot go on: {cause}")
@@ -151,7 +151,7 @@ async def _drain(handler: Handler, engine: Engine) -> None:
         await asyncio.sleep(0.05)
 
 
-async def _cancel(duties: list[asyncio.Future[None]]) -> None:
-    for duty in duties:
-        duty.cancel()
-    await asyncio.gather(*duties, return_exceptions=True)
+async def _cancel(tasks: list[asyncio.Future[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

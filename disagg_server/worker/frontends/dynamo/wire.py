@@ -94,13 +94,13 @@ class _Body(Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class Asked:
+class ParsedRequest:
     request: Request
     n: int
     text: TextOptions
 
 
-def read_request(values: object, default_type: RequestType) -> Asked:
+def read_request(values: object, default_type: RequestType) -> ParsedRequest:
     try:
         body = msgspec.convert(values, _Body)
     except msgspec.ValidationError as error:
@@ -117,7 +117,7 @@ def read_request(values: object, default_type: RequestType) -> Asked:
         skip_special_tokens=body.output_options.skip_special_tokens is not False,
         tokens_only=True,
     )
-    return Asked(Request(body.token_ids, _sampling(body, n), type, handoff, salt), n, text)
+    return ParsedRequest(Request(body.token_ids, _sampling(body, n), type, handoff, salt), n, text)
 
 
 def _refuse_unsupported(body: _Body, n: int) -> None:

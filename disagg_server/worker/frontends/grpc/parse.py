@@ -51,7 +51,7 @@ class ParsedRequest:
     text: TextOptions
 
 
-def read_job(message: Message, info: EngineInfo, tokenizer: Tokenizer) -> ParsedRequest:
+def parse_request(message: Message, info: EngineInfo, tokenizer: Tokenizer) -> ParsedRequest:
     if not message.HasField("tokenized"):
         raise RequestError("tokenized is missing")
     if not message.max_tokens:

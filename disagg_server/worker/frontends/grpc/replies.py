@@ -12,10 +12,10 @@ from disagg_server.worker.frontends.text import TextDelta
 
 
 class Reply:
-    def __init__(self, request_id: str, job: ParsedRequest) -> None:
+    def __init__(self, request_id: str, parsed: ParsedRequest) -> None:
         self._request_id = request_id
-        self._prompt_tokens = len(job.requests[0].prompt)
-        self._include_stop = job.text.include_stop
+        self._prompt_tokens = len(parsed.requests[0].prompt)
+        self._include_stop = parsed.text.include_stop
         self._tokens: defaultdict[int, list[Token]] = defaultdict(list)
         self._endings: dict[int, TextDelta] = {}
 

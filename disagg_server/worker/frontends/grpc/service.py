@@ -22,7 +22,7 @@ from disagg_server.worker.engine import (
 from disagg_server.worker.engines.load import Loaded
 from disagg_server.worker.frontends.choices import generate_choices
 from disagg_server.worker.frontends.grpc.kv_events import KvEvents
-from disagg_server.worker.frontends.grpc.parse import Message, ParsedRequest, read_job
+from disagg_server.worker.frontends.grpc.parse import Message, ParsedRequest, parse_request
 from disagg_server.worker.frontends.grpc.replies import Reply
 from disagg_server.worker.frontends.grpc.tokenizer_zip import tokenizer_zip
 from disagg_server.worker.kv.handoff import check_signature, to_params
@@ -125,8 +125,8 @@ class Service:
 
     async def _answer(self, request_id: str, message: Message, context: Context) -> None:
         try:
-            job = await self._read(message, context)
-            await self._generate(request_id, job, context, streaming=message.streaming)
+            parsed = await self._read(message, context)
+            await self._generate(request_id, parsed, context, streaming=message.streaming)
         except Exception as error:
             context.set_code(_status(error))
             context.set_details(client_message(error)[:MAX_DETAILS])
@@ -135,19 +135,19 @@ class Service:
         arguments = message, self._engine.info, self._tokenizer
         # A hand-off is never kept waiting, in which time a cancel would leave it unclaimed.
         if message.ByteSize() <= INLINE_REQUEST_BYTES or message.HasField("disaggregated_params"):
-            job = read_job(*arguments)
+            parsed = parse_request(*arguments)
         else:
-            job = await asyncio.to_thread(read_job, *arguments)
-        request = job.requests[0]
+            parsed = await asyncio.to_thread(parse_request, *arguments)
+        request = parsed.requests[0]
         signature = dict(context.invocation_metadata()).get(SIGNATURE_HEADER)
         check_signature(self._auth_key, to_params(request.handoff, request.type), signature)
-        return job
+        return parsed
 
     async def _generate(
-        self, request_id: str, job: ParsedRequest, context: Context, *, streaming: bool
+        self, request_id: str, parsed: ParsedRequest, context: Context, *, streaming: bool
     ) -> None:
-        reply = Reply(request_id, job)
-        deltas = generate_choices(self._engine, self._tokenizer, job.requests, job.text)
+        reply = Reply(request_id, parsed)
+        deltas = generate_choices(self._engine, self._tokenizer, parsed.requests, parsed.text)
         try:
             async with aclosing(deltas):
                 async for index, delta in deltas:

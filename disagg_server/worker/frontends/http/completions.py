@@ -53,9 +53,9 @@ class Completions:
         signature = request.headers.get(SIGNATURE_HEADER)
         try:
             if len(data) <= INLINE_BODY_BYTES:
-                job = self._read(data, signature)
+                parsed = self._read(data, signature)
             else:
-                job = await asyncio.to_thread(self._read, data, signature)
+                parsed = await asyncio.to_thread(self._read, data, signature)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             await JSONResponse({"error": str(error)}, 400)(scope, receive, send)
             return
@@ -64,7 +64,7 @@ class Completions:
             return
         # In this order, the engine sees even a request whose client has already left, and so a
         # generation request always gets to claim its hand-off.
-        answering = asyncio.create_task(self._answer(job, scope, receive, send))
+        answering = asyncio.create_task(self._answer(parsed, scope, receive, send))
         leaving = asyncio.ensure_future(receive())  # the body is read: only a disconnect is left
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -75,11 +75,13 @@ class Completions:
             answering.result()
 
     def _read(self, data: bytes, signature: str | None) -> ParsedRequest:
-        return self._translator.job(msgspec.json.decode(data, type=self._body), signature)
+        return self._translator.parse(msgspec.json.decode(data, type=self._body), signature)
 
-    async def _answer(self, job: ParsedRequest, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = self._reply(job, self._model, self._tokenizer)
-        deltas = generate_choices(self._engine, self._tokenizer, job.requests, job.text)
+    async def _answer(
+        self, parsed: ParsedRequest, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        reply = self._reply(parsed, self._model, self._tokenizer)
+        deltas = generate_choices(self._engine, self._tokenizer, parsed.requests, parsed.text)
         async with aclosing(deltas):
             try:
                 # No 200 before the first token, so that a failed KV transfer gets a status.
@@ -87,7 +89,7 @@ class Completions:
                 if (handoff := first[1].handoff) is not None and _has_left(receive):
                     self._engine.release(handoff)  # nobody will ever be told of this lease
                     return
-                if job.body.stream:
+                if parsed.body.stream:
                     await _stream(reply, first, deltas, send)
                     return
                 reply.collect(*first)

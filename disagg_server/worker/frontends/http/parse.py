@@ -46,7 +46,7 @@ class Translator:
         self._tokenizer = tokenizer
         self._settings = settings
 
-    def job(self, body: CompletionBody | ChatBody, signature: str | None) -> ParsedRequest:
+    def parse(self, body: CompletionBody | ChatBody, signature: str | None) -> ParsedRequest:
         _refuse_unsupported(body)
         given = [self._chat_prompt(body)] if isinstance(body, ChatBody) else _prompts(body)
         samples = body.n or 1

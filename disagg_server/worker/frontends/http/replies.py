@@ -31,20 +31,22 @@ class Reply(ABC):
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
 
-    def __init__(self, job: ParsedRequest, model: str, tokenizer: Tokenizer) -> None:
-        self._job = job
+    def __init__(self, parsed: ParsedRequest, model: str, tokenizer: Tokenizer) -> None:
+        self._parsed = parsed
         self._tokenizer = tokenizer
         self._head = {
             "id": f"{self.ID_PREFIX}-{secrets.token_hex(16)}",
-            "object": self.CHUNK if job.body.stream else self.WHOLE,
+            "object": self.CHUNK if parsed.body.stream else self.WHOLE,
             "created": int(time.time()),
             "model": model,
         }
-        self._collected: list[list[TextDelta]] = [[] for _ in job.requests]
+        self._collected: list[list[TextDelta]] = [[] for _ in parsed.requests]
         self._started: set[int] = set()
-        self._prompt_tokens = sum(len(request.prompt) for request in job.requests[:: job.samples])
+        self._prompt_tokens = sum(
+            len(request.prompt) for request in parsed.requests[:: parsed.samples]
+        )
         self._cached_tokens = self._completion_tokens = 0
-        options = job.body.stream_options
+        options = parsed.body.stream_options
         self._final_usage = bool(options and options.include_usage)
         self._running_usage = bool(options and self._final_usage and options.continuous_usage_stats)
 
@@ -55,13 +57,15 @@ class Reply(ABC):
     def whole(self) -> bytes:
         choices = []
         for index, deltas in enumerate(self._collected):
-            text = self._job.echoes[index // self._job.samples] + "".join(d.text for d in deltas)
+            text = self._parsed.echoes[index // self._parsed.samples] + "".join(
+                d.text for d in deltas
+            )
             choices.append(self._choice(index, self._content(text), deltas))
         reply = {**self._head, "choices": choices, "usage": self._usage()}
-        params = self._job.body.disaggregated_params
+        params = self._parsed.body.disaggregated_params
         if params and params.request_type == "context_only":
             choices[0]["disaggregated_params"] = _handoff(params, self._collected[0][0])
-            reply |= self._prompt_ids(params, self._job.requests[0].prompt)
+            reply |= self._prompt_ids(params, self._parsed.requests[0].prompt)
         return msgspec.json.encode(reply)
 
     def stream(self, index: int, delta: TextDelta) -> bytes:
@@ -100,12 +104,12 @@ class Reply(ABC):
         if index in self._started:
             return False
         self._started.add(index)
-        if index % self._job.samples == 0:
+        if index % self._parsed.samples == 0:
             self._cached_tokens += delta.cached_tokens
         return True
 
     def _choice(self, index: int, content: Json, deltas: Sequence[TextDelta]) -> Json:
-        wanted = deltas and self._job.requests[index].sampling.logprobs is not None
+        wanted = deltas and self._parsed.requests[index].sampling.logprobs is not None
         tokens = [delta.token for delta in deltas if delta.token]
         return {
             "index": index,
@@ -123,7 +127,7 @@ class Reply(ABC):
 
     def _usage(self) -> Json:
         prompt_tokens, cached_tokens = self._prompt_tokens, self._cached_tokens
-        params = self._job.body.disaggregated_params
+        params = self._parsed.body.disaggregated_params
         if params and params.ctx_usage:
             prompt_tokens = params.ctx_usage.prompt_tokens
             cached_tokens = params.ctx_usage.cached_tokens
@@ -149,9 +153,9 @@ class CompletionReply(Reply):
     ID_PREFIX = "cmpl"
     WHOLE = CHUNK = "text_completion"
 
-    def __init__(self, job: ParsedRequest, model: str, tokenizer: Tokenizer) -> None:
-        super().__init__(job, model, tokenizer)
-        self._offsets = [0] * len(job.requests)
+    def __init__(self, parsed: ParsedRequest, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(parsed, model, tokenizer)
+        self._offsets = [0] * len(parsed.requests)
 
     def _content(self, text: str) -> Json:
         return {"text": text}
@@ -159,7 +163,7 @@ class CompletionReply(Reply):
     _piece = _content
 
     def _opening(self, index: int) -> Json | None:
-        echo = self._job.echoes[index // self._job.samples]
+        echo = self._parsed.echoes[index // self._parsed.samples]
         return {"text": echo} if echo else None
 
     def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json:
