@@ -1,4 +1,4 @@
-"""What every process of a local cluster runs: a worker or the proxy, tied to the launcher's life.
+"""Runs a worker or the proxy as a child process that exits when the launcher does.
 
 The launcher holds the other end of this process's stdin. The kernel closes that however the
 launcher dies, SIGKILL included, and this process then stops too.
@@ -25,7 +25,7 @@ GRACE_SECONDS = 3
 def _stop_when_orphaned() -> None:
     while os.read(0, 1024):
         pass
-    # The launcher made this process the leader of a group, which holds whatever it has started.
+    # The launcher made this process a group leader, so this also signals its children.
     os.killpg(os.getpid(), signal.SIGTERM)
     time.sleep(GRACE_SECONDS)
     os.killpg(os.getpid(), signal.SIGKILL)

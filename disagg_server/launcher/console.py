@@ -1,4 +1,4 @@
-"""Progress and the children's logs. They go to stderr, and results to stdout."""
+"""Prints progress and child processes' logs to stderr. Stdout is kept for results."""
 
 import contextlib
 import sys

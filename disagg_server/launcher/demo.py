@@ -1,4 +1,4 @@
-"""One answer through a running cluster, and what the workers' own counters say about it."""
+"""The demo: streams one answer, and shows each worker's share of the work from its counters."""
 
 import json
 import shlex
@@ -52,7 +52,7 @@ def _describe_work(before: dict[str, Any], after: dict[str, Any]) -> str:
     counts = {name: after[name] - before[name] for name in _COUNTER_PHRASES}
     if not any(counts.values()):
         return "was not needed"
-    # That a generation worker computed none is the point, so this zero is shown.
+    # Show zero computed tokens too: it proves that the generation worker skipped prefill.
     shown = {name: n for name, n in counts.items() if n or name == "prompt_tokens_computed"}
     return ", ".join(
         _COUNTER_PHRASES[name].format(n).replace("tokens", "token" if n == 1 else "tokens")

@@ -37,12 +37,12 @@ class Process:
         self.pid = self._popen.pid
         self._relay = threading.Thread(target=self._show, args=[self._popen.stdout], daemon=True)
         self._relay.start()
-        with contextlib.suppress(BrokenPipeError):  # it is dead already, as `ending` will say
+        with contextlib.suppress(BrokenPipeError):  # the child has exited; `ending` reports it
             self._lifeline.write(stdin)
             self._lifeline.flush()
 
     def ending(self) -> str | None:
-        """How it ended, or None while it runs. By then all its output has been shown."""
+        """How the process ended, or None while it runs. Its output has all been shown by then."""
         if self._ending is None and self._popen.poll() is not None:
             self.kill()
         return self._ending
@@ -51,9 +51,9 @@ class Process:
         self._popen.terminate()
 
     def kill(self) -> None:
-        """End it and whatever it has started, at once."""
+        """Kill the process and its whole process group."""
         if self._ending is not None:
-            return  # its process id may be someone else's by now
+            return  # its pid may have been reused
         # macOS refuses to signal a group that holds only zombies.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
@@ -72,7 +72,7 @@ class Process:
 
 
 def stop_all(processes: Sequence[Process]) -> None:
-    """Ask them to stop, then insist. A second Ctrl-C skips the wait."""
+    """Send SIGTERM, then SIGKILL after a grace period. A second Ctrl-C skips the wait."""
     try:
         for process in processes:
             process.terminate()

@@ -5,6 +5,6 @@
     kv/          the hand-off of KV cache between workers
     engine.py    the interface between frontends and engines
 
-`checks.py` refuses what an engine cannot do. `engines/remote_prefill.py` wraps any engine, and has
-a context worker compute its prompts.
+`checks.py` rejects requests that an engine does not support. `engines/remote_prefill.py` wraps any
+engine, and sends its prefill to a context worker.
 """

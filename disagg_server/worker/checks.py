@@ -8,7 +8,7 @@ import msgspec
 
 from disagg_server.worker.engine import EngineInfo, Request, RequestError, Sampling
 
-# The fields of `Sampling` that an engine may lack, with the values that ask for nothing.
+# The fields of `Sampling` that an engine may not support, each with the values that have no effect.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "beam_width": (1,),
     "beam_width_array": ((),),
@@ -31,13 +31,13 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "return_encoder_output": (False,),
     "return_perf_metrics": (False,),
 }
-_OF_BEAMS = ("length_penalty", "early_stopping")  # they ask for nothing of a single sequence
+_OF_BEAMS = ("length_penalty", "early_stopping")  # no effect without beam search
 FEATURES = frozenset([*_NEUTRAL, "lora", "images"])
 _NO_PENALTY = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
 
 
 def features_of(request: Request) -> Iterator[str]:
-    """Those of FEATURES that the request needs."""
+    """The names in FEATURES that the request needs."""
     sampling = request.sampling
     for name, neutral in _NEUTRAL.items():
         value = getattr(sampling, name)
@@ -51,15 +51,15 @@ def features_of(request: Request) -> Iterator[str]:
 
 
 def with_positive_top_p(sampling: Sampling) -> Sampling:
-    """The same choice of tokens. Some versions of TensorRT-LLM refuse a `top_p` of 0."""
+    """Turn `top_p=0` into the equivalent `top_k=1`, since some TensorRT-LLM versions reject 0."""
     return sampling if sampling.top_p else replace(sampling, top_p=1.0, top_k=1)
 
 
 def check_request(request: Request, info: EngineInfo, *, prompt_name: str = "prompt") -> None:
-    """Raise RequestError unless the engine can do all that is asked.
+    """Raise RequestError unless the engine supports everything in the request.
 
-    Nothing here depends on the type of request: a context worker must refuse whatever the
-    generation worker would, or its KV cache would wait in vain.
+    The checks ignore the request's type: a context worker must reject whatever the generation
+    worker would, or it would hold KV cache that is never claimed.
     """
     sampling = request.sampling
     _check_prompt(request, info, prompt_name)
@@ -100,7 +100,7 @@ def check_ids(ids: Collection[int], info: EngineInfo, name: str) -> None:
 
 def _check_ranges(sampling: Sampling) -> None:
     values = {field.name: getattr(sampling, field.name) for field in fields(sampling)}
-    if sampling.lookahead:  # an instance would pass unread
+    if sampling.lookahead:  # msgspec does not validate a value that is already an instance
         values["lookahead"] = msgspec.to_builtins(sampling.lookahead)
     try:
         msgspec.convert(values, Sampling)

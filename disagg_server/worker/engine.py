@@ -1,4 +1,4 @@
-"""The seam between a frontend and an engine: token ids in, deltas out."""
+"""The interface between a frontend and an engine: token ids in, deltas out."""
 
 import logging
 import sys
@@ -16,7 +16,7 @@ FinishReason = Literal["stop", "length"]
 RequestType = Literal["context_and_generation", "context_only", "generation_only"]
 GuideKind = Literal["json_object", "json_schema", "regex", "grammar", "structural_tag"]
 
-# `checks.check_request` holds a request to these ranges.
+# `checks.check_request` enforces these ranges.
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -29,7 +29,7 @@ KV_TRANSFER_FAILED = "kv_transfer_failed"  # a RequestError's code: a new prefil
 
 
 class RequestError(Exception):
-    """A request that this worker will not or could not serve. Its client reads the message."""
+    """The worker rejected the request, or could not serve it. The client sees the message."""
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -38,11 +38,11 @@ class RequestError(Exception):
 
 
 class Unavailable(Exception):
-    """No fault of the request, which may succeed later or elsewhere. Its client reads this too."""
+    """A server-side failure: a retry may succeed. The client sees the message."""
 
 
 def client_message(error: Exception) -> str:
-    """What a client is told of a failure. One that we did not foresee is for the log alone."""
+    """The error message for the client. An unexpected error's details go only to the log."""
     if isinstance(error, RequestError | Unavailable):
         return str(error)
     log.error("A request failed", exc_info=error)
@@ -51,18 +51,24 @@ def client_message(error: Exception) -> str:
 
 @dataclass(frozen=True, slots=True)
 class BadWord:
+    """A token sequence that must not be generated."""
+
     text: str
-    ids: tuple[int, ...]  # its last token is never drawn right after the others
+    ids: tuple[int, ...]  # the last token is banned whenever the others have just appeared
 
 
 @dataclass(frozen=True, slots=True)
 class Guide:
+    """A guided decoding constraint, such as a JSON schema or a regex."""
+
     kind: GuideKind
     text: str = ""  # empty only for `json_object`
 
 
 @dataclass(frozen=True, slots=True)
 class Lookahead:
+    """The parameters of lookahead decoding."""
+
     max_window_size: Positive
     max_ngram_size: Positive
     max_verification_set_size: Count
@@ -70,6 +76,8 @@ class Lookahead:
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
+    """A request's sampling parameters, stop conditions and optional outputs."""
+
     max_tokens: Positive | None = None  # None: until the sequence is as long as the model allows
     min_tokens: Count = 0
     temperature: NotNegative = 1.0
@@ -84,7 +92,7 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: NumLogprobs | None = None  # how many alternatives to report; None: no logprobs at all
 
-    # An engine honours one of the rest only if `EngineInfo.features` names it. None is unset.
+    # Each field below needs an engine that lists it in `EngineInfo.features`. None means unset.
     beam_width: Positive = 1
     num_beams_returned: Positive = 1  # the best of `beam_width`; not a feature of its own
     beam_width_array: tuple[Positive, ...] = ()
@@ -110,6 +118,8 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class RankedLogprob:
+    """One candidate token's logprob and rank, as a hand-off carries them."""
+
     token_id: int
     logprob: float
     rank: int | None = None
@@ -117,6 +127,8 @@ class RankedLogprob:
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
+    """A tensor as raw bytes, so that frontends need neither NumPy nor torch."""
+
     data: bytes
     shape: tuple[int, ...]
     dtype: str
@@ -124,13 +136,13 @@ class Tensor:
 
 @dataclass(frozen=True, slots=True)
 class Handoff:
-    """What ties a generation request to its context request. `handoff.py` has its wire form."""
+    """Links a generation request to its context request. `kv/handoff.py` has the wire format."""
 
     request_id: int | None = None  # TensorRT-LLM's `ctx_request_id`
     first_tokens: tuple[int, ...] = ()  # one for each beam
     opaque_state: bytes | None = None  # how to reach the KV cache; only engines read it
-    generation_first: bool = False  # both legs start at once, and meet under `shared_id`
-    context_endpoint: str | None = None  # where they meet
+    generation_first: bool = False  # both legs start together, and are matched by `shared_id`
+    context_endpoint: str | None = None  # where the generation leg finds the context worker
     disagg_request_id: int | None = None  # chosen by whoever sends both legs
     context_dp_rank: int | None = None
     draft_tokens: tuple[int, ...] | None = None
@@ -145,17 +157,21 @@ class Handoff:
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """A tokenized request, as a frontend passes it to an engine."""
+
     prompt: Sequence[int]
     sampling: Sampling
     type: RequestType = "context_and_generation"
     handoff: Handoff = field(default_factory=Handoff)
     cache_salt: str | None = None
-    lora_id: int | None = None  # the feature `lora`: one of the engine's adapters, from 1
-    images: tuple[bytes, ...] = ()  # the feature `images`: the bytes of image files
+    lora_id: int | None = None  # needs the feature `lora`; adapters are numbered from 1
+    images: tuple[bytes, ...] = ()  # needs the feature `images`; each is an encoded image file
 
 
 @dataclass(frozen=True, slots=True)
 class Logprobs:
+    """A token's logprob and rank, and the likeliest tokens at its position."""
+
     logprob: float
     rank: int  # 1 for the likeliest token
     top: tuple[tuple[int, float], ...]  # token id and logprob, likeliest first
@@ -163,13 +179,15 @@ class Logprobs:
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """A token id, with its logprobs if the request asked for them."""
+
     id: int
     logprobs: Logprobs | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class PerfMetrics:
-    """Times are seconds on one clock of the engine's choice; 0 is unknown."""
+    """A request's timings, in seconds on a clock that the engine chooses. 0 means unknown."""
 
     arrival_time: float = 0.0
     first_scheduled_time: float = 0.0
@@ -182,7 +200,7 @@ class PerfMetrics:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """What a request asked to be told about a sequence, beside its tokens."""
+    """A sequence's optional outputs: prompt logprobs, logits and metrics."""
 
     prompt_logprobs: Sequence[Token] = ()
     context_logits: bytes | None = None  # little-endian float32, a row for each token
@@ -194,18 +212,23 @@ class Report:
 
 @dataclass(slots=True)
 class Delta:
-    token: Token | None  # None only with a `finish_reason`, from an engine that ends apart from it
+    """One step of a sequence's output: a token, a finish reason, or both."""
+
+    token: Token | None  # None only if the engine reports `finish_reason` after the last token
     finish_reason: FinishReason | None  # `stop`: the token, if any, is an EOS or a stop token
     cached_tokens: int
-    handoff: Handoff | None = None  # the KV cache that a context request left waiting
+    handoff: Handoff | None = None  # set if a context request left KV cache to be claimed
     index: int = 0  # of the beam
-    stop_token_id: int | None = None  # the stop token that the engine kept back, if `token` is None
-    # The report so far. It belongs on every delta, since a stop string can make any the last.
+    stop_token_id: int | None = None  # the stop token, if the engine left it out of `token`
+    # Builds the report so far. Every delta needs it, because a stop string can end the sequence at
+    # any token.
     report: Callable[[], Report] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class EngineInfo:
+    """An engine's limits, features and model shape. They do not change while it runs."""
+
     name: str
     simulated: bool
     vocab_size: int
@@ -213,9 +236,9 @@ class EngineInfo:
     max_batch_size: int
     tokens_per_block: int
     context_endpoint: str
-    features: frozenset[str] = frozenset()  # of `checks.FEATURES`
+    features: frozenset[str] = frozenset()  # a subset of `checks.FEATURES`
     has_penalties: bool = True  # presence, frequency and repetition
-    max_input_len: int | None = None  # None: whatever leaves room for one token
+    max_input_len: int | None = None  # None: `max_seq_len` - 1
     max_beam_width: int = 1
     hidden_size: int = 0  # these three are 0 where unknown
     num_layers: int = 0
@@ -229,21 +252,26 @@ class EngineInfo:
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    kv_blocks_used: int  # by requests and hand-offs; not those that are only kept for reuse
+    """An engine's current KV cache usage and request counts."""
+
+    kv_blocks_used: int  # by requests and hand-offs; excludes blocks cached only for reuse
     kv_blocks_total: int
     requests_running: int
     requests_waiting: int
 
 
 class Engine(Protocol):
+    """Generates tokens. Every frontend works with any implementation."""
+
     @property
     def info(self) -> EngineInfo: ...
 
     def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        """One delta for each token of a request that has passed `checks.check_request`.
+        """Yield one delta per token. The request must have passed `checks.check_request`.
 
-        Each beam that is returned ends with a `finish_reason`. A generation request starts with
-        the first token again. Raises RequestError or Unavailable. Closing or cancelling aborts.
+        Each returned beam ends with a `finish_reason`. A generation request first repeats the
+        context leg's token. Raises RequestError or Unavailable. Closing or cancelling the generator
+        aborts the request.
         """
 
     def release(self, handoff: Handoff) -> None:
@@ -261,7 +289,7 @@ class Engine(Protocol):
 
 
 class Tokenizer(Protocol):
-    """May be called from any thread."""
+    """Converts between text and token ids. It may be called from any thread."""
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 

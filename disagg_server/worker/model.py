@@ -1,7 +1,7 @@
-"""What the embedded engine needs from a model, real or simulated.
+"""The interface between the embedded engine and a model, real or simulated.
 
-Outside a model, KV cache is plain bytes, a fixed number for each token and one token after
-another. So it can be cut, cached and sent without knowing what it means.
+Outside a model, KV cache is plain bytes in token order, with a fixed size per token. The engine can
+therefore slice, cache and send it without knowing its layout.
 """
 
 import sys
@@ -15,6 +15,8 @@ from disagg_server.worker.engine import Sampling, Token
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
+    """A model's shape and limits, and its defaults for the engine's settings."""
+
     engine: str
     simulated: bool
     fingerprint: str  # equal for two models only if one can continue from the other's KV cache
@@ -25,7 +27,7 @@ class ModelInfo:
     max_seq_len: int
     default_batch_size: int
     default_cache_tokens: int
-    features: frozenset[str] = frozenset()  # what its sampling honours beyond `Draw.banned`
+    features: frozenset[str] = frozenset()  # sampling features beyond `Draw.banned`
     hidden_size: int = 0
     num_layers: int = 0
     num_heads: int = 0
@@ -33,7 +35,7 @@ class ModelInfo:
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """All that the choice of the next token depends on, beside the model's own scores."""
+    """The inputs for sampling the next token, other than the logits."""
 
     sampling: Sampling
     tokens: Sequence[int]  # the prompt and the output so far
@@ -45,20 +47,22 @@ class ModelSequence(Protocol):
     """The KV cache of one sequence. After a cancelled call it must not be extended again."""
 
     async def prefill(self, tokens: Sequence[int]) -> None:
-        """Compute tokens of the prompt that are not its last."""
+        """Compute a chunk of the prompt that is not the last, without sampling."""
 
     async def sample(self, tokens: Sequence[int], draw: Draw) -> Token:
-        """Compute the rest of the prompt, or the latest output token, and choose the next."""
+        """Compute the prompt's last chunk, or the latest output token, and sample the next."""
 
     def export(self, start: int, end: int) -> bytes: ...
 
 
 class Model(Protocol):
+    """A model that the embedded engine can run."""
+
     @property
     def info(self) -> ModelInfo: ...
 
     def open(self, kv: Sequence[bytes]) -> ModelSequence:
-        """A sequence that starts with these pieces of KV cache, each of whole tokens."""
+        """Start a sequence from existing KV cache. Each piece holds whole tokens."""
 
 
 def pack_tokens(tokens: Sequence[int]) -> bytes:

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
 _DELETE_SECONDS = 2.0
-_LINGER_SECONDS = 0.25  # for what a proxy sends before it hears that we have left
+_LINGER_SECONDS = 0.25  # keep serving until proxies notice that we have deregistered
 
 
 def make_entries(
@@ -43,10 +43,12 @@ def make_entries(
 
 
 class Registration:
+    """Registers a worker, refreshes its registry entries, and deletes them at shutdown."""
+
     def __init__(
         self, entries: Sequence[Entry], role: str | None, sock: socket.socket, host: str | None
     ) -> None:
-        """`host` is the address to register, if not the one at which `sock` is found to be."""
+        """`host` is the address to register. By default it is derived from `sock`."""
         if role is None:
             raise StartupError("a worker that registers needs --server_role context or generation.")
         self._entries = entries
@@ -103,7 +105,7 @@ class Registration:
         return Member(join_url("http", host, self._port), self._role, id)
 
     def _address_towards(self, urls: Sequence[str]) -> str:
-        """Connecting a UDP socket picks a route, and sends nothing."""
+        """The local address that routes to a registry. Connecting a UDP socket sends nothing."""
         failures = []
         for registry in map(Address.parse, urls):
             try:

@@ -1,4 +1,4 @@
-"""The life of one rank: join the job, take a place in an instance, and stop with the rest."""
+"""One rank's lifecycle: join the MPI job, run its part of an instance, and stop with the rest."""
 
 import logging
 import os
@@ -57,7 +57,7 @@ def run_rank(config_file: Path, engine: str | None, log_level: str) -> None:
 
 
 def _join(config_file: Path, engine: str | None) -> tuple["World", _Job, Instance]:
-    """A rank that cannot start joins all the same, so that the job ends with one message."""
+    """Load the config and join the job. A rank that fails still joins, so only one error prints."""
     problem = None
     try:
         loaded = load_config(config_file)
@@ -74,7 +74,7 @@ def _join(config_file: Path, engine: str | None) -> tuple["World", _Job, Instanc
     if failed := world.first_problem(problem):
         rank, text = failed
         if rank != world.rank:
-            raise SystemExit(0)  # a failure here could have mpirun kill the rank that explains
+            raise SystemExit(0)  # a non-zero exit could make mpirun kill the reporting rank
         raise StartupError(f"rank {rank}: {text}" if rank else text)
     for warning in loaded.warnings if world.rank == 0 else ():
         log.warning(warning)
@@ -118,7 +118,7 @@ class _Rank:
             if self._leads:
                 args = serve_args(self._instance.plan, folder, self._log_level)
                 self._server = Process(self._instance.plan.name, args, self._environ(folder))
-            # In a thread, so that signals are heard however long the engine stays in native code.
+            # Run the engine in a thread, so that signal handlers run while it is in native code.
             self._work = _in_thread(self._engine.run) if self._engine else None
             self._watch(signalled)
             self._stop(folder)
@@ -133,7 +133,7 @@ class _Rank:
         return environ
 
     def _watch(self, signalled: threading.Event) -> None:
-        """Return when any rank has been told to stop. Raise if this one's part has ended."""
+        """Return when any rank is told to stop. Raise if this rank's server or engine ends."""
         while not (signalled.is_set() or self._world.is_stopping()):
             if self._server and (ending := self._server.ending()):
                 raise StartupError(f"{self._server.name} {ending}. What it printed is above.")
@@ -141,7 +141,7 @@ class _Rank:
                 self._work.result()
                 if self._leads:
                     raise StartupError("TensorRT-LLM's session ended while it was still serving.")
-                return  # its leader heard of the stop first
+                return  # the leader saw the stop first, and ended the session
             time.sleep(WATCH_SECONDS)
 
     def _stop(self, folder: Path) -> None:
@@ -149,7 +149,7 @@ class _Rank:
         deadline = time.monotonic() + STOP_SECONDS
         if self._server:
             self._server.terminate()
-            # The worker's arguments may hold secrets, and mpirun's SIGKILL follows in a second.
+            # Delete the config now: it may hold secrets, and mpirun sends SIGKILL in a second.
             for file in folder.glob("*.yaml"):
                 file.unlink()
             while not self._server.ending() and time.monotonic() < deadline:
@@ -163,7 +163,7 @@ class _Rank:
 
 
 def _in_thread(work: Callable[[], None]) -> Future[None]:
-    """Unlike an executor's, this thread cannot keep the process from exiting."""
+    """Run `work` in a daemon thread, which unlike an executor's cannot block process exit."""
     future: Future[None] = Future()
 
     def run() -> None:

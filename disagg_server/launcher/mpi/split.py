@@ -10,13 +10,16 @@ from disagg_server.launcher.plan import WorkerPlan, plan_workers
 
 @dataclass(frozen=True)
 class Instance:
+    """One worker of the config, and the MPI ranks that run it."""
+
     plan: WorkerPlan
-    index: int  # among the context and then the generation urls: its communicator's colour
+    # Position in the context urls, then the generation urls; the colour for MPI_Comm_split.
+    index: int
     ranks: range  # the first is its leader
 
 
 def split_world(config: Config, engine: str | None) -> list[Instance]:
-    """Each address takes the next run of ranks. One that is in both sections counts once."""
+    """Give each address the next consecutive ranks. An address in both sections counts once."""
     # A generation-only benchmark still starts the context workers that its config lists.
     config = config.model_copy(update={"gen_only": config.gen_only and not config.context.urls})
     plans = plan_workers(config, engine)

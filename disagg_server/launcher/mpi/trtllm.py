@@ -1,7 +1,7 @@
 """A rank's part in a TensorRT-LLM engine.
 
 Every rank of an instance computes. The leader also runs a session server, through which the
-HTTP server hands out that work. The HTTP server is a process apart, as in `trtllm-serve`, so
+HTTP server hands out that work. The HTTP server is a separate process, as in `trtllm-serve`, so
 that streaming does not share an interpreter lock with the engine's loop.
 """
 
@@ -18,7 +18,7 @@ _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 
 
 def choose_gpu(environ: Mapping[str, str]) -> int:
-    """Call this before MPI is imported: a CUDA-aware MPI settles on the GPU that is current."""
+    """Select this rank's GPU. Call it before importing MPI, which binds to the current GPU."""
     count = count_gpus()
     rank = next((environ[name] for name in _RANK_VARIABLES if environ.get(name)), "")
     if not rank.isdecimal():
@@ -32,7 +32,10 @@ def choose_gpu(environ: Mapping[str, str]) -> int:
 
 
 class EngineRank:
-    """Make one on every rank at once: TensorRT-LLM's import is a collective call."""
+    """One rank of a TensorRT-LLM engine.
+
+    Create it on every rank at the same time, because importing TensorRT-LLM is a collective call.
+    """
 
     def __init__(self, comm: Any, gpu: int, log_level: str) -> None:
         load_module("tensorrt_llm._utils").set_mpi_comm(comm)
@@ -41,7 +44,7 @@ class EngineRank:
         self._leads = comm.Get_rank() == 0
 
     def open_session(self, folder: Path) -> dict[str, str]:
-        """On the leader, before `run`. Returns the environment for its HTTP server."""
+        """Call this on the leader, before `run`. Returns the environment for its HTTP server."""
         from tensorrt_llm.llmapi import mgmn_leader_node
         from tensorrt_llm.llmapi.mpi_session import split_mpi_env
 
@@ -68,7 +71,7 @@ class EngineRank:
                 pass  # entering it runs the leader's tasks
 
     def close(self) -> None:
-        """Once the HTTP server has gone: the session takes one client at a time."""
+        """Stop the session, after the HTTP server has exited: it takes one client at a time."""
         from tensorrt_llm.llmapi.mgmn_leader_node import stop_server_main
 
         if self._leads:

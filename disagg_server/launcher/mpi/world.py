@@ -9,10 +9,10 @@ POLL_SECONDS = 0.05
 
 
 class World:
-    """A blocking MPI call spins on its core, so whatever may take long is polled."""
+    """The MPI job's ranks. Long waits are polled, because a blocking MPI call spins on its core."""
 
     def __init__(self) -> None:
-        self._comm = MPI.COMM_WORLD.Dup()  # so that the engine's messages never meet ours
+        self._comm = MPI.COMM_WORLD.Dup()  # keeps our messages apart from the engine's
         self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
         self._notices: list[MPI.Request] = []
 
@@ -28,7 +28,7 @@ class World:
         return self._comm.Iprobe()
 
     def announce_stop(self) -> None:
-        """Every rank tells every rank, so that each knows how many messages to take."""
+        """Notify all ranks. Every rank does this, so each knows how many messages to receive."""
         for rank in range(self.size):
             self._notices += [self._comm.Isend(b"", rank), self._comm.Irecv(bytearray(), rank)]
 

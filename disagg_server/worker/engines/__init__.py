@@ -1,1 +1,1 @@
-"""What computes tokens. `load` chooses an engine from a worker's flags."""
+"""The engines, which compute tokens. `load.py` chooses one from a worker's flags."""

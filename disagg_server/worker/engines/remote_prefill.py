@@ -1,11 +1,11 @@
-"""Decode-first disaggregation: an engine that has its prompts computed by a context worker.
+"""Decode-first disaggregation: an engine wrapper that sends prefill to a context worker.
 
     prefill, over a transport -> a first token that ends the answer: relayed as it is
                               -> a hand-off -> the local engine claims it, and gives every token
 
-Nothing is relayed before the claim has succeeded, so a failure up to then is tried again from the
-start, with a new hand-off. No context worker has a route that frees KV cache: a hand-off that
-nobody needs is claimed too, for one token, in the background.
+Nothing is relayed until the claim succeeds, so any earlier failure is retried from the start, with
+a new hand-off. Context workers have no route that frees KV cache, so an unneeded hand-off is freed
+by claiming it in the background, for one token.
 """
 
 import asyncio
@@ -37,24 +37,27 @@ T = TypeVar("T")
 Deltas = AsyncGenerator[Delta, None]
 
 PAUSES = (0.0, 0.05, 0.25)  # seconds before each attempt
-PREFILL_SECONDS = 180.0  # what a transport allows one attempt: the proxy's default for a leg
-GRACE_SECONDS = 0.25  # for an abandoned prefill to finish by itself
-# TensorRT-LLM notices a hang-up up to 1 s late, and holds the KV of a prefill that ends meanwhile.
+PREFILL_SECONDS = 180.0  # timeout of one attempt; the same as the proxy's default for a leg
+GRACE_SECONDS = 0.25  # how long an abandoned prefill may run before we disconnect
+# TensorRT-LLM notices a disconnect up to 1 s late, and keeps the KV cache of a prefill that ends in
+# that time. So wait for its reply, and then free the hand-off.
 TRTLLM_GRACE_SECONDS = 30.0
 CLEAN_UP_SECONDS = 60.0  # after this, a context worker drops a hand-off anyway
 SHUTDOWN_SECONDS = 2.0
 
 
 class PrefillTransport(Protocol):
+    """Sends context requests to a context worker."""
+
     def carries(self, request: Request) -> bool:
-        """Whether the context worker would hear all that matters. If not, prefill is local."""
+        """Whether this transport can express the whole request. If not, prefill runs locally."""
 
     async def prefill(self, request: Request, abandoned: asyncio.Event) -> Delta:
-        """The one delta of a `context_only` request, with its hand-off unless it says `stop`.
+        """Run a `context_only` request. Its delta has a hand-off unless it ends with `stop`.
 
-        Raises RequestError if the worker refuses the request, and Unavailable if another attempt
-        may succeed. Once `abandoned` is set, it should ask the worker to stop, and yet return a
-        reply that was already on its way, whose hand-off is then released.
+        Raises RequestError if the worker rejects the request, and Unavailable if a retry may
+        succeed. Once `abandoned` is set, ask the worker to stop, but still return a reply that is
+        already in flight, so that the caller can release its hand-off.
         """
 
 
@@ -66,7 +69,10 @@ class _Started:
 
 
 class RemotePrefill:
-    """An Engine. Close it before the local engine, so that the last hand-offs are released."""
+    """An Engine that prefills on a context worker and decodes on the `local` engine.
+
+    Close it before the local engine, which it needs to release the last hand-offs.
+    """
 
     def __init__(self, local: Engine, transport: PrefillTransport) -> None:
         self._local = local
@@ -115,14 +121,15 @@ class RemotePrefill:
 
     def _is_remote(self, request: Request) -> bool:
         sampling = request.sampling
-        # Only the worker that computes a prompt has these, and one delta holds only one beam.
+        # These need local prefill: a hand-off does not bring logits or prompt logprobs back, and
+        # the context worker's single delta holds only one beam.
         local = sampling.prompt_logprobs is not None or sampling.return_context_logits
         local = local or sampling.return_generation_logits or sampling.beam_width > 1
         whole = request.type == "context_and_generation"
         return whole and not local and self._transport.carries(request)
 
     async def _start(self, request: Request) -> _Started | Delta:
-        """A delta alone is the whole answer."""
+        """Start the request, with retries. Returns a Delta if the first token ends the answer."""
         failure: Exception | None = None
         for pause in PAUSES:
             if failure:
@@ -137,7 +144,8 @@ class RemotePrefill:
         raise Unavailable(f"remote prefill failed {len(PAUSES)} times: {failure}") from failure
 
     async def _attempt(self, request: Request) -> _Started | Delta:
-        if not self._is_remote(request):  # asked each time, since a failure can teach a transport
+        # Checked on each attempt: a rejection can change `carries`.
+        if not self._is_remote(request):
             return _Started(self._local.generate(request))
         sampling, arrival = request.sampling, time.time()
         reply = await self._prefill(request)
@@ -145,7 +153,7 @@ class RemotePrefill:
         if handoff is None and reply.finish_reason != "stop":
             raise Unavailable("the context worker gave no hand-off; is its transceiver configured?")
         if sampling.logprobs is not None and token and token.logprobs is None:
-            self._discard(request, handoff)  # from a context worker too old to hand them over
+            self._discard(request, handoff)  # the context worker is too old to send logprobs
             return _Started(self._local.generate(request))
         last = sampling.max_tokens == 1 or len(request.prompt) + 1 == self.info.max_seq_len
         if handoff is None or reply.finish_reason == "stop" or (last and token):
@@ -177,7 +185,7 @@ class RemotePrefill:
             self._prefilling -= 1
 
     async def _claim(self, deltas: Deltas) -> Delta:
-        """The first delta. An abort before it could leave the KV cache where it is."""
+        """Wait for the first delta. If we are cancelled, the claim goes on, to free the lease."""
 
         async def first() -> Delta:
             return await anext(deltas)
@@ -202,7 +210,7 @@ class RemotePrefill:
     async def _result(
         self, task: asyncio.Task[T], clean_up: Callable[[], Coroutine[Any, Any, None]]
     ) -> T:
-        """A cancelled caller leaves at once, and the task to `clean_up`."""
+        """Await `task`. If the caller is cancelled, run `clean_up` in the background."""
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:

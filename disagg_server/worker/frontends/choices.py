@@ -31,7 +31,7 @@ def requests_for(request: Request, n: int, *, name: str = "n") -> list[Request]:
 def generate_choices(
     engine: Engine, tokenizer: Tokenizer, requests: Sequence[Request], options: TextOptions
 ) -> Deltas:
-    """The deltas of all choices as they come. One failure, or closing this, aborts them all."""
+    """Merge the deltas of all choices. If one fails, or the stream is closed, all are aborted."""
 
     async def choice(position: int, request: Request) -> Deltas:
         first = position * request.sampling.num_beams_returned

@@ -1,4 +1,4 @@
-"""From an engine's tokens to text: whole characters, cut at stop strings. For every frontend."""
+"""Incremental detokenization and stop strings, shared by all frontends."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
@@ -22,14 +22,18 @@ MAX_STOP_STRINGS = 256
 
 @dataclass(frozen=True, slots=True)
 class TextOptions:
+    """How a request's tokens are turned into text, and which strings stop it."""
+
     stop: tuple[str, ...] = ()
     include_stop: bool = False
     skip_special_tokens: bool = True
-    tokens_only: bool = False  # nobody reads the text, so it is decoded only to find stop strings
+    tokens_only: bool = False  # the client gets token ids, so decode only to find stop strings
 
 
 @dataclass(slots=True)
 class TextDelta:
+    """An engine's `Delta`, with its text and after stop strings have been applied."""
+
     text: str  # may be empty, or belong to earlier tokens that had to be held back
     token: Token | None
     finish_reason: FinishReason | None
@@ -42,7 +46,10 @@ class TextDelta:
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so each is decoded after a few earlier ones."""
+    """Turns tokens into text one at a time, and returns only whole characters.
+
+    A token's text depends on its neighbours, so each is decoded together with a few earlier ones.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool
@@ -69,14 +76,14 @@ class Detokenizer:
     def _take(self, text: str) -> str:
         known = self._context_text
         if self._prompt_text and text.startswith(self._prompt_text):
-            known = self._prompt_text  # nothing was completed: the prompt really ends that way
+            known = self._prompt_text  # the output did not complete the prompt's last character
         if text != self._context_text:
             self._set_context(self._context + self._pending)
         self._pending, self._prompt_text = [], None
         return text[len(known) :]
 
     def _set_context(self, tokens: list[int]) -> None:
-        """Keep the fewest last tokens that give some text and start on a whole character."""
+        """Keep the shortest suffix that decodes to some text and starts on a whole character."""
         for count in range(1, MAX_CONTEXT_TOKENS + 1):
             self._context = tokens[-count:]
             self._context_text = self._decode(self._context)
@@ -105,7 +112,7 @@ class StopStrings:
             if start >= 0:
                 matches.append((start + len(stop), start, stop))
         if matches:
-            end, start, stop = min(matches)  # the one that is complete first
+            end, start, stop = min(matches)  # the match that ends first
             self._held = ""
             return text[: end if self._include_stop else start], stop
         cut = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
@@ -143,7 +150,7 @@ class _Sequence:
         if self._detokenizer:
             if token and (self._include_stop or not is_stop_token):
                 text = self._detokenizer.add(token.id)
-            # Half a character is only final if no generation leg is going to complete it.
+            # After a hand-off, hold back a partial character: the generation leg completes it.
             if finish_reason and not delta.handoff:
                 text += self._detokenizer.flush()
         armed = self._num_generated >= self._sampling.min_tokens
@@ -171,7 +178,7 @@ class _Sequence:
 async def generate_text(
     engine: Engine, tokenizer: Tokenizer, request: Request, options: TextOptions
 ) -> AsyncGenerator[TextDelta, None]:
-    """The engine's deltas with their text. A stop string, or closing this, aborts its request."""
+    """Add text to the engine's deltas. A stop string, or closing this, aborts the request."""
     beams = range(request.sampling.num_beams_returned)
     unfinished = {index: _Sequence(tokenizer, request, options) for index in beams}
     async with aclosing(engine.generate(request)) as deltas:

@@ -4,12 +4,12 @@ from collections import deque
 
 from disagg_server.worker.cache_events import BlocksRemoved, BlocksStored, CacheChange, CacheEvent
 
-# A count alone would let a thousand long prompts pile up. This is about four million tokens.
+# Limit bytes as well as events, since one event can hold a long prompt. About four million tokens.
 MAX_BYTES = 2**24
 
 
 class EventBuffer:
-    """When full it drops the oldest, which a reader sees as a gap in the ids."""
+    """A bounded queue of KV events. When full it drops the oldest, leaving a gap in the ids."""
 
     def __init__(self, max_events: int) -> None:
         self._max_events = max_events

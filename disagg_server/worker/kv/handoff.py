@@ -24,10 +24,14 @@ GENERATION_FIRST: Literal[1] = 1
 
 
 class TokenDetails(Struct):
+    """The `prompt_tokens_details` of a `Usage`."""
+
     cached_tokens: Count | None = None
 
 
 class Usage(Struct):
+    """OpenAI's `usage` object, as a context worker reports it."""
+
     prompt_tokens: Count = 0
     completion_tokens: Count | None = 0
     total_tokens: Count = 0
@@ -40,6 +44,8 @@ class Usage(Struct):
 
 
 class DisaggregatedParams(Struct, forbid_unknown_fields=True, kw_only=True):
+    """The `disaggregated_params` field of a request or a reply."""
+
     request_type: RequestType
     first_gen_tokens: tuple[int, ...] | None = None
     first_gen_log_probs: tuple[float | tuple[RankedLogprob, ...], ...] | None = None
@@ -97,14 +103,14 @@ def from_params(params: DisaggregatedParams, other: Mapping[str, Any] | None = N
 
 
 def encode_handoff(handoff: Handoff, type: RequestType) -> dict[str, Any]:
-    """As plain JSON values. Unset fields are left out: a worker refuses those it does not know."""
+    """Encode as plain JSON values. Unset fields are omitted: an older worker may reject them."""
     values = msgspec.json.decode(msgspec.json.encode(to_params(handoff, type)))
     kept = {name: item for name, item in values.items() if item is not None and item is not False}
     return {**handoff.other, **kept}
 
 
 def decode_handoff(values: object) -> tuple[Handoff, RequestType]:
-    """From plain JSON values. Fields that are newer than this code are kept, in `other`."""
+    """Decode from plain JSON values. Unknown fields are kept, in `Handoff.other`."""
     name = "disaggregated_params"
     try:
         given = msgspec.convert(values, dict[str, Any])
@@ -117,7 +123,10 @@ def decode_handoff(values: object) -> tuple[Handoff, RequestType]:
 
 
 def check_signature(key: str | None, params: DisaggregatedParams, signature: str | None) -> None:
-    """With a key, an engine pulls from wherever a hand-off says: so a client's must be signed."""
+    """With an auth key, raise RequestError unless the hand-off has a valid signature.
+
+    The engine then connects to any address that a hand-off names, so this check is its only guard.
+    """
     expected = sign_handoff(key, msgspec.structs.asdict(params)) if key else None
     if expected and not hmac.compare_digest(expected.encode(), (signature or "").encode()):
         raise RequestError(
@@ -136,7 +145,7 @@ def ranked_logprobs(token: Token) -> tuple[tuple[RankedLogprob, ...]] | None:
 
 
 def first_token(handoff: Handoff, num_logprobs: int | None) -> Token | None:
-    """The first token of the first beam, with its logprobs if they are wanted and there."""
+    """The first token of the first beam, with its logprobs if requested and present."""
     if not handoff.first_tokens:
         return None
     id = handoff.first_tokens[0]

@@ -1,8 +1,9 @@
-"""How workers with no `internal_request_auth_key` tell their own cluster's hand-offs.
+"""Authenticates hand-offs between workers that have no `internal_request_auth_key`.
 
-A hand-off names an address to pull from, so a made-up one could send a worker anywhere. With a key,
-the proxy signs each hand-off. Without one, a cluster is one user's workers on one machine: each
-seals its address with a secret from that user's files, and pulls only from a sealed address.
+A hand-off names an address to pull from, so a forged one could make a worker connect anywhere. With
+a key, the proxy signs each hand-off. Without one, a cluster is one user's workers on one machine:
+each signs its own address with a secret from that user's files, and pulls only from signed
+addresses.
 """
 
 import hmac
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class HandoffSigner:
+    """Appends an HMAC to this worker's KV transfer endpoint, and verifies those of others."""
+
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
 
@@ -45,7 +48,8 @@ class HandoffSigner:
 def _shared_secret(path: Path) -> bytes:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Of workers that start together one wins, and none reads half a file.
+        # Write a temporary file and link it into place. If workers start together, one wins and
+        # none reads a partial file.
         with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft:
             draft.write(secrets.token_hex(32).encode())
             with suppress(FileExistsError):

@@ -45,6 +45,8 @@ class KvCache:
 
 
 class Llama:
+    """A Llama model in NumPy. Its only state is in the caller's `KvCache` objects."""
+
     def __init__(self, config: LlamaConfig, weights: Weights) -> None:
         self._config = config
         self._weights = weights
@@ -67,7 +69,7 @@ class Llama:
         tokens: Sequence[int],
         project: Callable[[Floats, Floats], Floats],
     ) -> Floats:
-        """`spans` says whose the tokens are: the first so many of this cache, and so on."""
+        """`spans` splits `tokens` by sequence: each has a KV cache and its number of new tokens."""
         config = self._config
         heads, kv_heads = config.num_attention_heads, config.num_kv_heads
         positions: list[int] = []
@@ -111,7 +113,7 @@ def _project_together(x: Floats, weight: Floats) -> Floats:
 
 
 def _project_each(x: Floats, weight: Floats) -> Floats:
-    """Multiply row by row, so that a row's rounding never depends on who else is in the batch.
+    """Multiply row by row, so that a row's rounding never depends on the rest of the batch.
 
     The weight is read in panels that stay in the CPU's cache while every row uses them.
     """
@@ -155,7 +157,7 @@ def _rope_frequencies(config: LlamaConfig) -> Floats:
     if rope.rope_type == "linear":
         frequencies /= rope.factor
     elif rope.rope_type == "llama3":
-        # Slow channels are stretched by `factor`, fast ones are kept, and those between blend.
+        # Low frequencies are divided by `factor`, high ones are kept, and the rest interpolated.
         turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
         kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
         frequencies *= kept + (1 - kept) / rope.factor

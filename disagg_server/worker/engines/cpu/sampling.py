@@ -10,7 +10,7 @@ from disagg_server.worker.model import Draw
 Scores = NDArray[np.float64]
 
 FEATURES = frozenset(["embedding_bias", "prompt_ignore_length"])
-GREEDY_BELOW = 1e-5  # a temperature that dividing by could overflow
+GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
 
 
 def sample(logits: Floats, draw: Draw) -> Token:
@@ -23,8 +23,8 @@ def sample(logits: Floats, draw: Draw) -> Token:
     if sampling.temperature >= GREEDY_BELOW:
         scores /= sampling.temperature
         _truncate(scores, sampling)
-        # The noise depends on the seed and the position alone, so that it does not matter which
-        # worker draws it. Adding Gumbel noise and taking the best is sampling from the softmax.
+        # Gumbel-max sampling: the argmax after adding Gumbel noise is a sample from the softmax.
+        # The noise depends only on the seed and the position, so every worker draws the same token.
         seed = None if sampling.seed is None else [sampling.seed % 2**64, len(draw.tokens)]
         scores += np.random.default_rng(seed).gumbel(size=len(scores))
     token = int(scores.argmax())
@@ -57,7 +57,7 @@ def _truncate(scores: Scores, sampling: Sampling) -> None:
 
 
 def _logprobs(logits: Floats, token: int, num_top: int) -> Logprobs:
-    """The model's own distribution, before any penalty, temperature or cut."""
+    """Logprobs from the raw logits, before penalties, temperature and truncation."""
     shifted = logits.astype(np.float64) - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
     best = np.argpartition(-logprobs, min(num_top, len(logprobs) - 1))[:num_top]

@@ -1,7 +1,7 @@
 """A simulated model: no weights and no numpy, filler text at set speeds.
 
 Its KV cache is the token ids themselves, and the next token is a checksum of that cache. So the
-text depends on everything before it, and a hand-off that went wrong shows in the answer.
+text depends on every earlier token, and a corrupted hand-off changes the answer.
 """
 
 import asyncio
@@ -17,8 +17,8 @@ from disagg_server.worker.engine import Logprobs, RequestError, Token
 from disagg_server.worker.engines.sim.speeds import SimSpeeds
 from disagg_server.worker.model import Draw, ModelInfo, pack_tokens
 
-# Ids below 256 are bytes. Each word starts with its only space, so text that was generated
-# encodes to the very tokens that it came from, whatever stands before it.
+# Ids below 256 are bytes. Each word has exactly one space, at its start, so generated text encodes
+# back to the same tokens, whatever precedes it.
 EOS = 256
 FIRST_WORD = 257
 WORDS = tuple(
@@ -37,6 +37,8 @@ MAX_CATCH_UP = 0.01  # seconds of lateness that faster decoding makes up for
 
 
 class SimTokenizer:
+    """A byte-level tokenizer, with one extra token for each filler word."""
+
     def __init__(self) -> None:
         self._ids = {word: FIRST_WORD + index for index, word in enumerate(WORDS)}
         self._pieces = {byte: bytes([byte]) for byte in range(256)}
@@ -82,6 +84,8 @@ class _Batch:
 
 
 class SimModel:
+    """A `Model` that sleeps in place of computing, for as long as `SimSpeeds` says."""
+
     def __init__(self, speeds: SimSpeeds, max_seq_len: int | None) -> None:
         self._speeds = speeds
         self._batch = _Batch()
@@ -103,6 +107,8 @@ class SimModel:
 
 
 class SimSequence:
+    """A `ModelSequence` of the simulated model."""
+
     def __init__(self, speeds: SimSpeeds, batch: _Batch, kv: bytes) -> None:
         self._speeds = speeds
         self._batch = batch
@@ -154,7 +160,7 @@ class SimSequence:
             batch.tokens -= context
 
     async def _compute(self, tokens: Sequence[int], seconds: float) -> None:
-        # Paced against a deadline, since timers are too coarse to add up to the right speed.
+        # Sleep until a running deadline, because timer errors would otherwise accumulate.
         now = time.monotonic()
         self._due = max(self._due, now - MAX_CATCH_UP) + seconds
         await asyncio.sleep(self._due - now)

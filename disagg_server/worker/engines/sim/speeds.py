@@ -9,14 +9,16 @@ Positive = Annotated[float, Meta(gt=0)]
 
 
 class SimSpeeds(Struct, frozen=True):
+    """Simulated speeds. Time grows linearly with load, and has doubled at each `*_doubles_at`."""
+
     prefill_tokens_per_second: Positive = 20_000.0
     prefill_doubles_at: Positive = math.inf  # tokens of context
-    decode_tokens_per_second: Positive = 100.0  # of a sequence alone
+    decode_tokens_per_second: Positive = 100.0  # at batch size 1
     decode_doubles_at: Positive = math.inf  # other sequences in the batch
-    decode_doubles_at_tokens: Positive = math.inf  # of context, over the whole batch
+    decode_doubles_at_tokens: Positive = math.inf  # context tokens in the whole batch
 
     def prefill_seconds(self, tokens: int, context: int) -> float:
-        """For `tokens` that follow `context` others."""
+        """The time to prefill `tokens` new tokens after `context` existing ones."""
         slowdown = 1 + (context + tokens / 2) / self.prefill_doubles_at
         return tokens * slowdown / self.prefill_tokens_per_second
 

@@ -34,12 +34,15 @@ from disagg_server.worker.engines.trtllm.runtime import describe
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
-# Older versions return only after this long without news, so it must be shorter than a step.
+# Timeout for reading statistics and KV events. Older versions return only after this long with no
+# new record, so it must be shorter than an engine step.
 READ_SECONDS = 0.005
 _UNKNOWN = 2**31 - 1  # a limit that is left to the engine to enforce
 
 
 class TrtllmEngine:
+    """An `Engine` that runs requests through TensorRT-LLM's LLM API."""
+
     def __init__(self, llm: Any) -> None:
         self._llm = llm
         self.info = _describe(llm)
@@ -52,7 +55,7 @@ class TrtllmEngine:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["TrtllmEngine"]:
-        """Leaving it shuts the LLM down."""
+        """Poll statistics and KV events in the background, and shut the LLM down on exit."""
         feeds = []
         if self._llm.args.enable_iter_perf_stats:
             feeds.append(self._follow("statistics", self._llm.get_stats, self._note_iteration))
@@ -90,7 +93,7 @@ class TrtllmEngine:
         except Exception as error:
             if fault := self.fault():
                 raise Unavailable(f"{fault}: {describe(error)}") from error
-            # It checks some arguments by assertion.
+            # TensorRT-LLM validates some arguments with assertions.
             if not isinstance(error, RejectedRequest | ValueError | AssertionError):
                 raise
             pulling = request.type == "generation_only" and progress and not progress.started
@@ -102,7 +105,7 @@ class TrtllmEngine:
                 result.abort()
 
     def release(self, handoff: Handoff) -> None:
-        # The LLM API has no call for it, and takes no abort of a request that has replied.
+        # The LLM API cannot free a hand-off, and cannot abort a request that has already replied.
         log.debug("Hand-off %s is left to kv_transfer_timeout_ms", handoff.shared_id)
 
     def take_events(self) -> Sequence[CacheEvent]:
@@ -137,7 +140,7 @@ class TrtllmEngine:
         read: Callable[[float], list[Any]],
         note: Callable[[Mapping[str, Any]], None],
     ) -> None:
-        """In a thread: even the `_async` forms of these calls block, in newer versions."""
+        """Poll `read` in a thread, because in newer versions even the `_async` variants block."""
         await self._has_begun.wait()  # older versions fail if asked before their first request
         failing = False
         while True:
@@ -154,7 +157,8 @@ class TrtllmEngine:
 
 def _describe(llm: Any) -> EngineInfo:
     args = llm.args
-    # Nothing public has the model's shape, and a tokenizer's size can differ from the model's.
+    # No public attribute gives the model's shape, and the tokenizer's vocabulary size can differ
+    # from the model's.
     config = getattr(llm, "_hf_model_config", None)
     config = getattr(config, "text_config", None) or config
 

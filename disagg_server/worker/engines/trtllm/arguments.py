@@ -1,4 +1,4 @@
-"""TensorRT-LLM's arguments: the flags, with the YAML file laid over them."""
+"""TensorRT-LLM's arguments: the flags, overridden by the YAML file."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ EMBEDDED_KEYS = ("kv_transfer", "max_body_bytes", "sim")
 
 
 def merge_arguments(flags: Mapping[str, Any], config: Path | None) -> dict[str, Any]:
-    """Nulls stay: to TensorRT-LLM, `cuda_graph_config: null` is not the default."""
+    """Merge the file over the flags. Keep nulls: `cuda_graph_config: null` is not the default."""
     written = read_worker_file(config) if config else {}
     # Disaggregated configs write this one at the top level.
     if (fraction := written.pop("free_gpu_memory_fraction", None)) is not None:
@@ -25,7 +25,7 @@ def merge_arguments(flags: Mapping[str, Any], config: Path | None) -> dict[str, 
 
 def needed_for_handoffs(*, prefills: bool) -> dict[str, Any]:
     """Defaults for a worker that takes part in hand-offs."""
-    # The timeout is all that frees an unclaimed hand-off, and 1.2 has no default for it.
+    # Only this timeout frees an unclaimed hand-off, and TensorRT-LLM 1.2 has no default for it.
     timeout = CacheTransceiverConfig().kv_transfer_timeout_ms
     transceiver = {"backend": "DEFAULT", "kv_transfer_timeout_ms": timeout}
     needed: dict[str, Any] = {"cache_transceiver_config": transceiver}
@@ -38,7 +38,7 @@ def needed_for_handoffs(*, prefills: bool) -> dict[str, Any]:
 def drop_keys(
     arguments: dict[str, Any], keys: Iterable[str], flags: Mapping[str, Any], who: str
 ) -> None:
-    """Remove those that `who` cannot honour, and name any that asked for something."""
+    """Remove `keys`, which `who` does not support, and warn about any that were set."""
     if asked := [key for key in keys if arguments.pop(key, None)]:
         names = (flag_name(key) if key in flags else key for key in asked)
         log.warning("%s ignores %s", who, ", ".join(names))

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's KV events, as those of one prefix cache."""
+"""Translates TensorRT-LLM's KV events into `CacheEvent`s."""
 
 import itertools
 from collections.abc import Mapping
@@ -17,10 +17,12 @@ from disagg_server.worker.cache_events import (
 )
 from disagg_server.worker.kv.event_buffer import EventBuffer
 
-_LOST = BlocksRemoved(())  # takes up an id and is never shown, which a reader sees as a gap
+_LOST = BlocksRemoved(())  # a placeholder that uses up an event id, so readers see a gap
 
 
 class CacheEvents:
+    """Buffers the KV events of all attention DP ranks, as if they came from one prefix cache."""
+
     def __init__(self, max_events: int, tokens_per_block: int) -> None:
         self._buffer = EventBuffer(max_events)
         self._tokens_per_block = tokens_per_block
@@ -33,7 +35,8 @@ class CacheEvents:
         if event.event_id > self._next_ids.get(rank, 0):
             self._buffer.add(_LOST)
         self._next_ids[rank] = event.event_id + 1
-        # Each attention window has blocks of its own. The widest holds whole prompts.
+        # Each attention window size has its own blocks. Report only the widest, which holds whole
+        # prompts.
         self._window = max(self._window, window := event.window_size or 0)
         if window == self._window and (change := self._change(event.data, raw["data"])):
             self._buffer.add(change)
@@ -47,7 +50,7 @@ class CacheEvents:
         if data.type == "removed":
             return BlocksRemoved([_unsigned(hash) for hash in data.block_hashes])
         if data.type != "stored" or not data.blocks:
-            return None  # `updated` moves a block between memory tiers, and it is a hit in any
+            return None  # `updated` only moves a block between memory tiers: it stays cached
         first = decode_block(data.blocks[0])
         size = self._tokens_per_block
         whole = list(itertools.takewhile(lambda b: len(b[1]) == size, text_blocks(data.blocks)))

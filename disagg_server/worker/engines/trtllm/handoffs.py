@@ -10,8 +10,8 @@ from tensorrt_llm.llmapi import DisaggregatedParams
 
 from disagg_server.worker.engine import Handoff, RankedLogprob, Request, RequestError, Tensor
 
-# Those of `Handoff.other` that are plain values. The class also has handles to GPU memory,
-# which must never come from the network.
+# The fields of `Handoff.other` that we pass on. This is an allowlist, because DisaggregatedParams
+# also has handles to GPU memory, which must never come from the network.
 _NEWER = ("remote_tail_start", "multimodal_positions", "multimodal_lengths", "orig_elapsed_s")
 
 
@@ -32,7 +32,7 @@ def to_engine(request: Request) -> Any:
         "ctx_info_endpoint": handoff.context_endpoint,
         **{name: handoff.other.get(name) for name in _NEWER},
     }
-    # A version that lacks one of these does without it on both legs.
+    # Drop the fields that this version lacks: it uses them on neither leg.
     known = {field.name for field in fields(DisaggregatedParams)}
     if handoff.generation_first:
         values["schedule_style"] = _generation_first(known)

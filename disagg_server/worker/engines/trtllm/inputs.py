@@ -11,7 +11,7 @@ from disagg_server.worker.checks import features_of, with_positive_top_p
 from disagg_server.worker.engine import Guide, Request, RequestError
 from disagg_server.worker.engines.trtllm.handoffs import to_engine
 
-# These have the same names in `Sampling`. Unset, the first three would mean greedy.
+# Always sent, under their names in `Sampling`. Leaving the first three unset would mean greedy.
 _ALWAYS = (
     "temperature",
     "top_p",
@@ -24,7 +24,7 @@ _ALWAYS = (
     "repetition_penalty",
     "ignore_eos",
 )
-# And so have these, which are sent only if they ask for something: 0 is out of range for some.
+# Sent under the same names, but only if they have an effect: TensorRT-LLM rejects 0 for some.
 _IF_ASKED = (
     "beam_search_diversity_rate",
     "beam_width_array",
@@ -43,9 +43,10 @@ _IF_ASKED = (
 
 
 def features(llm: Any) -> frozenset[str]:
-    """What this version can do, as it was started. The rest is refused by name.
+    """The features that this version and configuration support. Requests for others are rejected.
 
-    Lookahead is not in the PyTorch backend, and no reply has room for an encoder's output.
+    Two are never offered: the PyTorch backend lacks lookahead decoding, and no reply has a field
+    for an encoder's output.
     """
     known = {field.name for field in fields(SamplingParams)}
     if not has_penalties(llm):
@@ -61,7 +62,7 @@ def features(llm: Any) -> frozenset[str]:
 
 
 def has_penalties(llm: Any) -> bool:
-    """The default sampler of 1.2 accepts the penalties and `no_repeat_ngram_size`, to no effect."""
+    """Whether penalties and `no_repeat_ngram_size` work: 1.2's default sampler ignores them."""
     sampler = getattr(llm.args, "sampler_type", None)
     return not tensorrt_llm.__version__.startswith("1.2.") or sampler == "TRTLLMSampler"
 
@@ -71,12 +72,13 @@ def lora_folders(llm: Any) -> list[str]:
 
 
 def call_arguments(request: Request, images: list[Any], adapters: list[str]) -> dict[str, Any]:
-    """All of it is new, since TensorRT-LLM writes into what it is given."""
+    """The arguments of `generate_async`, as new objects, because TensorRT-LLM mutates them."""
     inputs: dict[str, Any] = {"prompt_token_ids": list(request.prompt)}
     if images:
         inputs["multi_modal_data"] = {"image": images}
     sampling = request.sampling
-    # A beam's earlier tokens change as the search goes on, and a stream has only its last logits.
+    # Do not stream these: beam search revises earlier tokens, and a streamed result keeps only the
+    # last step's logits.
     whole = sampling.beam_width > 1 or sampling.return_generation_logits
     return {
         "inputs": inputs,
@@ -89,7 +91,7 @@ def call_arguments(request: Request, images: list[Any], adapters: list[str]) -> 
 
 
 def decode_images(request: Request) -> list[Any]:
-    """Blocks."""
+    """Decode the request's images. This blocks, so call it in a thread."""
     from PIL import Image  # TensorRT-LLM depends on it
 
     try:
@@ -99,7 +101,7 @@ def decode_images(request: Request) -> list[Any]:
 
 
 def _lora(id: int, folders: list[str]) -> Any:
-    """The engine loads an adapter's weights only from the path that a request brings."""
+    """The LoRARequest for an adapter. It needs the path, or the engine cannot load the weights."""
     if not 1 <= id <= len(folders):
         message = f"there is no LoRA adapter {id}: lora_config.lora_dir has {len(folders)}, from 1"
         raise RequestError(message, param="lora")

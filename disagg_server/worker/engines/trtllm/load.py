@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 DEFAULTS = {
     "backend": "pytorch",
-    "enable_iter_perf_stats": True,  # without it, the load has no KV cache in it
+    "enable_iter_perf_stats": True,  # needed to report KV cache usage
     "kv_cache_config": {"free_gpu_memory_fraction": 0.9},
     "scheduler_config": {
         "capacity_scheduler_policy": "GUARANTEED_NO_EVICT",
@@ -33,18 +33,18 @@ _IGNORED = (
     "allow_request_chat_template",
     "disagg_cluster",
     "kv_transfer",
-    "model",  # the frontends would go on naming MODEL, and giving out its tokenizer
-    "num_postprocess_workers",  # they make text, and hand back only the first beam
+    "model",  # the frontends would still report MODEL's name and serve its tokenizer
+    "num_postprocess_workers",  # they detokenize, and return only the first beam
     "reasoning_parser",
     "sim",
-    "skip_tokenizer_init",  # the tokenizer knows the EOS, and finds stop strings
+    "skip_tokenizer_init",  # the tokenizer is needed for the EOS id and for stop strings
 )
 
 
 def load_llm(
     model: str, flags: Mapping[str, Any], config: Path | None, log_level: str
 ) -> tuple[Any, Settings]:
-    """Blocks while the model loads."""
+    """Create the LLM, and the frontend's settings. This blocks while the model loads."""
     arguments = overlay(DEFAULTS, merge_arguments(flags, config))
     drop_keys(arguments, _IGNORED, flags, "Behind gRPC or Dynamo, the trtllm engine")
     settings = check_settings(arguments, config, os.environ)
@@ -60,7 +60,7 @@ def load_llm(
     log.info("Engine: trtllm. Loading %s with TensorRT-LLM %s", model, package.__version__)
     with explained():
         load_module("tensorrt_llm.logger").logger.set_level(log_level)
-        # It turns those blocks into objects that `LLM` does not take as mappings.
+        # This converts nested sections into config objects, since `LLM` does not accept dicts.
         convert = load_module("tensorrt_llm.llmapi.llm_utils").update_llm_args_with_extra_dict
         llm = package.LLM(**convert({"model": model}, arguments))
     if llm.tokenizer is None:
@@ -70,19 +70,19 @@ def load_llm(
 
 
 def _with_defaults_of(settings: Settings, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Frontends go by `settings`, so the engine must use the same defaults."""
+    """Give the engine the defaults from `settings`, which the frontends rely on."""
     cache = settings.kv_cache_config
     events = cache.event_buffer_max_size if cache.enable_block_reuse else 0
     agreed: dict[str, Any] = {"kv_cache_config": {"event_buffer_max_size": events}}
     if arguments.get("cache_transceiver_config"):
-        # The only thing that frees an unclaimed hand-off, and some versions have no default.
+        # Only this timeout frees an unclaimed hand-off, and some versions have no default.
         timeout = settings.cache_transceiver_config.kv_transfer_timeout_ms
         agreed["cache_transceiver_config"] = {"kv_transfer_timeout_ms": timeout}
     return overlay(arguments, agreed)
 
 
 class LlmTokenizer:
-    """The engine's own tokenizer, which need not be one that the other engines could load."""
+    """A `Tokenizer` that wraps TensorRT-LLM's, which supports more models than our loader."""
 
     def __init__(self, llm: Any) -> None:
         self._tokenizer = llm.tokenizer

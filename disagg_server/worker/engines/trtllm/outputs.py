@@ -1,4 +1,4 @@
-"""TensorRT-LLM's results, which hold everything so far, as deltas."""
+"""Turns TensorRT-LLM's cumulative results into deltas."""
 
 from collections.abc import Iterator
 from dataclasses import fields
@@ -18,15 +18,15 @@ from disagg_server.worker.engine import (
 from disagg_server.worker.engines.trtllm.handoffs import as_float32, from_engine, ranked
 from disagg_server.worker.kv.handoff import first_token
 
-# A context request that has done its part is `not_finished`.
+# TensorRT-LLM ends a context request with `not_finished` when generation should continue.
 _ENDINGS: dict[str, FinishReason] = {"stop": "stop", "length": "length", "not_finished": "length"}
 
 
 class Progress:
-    """How much of one request's result has been sent."""
+    """Tracks how much of one request's result has been sent, and yields the rest as deltas."""
 
     def __init__(self, request: Request, params: Any) -> None:
-        """`params` are its SamplingParams, to which the engine has added the model's stops."""
+        """`params` is the request's SamplingParams, after the engine added the model's stop ids."""
         self._request = request
         self._stop_ids = {params.end_id, *(params.stop_token_ids or ())}
         self._sent = [0] * request.sampling.num_beams_returned
@@ -62,7 +62,7 @@ class Progress:
         for position in range(self._sent[index], len(ids)):
             self._sent[index] += 1
             reason: FinishReason | None = None
-            # With ignore_eos the engine ignores stop tokens too, so they are looked for here.
+            # With ignore_eos the engine ignores stop tokens too, so check for them here.
             if ids[position] in request.sampling.stop_token_ids:
                 reason = "stop" if position >= request.sampling.min_tokens else None
             if not reason and position == len(ids) - 1:
@@ -78,7 +78,8 @@ class Progress:
         if self._request.type != "context_only" or not ending or params is None:
             return None
         handoff = from_engine(params)
-        # An answer that has ended leaves no KV cache, unless the other leg has a part to play.
+        # A finished answer leaves no KV cache, unless the generation leg has already started or
+        # must compute the end of the prompt.
         awaited = self._request.handoff.generation_first or "remote_tail_start" in handoff.other
         left = handoff.request_id is not None and (ending == "length" or awaited)
         return handoff if left else None
@@ -87,7 +88,8 @@ class Progress:
         id, count = output.token_ids[position], self._request.sampling.logprobs
         if count is None:
             return Token(id)
-        # Unless the hand-off brought them, there are none for a generation request's first token.
+        # The engine has no logprobs for a generation request's first token unless the hand-off
+        # carried them.
         scores = output.logprobs or []
         at = position - max(0, len(output.token_ids) - len(scores))
         if at >= 0:
@@ -102,7 +104,7 @@ def _scored(id: int, scores: Any, count: int) -> Token:
 
 
 def _report(request: Request, result: Any, output: Any, num_tokens: int) -> Report:
-    """Of the first `num_tokens`: the engine may have gone on past a stop string."""
+    """The report for the first `num_tokens` only: the engine may have run past a stop string."""
     sampling = request.sampling
     prompt: list[Token] = []
     if sampling.prompt_logprobs is not None:

@@ -19,7 +19,10 @@ def require_trtllm() -> None:
 
 
 def count_gpus() -> int:
-    """At least 1. Call it first: without a driver, importing TensorRT-LLM fails less clearly."""
+    """Count the GPUs, or raise StartupError if there are none.
+
+    Call this before importing TensorRT-LLM, whose error for a missing driver is less clear.
+    """
     require_trtllm()
     count: int = load_module("torch").cuda.device_count()
     if not count:

@@ -1,6 +1,6 @@
 """Runs TensorRT-LLM's own HTTP server in this process, through the command line that it parses.
 
-That command line is the part of it that changes least, and it says which flags a version has.
+The command line is TensorRT-LLM's most stable interface, and it lists the flags of each version.
 """
 
 import importlib.util
@@ -32,15 +32,15 @@ _TEMPLATES = "allow_request_chat_template"
 def run_server(
     model: str, flags: Mapping[str, Any], config: Path | None, serving: Mapping[str, Any]
 ) -> None:
-    """`serving` has the flags that are not the engine's, by name: host, port, and any others."""
+    """Run the server. `serving` holds the server's flags (host, port...), `flags` the engine's."""
     arguments = merge_arguments(flags, config)
     drop_keys(arguments, EMBEDDED_KEYS, flags, "The trtllm engine")
     if block := arguments.get("disagg_cluster"):
         arguments["disagg_cluster"] = expand(block, os.environ, "disagg_cluster")
-    # Before the import, which is slow, so that a port in use comes to light at once.
+    # Bind before the slow import, so that a port in use is reported at once.
     sockets = listen(serving["host"], serving["port"])
     count_gpus()
-    # By module: the `trtllm-serve` on the PATH may be ours.
+    # Import the module, because the `trtllm-serve` on the PATH may be our own alias.
     cli = load_module("tensorrt_llm.commands.serve")
     version = f"TensorRT-LLM {load_module('tensorrt_llm').__version__}"
     log.info("Engine: trtllm. Starting the server of %s for %s", version, model)
@@ -53,8 +53,8 @@ def run_server(
         for spelling in option.opts
     }
     serving = {name: value for name, value in serving.items() if value is not None}
-    # The two go together: only a version that can report its port takes port 0.
-    # With several frontends it refuses both.
+    # Only versions that have --report_addr accept port 0, and they reject both when
+    # num_serve_frontends is above 1.
     reports = "--report_addr" in options and arguments.get("num_serve_frontends") in (None, 1)
     if not reports or "report_addr" not in serving:
         serving["port"] = sockets[0].getsockname()[1]
@@ -63,12 +63,12 @@ def run_server(
     if missing := [f"--{name}" for name in serving if f"--{name}" not in options]:
         raise StartupError(f"{version} has no {', '.join(missing)}. Upgrade it.")
     if f"--{_TEMPLATES}" not in options and arguments.get(_TEMPLATES):
-        del arguments[_TEMPLATES]  # a version from before that switch always allows them
+        del arguments[_TEMPLATES]  # versions without this flag always allow request templates
     words = _take_flags(arguments, options) + [f"--{k}={v}" for k, v in serving.items()]
     for sock in sockets:
         sock.close()
 
-    # A file with no name: the key in it is gone with this process, however that ends.
+    # Use an unlinked file, so that the auth key in it is gone however this process ends.
     with tempfile.TemporaryFile("w+", encoding="utf-8") as file:
         yaml.safe_dump(arguments, file)
         file.seek(0)
@@ -85,9 +85,9 @@ def _settle_auth_key(arguments: dict[str, Any], version: str) -> None:
 
 
 def _take_flags(arguments: dict[str, Any], options: Mapping[str, click.Option]) -> list[str]:
-    """Move to the command line whatever has a flag there, since some settings are only flags.
+    """Move each argument that has a flag to the command line, since some exist only as flags.
 
-    Each is then in one place, so it does not matter which of the two a version prefers.
+    Each is then given once, so it does not matter whether a version prefers the flag or the file.
     """
     words = []
     for key, value in list(arguments.items()):
@@ -103,7 +103,7 @@ def _take_flags(arguments: dict[str, Any], options: Mapping[str, click.Option]) 
 
 
 def _run(cli: Any, words: list[str]) -> None:
-    # It reads sys.argv itself, and starts its further frontends from it.
+    # TensorRT-LLM reads sys.argv itself, and starts its extra frontend processes from it.
     ours, sys.argv = sys.argv, [cli.__file__, *words]
     try:
         with explained():

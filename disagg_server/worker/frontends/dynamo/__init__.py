@@ -1,1 +1,1 @@
-"""The frontend for NVIDIA Dynamo, whose frontend does the templating and the text."""
+"""A worker for NVIDIA Dynamo. Dynamo's own frontend applies chat templates and tokenizes."""

@@ -1,4 +1,4 @@
-"""The handler of a Dynamo endpoint: a request in, chunks out, and an abort when it is stopped."""
+"""Serves requests on a Dynamo endpoint."""
 
 import asyncio
 import logging
@@ -20,6 +20,8 @@ Send = Callable[[tuple[Chunk, Handoff | None]], None]
 
 
 class Handler:
+    """Streams the chunks of each request, and aborts it when Dynamo stops its context."""
+
     def __init__(
         self, engine: Engine, tokenizer: Tokenizer, *, prefills: bool, auth_key: str | None
     ) -> None:
@@ -34,7 +36,7 @@ class Handler:
         return len(self._answers)
 
     async def generate(self, request: object, context: Context) -> AsyncGenerator[Chunk, None]:
-        # The answer has a task of its own: the runtime may stop reading without closing this.
+        # Answer in a separate task: the runtime may stop reading this generator and not close it.
         chunks: asyncio.Queue[tuple[Chunk, Handoff | None] | None] = asyncio.Queue()
         answer = asyncio.create_task(self._answer(request, context.id(), chunks.put_nowait))
         self._answers.add(answer)
@@ -58,7 +60,7 @@ class Handler:
         if not answer.cancelled():
             answer.result()
         elif not context.is_stopped():
-            # On this error a frontend with a --migration-limit moves the request elsewhere.
+            # On this error, a Dynamo frontend with --migration-limit migrates the request.
             raise EngineShutdown("the worker has stopped")
 
     async def abort_all(self) -> None:
@@ -74,11 +76,12 @@ class Handler:
             level = logging.INFO if refused else logging.WARNING
             log.log(level, "Not served: %s", error, extra={"request_id": id})
             if not self._prefills:
-                # The frontend shows its client the text of an InvalidArgument, and of no other.
+                # Dynamo's frontend shows clients an error's text only for InvalidArgument.
                 raise (
                     InvalidArgument(str(error)) if refused else HttpError(503, str(error))
                 ) from None
-            # An exception would reach the decode worker as text, which says not whose fault it is.
+            # Send the failure as a chunk. An exception reaches the decode worker as plain text,
+            # which cannot distinguish a bad request from a failed worker.
             failure = {"error": str(error)}
             send(({"token_ids": [], "finish_reason": failure, "refused": refused}, None))
 
@@ -86,7 +89,7 @@ class Handler:
         parsed = read_request(
             values, "context_only" if self._prefills else "context_and_generation"
         )
-        # Dynamo carries no signature, so with a key a caller's own hand-off is never taken.
+        # Dynamo carries no signature, so with an auth key any hand-off from a caller is rejected.
         check_signature(
             self._auth_key, to_params(parsed.request.handoff, parsed.request.type), None
         )

@@ -1,4 +1,4 @@
-"""How a decode worker reaches its prefill workers: over Dynamo's request plane, in turn."""
+"""Remote prefill over Dynamo's request plane."""
 
 import asyncio
 from typing import Any
@@ -39,7 +39,7 @@ class _Reply(Struct):
 
 
 class DynamoPrefill:
-    """A PrefillTransport."""
+    """A PrefillTransport that calls the prefill workers of one endpoint, round robin."""
 
     def __init__(self, client: Client, endpoint: str) -> None:
         self._client = client
@@ -49,7 +49,8 @@ class DynamoPrefill:
         return set(features_of(request)) <= {"guided_decoding"}
 
     async def prefill(self, request: Request, abandoned: asyncio.Event) -> Delta:
-        # A context of its own: the client's would drop a reply whose hand-off must be released.
+        # Use a new Context: stopping the client's would drop the reply, and we need its hand-off to
+        # release the KV cache.
         context = Context()
 
         async def stop_when_abandoned() -> None:

@@ -16,6 +16,8 @@ POLL_SECONDS = 0.02
 
 
 class Publisher:
+    """Polls an engine, and publishes its KV events and KV cache usage to Dynamo."""
+
     def __init__(self, engine: Engine, endpoint: Endpoint) -> None:
         self._engine = engine
         self._endpoint = endpoint
@@ -24,7 +26,8 @@ class Publisher:
         self._events = KvEventPublisher(
             endpoint, kv_block_size=self._block_size, enable_local_indexer=True
         )
-        # The router counts stores, so a block that it is told of twice would outlive its removal.
+        # The router counts each store event, so a block that is published twice would stay in its
+        # index after removal.
         self._stored: set[int] = set()
         self._next_id = 0
 

@@ -1,4 +1,4 @@
-"""A worker's life in Dynamo's runtime: serve, register, publish, and drain when told to stop."""
+"""A worker's lifecycle in Dynamo's runtime: serve, register, publish, and drain at shutdown."""
 
 import asyncio
 import logging
@@ -30,9 +30,11 @@ WATCH_SECONDS = 0.5
 
 @dataclass(frozen=True, slots=True)
 class Role:
+    """A worker's place in a Dynamo deployment: its task, endpoints and model name."""
+
     task: str
     endpoint: str
-    prefill_endpoint: str | None  # of a decode worker
+    prefill_endpoint: str | None  # set only for a decode worker
     model_name: str
     publishes: bool
 
@@ -44,7 +46,8 @@ async def serve_until_signalled(loaded: Loaded, role: Role) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    # Until then Ctrl-C just ends it. No handler could run while the runtime waits for etcd.
+    # Until the worker is ready, let Ctrl-C kill it: no Python handler can run while the runtime
+    # waits for etcd.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     await serve(loaded, role, stop, on_ready)
 
@@ -113,7 +116,7 @@ async def _register(endpoint: Endpoint, engine: Engine, source: str, role: Role)
             endpoint,
             str(folder.absolute()) if (folder := local_folder(source)) else source,
             role.model_name,
-            # A decode worker too: it calls prefill itself, so to the frontend it is whole.
+            # A decode worker calls prefill itself, so Dynamo's frontend sees it as aggregated too.
             worker_type=WorkerType.Aggregated,
             kv_cache_block_size=info.tokens_per_block,
             runtime_config=config,
@@ -132,7 +135,7 @@ async def _stats(engine: Engine, _body: object) -> dict[str, int | str]:
 
 
 async def _watch(engine: Engine, stop: asyncio.Event) -> None:
-    """Return on `stop`. A broken engine ends the worker, or the router would go on choosing it."""
+    """Return on `stop`. Raise if the engine fails, or the router would keep choosing it."""
     while not (fault := engine.fault()):
         try:
             await asyncio.wait_for(stop.wait(), WATCH_SECONDS)

@@ -1,4 +1,4 @@
-"""Dynamo's token-level requests and chunks, to and from the engine's. It needs no runtime."""
+"""Translates Dynamo's token-level requests and chunks. It does not import Dynamo's runtime."""
 
 import json
 import re
@@ -24,7 +24,7 @@ from disagg_server.worker.kv.handoff import decode_handoff, encode_handoff
 
 Chunk = dict[str, Any]
 
-_ANY_OBJECT = {"type": "object"}  # how the frontend spells JSON mode
+_ANY_OBJECT = {"type": "object"}  # the schema that Dynamo's frontend sends for JSON mode
 # Dynamo and `Sampling` have the same names for these.
 _SAME_NAMES = (
     *("temperature", "top_p", "min_p", "seed", "length_penalty"),
@@ -95,6 +95,8 @@ class _Body(Struct):
 
 @dataclass(frozen=True, slots=True)
 class ParsedRequest:
+    """A decoded Dynamo request: the engine request, its number of choices, and text options."""
+
     request: Request
     n: int
     text: TextOptions
@@ -167,7 +169,7 @@ def _guide(guided: _Guided) -> Guide | None:
 
 
 def write_context_request(request: Request) -> dict[str, Any]:
-    """What `read_request` turns back into this request, but for its length."""
+    """Encode a request for a prefill worker: the inverse of `read_request`, with `max_tokens=1`."""
     sampling = request.sampling
     options = {name: getattr(sampling, name) for name in (*_SAME_NAMES, "top_k")}
     if guide := sampling.guided_decoding:

@@ -1,1 +1,1 @@
-"""The gRPC frontend: `trtllm.TrtllmService`, translated to and from the engine seam."""
+"""The gRPC frontend: serves `trtllm.TrtllmService` from any `Engine`."""

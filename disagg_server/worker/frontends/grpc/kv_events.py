@@ -1,7 +1,7 @@
-"""An engine's KV events, for each gateway that subscribes.
+"""Streams an engine's KV events to each gateway that subscribes.
 
-Nothing is kept for replay. A stream starts with `cleared`, and has one wherever events were lost,
-so that a gateway may miss a block but never counts on one that has gone.
+There is no replay. A stream starts with a `cleared` event, and sends another whenever events were
+lost. A gateway may therefore miss a cached block, but never routes for one that is gone.
 """
 
 import asyncio
@@ -22,12 +22,14 @@ MAX_BATCH_TOKENS = 1 << 16  # clients refuse a message of over 4 MB
 
 
 class KvEvents:
+    """Fans the engine's KV events out to subscribers, each with a bounded queue."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._unsent: dict[object, deque[CacheEvent]] = {}
 
     async def batches(self, after: int) -> AsyncGenerator[Message, None]:
-        """They are numbered on from the last that the subscriber has seen."""
+        """One subscriber's stream. Sequence numbers continue from `after`, the last one it saw."""
         numbers = count(after + 1)
 
         def batch(**event: object) -> Message:
@@ -56,7 +58,7 @@ class KvEvents:
             del self._unsent[numbers]
 
     def _share(self) -> None:
-        """The engine gives each event out once, whoever asks."""
+        """Copy new events to every subscriber, because `take_events` returns each only once."""
         events = self._engine.take_events()
         for unsent in self._unsent.values():
             unsent.extend(events)

@@ -1,4 +1,4 @@
-"""From a GenerateRequest to the engine requests that answer it, or to a refusal."""
+"""Validates a GenerateRequest and translates it into engine requests."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,14 +23,14 @@ from disagg_server.worker.frontends.text import MAX_STOP_STRINGS, TextOptions
 
 Message = Any  # the generated classes have no types
 
-# Copied under the same name, when they are present: a present 0 counts.
+# Copied to `Sampling` under the same name if they are set. An explicit 0 counts as set.
 _SAMPLING_FIELDS = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "min_tokens"),
     *("top_p_min", "top_p_reset_ids", "top_p_decay", "no_repeat_ngram_size"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "prompt_ignore_length"),
     *("beam_search_diversity_rate", "length_penalty", "early_stopping"),
 )
-# By their numbers in the proto.
+# Keyed by the proto's enum values.
 _GUIDES: dict[int, GuideKind] = {
     1: "json_object",
     2: "json_schema",
@@ -47,6 +47,8 @@ _TYPES: dict[int, RequestType] = {
 
 @dataclass(frozen=True, slots=True)
 class ParsedRequest:
+    """A validated GenerateRequest: its engine requests and text options."""
+
     requests: Sequence[Request]
     text: TextOptions
 
@@ -77,7 +79,7 @@ def parse_request(message: Message, info: EngineInfo, tokenizer: Tokenizer) -> P
 
 
 def _refuse_undefined(message: Message) -> None:
-    """The proto gives no format for most of these, and TensorRT-LLM's API takes none of them."""
+    """Reject fields that TensorRT-LLM's API lacks. The proto defines no format for most of them."""
     retention = message.kv_cache_retention
     given = {
         "tokenized.query_token_ids": message.tokenized.query_token_ids,
@@ -119,8 +121,8 @@ def _sampling(message: Message, tokenizer: Tokenizer) -> Sampling:
 
 def _present(message: Message, names: Sequence[str]) -> dict[str, Any]:
     values = {name: getattr(message, name) for name in names if message.HasField(name)}
-    # A 32-bit 0.7 reads as 0.699999988. Seven digits give back what its sender wrote, so that
-    # ranges and seeded answers are the same as over HTTP.
+    # A float32 0.7 reads as 0.699999988. Rounding to seven digits recovers the client's value, so
+    # that range checks and seeded outputs match those over HTTP.
     return {k: float(f"{v:.7g}") if isinstance(v, float) else v for k, v in values.items()}
 
 

@@ -1,4 +1,4 @@
-"""The answer to a GenerateRequest: chunks that hold what is new, then each sequence whole."""
+"""The responses to a GenerateRequest: incremental chunks, then each sequence in full."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,8 @@ from disagg_server.worker.frontends.text import TextDelta
 
 
 class Reply:
+    """Collects one request's tokens, and builds its chunk and complete messages."""
+
     def __init__(self, request_id: str, parsed: ParsedRequest) -> None:
         self._request_id = request_id
         self._prompt_tokens = len(parsed.requests[0].prompt)
@@ -24,7 +26,7 @@ class Reply:
         return sum(map(len, self._tokens.values()))
 
     def add(self, index: int, delta: TextDelta) -> bool:
-        """Whether the sequence has grown."""
+        """Record a delta, and return whether it added a token to the sequence."""
         if delta.finish_reason:
             self._endings[index] = delta
         if delta.token is None or (delta.is_stop_token and not self._include_stop):

@@ -1,4 +1,4 @@
-"""The server that runs the service."""
+"""Starts and stops the gRPC server."""
 
 import asyncio
 import logging
@@ -34,9 +34,9 @@ def run_grpc(
     context: Address | None,
     on_ready: Callable[[], None],
 ) -> None:
-    """Serve at the addresses of `sockets`, which are closed, until SIGINT or SIGTERM.
+    """Serve until SIGINT or SIGTERM. `sockets` are closed, and gRPC binds their addresses.
 
-    `context` is the worker that computes the prompts, if this one does not.
+    `context` is the context worker for remote prefill, or None to prefill locally.
     """
 
     async def serve() -> None:
@@ -75,7 +75,7 @@ async def _serving(
     try:
         for sock in sockets:
             address = host_port(sock)
-            sock.close()  # it has only kept the port: grpc binds for itself
+            sock.close()  # it only reserved the port: grpc binds its own socket
             try:
                 server.add_insecure_port(address)
             except RuntimeError as error:
@@ -91,7 +91,7 @@ def _options(max_request_bytes: int) -> list[tuple[str, int]]:
         # By default a second server could bind the port too, and take half of the calls.
         ("grpc.so_reuseport", 0),
         ("grpc.max_receive_message_length", min(max_request_bytes, 2**31 - 1)),
-        # Gateways ping idle connections, and by default would be hung up on for it.
+        # Gateways ping idle connections, and by default grpc disconnects clients that do.
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.min_ping_interval_without_data_ms", 5000),
     ]

@@ -31,12 +31,14 @@ log = logging.getLogger(__name__)
 
 Context = Any  # grpc.aio.ServicerContext
 
-INLINE_REQUEST_BYTES = 8192  # a larger one is read in a thread
+INLINE_REQUEST_BYTES = 8192  # a larger request is parsed in a thread
 PIECE_BYTES = 1 << 20
-MAX_DETAILS = 600  # characters; they travel in a header, and clients refuse those over 8 KB
+MAX_DETAILS = 600  # characters; error details go in a header, which clients limit to 8 KB
 
 
 class Service:
+    """The gRPC servicer: one method for each RPC, over one engine."""
+
     def __init__(self, engine: Engine, loaded: Loaded, name: str) -> None:
         self._engine = engine
         self._tokenizer = loaded.tokenizer
@@ -54,7 +56,7 @@ class Service:
         request_id = message.request_id or secrets.token_hex(16)
         if request_id in self._answering:
             await context.abort(StatusCode.ALREADY_EXISTS, "this request_id is still in use")
-        # In a task of its own, which Abort cancels just as the end of the call does.
+        # Run in a separate task, so that the Abort RPC can cancel it too.
         task = asyncio.create_task(self._answer(request_id, message, context))
         self._answering[request_id] = task
         task.add_done_callback(lambda _: self._answering.pop(request_id))
@@ -133,7 +135,8 @@ class Service:
 
     async def _read(self, message: Message, context: Context) -> ParsedRequest:
         arguments = message, self._engine.info, self._tokenizer
-        # A hand-off is never kept waiting, in which time a cancel would leave it unclaimed.
+        # Always parse a hand-off inline: a cancellation while waiting for the thread would leave
+        # its KV cache unclaimed.
         if message.ByteSize() <= INLINE_REQUEST_BYTES or message.HasField("disaggregated_params"):
             parsed = parse_request(*arguments)
         else:
@@ -151,7 +154,7 @@ class Service:
         try:
             async with aclosing(deltas):
                 async for index, delta in deltas:
-                    if delta.handoff:  # no response has a field for it
+                    if delta.handoff:  # the proto cannot return a hand-off, so nobody can claim it
                         self._engine.release(delta.handoff)
                     if reply.add(index, delta) and streaming:
                         await _write(context, reply.chunk(index, delta))
@@ -170,7 +173,7 @@ def _cancel(task: asyncio.Task[None]) -> None:
 async def _write(context: Context, response: Message) -> None:
     try:
         await context.write(response)
-    except Exception:  # the call has ended, and grpc has yet to cancel it
+    except Exception:  # the call has ended, but grpc has not cancelled this task yet
         raise asyncio.CancelledError from None
 
 

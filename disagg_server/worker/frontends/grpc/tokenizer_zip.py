@@ -9,18 +9,21 @@ from pathlib import Path
 from disagg_server.common.tokenizer.files import TOKENIZER, TOKENIZER_FILES, cached_folder
 
 _OF_TOKENIZER = (*TOKENIZER_FILES, "special_tokens_map.json")
-_OF_MODEL = ("config.json", "generation_config.json")  # they hold its EOS ids
+_OF_MODEL = ("config.json", "generation_config.json")  # these hold the model's EOS ids
 
 
 def tokenizer_zip(model: str, tokenizer: str) -> bytes | None:
-    """Blocks. Each is a folder or a cached Hub name. None if there is no `tokenizer.json`."""
+    """The zip, or None without a `tokenizer.json`. Each argument is a folder or a cached Hub name.
+
+    This reads files, so call it in a thread.
+    """
     files = _files(tokenizer, TOKENIZER, _OF_TOKENIZER)
     if not files:
         return None
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         for file in files + _files(model, "config.json", _OF_MODEL):
-            # With no date, so that every worker of a model gives the same checksum.
+            # Leave out the file's date, so that every worker of a model gives the same checksum.
             entry = zipfile.ZipInfo(file.name)
             archive.writestr(entry, file.read_bytes(), zipfile.ZIP_DEFLATED, 1)
     return packed.getvalue()

@@ -1,1 +1,1 @@
-"""The HTTP frontend: TensorRT-LLM's worker protocol, translated to and from the engine seam."""
+"""The HTTP frontend: serves TensorRT-LLM's worker protocol from any `Engine`."""

@@ -1,4 +1,4 @@
-"""The two completion routes, in plain ASGI so that a client that leaves is noticed at once."""
+"""The two completion routes, in plain ASGI so that a client's disconnect is noticed at once."""
 
 import asyncio
 from contextlib import aclosing
@@ -24,11 +24,13 @@ from disagg_server.worker.frontends.http.replies import (
 from disagg_server.worker.frontends.http.schema import ChatBody, CompletionBody
 from disagg_server.worker.frontends.text import TextDelta
 
-INLINE_BODY_BYTES = 8192  # a larger one is tokenized in a thread
+INLINE_BODY_BYTES = 8192  # a larger body is parsed and tokenized in a thread
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
 class Completions:
+    """The ASGI app for `/v1/completions` or, with `chat`, for `/v1/chat/completions`."""
+
     def __init__(
         self, engine: Engine, tokenizer: Tokenizer, settings: Settings, model: str, *, chat: bool
     ) -> None:
@@ -62,8 +64,8 @@ class Completions:
         except RequestError as error:
             await _failure(error)(scope, receive, send)
             return
-        # In this order, the engine sees even a request whose client has already left, and so a
-        # generation request always gets to claim its hand-off.
+        # Start the answer before watching for a disconnect. The engine then sees the request even
+        # if its client has gone, so a generation request always claims its hand-off.
         answering = asyncio.create_task(self._answer(parsed, scope, receive, send))
         leaving = asyncio.ensure_future(receive())  # the body is read: only a disconnect is left
         try:
@@ -84,10 +86,10 @@ class Completions:
         deltas = generate_choices(self._engine, self._tokenizer, parsed.requests, parsed.text)
         async with aclosing(deltas):
             try:
-                # No 200 before the first token, so that a failed KV transfer gets a status.
+                # Send no 200 before the first token, so a failed KV transfer gets an error status.
                 first = await anext(deltas)
                 if (handoff := first[1].handoff) is not None and _has_left(receive):
-                    self._engine.release(handoff)  # nobody will ever be told of this lease
+                    self._engine.release(handoff)  # the client is gone, so nobody can claim it
                     return
                 if parsed.body.stream:
                     await _stream(reply, first, deltas, send)
@@ -102,7 +104,7 @@ class Completions:
 
 
 async def _read_body(request: HttpRequest, limit: int) -> bytes | None:
-    """None if it is too large. The server then drops the rest as it arrives."""
+    """The body, or None if it exceeds `limit`. The server then discards the rest."""
     pieces, size = [], 0
     async with aclosing(request.stream()) as stream:
         async for piece in stream:
@@ -114,7 +116,10 @@ async def _read_body(request: HttpRequest, limit: int) -> bytes | None:
 
 
 def _has_left(receive: Receive) -> bool:
-    """Without a turn of the event loop, in which the client could leave unseen."""
+    """Whether the client has disconnected.
+
+    This does not yield to the event loop: a disconnect could arrive meanwhile and be missed.
+    """
     waiting = receive().__await__()
     try:
         next(waiting)

@@ -9,7 +9,7 @@ from starlette.responses import Response, StreamingResponse
 from disagg_server.worker.cache_events import BlocksRemoved, BlocksStored, CacheEvent
 from disagg_server.worker.engine import Engine, EngineInfo
 
-# A token takes some 55 bytes, so a reply is written in pieces, between steps of the engine.
+# Each token is about 55 bytes of JSON, so write the reply in pieces and let the engine run between.
 PIECE_BYTES = 2**16
 DEFAULT_PRIORITY = 35
 TOKEN = b'{"type":"unique_token","token_id":%d,"token_extra_id":0}'

@@ -1,4 +1,4 @@
-"""From a request's body to the engine requests that answer it, or to a refusal."""
+"""Validates a request's body and translates it into engine requests."""
 
 import secrets
 from collections.abc import Sequence
@@ -33,6 +33,8 @@ WORKER_ID_BITS = 40  # TensorRT-LLM leaves request ids of this size to the worke
 
 @dataclass(frozen=True, slots=True)
 class ParsedRequest:
+    """A validated completion or chat request: its body, engine requests and text options."""
+
     body: CompletionBody | ChatBody
     requests: Sequence[Request]  # one for each choice: all samples of a prompt, then the next
     samples: int  # for each prompt
@@ -41,6 +43,8 @@ class ParsedRequest:
 
 
 class Translator:
+    """Validates and tokenizes request bodies for one engine."""
+
     def __init__(self, info: EngineInfo, tokenizer: Tokenizer, settings: Settings) -> None:
         self._info = info
         self._tokenizer = tokenizer
@@ -123,7 +127,8 @@ class Translator:
     def _echo(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):
             return prompt
-        # A generation leg gets ids where the client sent text, so drop the BOS that they gained.
+        # A generation leg gets token ids in place of the client's text, so drop the BOS that
+        # tokenization added.
         added = self._tokenizer.encode("", add_special_tokens=True)
         start = len(added) if prompt[: len(added)] == added else 0
         return self._tokenizer.decode(prompt[start:], skip_special_tokens=False)

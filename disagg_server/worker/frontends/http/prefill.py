@@ -30,9 +30,10 @@ _PLAIN = (
     *("max_tokens", "min_tokens", "top_k", "min_p", "seed", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
-# The features that a body can ask for, and the one that only the generation leg needs.
+# The features that allow remote prefill. A request body can express the first two, and only the
+# generation leg needs `return_perf_metrics`.
 _FEATURES = frozenset(["bad_token_ids", "guided_decoding", "return_perf_metrics"])
-# Not every version of the worker knows these.
+# Fields that some versions of the context worker reject as unknown.
 _OPTIONAL = ("bad_token_ids", "cache_salt", "logprobs", "response_format")
 
 
@@ -60,7 +61,7 @@ def context_address(url: str) -> Address:
 
 
 class HttpPrefill:
-    """A PrefillTransport. It learns from its worker's refusals which fields to leave out."""
+    """A PrefillTransport over HTTP. It remembers which fields its worker rejects as unknown."""
 
     def __init__(self, address: Address, model: str) -> None:
         self._address = address
@@ -96,13 +97,13 @@ class HttpPrefill:
         body = {
             "model": self._model,
             "prompt": list(request.prompt),
-            # Always, since a worker may take its defaults for these from the model's files.
+            # Always send these two, because a worker may take other defaults from the model.
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             **{n: v for n in _PLAIN if (v := getattr(sampling, n)) != getattr(unset, n)},
             "stop_token_ids": sorted(sampling.stop_token_ids) or None,
             "bad_token_ids": sorted(sampling.bad_token_ids) or None,
-            # TensorRT-LLM takes 0 to mean none at all.
+            # To TensorRT-LLM, 0 means no logprobs at all.
             "logprobs": None if sampling.logprobs is None else max(1, sampling.logprobs),
             "response_format": guide and _format(guide),
             "cache_salt": request.cache_salt,
@@ -111,7 +112,7 @@ class HttpPrefill:
         return {name: value for name, value in body.items() if value is not None}
 
     async def _post(self, body: bytes, abandoned: asyncio.Event) -> tuple[int, bytes]:
-        # No signature: only a request that brings a hand-off has anything to sign.
+        # No signature is needed: only a generation request carries a hand-off to sign.
         exchange = self._transport.send(
             self._address, COMPLETIONS, (), body, connect_timeout=CONNECT_SECONDS
         )
@@ -151,7 +152,7 @@ class HttpPrefill:
 
 
 def _format(guide: Guide) -> dict[str, Any] | None:
-    """As a `response_format`, if that can say the same."""
+    """The guide as a `response_format`, or None if that field cannot express it."""
     match guide.kind:
         case "json_object":
             return {"type": "json_object"}
@@ -181,7 +182,8 @@ def _delta(reply: _Reply, sampling: Sampling) -> Delta:
         raise ValueError(f"its finish_reason is {choice.finish_reason}")
     if handoff is None or handoff.shared_id is None:
         return Delta(token, "length", cached_tokens)
-    # A prompt's tail may be left to the generation worker, and then no token is final yet.
+    # With `remote_tail_start`, the generation worker computes the end of the prompt, so the context
+    # worker's token is not final.
     return Delta(
         None if "remote_tail_start" in handoff.other else token, "length", cached_tokens, handoff
     )

@@ -25,7 +25,7 @@ def event(data: Json) -> bytes:
 
 
 class Reply(ABC):
-    """Takes the deltas of every choice: through `stream` or through `collect`."""
+    """Builds one request's reply. Pass every delta to `stream`, or every delta to `collect`."""
 
     ID_PREFIX: ClassVar[str]
     WHOLE: ClassVar[str]
@@ -139,7 +139,7 @@ class Reply(ABC):
         }
 
     def _spell(self, token_id: int) -> str:
-        # After another token, because some tokenizers drop a space from the start of a text.
+        # Decode after another token, because some tokenizers strip a text's leading space.
         before = self._tokenizer.decode(self._anchor, skip_special_tokens=False)
         text = self._tokenizer.decode([*self._anchor, token_id], skip_special_tokens=False)
         return text.removeprefix(before)
@@ -150,6 +150,8 @@ class Reply(ABC):
 
 
 class CompletionReply(Reply):
+    """A reply in the format of `/v1/completions`."""
+
     ID_PREFIX = "cmpl"
     WHOLE = CHUNK = "text_completion"
 
@@ -181,6 +183,8 @@ class CompletionReply(Reply):
 
 
 class ChatReply(Reply):
+    """A reply in the format of `/v1/chat/completions`."""
+
     ID_PREFIX = "chatcmpl"
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
@@ -214,9 +218,9 @@ class ChatReply(Reply):
 
 
 def _handoff(asked: DisaggregatedParams, delta: TextDelta) -> DisaggregatedParams:
-    """Lists every field, null or not: that is how a proxy learns which ones this worker knows."""
+    """A context reply's hand-off. Null fields stay, so the proxy learns which ones we support."""
     handoff = delta.handoff or Handoff()
-    if delta.handoff is None and delta.token:  # the answer has ended, and no KV cache waits
+    if delta.handoff is None and delta.token:  # the answer has ended, so no KV cache is held
         handoff = Handoff(
             first_tokens=(delta.token.id,), first_logprobs=ranked_logprobs(delta.token)
         )

@@ -16,7 +16,8 @@ from disagg_server.worker.engine import (
 from disagg_server.worker.frontends.text import MAX_STOP_STRINGS
 from disagg_server.worker.kv.handoff import DisaggregatedParams
 
-# Fields that we know but do not implement, with the values that ask for nothing. Null always does.
+# Fields that we recognise but do not implement, each with the values that have no effect and so are
+# accepted. Null is always accepted.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "bad": ([],),
     "detokenize": (True,),
@@ -39,15 +40,19 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 
 
 class Strict(Struct, forbid_unknown_fields=True, kw_only=True):
-    pass
+    """Base class for JSON objects that reject unknown fields."""
 
 
 class StreamOptions(Strict):
+    """A request's `stream_options`."""
+
     include_usage: bool | None = True
     continuous_usage_stats: bool | None = False
 
 
 class Body(Strict, kw_only=True):
+    """The fields that completion and chat requests share."""
+
     model: str | None = None
     user: str | None = None
     n: Positive | None = None
@@ -97,16 +102,22 @@ class Body(Strict, kw_only=True):
 
 
 class CompletionBody(Body, kw_only=True):
+    """The body of a `/v1/completions` request."""
+
     prompt: str | list[int | str | list[int]]
     logprobs: NumLogprobs | None = None
 
 
 class ContentPart(Struct):
+    """One part of a chat message's content. Only text is supported."""
+
     type: str
     text: str = ""
 
 
 class Message(Struct):
+    """One message of a chat."""
+
     role: str
     content: str | list[ContentPart] | None = None
     name: str | None = None
@@ -114,6 +125,8 @@ class Message(Struct):
 
 
 class ChatBody(Body, kw_only=True):
+    """The body of a `/v1/chat/completions` request."""
+
     messages: list[Message]
     logprobs: bool | None = None
     top_logprobs: NumLogprobs | None = None
