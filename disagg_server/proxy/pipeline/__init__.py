@@ -1,1 +1,1 @@
-"""The life of a request: decide, context, verify, generation."""
+"""One request, from its first leg to its last event: retries, relaying and resuming."""

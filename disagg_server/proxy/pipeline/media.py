@@ -30,6 +30,8 @@ _find_quote = re.compile(rb'"').search
 
 
 class Shrunk(NamedTuple):
+    """The start of a chat whose inline media have been replaced by digests."""
+
     head: memoryview
     size: int  # of the whole chat, shrunk
     only_text: bool  # known to have no media, inline or linked

@@ -16,6 +16,8 @@ _MAX_HELD_BYTES = 1 << 20
 
 
 class Merge:
+    """Gives each part a `Sink`, and sends the client their choices under one id and usage."""
+
     def __init__(self, request: Request, dialect: Dialect, client: Downstream, parts: int) -> None:
         self.client = client
         self._request = request

@@ -5,19 +5,20 @@ import logging
 from collections.abc import Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from disagg_server.common.core.fields import BAD_JSON, NULL, encode, is_set, value
 from disagg_server.common.core.request import Request
+from disagg_server.common.tokenizer.hub_tokenizer import HubTokenizer
 from disagg_server.proxy.pipeline.media import Shrunk, shrink_media
 from disagg_server.proxy.routing.prompt import MAX_BLOCKS, MAX_BYTES, Prompt, Scope, block_hashes
 
 log = logging.getLogger(__name__)
 
-# Fields that choose an adapter, and fields that change what a chat's template makes of it.
+# Fields that choose a LoRA adapter, and fields that change how a chat's template renders.
 _ADAPTER_FIELDS = ("lora_request", "lora_path", "extra_key")
 _TEMPLATE_FIELDS = ("chat_template", "chat_template_kwargs", "documents", "tools")
 # Fields whose tokens are not in a prompt's text.
@@ -38,17 +39,11 @@ _QUOTE = ord('"')
 _decode_ids = msgspec.json.Decoder(list[int]).decode
 
 
-class Tokenizer(Protocol):
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
-
-    def render_chat(
-        self, messages: Any, *, add_generation_prompt: bool, template: None, variables: Any
-    ) -> str: ...
-
-
 class PromptReader:
+    """Hashes a request's prompt into blocks: of tokens if there is a tokenizer, else of bytes."""
+
     def __init__(self, block_tokens: int) -> None:
-        self.tokenizer: Tokenizer | None = None
+        self.tokenizer: HubTokenizer | None = None
         self.base_models: Set[str] = frozenset()  # the workers' names for it, adapters left out
         self._block_tokens = block_tokens
         self._threads = ThreadPoolExecutor(2, "tokenizer")
@@ -126,8 +121,8 @@ class PromptReader:
         return (
             self.tokenizer is not None
             and request.size <= _MAX_TOKENISED_BYTES
-            and self._tokenising < _MAX_TOKENISING  # routing worse beats queueing for it
-            and not is_set(request.fields, "chat_template")  # we run no client's program
+            and self._tokenising < _MAX_TOKENISING  # a worse route costs less than a wait
+            and not is_set(request.fields, "chat_template")  # never run a client's template
         )
 
     async def _tokenise(self, request: Request, scope: Scope) -> Prompt | None:

@@ -45,6 +45,8 @@ _ID_FIELDS = ("token_ids", "prompt_token_ids")
 
 
 class Relay:
+    """Passes one leg's events to the sink, and records them in case the stream is cut."""
+
     __slots__ = (
         "_done",
         "_echoed",

@@ -6,8 +6,9 @@ import threading
 from concurrent.futures import Future
 
 from disagg_server.common.config.models import Config
+from disagg_server.common.tokenizer.hub_tokenizer import HubTokenizer
 from disagg_server.common.tokenizer.load import load_tokenizer
-from disagg_server.proxy.pipeline.prompts import PromptReader, Tokenizer
+from disagg_server.proxy.pipeline.prompts import PromptReader
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ async def give_tokenizer(reader: PromptReader | None, config: Config) -> None:
     name = _tokenizer_name(config)
     if reader is None or name is None:
         return
-    loading: Future[Tokenizer] = Future()
+    loading: Future[HubTokenizer] = Future()
     loading.set_running_or_notify_cancel()
 
     def load() -> None:
