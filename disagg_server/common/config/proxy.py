@@ -55,6 +55,7 @@ class ProxySettings(Block):
     retry_budget: Number = 0.2
     max_resumes: Count = 3
     resume_safe_fields: tuple[str, ...] = ()
+    tool_call_hold: Number = 60
     stall_timeout: Seconds = 30
     max_reply_bytes: Size = 256 << 20
     max_event_bytes: Size = 16 << 20

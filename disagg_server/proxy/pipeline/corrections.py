@@ -8,7 +8,7 @@ from disagg_server.common.core.request import Request
 
 
 def correct_usage(reply: Fields, context: Fields, *, chunk: bool = False) -> bool:
-    """A generation worker may count the KV that it was sent as a cache hit. Returns True if edited."""
+    """A generation worker may count the KV that it was sent as a cache hit. True if edited."""
     usage, context_usage = usage_of(reply), usage_of(context)
     if usage is None or context_usage is None:
         return False

@@ -10,6 +10,7 @@ from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import Headers
 from disagg_server.common.core.fields import Fields, value
+from disagg_server.common.core.request import Request
 from disagg_server.common.net.upstream.exchange import Receiver, Transport
 from disagg_server.proxy.dialects.base import Dialect, Leg
 from disagg_server.proxy.health.failure import Kind, LegFailed
@@ -38,6 +39,8 @@ class LegDispatcher:
     ) -> None:
         self._settings = config.proxy
         self._records_handoff_ids = config.perf_metrics_max_requests > 0
+        # Held events do not reach the client, so the request's watchdog takes them for silence.
+        self._tool_call_hold = min(config.proxy.tool_call_hold, config.proxy.request_timeout / 2)
         self._transport = transport
         self._dialect = dialect
         self._router = router
@@ -79,7 +82,10 @@ class LegDispatcher:
         if ask:
             leg = replace(leg, fields={**leg.fields, field: True})
         limit = self._settings.max_event_bytes
-        relay = Relay(state.request, state.sink, context, limit, hide_ids=ask, safe=safe)
+        hold = self._tool_call_hold if state.resumes_left and _may_call_tools(state.request) else 0
+        relay = Relay(
+            state.request, state.sink, context, limit, hide_ids=ask, safe=safe, hold_calls=hold
+        )
         attempt.relay = relay
         receiver = relay.feed_to_the_end if state.record.asks_timing else relay.feed
         return self.call(attempt, lease, leg, receiver, within)
@@ -160,6 +166,10 @@ def _leg_record(attempt: Attempt, lease: Lease, indexed: bool) -> LegRecord:
         len(request.failed),
         indexed and (request.conversation is not None or by_affinity),
     )
+
+
+def _may_call_tools(request: Request) -> bool:
+    return "tools" in request.fields or "functions" in request.fields
 
 
 def _resumes_by_ids(state: RequestState, safe: tuple[str, ...]) -> bool:

@@ -28,16 +28,22 @@ from disagg_server.proxy.pipeline.corrections import (
 from disagg_server.proxy.pipeline.downstream import Sink
 from disagg_server.proxy.pipeline.resume.recording import Recording
 from disagg_server.proxy.pipeline.resume.rules import why_unsound
+from disagg_server.proxy.pipeline.resume.tool_calls import CALL_PATTERN, HeldCalls, has_call
 from disagg_server.proxy.pipeline.resume.transcript import Transcript
 from disagg_server.proxy.pipeline.token_shape import TokenShape
 
 # A match inside generated text does no harm: that event is parsed, and then passed on as it was.
 _NOTABLE_KEYS = [rb'usage":\s*\{', rb'finish_reason":\s*"', b'error"']
 _NOTABLE_KEYS += [name.encode() for name in sorted(HANDOFF_FIELDS)]
-_has_notable_key = re.compile(b'"(?:%b)' % b"|".join(_NOTABLE_KEYS)).search
-_has_notable_key_or_ids = re.compile(
-    b'"(?:%b)' % b"|".join([*_NOTABLE_KEYS, rb'token_ids":\s*\['])
-).search
+# By whether token ids are hidden, and whether tool calls are held.
+_IS_NOTABLE = {
+    (ids, calls): re.compile(
+        b'"(?:%b)'
+        % b"|".join(_NOTABLE_KEYS + [rb'token_ids":\s*\['] * ids + [CALL_PATTERN] * calls)
+    ).search
+    for ids in (False, True)
+    for calls in (False, True)
+}
 _D = ord("d")
 # Inside a JSON string these quotes would be escaped, so generated text cannot match.
 _replace_ids = re.compile(rb'"token_ids":\[[\d,]*\]').sub
@@ -48,12 +54,14 @@ class Relay:
     """Passes one leg's events to the sink, and records them in case the stream is cut."""
 
     __slots__ = (
+        "_calls",
         "_done",
         "_echoed",
         "_framer",
         "_held",
         "_held_raw",
         "_hide_ids",
+        "_hold_calls",
         "_is_notable",
         "_max_bytes",
         "_recording",
@@ -83,10 +91,12 @@ class Relay:
         *,
         hide_ids: bool = False,
         safe: tuple[str, ...] = (),
+        hold_calls: float = 0,
     ) -> None:
         """`hide_ids` if the token ids in the stream are ours, and the client did not ask.
 
-        `safe` are the request fields that the operator allows in a resumed stream.
+        `safe` are the request fields that the operator allows in a resumed stream. Tool calls are
+        held back for up to `hold_calls` seconds.
         """
         self.context = context  # the context worker's reply, once there is one
         self.first_chunk: Fields | None = None  # only what names the stream
@@ -105,7 +115,9 @@ class Relay:
         self._framer = sse.Framer(max_event_bytes)
         self._max_bytes = max_event_bytes
         self._hide_ids = hide_ids
-        self._is_notable = _has_notable_key_or_ids if hide_ids else _has_notable_key
+        self._is_notable = _IS_NOTABLE[hide_ids, hold_calls > 0]
+        self._hold_calls = hold_calls
+        self._calls: HeldCalls | None = None
         self._held = self._held_raw = b""
         self._recording = Recording()
         self._silent = 0  # events that had no output
@@ -120,7 +132,7 @@ class Relay:
             return False
         events = self._framer.feed(data)
         done = self._pass_on(events) if events else False
-        self._shape = self._recording.shape if data.endswith(b"\n\n") else None
+        self._shape = self._recording.shape if data.endswith(b"\n\n") and not self._calls else None
         return done
 
     def feed_to_the_end(self, data: bytes) -> bool:
@@ -143,11 +155,18 @@ class Relay:
     @property
     def outputs(self) -> int:
         """About how many events have held output."""
-        return self._recording.events + self._held_raw.count(b"\n\n") - self._silent
+        held = self._held_raw.count(b"\n\n") + (self._calls.events if self._calls else 0)
+        return self._recording.events + held - self._silent
 
     @property
     def progress(self) -> int:
-        return self._recording.progress if self.produced else 0
+        held = len(self._calls.raw) if self._calls else 0
+        return self._recording.progress + held if self.produced else 0
+
+    @property
+    def showed_output(self) -> bool:
+        """Whether the sink has had more than a role."""
+        return self._calls.after_output if self._calls else self.produced
 
     @property
     def whole(self) -> bool:
@@ -182,6 +201,7 @@ class Relay:
             self._flush()
 
     def end(self) -> None:
+        self._release_calls()
         if self.usage_chunk is not None and self.context is not None:
             correct_usage(self.usage_chunk, self.context, chunk=True)
         self._sink.end(self._held, self.usage_chunk)
@@ -190,7 +210,7 @@ class Relay:
         shown = _replace_ids(b'"token_ids":null', events) if self._hide_ids else events
         if (
             self.produced
-            and not self.holding
+            and not (self.holding or self._calls)
             and shown[0] == _D
             and not self._is_notable(shown)
             and shown.find(sse.DONE_DATA) < 0
@@ -209,12 +229,29 @@ class Relay:
                 return True
             # A worker's comment proves nothing, and the client gets ours.
             if data and (edited := self._edit(whole, data)):
-                self._held += edited
-                self._held_raw += whole
+                if self._calls:
+                    self._calls.add(edited, whole)
+                else:
+                    self._held += edited
+                    self._held_raw += whole
+        if self._calls and (self.whole or self._calls.is_too_long):
+            self._release_calls()
         self._flush_if_due()
         if len(self._held) > self._max_bytes:
             raise sse.event_too_large()
         return False
+
+    def _start_holding_calls(self) -> None:
+        seconds, self._hold_calls = self._hold_calls, 0
+        # Holding is no use once the client has output that could not be continued anyway.
+        if not (self.produced and why_unsound(self._request, self._safe)):
+            self._calls = HeldCalls(seconds, self._max_bytes, after_output=self.produced)
+
+    def _release_calls(self) -> None:
+        if calls := self._calls:
+            self._calls = None
+            self._held += calls.shown
+            self._held_raw += calls.raw
 
     def _flush_if_due(self) -> None:
         # The end of an answer with no output waits: the context worker may have the only token.
@@ -234,6 +271,8 @@ class Relay:
             chunk = split_reply(data)
             choices = chunk.get("choices", ())
             output = any(map(has_output, choices))
+            if self._hold_calls and any(map(has_call, choices)):
+                self._start_holding_calls()
         except BAD_JSON:
             raise _cut("sent an event that is not a completion chunk") from None
         if is_error(chunk):

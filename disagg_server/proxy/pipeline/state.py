@@ -170,7 +170,7 @@ class Attempt(Struct, eq=False):
         assert self.relay is not None
         if not self.state.resumes_left:
             return "it has moved as often as proxy.max_resumes and max_retries allow"
-        if not self.relay.produced and self.state.resumption is None:
+        if not self.relay.showed_output and self.state.resumption is None:
             return None  # the client has only the role, so the answer can simply start again
         return self.relay.why_unsound()
 

@@ -244,14 +244,31 @@ async def test_where_resuming_is_unsound_the_stream_ends_in_an_error(start, extr
     assert len(fleet.p.calls) == 1
 
 
-async def test_a_tool_call_in_progress_is_not_resumed(start):
-    def calling(chunks):
-        chunks[-1]["choices"][0]["delta"] = {"tool_calls": [{"index": 0, "id": "call-1"}]}
-        return chunks
+TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
 
-    fleet = await start(generation=2)
+
+def calling(chunks, first=-1):
+    for chunk in chunks[first:]:
+        chunk["choices"][0]["delta"] = {"tool_calls": [{"index": 0, "id": "call-1"}]}
+    return chunks
+
+
+@pytest.mark.parametrize(
+    ("extra", "call_from"), [({}, 2), ({}, 1), ({"tool_choice": "required"}, 1)]
+)
+async def test_a_tool_call_that_is_cut_never_reaches_the_client(start, extra, call_from):
+    fleet, body = await start(generation=2), MESSAGES | TEN | TOOLS | extra
+    dies(fleet.d, 4, edit=lambda chunks: calling(chunks, call_from))
+    result = await fleet.post(body)
+    assert_undisturbed(result, body)
+    assert "call-1" not in result.response.text
+
+
+@pytest.mark.parametrize("hold", [0, 1e-9], ids=["off", "outlasted"])
+async def test_one_that_was_not_held_back_is_not_resumed(start, hold):
+    fleet = await start(generation=2, proxy={"tool_call_hold": hold})
     dies(fleet.d, 3, edit=calling)
-    assert "tool call" in (await fleet.post(MESSAGES | TEN)).cut()
+    assert "tool call" in (await fleet.post(MESSAGES | TEN | TOOLS)).cut()
 
 
 @pytest.mark.parametrize("settings", [{"proxy": {"max_resumes": 0}}, {"max_retries": 0}])

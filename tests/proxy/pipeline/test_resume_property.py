@@ -198,10 +198,6 @@ def assert_failed(result, where):
     assert (result.error["code"], "[DONE]" in result.data) == ("resume_failed", False), where
 
 
-def in_a_tool_call(sample):
-    return "called" in sample and "finish" not in sample
-
-
 @every_engine
 async def test_a_deterministic_answer_is_the_undisturbed_one(bench, engine):
     bench = await bench(engine)
@@ -210,15 +206,8 @@ async def test_a_deterministic_answer_is_the_undisturbed_one(bench, engine):
         wanted = answer_of(undisturbed)
         async for cuts, result in bench.every_cut(case):
             where, got = f"{case}, cut after {cuts}", answer_of(result)
-            if any(map(in_a_tool_call, got.values())):
-                assert_failed(result, where)
-                for index, sample in got.items():
-                    for name, part in sample.items():
-                        whole = wanted[index][name]
-                        assert part is True or whole[: len(part)] == part, where
-            else:
-                assert (result.error, got, result.usage) == (None, wanted, undisturbed.usage), where
-                result.ok()
+            assert (result.error, got, result.usage) == (None, wanted, undisturbed.usage), where
+            result.ok()
 
 
 def cannot_go_in_a_prompt(case, sample):
@@ -226,8 +215,6 @@ def cannot_go_in_a_prompt(case, sample):
     takes_ids = case.name == "vllm" and not case.has("media", "ignores ids")
     if case.name == "vllm" and "finish" in sample and not case.has("echo"):
         return False  # its ids are counted
-    if "called" in sample:
-        return True
     if case.name == "vllm" and case.chat and case.has("stop", "stop met"):
         # The client has tokens, as logprobs or ids, whose text was held back with a marker.
         tokens = "".join(sample.get("tokens", ())) or detokenize(sample.get("ids", ()))
