@@ -1,0 +1,1565 @@
+# The public surface of commit 268eec3, written by scripts/record-released.
+programs and extras:
+- extra cpu
+- extra dev
+- extra dynamo
+- extra grpc
+- extra kubernetes
+- extra mpi
+- extra otlp
+- extra plot
+- extra routing
+- extra trtllm
+- program disagg-server
+- program trtllm-serve
+commands and flags:
+- check
+- check --config VALUE
+- check --config_file VALUE
+- check --json
+- check --metadata_server_config_file VALUE
+- check -c VALUE
+- check -m VALUE
+- disagg-server --version
+- disaggregated
+- disaggregated --config VALUE
+- disaggregated --config_file VALUE
+- disaggregated --dialect VALUE
+- disaggregated --dialect auto
+- disaggregated --dialect sglang
+- disaggregated --dialect trtllm
+- disaggregated --dialect vllm
+- disaggregated --log_format VALUE
+- disaggregated --log_format json
+- disaggregated --log_format text
+- disaggregated --log_level VALUE
+- disaggregated --log_level debug
+- disaggregated --log_level error
+- disaggregated --log_level info
+- disaggregated --log_level internal_error
+- disaggregated --log_level trace
+- disaggregated --log_level verbose
+- disaggregated --log_level warning
+- disaggregated --metadata_server_config_file VALUE
+- disaggregated --metrics-log-interval VALUE
+- disaggregated --report_addr VALUE
+- disaggregated --request_timeout VALUE
+- disaggregated --schedule_style VALUE
+- disaggregated --schedule_style context_first
+- disaggregated --schedule_style generation_first
+- disaggregated --server_start_timeout VALUE
+- disaggregated -c VALUE
+- disaggregated -l VALUE
+- disaggregated -l debug
+- disaggregated -l error
+- disaggregated -l info
+- disaggregated -l internal_error
+- disaggregated -l trace
+- disaggregated -l verbose
+- disaggregated -l warning
+- disaggregated -m VALUE
+- disaggregated -r VALUE
+- disaggregated -s VALUE
+- disaggregated -s context_first
+- disaggregated -s generation_first
+- disaggregated -t VALUE
+- disaggregated_mpi_worker
+- disaggregated_mpi_worker --config VALUE
+- disaggregated_mpi_worker --config_file VALUE
+- disaggregated_mpi_worker --engine VALUE
+- disaggregated_mpi_worker --engine cpu
+- disaggregated_mpi_worker --engine sim
+- disaggregated_mpi_worker --engine trtllm
+- disaggregated_mpi_worker --log_format VALUE
+- disaggregated_mpi_worker --log_format json
+- disaggregated_mpi_worker --log_format text
+- disaggregated_mpi_worker --log_level VALUE
+- disaggregated_mpi_worker --log_level debug
+- disaggregated_mpi_worker --log_level error
+- disaggregated_mpi_worker --log_level info
+- disaggregated_mpi_worker --log_level internal_error
+- disaggregated_mpi_worker --log_level trace
+- disaggregated_mpi_worker --log_level verbose
+- disaggregated_mpi_worker --log_level warning
+- disaggregated_mpi_worker -c VALUE
+- disaggregated_mpi_worker -l VALUE
+- disaggregated_mpi_worker -l debug
+- disaggregated_mpi_worker -l error
+- disaggregated_mpi_worker -l info
+- disaggregated_mpi_worker -l internal_error
+- disaggregated_mpi_worker -l trace
+- disaggregated_mpi_worker -l verbose
+- disaggregated_mpi_worker -l warning
+- dynamo-worker
+- dynamo-worker --context-length VALUE
+- dynamo-worker --endpoint VALUE
+- dynamo-worker --engine VALUE
+- dynamo-worker --engine cpu
+- dynamo-worker --engine sim
+- dynamo-worker --engine trtllm
+- dynamo-worker --extra-engine-args VALUE
+- dynamo-worker --host VALUE
+- dynamo-worker --kv-block-size VALUE
+- dynamo-worker --log_format VALUE
+- dynamo-worker --log_format json
+- dynamo-worker --log_format text
+- dynamo-worker --log_level VALUE
+- dynamo-worker --log_level debug
+- dynamo-worker --log_level error
+- dynamo-worker --log_level info
+- dynamo-worker --log_level internal_error
+- dynamo-worker --log_level trace
+- dynamo-worker --log_level verbose
+- dynamo-worker --log_level warning
+- dynamo-worker --model-name VALUE
+- dynamo-worker --model-path VALUE
+- dynamo-worker --publish-events-and-metrics
+- dynamo-worker --remote-prefill-endpoint VALUE
+- dynamo-worker --task VALUE
+- dynamo-worker --task decode
+- dynamo-worker --task prefill
+- dynamo-worker --task prefill_and_decode
+- dynamo-worker --tensor-parallel-size VALUE
+- dynamo-worker -l VALUE
+- dynamo-worker -l debug
+- dynamo-worker -l error
+- dynamo-worker -l info
+- dynamo-worker -l internal_error
+- dynamo-worker -l trace
+- dynamo-worker -l verbose
+- dynamo-worker -l warning
+- manifest
+- manifest --backend VALUE
+- manifest --backend sglang
+- manifest --backend trtllm
+- manifest --backend vllm
+- manifest --dep VALUE
+- manifest --deployment VALUE
+- manifest --gpus-per-node VALUE
+- manifest --gpus_per_node VALUE
+- manifest --info
+- manifest --json
+- manifest --log VALUE
+- manifest --moe
+- manifest --output VALUE
+- manifest --replicas VALUE
+- manifest --role VALUE
+- manifest --role decode
+- manifest --role prefill
+- manifest --sweep VALUE
+- manifest --target VALUE
+- manifest --target decode
+- manifest --target prefill
+- manifest --tep VALUE
+- manifest --tp VALUE
+- manifest -o VALUE
+- manifest FILE
+- plan
+- plan --bursts
+- plan --gpus VALUE
+- plan --gpus-per-node VALUE
+- plan --gpus_per_node VALUE
+- plan --handoff_ms VALUE
+- plan --headroom VALUE
+- plan --isl VALUE
+- plan --itl_ms VALUE
+- plan --json
+- plan --manifest VALUE
+- plan --max_requests VALUE
+- plan --osl VALUE
+- plan --output VALUE
+- plan --output_tokens VALUE
+- plan --percentile VALUE
+- plan --prompt_tokens VALUE
+- plan --rate VALUE
+- plan --slice VALUE
+- plan --speed VALUE
+- plan --time_unit VALUE
+- plan --time_unit days
+- plan --time_unit ms
+- plan --time_unit s
+- plan --time_unit us
+- plan --trace VALUE
+- plan --trace_block_size VALUE
+- plan --ttft_ms VALUE
+- plan -o VALUE
+- plan PROFILE...
+- profile
+- profile --api_key VALUE
+- profile --ca_file VALUE
+- profile --config VALUE
+- profile --config_file VALUE
+- profile --context_limit VALUE
+- profile --gpus VALUE
+- profile --kv_tokens VALUE
+- profile --log VALUE
+- profile --manifest VALUE
+- profile --max_concurrency VALUE
+- profile --max_prompt_tokens VALUE
+- profile --model VALUE
+- profile --output VALUE
+- profile --parallelism VALUE
+- profile --parallelism dep
+- profile --parallelism mixed
+- profile --parallelism tep
+- profile --parallelism tp
+- profile --phase VALUE
+- profile --phase both
+- profile --phase decode
+- profile --phase prefill
+- profile --timeout VALUE
+- profile --url VALUE
+- profile -c VALUE
+- profile -o VALUE
+- serve
+- serve --allow_request_chat_template
+- serve --backend VALUE
+- serve --cluster_size VALUE
+- serve --config VALUE
+- serve --context_parallel_size VALUE
+- serve --cp_size VALUE
+- serve --disagg_cluster_uri VALUE
+- serve --engine VALUE
+- serve --engine cpu
+- serve --engine sim
+- serve --engine trtllm
+- serve --ep_size VALUE
+- serve --extra_llm_api_options VALUE
+- serve --free_gpu_memory_fraction VALUE
+- serve --gpus_per_node VALUE
+- serve --grpc
+- serve --host VALUE
+- serve --kv_cache_free_gpu_memory_fraction VALUE
+- serve --log_format VALUE
+- serve --log_format json
+- serve --log_format text
+- serve --log_level VALUE
+- serve --log_level debug
+- serve --log_level error
+- serve --log_level info
+- serve --log_level internal_error
+- serve --log_level trace
+- serve --log_level verbose
+- serve --log_level warning
+- serve --max_batch_size VALUE
+- serve --max_beam_width VALUE
+- serve --max_num_tokens VALUE
+- serve --max_seq_len VALUE
+- serve --metadata_server_config_file VALUE
+- serve --moe_cluster_parallel_size VALUE
+- serve --moe_expert_parallel_size VALUE
+- serve --num_postprocess_workers VALUE
+- serve --otlp_traces_endpoint VALUE
+- serve --pipeline_parallel_size VALUE
+- serve --port VALUE
+- serve --pp_size VALUE
+- serve --reasoning_parser VALUE
+- serve --remote-prefill-endpoint VALUE
+- serve --report_addr VALUE
+- serve --served_model_name VALUE
+- serve --server_role VALUE
+- serve --server_role context
+- serve --server_role generation
+- serve --tensor_parallel_size VALUE
+- serve --tokenizer VALUE
+- serve --tp_size VALUE
+- serve --trust_remote_code
+- serve MODEL
+- simulate
+- simulate --bursts
+- simulate --cache_tokens VALUE
+- simulate --config VALUE
+- simulate --config_file VALUE
+- simulate --decode_doubles_at VALUE
+- simulate --decode_tokens_per_second VALUE
+- simulate --jobs VALUE
+- simulate --json
+- simulate --kv_events
+- simulate --no_capacity
+- simulate --no_plot
+- simulate --plot VALUE
+- simulate --policies VALUE
+- simulate --prefill_doubles_at VALUE
+- simulate --prefill_tokens_per_second VALUE
+- simulate --slice VALUE
+- simulate --speed VALUE
+- simulate --target VALUE
+- simulate --time_unit VALUE
+- simulate --time_unit days
+- simulate --time_unit ms
+- simulate --time_unit s
+- simulate --time_unit us
+- simulate --trace VALUE
+- simulate --trace_block_size VALUE
+- simulate -c VALUE
+- up
+- up --config VALUE
+- up --config_file VALUE
+- up --demo
+- up --engine VALUE
+- up --engine cpu
+- up --engine sim
+- up --engine trtllm
+- up --log_format VALUE
+- up --log_format json
+- up --log_format text
+- up --log_level VALUE
+- up --log_level debug
+- up --log_level error
+- up --log_level info
+- up --log_level internal_error
+- up --log_level trace
+- up --log_level verbose
+- up --log_level warning
+- up --once
+- up --port VALUE
+- up --report_addr VALUE
+- up -c VALUE
+- up -l VALUE
+- up -l debug
+- up -l error
+- up -l info
+- up -l internal_error
+- up -l trace
+- up -l verbose
+- up -l warning
+proxy config keys:
+- (metadata server file) ca_cert
+- (metadata server file) cert_cert
+- (metadata server file) cert_key
+- (metadata server file) health_check_timeout
+- (metadata server file) hostname
+- (metadata server file) password
+- (metadata server file) port
+- (metadata server file) record_auth_key
+- (metadata server file) refresh_interval
+- (metadata server file) server_type
+- (metadata server file) server_type = etcd
+- (metadata server file) user
+- allow_request_chat_template
+- bounded_replay_on_generation
+- conditional_disagg_config
+- conditional_disagg_config.max_local_prefill_length
+- context_servers.context_parallel_size
+- context_servers.internal_request_auth_key
+- context_servers.kv_cache_config
+- context_servers.kv_cache_config.tokens_per_block
+- context_servers.max_batch_size
+- context_servers.max_num_tokens
+- context_servers.num_instances
+- context_servers.pipeline_parallel_size
+- context_servers.router
+- context_servers.router.custom_tokenizer
+- context_servers.router.hash_skip_count
+- context_servers.router.load_cap
+- context_servers.router.load_weight
+- context_servers.router.match_threshold
+- context_servers.router.max_batch_size
+- context_servers.router.max_num_tokens
+- context_servers.router.max_sessions
+- context_servers.router.model_path
+- context_servers.router.tokenizer_dir
+- context_servers.router.tokens_per_block
+- context_servers.router.track_routed_blocks
+- context_servers.router.use_harmony
+- context_servers.router.use_token_ids
+- context_servers.router.use_tokens
+- context_servers.tensor_parallel_size
+- context_servers.urls
+- conversation_affinity_header_for_subagents
+- ctx_strip_message_history
+- disagg_cluster
+- disagg_cluster.ca_cert
+- disagg_cluster.cert_cert
+- disagg_cluster.cert_key
+- disagg_cluster.cluster_name
+- disagg_cluster.cluster_uri
+- disagg_cluster.heartbeat_interval_sec
+- disagg_cluster.inactive_timeout_sec
+- disagg_cluster.minimal_instances
+- disagg_cluster.minimal_instances.context_servers
+- disagg_cluster.minimal_instances.generation_servers
+- disagg_cluster.password
+- disagg_cluster.record_auth_key
+- disagg_cluster.user
+- disagg_coordinator_url
+- gen_strip_message_history
+- gen_tokids_ctxbytes
+- generation_servers.context_parallel_size
+- generation_servers.internal_request_auth_key
+- generation_servers.kv_cache_config
+- generation_servers.kv_cache_config.tokens_per_block
+- generation_servers.max_batch_size
+- generation_servers.max_num_tokens
+- generation_servers.num_instances
+- generation_servers.pipeline_parallel_size
+- generation_servers.router
+- generation_servers.router.custom_tokenizer
+- generation_servers.router.hash_skip_count
+- generation_servers.router.load_cap
+- generation_servers.router.load_weight
+- generation_servers.router.match_threshold
+- generation_servers.router.max_batch_size
+- generation_servers.router.max_num_tokens
+- generation_servers.router.max_sessions
+- generation_servers.router.model_path
+- generation_servers.router.tokenizer_dir
+- generation_servers.router.tokens_per_block
+- generation_servers.router.track_routed_blocks
+- generation_servers.router.use_harmony
+- generation_servers.router.use_token_ids
+- generation_servers.router.use_tokens
+- generation_servers.tensor_parallel_size
+- generation_servers.urls
+- hostname
+- internal_request_auth_key
+- max_retries
+- node_id
+- num_workers
+- otlp_config
+- otlp_config.otlp_traces_endpoint
+- output_length_prediction
+- perf_metrics_max_requests
+- perf_metrics_output_dir
+- port
+- proxy
+- proxy.access_log
+- proxy.admin_key
+- proxy.api_keys
+- proxy.connect_timeout
+- proxy.dialect
+- proxy.dialect = auto
+- proxy.dialect = sglang
+- proxy.dialect = trtllm
+- proxy.dialect = vllm
+- proxy.drain_timeout
+- proxy.health_interval
+- proxy.health_timeout
+- proxy.heartbeat_interval
+- proxy.hold_prefills
+- proxy.kubernetes
+- proxy.kubernetes.context_service
+- proxy.kubernetes.generation_service
+- proxy.kubernetes.ip_family
+- proxy.kubernetes.ip_family = ipv4
+- proxy.kubernetes.ip_family = ipv6
+- proxy.kubernetes.kubeconfig
+- proxy.kubernetes.kubeconfig_context
+- proxy.kubernetes.namespace
+- proxy.kubernetes.port_name
+- proxy.kubernetes.scheme
+- proxy.kubernetes.scheme = http
+- proxy.kubernetes.scheme = https
+- proxy.kv_lease_duration
+- proxy.max_body_bytes
+- proxy.max_buffered_bytes
+- proxy.max_concurrent_requests
+- proxy.max_event_bytes
+- proxy.max_handoffs
+- proxy.max_header_bytes
+- proxy.max_index_blocks
+- proxy.max_json_depth
+- proxy.max_queued_requests
+- proxy.max_reply_bytes
+- proxy.max_resumes
+- proxy.min_receive_rate
+- proxy.overflow_prefills
+- proxy.queue_timeout
+- proxy.readmission_time
+- proxy.receive_timeout
+- proxy.relay_paths
+- proxy.replicas
+- proxy.request_timeout
+- proxy.retry_budget
+- proxy.send_timeout
+- proxy.server_start_timeout
+- proxy.shutdown_grace
+- proxy.stall_timeout
+- proxy.store_networks
+- proxy.tls_cert_file
+- proxy.tls_key_file
+- proxy.transport
+- proxy.transport = fast
+- proxy.transport = httpx
+- proxy.unhealthy_threshold
+- proxy.worker_api_key
+- proxy.worker_ca_file
+- return_perf_metrics
+- schedule_style
+- schedule_style = context_first
+- schedule_style = generation_first
+- server_keep_alive_timeout
+- subagent_affinity_scope
+- subagent_affinity_scope = both
+- subagent_affinity_scope = context
+worker config keys:
+- allow_request_chat_template
+- benchmark_gen_only
+- cache_transceiver_config
+- cache_transceiver_config.kv_transfer_timeout_ms
+- disagg_cluster
+- internal_request_auth_key
+- kv_cache_config
+- kv_cache_config.enable_block_reuse
+- kv_cache_config.event_buffer_max_size
+- kv_cache_config.max_tokens
+- kv_cache_config.tokens_per_block
+- kv_transfer
+- kv_transfer.advertise_host
+- kv_transfer.port
+- max_batch_size
+- max_body_bytes
+- max_seq_len
+- sim
+- sim.decode_doubles_at
+- sim.decode_doubles_at_tokens
+- sim.decode_tokens_per_second
+- sim.prefill_doubles_at
+- sim.prefill_tokens_per_second
+- tokenizer
+profile fields:
+- complete
+- decode
+- decode.concurrency
+- decode.context_tokens
+- decode.inter_token_seconds
+- decode.prompt_tokens
+- decode.tokens_per_second
+- format
+- measured_at
+- notes
+- prefill
+- prefill.first_token_seconds
+- prefill.prompt_tokens
+- prefill.tokens_per_second
+- version
+- worker
+- worker.context_limit
+- worker.engine
+- worker.gpus
+- worker.kv_tokens
+- worker.launch
+- worker.launch.args
+- worker.launch.model
+- worker.max_batch_size
+- worker.model
+- worker.parallelism
+- worker.parallelism = dep
+- worker.parallelism = mixed
+- worker.parallelism = tep
+- worker.parallelism = tp
+- worker.simulated
+- written_by
+disagg_server.planner.manifest:
+- Info
+- Info() requires (name, api_version, backend, model, port, workers)
+- Info() takes api_version
+- Info() takes backend
+- Info() takes model
+- Info() takes name
+- Info() takes port
+- Info() takes workers
+- Info.api_version
+- Info.backend
+- Info.model
+- Info.name
+- Info.port
+- Info.workers
+- Manifest
+- Manifest() requires (text)
+- Manifest() takes backend=None
+- Manifest() takes deployment=None
+- Manifest() takes text
+- Manifest() takes text in position 1
+- Manifest.candidates
+- Manifest.candidates() requires (min_gpus, max_gpus)
+- Manifest.candidates() takes max_gpus
+- Manifest.candidates() takes max_gpus in position 2
+- Manifest.candidates() takes min_gpus
+- Manifest.candidates() takes min_gpus in position 1
+- Manifest.candidates() takes moe=False
+- Manifest.for_profiling
+- Manifest.for_profiling() requires (phase)
+- Manifest.for_profiling() takes gpus_per_node=None
+- Manifest.for_profiling() takes moe=False
+- Manifest.for_profiling() takes parallelism in position 2
+- Manifest.for_profiling() takes parallelism=None
+- Manifest.for_profiling() takes phase
+- Manifest.for_profiling() takes phase in position 1
+- Manifest.info
+- Manifest.info() requires ()
+- Manifest.kv_capacity
+- Manifest.kv_capacity() requires (log)
+- Manifest.kv_capacity() takes log
+- Manifest.kv_capacity() takes log in position 1
+- Manifest.kv_capacity() takes role=None
+- Manifest.load
+- Manifest.load() requires (path)
+- Manifest.load() takes backend=None
+- Manifest.load() takes deployment=None
+- Manifest.load() takes path
+- Manifest.load() takes path in position 1
+- Manifest.save
+- Manifest.save() requires (path)
+- Manifest.save() takes path
+- Manifest.save() takes path in position 1
+- Manifest.text
+- Manifest.with_parallelism
+- Manifest.with_parallelism() requires (parallelism)
+- Manifest.with_parallelism() takes gpus_per_node=None
+- Manifest.with_parallelism() takes parallelism
+- Manifest.with_parallelism() takes parallelism in position 1
+- Manifest.with_parallelism() takes role=None
+- Manifest.with_replicas
+- Manifest.with_replicas() requires (replicas)
+- Manifest.with_replicas() takes replicas
+- Manifest.with_replicas() takes replicas in position 1
+- Manifest.with_replicas() takes role=None
+- ManifestError
+- ManifestError is a BaseException
+- ManifestError is a Exception
+- Parallelism
+- Parallelism() requires (kind, gpus)
+- Parallelism() takes gpus
+- Parallelism() takes gpus in position 2
+- Parallelism() takes kind
+- Parallelism() takes kind in position 1
+- Parallelism.gpus
+- Parallelism.kind
+- Worker
+- Worker() requires (name, role, replicas, nodes, gpus_per_node, parallelism)
+- Worker() takes gpus_per_node
+- Worker() takes name
+- Worker() takes nodes
+- Worker() takes parallelism
+- Worker() takes replicas
+- Worker() takes role
+- Worker.gpus_per_node
+- Worker.name
+- Worker.nodes
+- Worker.parallelism
+- Worker.replicas
+- Worker.role
+environment variables and error codes:
+- DISAGG_API_KEYS
+- DISAGG_INTERNAL_REQUEST_AUTH_KEY
+- DISAGG_LOG_FORMAT
+- DISAGG_WORKER_API_KEY
+- TRTLLM_DISAGG_BENCHMARK_GEN_ONLY
+- TRTLLM_DISAGG_NO_RETRY
+- TRTLLM_USE_MPI_KVCACHE
+- bad_context_reply
+- bad_reply
+- bad_stream
+- context_length_exceeded
+- forbidden
+- internal_error
+- kv_transfer_failed
+- no_healthy_worker
+- not_drained
+- not_ready
+- reply_too_large
+- resume_diverged
+- resume_failed
+- shutting_down
+- timeout
+- too_many_handoffs
+- unsupported_when_disaggregated
+- worker_lost
+- worker_unreachable
+JSON output of the tools:
+- check .allow_request_chat_template (boolean)
+- check .bounded_replay_on_generation (boolean)
+- check .conditional_disagg_config
+- check .context (object)
+- check .context.num_instances (number)
+- check .context.router (string)
+- check .context.router = conversation
+- check .context.router = kv_cache_aware
+- check .context.router = load_balancing
+- check .context.router = round_robin
+- check .context.router_args (object)
+- check .context.urls (array)
+- check .context.worker_args (array)
+- check .conversation_affinity_header_for_subagents
+- check .ctx_strip_message_history (boolean)
+- check .disagg_cluster (boolean)
+- check .disagg_coordinator_url (boolean)
+- check .gen_only (boolean)
+- check .gen_strip_message_history (boolean)
+- check .gen_tokids_ctxbytes (boolean)
+- check .generation (object)
+- check .generation.num_instances (number)
+- check .generation.router (string)
+- check .generation.router_args (object)
+- check .generation.urls (array)
+- check .generation.worker_args (array)
+- check .hostname (string)
+- check .internal_request_auth_key
+- check .max_retries (number)
+- check .node_id
+- check .num_workers (number)
+- check .otlp_config (boolean)
+- check .output_length_prediction
+- check .perf_metrics_max_requests (number)
+- check .perf_metrics_output_dir
+- check .port (number)
+- check .proxy (object)
+- check .proxy.access_log (boolean)
+- check .proxy.admin_key
+- check .proxy.api_keys (array)
+- check .proxy.connect_timeout (number)
+- check .proxy.dialect (string)
+- check .proxy.drain_timeout (number)
+- check .proxy.health_interval (number)
+- check .proxy.health_timeout (number)
+- check .proxy.heartbeat_interval (number)
+- check .proxy.hold_prefills (boolean)
+- check .proxy.kubernetes
+- check .proxy.kv_lease_duration (number)
+- check .proxy.max_body_bytes (number)
+- check .proxy.max_buffered_bytes (number)
+- check .proxy.max_concurrent_requests (number)
+- check .proxy.max_event_bytes (number)
+- check .proxy.max_handoffs (number)
+- check .proxy.max_header_bytes (number)
+- check .proxy.max_index_blocks (number)
+- check .proxy.max_json_depth (number)
+- check .proxy.max_queued_requests (number)
+- check .proxy.max_reply_bytes (number)
+- check .proxy.max_resumes (number)
+- check .proxy.min_receive_rate (number)
+- check .proxy.overflow_prefills (boolean)
+- check .proxy.queue_timeout (number)
+- check .proxy.readmission_time (number)
+- check .proxy.receive_timeout (number)
+- check .proxy.relay_paths (array)
+- check .proxy.replicas (number)
+- check .proxy.request_timeout (number)
+- check .proxy.retry_budget (number)
+- check .proxy.send_timeout (number)
+- check .proxy.server_start_timeout (number)
+- check .proxy.shutdown_grace (number)
+- check .proxy.stall_timeout (number)
+- check .proxy.store_networks (array)
+- check .proxy.tls_cert_file
+- check .proxy.tls_key_file
+- check .proxy.transport (string)
+- check .proxy.unhealthy_threshold (number)
+- check .proxy.worker_api_key
+- check .proxy.worker_ca_file
+- check .return_perf_metrics (boolean)
+- check .schedule_style (string)
+- check .server_keep_alive_timeout (number)
+- check .subagent_affinity_scope (string)
+- manifest --info .api_version (string)
+- manifest --info .backend (string)
+- manifest --info .kv_capacity
+- manifest --info .model (string)
+- manifest --info .name (string)
+- manifest --info .port (number)
+- manifest --info .workers (array)
+- manifest --info .workers[] (object)
+- manifest --info .workers[].gpus_per_node (number)
+- manifest --info .workers[].name (string)
+- manifest --info .workers[].nodes (number)
+- manifest --info .workers[].parallelism (object)
+- manifest --info .workers[].parallelism.gpus (number)
+- manifest --info .workers[].parallelism.kind (string)
+- manifest --info .workers[].replicas (number)
+- manifest --info .workers[].role (string)
+- plan .aggregated (object)
+- plan .aggregated.expected (object)
+- plan .aggregated.expected.first_token_seconds (number)
+- plan .aggregated.expected.inter_token_seconds (number)
+- plan .aggregated.gpus_per_worker (number)
+- plan .aggregated.meets_targets (boolean)
+- plan .aggregated.parallelism (string)
+- plan .aggregated.profile (string)
+- plan .aggregated.workers (number)
+- plan .decode (object)
+- plan .decode.gpus_per_worker (number)
+- plan .decode.headroom (number)
+- plan .decode.one_fewer_seconds
+- plan .decode.parallelism (string)
+- plan .decode.profile (string)
+- plan .decode.workers (number)
+- plan .expected (object)
+- plan .expected.first_token_seconds (number)
+- plan .expected.inter_token_seconds (number)
+- plan .findings (array)
+- plan .gpus (number)
+- plan .meets_targets (boolean)
+- plan .needed_gpus (number)
+- plan .notes (array)
+- plan .prefill (object)
+- plan .prefill.gpus_per_worker (number)
+- plan .prefill.headroom (number)
+- plan .prefill.one_fewer_seconds
+- plan .prefill.parallelism (string)
+- plan .prefill.profile (string)
+- plan .prefill.workers (number)
+- plan .tighter (string)
+- plan writes .plan.sha256
+- plan writes config.yaml
+- plan writes report.html
+- simulate .context (object)
+- simulate .context.cache_tokens (number)
+- simulate .context.decode_doubles_at (number)
+- simulate .context.decode_tokens_per_second (number)
+- simulate .context.max_batch_size
+- simulate .context.prefill_doubles_at
+- simulate .context.prefill_tokens_per_second (number)
+- simulate .context.workers (number)
+- simulate .generation (object)
+- simulate .generation.cache_tokens (number)
+- simulate .generation.decode_doubles_at (number)
+- simulate .generation.decode_tokens_per_second (number)
+- simulate .generation.max_batch_size
+- simulate .generation.prefill_doubles_at
+- simulate .generation.prefill_tokens_per_second (number)
+- simulate .generation.workers (number)
+- simulate .kv_events (boolean)
+- simulate .policies (object)
+- simulate .policies.conversation (object)
+- simulate .policies.conversation.at_capacity
+- simulate .policies.conversation.at_speed (object)
+- simulate .policies.conversation.at_speed.first_token_seconds (object)
+- simulate .policies.conversation.at_speed.first_token_seconds.max (number)
+- simulate .policies.conversation.at_speed.first_token_seconds.p50 (number)
+- simulate .policies.conversation.at_speed.first_token_seconds.p90 (number)
+- simulate .policies.conversation.at_speed.first_token_seconds.p99 (number)
+- simulate .policies.conversation.at_speed.inter_token_seconds (object)
+- simulate .policies.conversation.at_speed.inter_token_seconds.p50 (number)
+- simulate .policies.conversation.at_speed.inter_token_seconds.p90 (number)
+- simulate .policies.conversation.at_speed.inter_token_seconds.p99 (number)
+- simulate .policies.conversation.at_speed.prefills_skipped (number)
+- simulate .policies.conversation.at_speed.reused (number)
+- simulate .policies.conversation.at_speed.speed (number)
+- simulate .policies.conversation.capacity (string)
+- simulate .policies.conversation.curve (array)
+- simulate .policies.conversation.curve[] (object)
+- simulate .policies.conversation.curve[].first_token_p90 (number)
+- simulate .policies.conversation.curve[].speed (number)
+- simulate .policies.kv_cache_aware (object)
+- simulate .policies.kv_cache_aware.at_capacity
+- simulate .policies.kv_cache_aware.at_speed (object)
+- simulate .policies.kv_cache_aware.at_speed.first_token_seconds (object)
+- simulate .policies.kv_cache_aware.at_speed.first_token_seconds.max (number)
+- simulate .policies.kv_cache_aware.at_speed.first_token_seconds.p50 (number)
+- simulate .policies.kv_cache_aware.at_speed.first_token_seconds.p90 (number)
+- simulate .policies.kv_cache_aware.at_speed.first_token_seconds.p99 (number)
+- simulate .policies.kv_cache_aware.at_speed.inter_token_seconds (object)
+- simulate .policies.kv_cache_aware.at_speed.inter_token_seconds.p50 (number)
+- simulate .policies.kv_cache_aware.at_speed.inter_token_seconds.p90 (number)
+- simulate .policies.kv_cache_aware.at_speed.inter_token_seconds.p99 (number)
+- simulate .policies.kv_cache_aware.at_speed.prefills_skipped (number)
+- simulate .policies.kv_cache_aware.at_speed.reused (number)
+- simulate .policies.kv_cache_aware.at_speed.speed (number)
+- simulate .policies.kv_cache_aware.capacity (string)
+- simulate .policies.kv_cache_aware.curve (array)
+- simulate .policies.kv_cache_aware.curve[] (object)
+- simulate .policies.kv_cache_aware.curve[].first_token_p90 (number)
+- simulate .policies.kv_cache_aware.curve[].speed (number)
+- simulate .policies.least_token_work (object)
+- simulate .policies.least_token_work.at_capacity
+- simulate .policies.least_token_work.at_speed (object)
+- simulate .policies.least_token_work.at_speed.first_token_seconds (object)
+- simulate .policies.least_token_work.at_speed.first_token_seconds.max (number)
+- simulate .policies.least_token_work.at_speed.first_token_seconds.p50 (number)
+- simulate .policies.least_token_work.at_speed.first_token_seconds.p90 (number)
+- simulate .policies.least_token_work.at_speed.first_token_seconds.p99 (number)
+- simulate .policies.least_token_work.at_speed.inter_token_seconds (object)
+- simulate .policies.least_token_work.at_speed.inter_token_seconds.p50 (number)
+- simulate .policies.least_token_work.at_speed.inter_token_seconds.p90 (number)
+- simulate .policies.least_token_work.at_speed.inter_token_seconds.p99 (number)
+- simulate .policies.least_token_work.at_speed.prefills_skipped (number)
+- simulate .policies.least_token_work.at_speed.reused (number)
+- simulate .policies.least_token_work.at_speed.speed (number)
+- simulate .policies.least_token_work.capacity (string)
+- simulate .policies.least_token_work.curve (array)
+- simulate .policies.least_token_work.curve[] (object)
+- simulate .policies.least_token_work.curve[].first_token_p90 (number)
+- simulate .policies.least_token_work.curve[].speed (number)
+- simulate .policies.load_balancing (object)
+- simulate .policies.load_balancing.at_capacity
+- simulate .policies.load_balancing.at_speed (object)
+- simulate .policies.load_balancing.at_speed.first_token_seconds (object)
+- simulate .policies.load_balancing.at_speed.first_token_seconds.max (number)
+- simulate .policies.load_balancing.at_speed.first_token_seconds.p50 (number)
+- simulate .policies.load_balancing.at_speed.first_token_seconds.p90 (number)
+- simulate .policies.load_balancing.at_speed.first_token_seconds.p99 (number)
+- simulate .policies.load_balancing.at_speed.inter_token_seconds (object)
+- simulate .policies.load_balancing.at_speed.inter_token_seconds.p50 (number)
+- simulate .policies.load_balancing.at_speed.inter_token_seconds.p90 (number)
+- simulate .policies.load_balancing.at_speed.inter_token_seconds.p99 (number)
+- simulate .policies.load_balancing.at_speed.prefills_skipped (number)
+- simulate .policies.load_balancing.at_speed.reused (number)
+- simulate .policies.load_balancing.at_speed.speed (number)
+- simulate .policies.load_balancing.capacity (string)
+- simulate .policies.load_balancing.curve (array)
+- simulate .policies.load_balancing.curve[] (object)
+- simulate .policies.load_balancing.curve[].first_token_p90 (number)
+- simulate .policies.load_balancing.curve[].speed (number)
+- simulate .policies.round_robin (object)
+- simulate .policies.round_robin.at_capacity
+- simulate .policies.round_robin.at_speed (object)
+- simulate .policies.round_robin.at_speed.first_token_seconds (object)
+- simulate .policies.round_robin.at_speed.first_token_seconds.max (number)
+- simulate .policies.round_robin.at_speed.first_token_seconds.p50 (number)
+- simulate .policies.round_robin.at_speed.first_token_seconds.p90 (number)
+- simulate .policies.round_robin.at_speed.first_token_seconds.p99 (number)
+- simulate .policies.round_robin.at_speed.inter_token_seconds (object)
+- simulate .policies.round_robin.at_speed.inter_token_seconds.p50 (number)
+- simulate .policies.round_robin.at_speed.inter_token_seconds.p90 (number)
+- simulate .policies.round_robin.at_speed.inter_token_seconds.p99 (number)
+- simulate .policies.round_robin.at_speed.prefills_skipped (number)
+- simulate .policies.round_robin.at_speed.reused (number)
+- simulate .policies.round_robin.at_speed.speed (number)
+- simulate .policies.round_robin.capacity (string)
+- simulate .policies.round_robin.curve (array)
+- simulate .policies.round_robin.curve[] (object)
+- simulate .policies.round_robin.curve[].first_token_p90 (number)
+- simulate .policies.round_robin.curve[].speed (number)
+- simulate .policies.trtllm_new (object)
+- simulate .policies.trtllm_new.at_capacity
+- simulate .policies.trtllm_new.at_speed (object)
+- simulate .policies.trtllm_new.at_speed.first_token_seconds (object)
+- simulate .policies.trtllm_new.at_speed.first_token_seconds.max (number)
+- simulate .policies.trtllm_new.at_speed.first_token_seconds.p50 (number)
+- simulate .policies.trtllm_new.at_speed.first_token_seconds.p90 (number)
+- simulate .policies.trtllm_new.at_speed.first_token_seconds.p99 (number)
+- simulate .policies.trtllm_new.at_speed.inter_token_seconds (object)
+- simulate .policies.trtllm_new.at_speed.inter_token_seconds.p50 (number)
+- simulate .policies.trtllm_new.at_speed.inter_token_seconds.p90 (number)
+- simulate .policies.trtllm_new.at_speed.inter_token_seconds.p99 (number)
+- simulate .policies.trtllm_new.at_speed.prefills_skipped (number)
+- simulate .policies.trtllm_new.at_speed.reused (number)
+- simulate .policies.trtllm_new.at_speed.speed (number)
+- simulate .policies.trtllm_new.capacity (string)
+- simulate .policies.trtllm_new.curve (array)
+- simulate .policies.trtllm_new.curve[] (object)
+- simulate .policies.trtllm_new.curve[].first_token_p90 (number)
+- simulate .policies.trtllm_new.curve[].speed (number)
+- simulate .policies.trtllm_old (object)
+- simulate .policies.trtllm_old.at_capacity
+- simulate .policies.trtllm_old.at_speed (object)
+- simulate .policies.trtllm_old.at_speed.first_token_seconds (object)
+- simulate .policies.trtllm_old.at_speed.first_token_seconds.max (number)
+- simulate .policies.trtllm_old.at_speed.first_token_seconds.p50 (number)
+- simulate .policies.trtllm_old.at_speed.first_token_seconds.p90 (number)
+- simulate .policies.trtllm_old.at_speed.first_token_seconds.p99 (number)
+- simulate .policies.trtllm_old.at_speed.inter_token_seconds (object)
+- simulate .policies.trtllm_old.at_speed.inter_token_seconds.p50 (number)
+- simulate .policies.trtllm_old.at_speed.inter_token_seconds.p90 (number)
+- simulate .policies.trtllm_old.at_speed.inter_token_seconds.p99 (number)
+- simulate .policies.trtllm_old.at_speed.prefills_skipped (number)
+- simulate .policies.trtllm_old.at_speed.reused (number)
+- simulate .policies.trtllm_old.at_speed.speed (number)
+- simulate .policies.trtllm_old.capacity (string)
+- simulate .policies.trtllm_old.curve (array)
+- simulate .policies.trtllm_old.curve[] (object)
+- simulate .policies.trtllm_old.curve[].first_token_p90 (number)
+- simulate .policies.trtllm_old.curve[].speed (number)
+- simulate .replicas (number)
+- simulate .target_seconds (number)
+- simulate .trace (object)
+- simulate .trace.requests (number)
+- simulate .trace.reusable (number)
+- simulate .trace.seconds (number)
+worker routes:
+- GET /health 200
+- GET /server_info 200
+- GET /server_info 200 .disaggregated_params (object)
+- GET /server_info 200 .disaggregated_params.ctx_dp_rank (number)
+- GET /server_info 200 .disaggregated_params.ctx_info_endpoint (array)
+- GET /server_info 200 .engine (string)
+- GET /server_info 200 .kv_tokens (number)
+- GET /server_info 200 .max_batch_size (number)
+- GET /server_info 200 .max_seq_len (number)
+- GET /server_info 200 .server_role
+- GET /server_info 200 .simulated (boolean)
+- GET /server_info 200 .tokens_per_block (number)
+- GET /stats 200
+- GET /stats 200 .engine (string)
+- GET /stats 200 .handoffs_claimed (number)
+- GET /stats 200 .handoffs_expired (number)
+- GET /stats 200 .handoffs_held (number)
+- GET /stats 200 .prefix_cache_tokens (number)
+- GET /stats 200 .prompt_tokens_cached (number)
+- GET /stats 200 .prompt_tokens_computed (number)
+- GET /stats 200 .prompt_tokens_received (number)
+- GET /stats 200 .requests_active (number)
+- GET /stats 200 .tokens_generated (number)
+- GET /v1/models 200
+- GET /v1/models 200 .data (array)
+- GET /v1/models 200 .data[] (object)
+- GET /v1/models 200 .data[].created (number)
+- GET /v1/models 200 .data[].id (string)
+- GET /v1/models 200 .data[].object (string)
+- GET /v1/models 200 .data[].owned_by (string)
+- GET /v1/models 200 .data[].simulated (boolean)
+- GET /v1/models 200 .object (string)
+- GET /version 200
+- GET /version 200 .version (string)
+- POST /kv_cache_events 200
+- POST /kv_cache_events 200 [] (object)
+- POST /kv_cache_events 200 [].data (object)
+- POST /kv_cache_events 200 [].data.blocks (array)
+- POST /kv_cache_events 200 [].data.blocks[] (object)
+- POST /kv_cache_events 200 [].data.blocks[].block_hash (number)
+- POST /kv_cache_events 200 [].data.blocks[].cache_level (number)
+- POST /kv_cache_events 200 [].data.blocks[].cache_salt
+- POST /kv_cache_events 200 [].data.blocks[].mm_keys (array)
+- POST /kv_cache_events 200 [].data.blocks[].priority (number)
+- POST /kv_cache_events 200 [].data.blocks[].tokens (array)
+- POST /kv_cache_events 200 [].data.blocks[].tokens[] (object)
+- POST /kv_cache_events 200 [].data.blocks[].tokens[].token_extra_id (number)
+- POST /kv_cache_events 200 [].data.blocks[].tokens[].token_id (number)
+- POST /kv_cache_events 200 [].data.blocks[].tokens[].type (string)
+- POST /kv_cache_events 200 [].data.blocks[].type (string)
+- POST /kv_cache_events 200 [].data.num_blocks_per_cache_level (array)
+- POST /kv_cache_events 200 [].data.parent_hash
+- POST /kv_cache_events 200 [].data.type (string)
+- POST /kv_cache_events 200 [].event_id (number)
+- POST /kv_cache_events 200 [].window_size (number)
+- POST /v1/chat/completions 200
+- POST /v1/chat/completions 200 .choices (array)
+- POST /v1/chat/completions 200 .choices[] (object)
+- POST /v1/chat/completions 200 .choices[].finish_reason (string)
+- POST /v1/chat/completions 200 .choices[].index (number)
+- POST /v1/chat/completions 200 .choices[].logprobs
+- POST /v1/chat/completions 200 .choices[].message (object)
+- POST /v1/chat/completions 200 .choices[].message.content (string)
+- POST /v1/chat/completions 200 .choices[].message.role (string)
+- POST /v1/chat/completions 200 .choices[].stop_reason
+- POST /v1/chat/completions 200 .created (number)
+- POST /v1/chat/completions 200 .id (string)
+- POST /v1/chat/completions 200 .model (string)
+- POST /v1/chat/completions 200 .object (string)
+- POST /v1/chat/completions 200 .usage (object)
+- POST /v1/chat/completions 200 .usage.completion_tokens (number)
+- POST /v1/chat/completions 200 .usage.prompt_tokens (number)
+- POST /v1/chat/completions 200 .usage.prompt_tokens_details (object)
+- POST /v1/chat/completions 200 .usage.prompt_tokens_details.cached_tokens (number)
+- POST /v1/chat/completions 200 .usage.total_tokens (number)
+- POST /v1/completions 200
+- POST /v1/completions 200 .choices (array)
+- POST /v1/completions 200 .choices[] (object)
+- POST /v1/completions 200 .choices[].finish_reason (string)
+- POST /v1/completions 200 .choices[].index (number)
+- POST /v1/completions 200 .choices[].logprobs
+- POST /v1/completions 200 .choices[].stop_reason
+- POST /v1/completions 200 .choices[].text (string)
+- POST /v1/completions 200 .created (number)
+- POST /v1/completions 200 .id (string)
+- POST /v1/completions 200 .model (string)
+- POST /v1/completions 200 .object (string)
+- POST /v1/completions 200 .usage (object)
+- POST /v1/completions 200 .usage.completion_tokens (number)
+- POST /v1/completions 200 .usage.prompt_tokens (number)
+- POST /v1/completions 200 .usage.prompt_tokens_details (object)
+- POST /v1/completions 200 .usage.prompt_tokens_details.cached_tokens (number)
+- POST /v1/completions 200 .usage.total_tokens (number)
+- POST /v1/completions 400
+- POST /v1/completions 400 .code (number)
+- POST /v1/completions 400 .message (string)
+- POST /v1/completions 400 .object (string)
+- POST /v1/completions 400 .param (string)
+- POST /v1/completions 400 .type (string)
+proxy routes:
+- DELETE /delete 200
+- DELETE /delete 200 .result (boolean)
+- GET / 200
+- GET / 200 header x-content-type-options
+- GET /admin/workers 200
+- GET /admin/workers 200 .workers (array)
+- GET /admin/workers 200 .workers[] (object)
+- GET /admin/workers 200 .workers[].in_flight (number)
+- GET /admin/workers 200 .workers[].problem
+- GET /admin/workers 200 .workers[].role (string)
+- GET /admin/workers 200 .workers[].state (string)
+- GET /admin/workers 200 .workers[].url (string)
+- GET /admin/workers 401
+- GET /admin/workers 401 .error (object)
+- GET /admin/workers 401 .error.code (string)
+- GET /admin/workers 401 .error.message (string)
+- GET /admin/workers 401 .error.param
+- GET /admin/workers 401 .error.type (string)
+- GET /admin/workers 401 header www-authenticate
+- GET /admin/workers 401 type invalid_request_error, code invalid_api_key
+- GET /cluster_info
+- GET /cluster_info 200
+- GET /cluster_info 200 .admitted_requests (number)
+- GET /cluster_info 200 .buffered_bytes (number)
+- GET /cluster_info 200 .current_workers (object)
+- GET /cluster_info 200 .current_workers.context_servers (array)
+- GET /cluster_info 200 .current_workers.context_servers[] (object)
+- GET /cluster_info 200 .current_workers.context_servers[].host (string)
+- GET /cluster_info 200 .current_workers.context_servers[].port (number)
+- GET /cluster_info 200 .current_workers.context_servers[].role (number)
+- GET /cluster_info 200 .current_workers.context_servers[].worker_id (string)
+- GET /cluster_info 200 .current_workers.generation_servers (array)
+- GET /cluster_info 200 .current_workers.generation_servers[] (object)
+- GET /cluster_info 200 .current_workers.generation_servers[].host (string)
+- GET /cluster_info 200 .current_workers.generation_servers[].port (number)
+- GET /cluster_info 200 .current_workers.generation_servers[].role (number)
+- GET /cluster_info 200 .current_workers.generation_servers[].worker_id (string)
+- GET /cluster_info 200 .dialect (string)
+- GET /cluster_info 200 .draining (boolean)
+- GET /cluster_info 200 .ejected (object)
+- GET /cluster_info 200 .in_flight (object)
+- GET /cluster_info 200 .in_flight.context (object)
+- GET /cluster_info 200 .in_flight.context.URL (number)
+- GET /cluster_info 200 .in_flight.generation (object)
+- GET /cluster_info 200 .in_flight.generation.URL (number)
+- GET /cluster_info 200 .indexed_blocks (object)
+- GET /cluster_info 200 .indexed_blocks.context (number)
+- GET /cluster_info 200 .indexed_blocks.generation (number)
+- GET /cluster_info 200 .is_ready (boolean)
+- GET /cluster_info 200 .joining (object)
+- GET /cluster_info 200 .kv_events (object)
+- GET /cluster_info 200 .kv_events.URL (object)
+- GET /cluster_info 200 .kv_events.URL.gaps (number)
+- GET /cluster_info 200 .kv_events.URL.live (boolean)
+- GET /cluster_info 200 .minimal_instances (object)
+- GET /cluster_info 200 .minimal_instances.context_servers (number)
+- GET /cluster_info 200 .minimal_instances.generation_servers (number)
+- GET /cluster_info 200 .processes (number)
+- GET /cluster_info 200 .queued_prefills (number)
+- GET /cluster_info 200 .queued_requests (number)
+- GET /cluster_info 200 .refusals (object)
+- GET /cluster_info 200 .refusals.body_too_large (number)
+- GET /cluster_info 200 .refusals.buffers_full (number)
+- GET /cluster_info 200 .refusals.headers_too_large (number)
+- GET /cluster_info 200 .refusals.invalid_api_key (number)
+- GET /cluster_info 200 .refusals.json_too_deep (number)
+- GET /cluster_info 200 .refusals.malformed_http (number)
+- GET /cluster_info 200 .refusals.queue_full (number)
+- GET /cluster_info 200 .refusals.queue_timeout (number)
+- GET /cluster_info 200 .refusals.shutting_down (number)
+- GET /cluster_info 200 .refusals.slow_reader (number)
+- GET /cluster_info 200 .refusals.slow_sender (number)
+- GET /cluster_info 200 .resumed_streams (number)
+- GET /cluster_info 200 .retries (object)
+- GET /cluster_info 200 .server_lists (object)
+- GET /cluster_info 200 .server_lists.context (array)
+- GET /cluster_info 200 .server_lists.generation (array)
+- GET /cluster_info 200 .skipped_prefills (object)
+- GET /cluster_info 200 .unsplit_requests (object)
+- GET /detokenize
+- GET /docs 200
+- GET /expire 200
+- GET /expire 200 .result (boolean)
+- GET /get 200
+- GET /get 200 .result (string)
+- GET /get 400
+- GET /get 400 .result
+- GET /get 403
+- GET /get 403 .error (object)
+- GET /get 403 .error.code (string)
+- GET /get 403 .error.message (string)
+- GET /get 403 .error.param
+- GET /get 403 .error.type (string)
+- GET /get 403 type invalid_request_error, code forbidden
+- GET /get_prefix 200
+- GET /get_prefix 200 .result (object)
+- GET /get_prefix 200 .result.k (string)
+- GET /health
+- GET /health 200
+- GET /health 503
+- GET /health 503 .error (object)
+- GET /health 503 .error.code (string)
+- GET /health 503 .error.message (string)
+- GET /health 503 .error.param
+- GET /health 503 .error.type (string)
+- GET /health 503 header retry-after
+- GET /health 503 type server_error, code not_ready
+- GET /live
+- GET /live 200
+- GET /metrics
+- GET /metrics 200
+- GET /metrics/ 200
+- GET /no_such_route 404
+- GET /no_such_route 404 .error (object)
+- GET /no_such_route 404 .error.code
+- GET /no_such_route 404 .error.message (string)
+- GET /no_such_route 404 .error.param
+- GET /no_such_route 404 .error.type (string)
+- GET /no_such_route 404 type invalid_request_error, code None
+- GET /openapi.json 200
+- GET /perf_metrics
+- GET /perf_metrics 200
+- GET /perf_metrics 200 [] (object)
+- GET /perf_metrics 200 [].ctx_perf_metrics
+- GET /perf_metrics 200 [].ctx_server (string)
+- GET /perf_metrics 200 [].disagg_server_arrival_time (number)
+- GET /perf_metrics 200 [].disagg_server_first_token_time (number)
+- GET /perf_metrics 200 [].gen_perf_metrics
+- GET /perf_metrics 200 [].gen_server (string)
+- GET /prometheus/metrics 200
+- GET /prometheus/metrics/ 200
+- GET /status
+- GET /status 200
+- GET /tokenize
+- GET /tokenizer_info
+- GET /v1/completions 405
+- GET /v1/completions 405 .error (object)
+- GET /v1/completions 405 .error.code
+- GET /v1/completions 405 .error.message (string)
+- GET /v1/completions 405 .error.param
+- GET /v1/completions 405 .error.type (string)
+- GET /v1/completions 405 header allow
+- GET /v1/completions 405 type invalid_request_error, code None
+- GET /v1/detokenize
+- GET /v1/messages/count_tokens
+- GET /v1/models
+- GET /v1/models 200
+- GET /v1/models 200 header x-request-id
+- GET /v1/tokenize
+- GET /version
+- GET /version 200
+- GET /version 200 .version (string)
+- HEAD / 200
+- HEAD / 200 header x-content-type-options
+- HEAD /health 200
+- HEAD /live 200
+- POST /admin/workers/add 200
+- POST /admin/workers/add 200 .workers (array)
+- POST /admin/workers/add 200 .workers[] (object)
+- POST /admin/workers/add 200 .workers[].in_flight (number)
+- POST /admin/workers/add 200 .workers[].problem (string)
+- POST /admin/workers/add 200 .workers[].role (string)
+- POST /admin/workers/add 200 .workers[].state (string)
+- POST /admin/workers/add 200 .workers[].url (string)
+- POST /admin/workers/drain 200
+- POST /admin/workers/drain 200 .workers (array)
+- POST /admin/workers/drain 200 .workers[] (object)
+- POST /admin/workers/drain 200 .workers[].in_flight (number)
+- POST /admin/workers/drain 200 .workers[].problem
+- POST /admin/workers/drain 200 .workers[].role (string)
+- POST /admin/workers/drain 200 .workers[].state (string)
+- POST /admin/workers/drain 200 .workers[].url (string)
+- POST /admin/workers/move 200
+- POST /admin/workers/move 200 .workers (array)
+- POST /admin/workers/move 200 .workers[] (object)
+- POST /admin/workers/move 200 .workers[].in_flight (number)
+- POST /admin/workers/move 200 .workers[].problem
+- POST /admin/workers/move 200 .workers[].role (string)
+- POST /admin/workers/move 200 .workers[].state (string)
+- POST /admin/workers/move 200 .workers[].url (string)
+- POST /admin/workers/move 409
+- POST /admin/workers/move 409 .error (object)
+- POST /admin/workers/move 409 .error.code (string)
+- POST /admin/workers/move 409 .error.message (string)
+- POST /admin/workers/move 409 .error.param
+- POST /admin/workers/move 409 .error.type (string)
+- POST /admin/workers/move 409 type invalid_request_error, code not_drained
+- POST /admin/workers/remove 200
+- POST /admin/workers/remove 200 .workers (array)
+- POST /admin/workers/remove 200 .workers[] (object)
+- POST /admin/workers/remove 200 .workers[].in_flight (number)
+- POST /admin/workers/remove 200 .workers[].problem
+- POST /admin/workers/remove 200 .workers[].role (string)
+- POST /admin/workers/remove 200 .workers[].state (string)
+- POST /admin/workers/remove 200 .workers[].url (string)
+- POST /detokenize
+- POST /set 200
+- POST /set 200 .result (boolean)
+- POST /tokenize
+- POST /tokenizer_info
+- POST /v1/chat/completions
+- POST /v1/chat/completions 200
+- POST /v1/chat/completions 200 header server-timing
+- POST /v1/chat/completions 200 header x-request-id
+- POST /v1/chat/completions 200 header x-trtllm-start-end-time
+- POST /v1/chat/completions 400
+- POST /v1/chat/completions 400 .error (object)
+- POST /v1/chat/completions 400 .error.code
+- POST /v1/chat/completions 400 .error.message (string)
+- POST /v1/chat/completions 400 .error.param
+- POST /v1/chat/completions 400 .error.type (string)
+- POST /v1/chat/completions 400 header x-request-id
+- POST /v1/chat/completions 400 type invalid_request_error, code None
+- POST /v1/completions
+- POST /v1/completions 200
+- POST /v1/completions 200 header server-timing
+- POST /v1/completions 200 header x-request-id
+- POST /v1/completions 200 header x-trtllm-start-end-time
+- POST /v1/completions 400
+- POST /v1/completions 400 .error (object)
+- POST /v1/completions 400 .error.code (number)
+- POST /v1/completions 400 .error.message (string)
+- POST /v1/completions 400 .error.param
+- POST /v1/completions 400 .error.type (string)
+- POST /v1/completions 400 header x-request-id
+- POST /v1/completions 400 type BadRequestError, code 400
+- POST /v1/completions 401
+- POST /v1/completions 401 .error (object)
+- POST /v1/completions 401 .error.code (string)
+- POST /v1/completions 401 .error.message (string)
+- POST /v1/completions 401 .error.param
+- POST /v1/completions 401 .error.type (string)
+- POST /v1/completions 401 header www-authenticate
+- POST /v1/completions 401 header x-request-id
+- POST /v1/completions 401 type invalid_request_error, code invalid_api_key
+- POST /v1/completions 413
+- POST /v1/completions 413 .error (object)
+- POST /v1/completions 413 .error.code (string)
+- POST /v1/completions 413 .error.message (string)
+- POST /v1/completions 413 .error.param
+- POST /v1/completions 413 .error.type (string)
+- POST /v1/completions 413 header x-request-id
+- POST /v1/completions 413 type invalid_request_error, code body_too_large
+- POST /v1/completions 503
+- POST /v1/completions 503 .error (object)
+- POST /v1/completions 503 .error.code (string)
+- POST /v1/completions 503 .error.message (string)
+- POST /v1/completions 503 .error.param
+- POST /v1/completions 503 .error.type (string)
+- POST /v1/completions 503 header retry-after
+- POST /v1/completions 503 header x-request-id
+- POST /v1/completions 503 type server_error, code not_ready
+- POST /v1/detokenize
+- POST /v1/messages/count_tokens
+- POST /v1/tokenize
+metrics:
+- ctx_complete_latency_seconds is a histogram
+- ctx_complete_latency_seconds_bucket{le}
+- ctx_complete_latency_seconds_count{}
+- ctx_complete_latency_seconds_sum{}
+- ctx_completed_requests is a counter
+- ctx_completed_requests_total{}
+- ctx_error_requests is a counter
+- ctx_error_requests_total{}
+- ctx_first_token_latency_seconds is a histogram
+- ctx_first_token_latency_seconds_bucket{le}
+- ctx_first_token_latency_seconds_count{}
+- ctx_first_token_latency_seconds_sum{}
+- ctx_per_token_latency_seconds is a histogram
+- ctx_per_token_latency_seconds_bucket{le}
+- ctx_per_token_latency_seconds_count{}
+- ctx_per_token_latency_seconds_sum{}
+- ctx_retry_requests is a counter
+- ctx_retry_requests_total{}
+- ctx_total_requests is a counter
+- ctx_total_requests_total{}
+- disagg_buffered_bytes is a gauge
+- disagg_buffered_bytes{}
+- disagg_build_info has dialect=trtllm
+- disagg_build_info is a gauge
+- disagg_build_info{dialect, version}
+- disagg_denied_retries is a counter
+- disagg_denied_retries_total has reason=over_budget
+- disagg_denied_retries_total{reason}
+- disagg_first_token_seconds is a histogram
+- disagg_first_token_seconds_bucket{le}
+- disagg_first_token_seconds_count{}
+- disagg_first_token_seconds_sum{}
+- disagg_handoff_seconds is a histogram
+- disagg_handoff_seconds_bucket{le}
+- disagg_handoff_seconds_count{}
+- disagg_handoff_seconds_sum{}
+- disagg_inter_token_seconds is a histogram
+- disagg_inter_token_seconds_bucket{le}
+- disagg_inter_token_seconds_count{}
+- disagg_inter_token_seconds_sum{}
+- disagg_kv_event_gaps is a counter
+- disagg_kv_event_gaps_total has reason=found_by_replay
+- disagg_kv_event_gaps_total has reason=out_of_sequence
+- disagg_kv_event_gaps_total{reason, worker}
+- disagg_kv_events_live is a gauge
+- disagg_kv_events_live{worker}
+- disagg_output_tokens is a counter
+- disagg_output_tokens_total{}
+- disagg_prefill_seconds is a histogram
+- disagg_prefill_seconds_bucket{le}
+- disagg_prefill_seconds_count{}
+- disagg_prefill_seconds_sum{}
+- disagg_processes is a gauge
+- disagg_processes{}
+- disagg_queue_seconds is a histogram
+- disagg_queue_seconds_bucket{le}
+- disagg_queue_seconds_count{}
+- disagg_queue_seconds_sum{}
+- disagg_queued_prefills is a gauge
+- disagg_queued_prefills{}
+- disagg_queued_requests is a gauge
+- disagg_queued_requests{}
+- disagg_ready is a gauge
+- disagg_ready{}
+- disagg_refusals is a counter
+- disagg_refusals_total has reason=body_too_large
+- disagg_refusals_total has reason=buffers_full
+- disagg_refusals_total has reason=headers_too_large
+- disagg_refusals_total has reason=invalid_api_key
+- disagg_refusals_total has reason=json_too_deep
+- disagg_refusals_total has reason=malformed_http
+- disagg_refusals_total has reason=queue_full
+- disagg_refusals_total has reason=queue_timeout
+- disagg_refusals_total has reason=shutting_down
+- disagg_refusals_total has reason=slow_reader
+- disagg_refusals_total has reason=slow_sender
+- disagg_refusals_total{reason}
+- disagg_request_seconds is a histogram
+- disagg_request_seconds_bucket{le}
+- disagg_request_seconds_count{}
+- disagg_request_seconds_sum{}
+- disagg_requests is a counter
+- disagg_requests_in_flight is a gauge
+- disagg_requests_in_flight{}
+- disagg_requests_total has mode=stream
+- disagg_requests_total has mode=unknown
+- disagg_requests_total has mode=whole
+- disagg_requests_total has outcome=client_left
+- disagg_requests_total has outcome=failed
+- disagg_requests_total has outcome=internal_error
+- disagg_requests_total has outcome=invalid
+- disagg_requests_total has outcome=ok
+- disagg_requests_total has outcome=refused_by_worker
+- disagg_requests_total has outcome=turned_away
+- disagg_requests_total has route=chat
+- disagg_requests_total has route=completions
+- disagg_requests_total has route=relayed
+- disagg_requests_total has status=200
+- disagg_requests_total has status=400
+- disagg_requests_total has status=401
+- disagg_requests_total has status=413
+- disagg_requests_total has status=429
+- disagg_requests_total has status=499
+- disagg_requests_total has status=500
+- disagg_requests_total has status=502
+- disagg_requests_total has status=503
+- disagg_requests_total has status=504
+- disagg_requests_total{mode, outcome, route, status}
+- disagg_resumed_streams is a counter
+- disagg_resumed_streams_total has reason=error
+- disagg_resumed_streams_total has reason=kv_transfer
+- disagg_resumed_streams_total has reason=lost
+- disagg_resumed_streams_total has reason=overloaded
+- disagg_resumed_streams_total has reason=stale_connection
+- disagg_resumed_streams_total has reason=stalled
+- disagg_resumed_streams_total has reason=unreachable
+- disagg_resumed_streams_total{reason}
+- disagg_retries is a counter
+- disagg_retries_total has reason=error
+- disagg_retries_total has reason=kv_transfer
+- disagg_retries_total has reason=lost
+- disagg_retries_total has reason=overloaded
+- disagg_retries_total has reason=stale_connection
+- disagg_retries_total has reason=stalled
+- disagg_retries_total has reason=unreachable
+- disagg_retries_total has role=context
+- disagg_retries_total has role=generation
+- disagg_retries_total{reason, role}
+- disagg_skipped_prefills is a counter
+- disagg_skipped_prefills_total has reason=cached
+- disagg_skipped_prefills_total has reason=overflow
+- disagg_skipped_prefills_total{reason}
+- disagg_unsplit_requests is a counter
+- disagg_unsplit_requests_total has reason=beam_search
+- disagg_unsplit_requests_total has reason=best_of
+- disagg_unsplit_requests_total has reason=prompt_embeds
+- disagg_unsplit_requests_total has reason=prompt_logprobs
+- disagg_unsplit_requests_total{reason}
+- disagg_worker_cached_tokens is a counter
+- disagg_worker_cached_tokens_total has role=context
+- disagg_worker_cached_tokens_total has role=generation
+- disagg_worker_cached_tokens_total{role, worker}
+- disagg_worker_in_flight has role=context
+- disagg_worker_in_flight has role=generation
+- disagg_worker_in_flight is a gauge
+- disagg_worker_in_flight{role, worker}
+- disagg_worker_legs is a counter
+- disagg_worker_legs_total has outcome=cancelled
+- disagg_worker_legs_total has outcome=error
+- disagg_worker_legs_total has outcome=kv_transfer
+- disagg_worker_legs_total has outcome=lost
+- disagg_worker_legs_total has outcome=ok
+- disagg_worker_legs_total has outcome=overloaded
+- disagg_worker_legs_total has outcome=refused
+- disagg_worker_legs_total has outcome=stale_connection
+- disagg_worker_legs_total has outcome=stalled
+- disagg_worker_legs_total has outcome=unreachable
+- disagg_worker_legs_total has role=context
+- disagg_worker_legs_total has role=generation
+- disagg_worker_legs_total{outcome, role, worker}
+- disagg_worker_predicted_tokens is a counter
+- disagg_worker_predicted_tokens_total has role=context
+- disagg_worker_predicted_tokens_total has role=generation
+- disagg_worker_predicted_tokens_total{role, worker}
+- disagg_worker_prompt_tokens is a counter
+- disagg_worker_prompt_tokens_total has role=context
+- disagg_worker_prompt_tokens_total has role=generation
+- disagg_worker_prompt_tokens_total{role, worker}
+- disagg_worker_state has role=context
+- disagg_worker_state has role=generation
+- disagg_worker_state has state=serving
+- disagg_worker_state is a gauge
+- disagg_worker_state{role, state, worker}
+- disagg_worker_up has role=context
+- disagg_worker_up has role=generation
+- disagg_worker_up is a gauge
+- disagg_worker_up{role, worker}
+- gen_complete_latency_seconds is a histogram
+- gen_complete_latency_seconds_bucket{le}
+- gen_complete_latency_seconds_count{}
+- gen_complete_latency_seconds_sum{}
+- gen_completed_requests is a counter
+- gen_completed_requests_total{}
+- gen_error_requests is a counter
+- gen_error_requests_total{}
+- gen_first_token_latency_seconds is a histogram
+- gen_first_token_latency_seconds_bucket{le}
+- gen_first_token_latency_seconds_count{}
+- gen_first_token_latency_seconds_sum{}
+- gen_per_token_latency_seconds is a histogram
+- gen_per_token_latency_seconds_bucket{le}
+- gen_per_token_latency_seconds_count{}
+- gen_per_token_latency_seconds_sum{}
+- gen_retry_requests is a counter
+- gen_retry_requests_total{}
+- gen_total_requests is a counter
+- gen_total_requests_total{}
+- http_exceptions is a counter
+- http_exceptions_total{}
+- internal_errors is a counter
+- internal_errors_total{}
+- nonstream_requests is a counter
+- nonstream_requests_total{}
+- queue_latency_seconds is a histogram
+- queue_latency_seconds_bucket{le}
+- queue_latency_seconds_count{}
+- queue_latency_seconds_sum{}
+- stream_requests is a counter
+- stream_requests_total{}
+- total_requests is a counter
+- total_requests_total{}
+- total_responses is a counter
+- total_responses_total{}
+- validation_exceptions is a counter
+- validation_exceptions_total{}
+timing files:
+- is named perf_metrics-disagg-*.jsonl
+- line .ctx_perf_metrics (object)
+- line .ctx_perf_metrics.perf_metrics (object)
+- line .ctx_perf_metrics.perf_metrics.timing_metrics (object)
+- line .ctx_perf_metrics.perf_metrics.timing_metrics.arrival_time (number)
+- line .ctx_perf_metrics.perf_metrics.timing_metrics.first_scheduled_time (number)
+- line .ctx_perf_metrics.perf_metrics.timing_metrics.first_token_time (number)
+- line .ctx_perf_metrics.perf_metrics.timing_metrics.kv_cache_transfer_end (number)
+- line .ctx_perf_metrics.perf_metrics.timing_metrics.kv_cache_transfer_start (number)
+- line .ctx_perf_metrics.perf_metrics.timing_metrics.last_token_time (number)
+- line .ctx_perf_metrics.request_id (string)
+- line .ctx_server (string)
+- line .disagg_ctx_dispatch_time (number)
+- line .disagg_server_arrival_time (number)
+- line .disagg_server_end_time (number)
+- line .disagg_server_first_token_time (number)
+- line .gen_server (string)
+- line .request_id (string)
+- line .schema_version (number)
+- line .schema_version = 1
+- line .status (string)
+- line .status = complete
+- line .status = error
