@@ -5,6 +5,7 @@ import uvloop
 from hypothesis import HealthCheck, settings
 
 from disagg_server.proxy.pipeline import sequential
+from tests.support.scripted.server import Server
 
 # A verdict must depend neither on luck nor on how busy the machine is.
 settings.register_profile(
@@ -22,6 +23,13 @@ def pytest_collection_finish():
 def pytest_asyncio_loop_factories(config, item):
     """Tests run on the event loop that the product runs on."""
     return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(autouse=True)
+def every_scripted_handler_runs():
+    Server.never_ran.clear()
+    yield
+    assert Server.never_ran == []
 
 
 @pytest.fixture(autouse=True)

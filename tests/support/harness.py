@@ -189,6 +189,7 @@ class Fleet:
         )
         assert self.kv.misuses == []
         assert [crash for worker in self.workers for crash in worker.crashes] == []
+        assert [name for worker in self.workers for name in worker.unused_script()] == []
 
 
 # Both transports, and the plain ASGI path that servers other than our own take.

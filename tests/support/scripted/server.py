@@ -5,6 +5,7 @@ import json
 import socket
 import struct
 from collections import deque
+from typing import ClassVar
 
 import h11
 
@@ -70,7 +71,13 @@ class Call:
 
 
 class Server:
-    """Answers a POST with the next handler in `script`, or else with `serve`."""
+    """Answers a POST with the next handler in `script`, or else with `serve`.
+
+    A handler that never runs fails its test, which would otherwise pass without meeting the
+    failure that it describes. To answer any number of requests in one way, replace `serve`.
+    """
+
+    never_ran: ClassVar[list[str]] = []  # of closed servers; tests/conftest.py checks it
 
     def __init__(self):
         self.script = deque()
@@ -120,6 +127,10 @@ class Server:
     async def close(self):
         await self.stop()
         self._socket.close()
+        self.never_ran.extend(self.unused_script())
+
+    def unused_script(self):
+        return [f"{self.url} never ran {handler}" for handler in self.script]
 
     @staticmethod
     def _bind(port):
