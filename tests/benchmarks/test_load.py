@@ -7,6 +7,7 @@ from benchmarks import workloads
 from benchmarks.failures import Failed, Refused
 from benchmarks.load import Load
 from benchmarks.scripted.workers import Workers
+from tests.support.waiting import loop_turns
 
 STREAM = workloads.chat(100, num_tokens=5, stream=True)
 
@@ -40,7 +41,7 @@ async def test_held_streams_finish_only_when_released(workers, interval):
         workers.hold_streams(after_tokens=2)
         await load.open_streams(70, num_events=3)
         finishing = asyncio.ensure_future(load.finish_streams())
-        await asyncio.sleep(0.02)
+        await loop_turns()
         assert (load.num_open_streams, load.num_answered) == (70, 0)
         workers.release_streams(interval)
         await finishing

@@ -1,12 +1,11 @@
 import json
-import os
-from pathlib import Path
 
 import pytest
 import yaml
 from click.testing import CliRunner
 
 from disagg_server.cli.main import main
+from tests.support.corpus import corpus_files
 
 
 def check(path, *flags, env=None):
@@ -73,21 +72,17 @@ def test_a_metadata_server_makes_urls_needless(tmp_path):
     assert (result.exit_code, "needs urls" in result.stdout) == (0, False)
 
 
-def test_tensorrt_llms_own_configs_pass():
-    if not (corpus := os.environ.get("DISAGG_CORPUS")):
-        pytest.skip("DISAGG_CORPUS does not name a folder with trtllm_configs/*.yaml")
-    paths = sorted(Path(corpus).glob("trtllm_configs/*.yaml"))
-    assert paths
-    for path in paths:
-        result = check(path, "--json")
-        assert result.exit_code == 0, result.stderr
-        for warning in result.stderr.splitlines():
-            assert "in this version" in warning, "a false near miss"
-        written, meant = yaml.safe_load(path.read_text()), json.loads(result.stdout)
-        for role in ("context", "generation"):
-            section = written[f"{role}_servers"]
-            assert meant[role]["urls"] == [f"http://{url}" for url in section.get("urls", [])]
-            assert meant[role]["router"] == section.get("router", {}).get("type", "round_robin")
+@pytest.mark.parametrize("path", corpus_files("trtllm_configs/*.yaml"))
+def test_tensorrt_llms_own_configs_pass(path):
+    result = check(path, "--json")
+    assert result.exit_code == 0, result.stderr
+    for warning in result.stderr.splitlines():
+        assert "in this version" in warning, "a false near miss"
+    written, meant = yaml.safe_load(path.read_text()), json.loads(result.stdout)
+    for role in ("context", "generation"):
+        section = written[f"{role}_servers"]
+        assert meant[role]["urls"] == [f"http://{url}" for url in section.get("urls", [])]
+        assert meant[role]["router"] == section.get("router", {}).get("type", "round_robin")
 
 
 def test_a_proxy_with_a_certificate_has_an_https_address(tmp_path):

@@ -42,7 +42,7 @@ def proxy_process(folder, context, generation, *flags, **settings):
         with httpx.Client(trust_env=False) as http:
             until_sync(lambda: http.get(url + "/health").status_code == 200, read_log)
         yield url, process, read_log
-        assert process.wait(10) == 0
+        assert process.wait(60) == 0
         assert "Traceback" not in read_log(), read_log()
     finally:
         process.kill()

@@ -5,7 +5,6 @@ import re
 import resource
 import signal
 import sys
-import time
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -15,6 +14,7 @@ import pytest
 
 from tests.end_to_end.proxy_process import proxy_process
 from tests.support.harness import Result
+from tests.support.waiting import until
 from tests.support.wire import connect, head, request
 from tests.support.worker_legs import streamed_text
 from tests.support.worker_process import running, sim
@@ -34,25 +34,34 @@ def memory(process, name):
     return int(re.search(rf"{name}:\s+(\d+) kB", status)[1]) << 10
 
 
+async def test_after_sigterm_it_fails_its_health_check_and_serves_on(tmp_path, workers):
+    urls = [worker.url for worker in workers]
+    with proxy_process(tmp_path, *urls, proxy={"shutdown_grace": 600}) as (url, process, _):
+        async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as http:
+
+            async def is_draining():
+                return (await http.get("/health")).status_code == 503
+
+            process.terminate()
+            await until(is_draining)
+            assert (await http.get("/live")).status_code == 200
+            Result(await http.post("/v1/completions", json=HI)).ok()
+            process.terminate()  # a second signal ends the grace period
+
+
 async def test_sigterm_during_twenty_streams(tmp_path, workers):
     context, generation = workers
     body = {"prompt": "Hi", "max_tokens": 125, "ignore_eos": True, "stream": True}
     expected = streamed_text(context.post(body))
-    urls, settings = (context.url, generation.url), {"shutdown_grace": 1.5}
+    urls, settings = (context.url, generation.url), {"shutdown_grace": 0.1}
     with proxy_process(tmp_path, *urls, proxy=settings) as (url, process, _):
-        async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=30) as http:
-            streams = asyncio.gather(*(http.post("/v1/completions", json=body) for _ in range(20)))
-            await asyncio.to_thread(generation.wait_for, requests_active=20)
+        async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as http:
+            request = http.build_request("POST", "/v1/completions", json=body)
+            streams = await asyncio.gather(*(http.send(request, stream=True) for _ in range(20)))
             process.terminate()
-            signalled = time.monotonic()
-            await asyncio.sleep(0.1)
-            while time.monotonic() < signalled + 0.8:
-                assert (await http.get("/health")).status_code == 503
-                assert (await http.get("/live")).status_code == 200
-                Result(await http.post("/v1/completions", json=HI)).ok()
-            assert not streams.done()
-            assert [Result(reply).ok().text for reply in await streams] == [expected] * 20
-            assert process.wait(5) == 0  # although this client keeps its connections open
+            await asyncio.gather(*(reply.aread() for reply in streams))
+            assert [Result(reply).ok().text for reply in streams] == [expected] * 20
+            assert process.wait(60) == 0  # although this client keeps its connections open
 
 
 @linux_only

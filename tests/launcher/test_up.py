@@ -97,7 +97,7 @@ def test_stopping_it_while_it_starts(up, number):
     launcher = up(SIM)
     until_sync(lambda: len(launcher.children()) == 2)
     launcher.process.send_signal(number)
-    assert launcher.process.wait(timeout=15) == (0 if number == signal.SIGTERM else -number)
+    assert launcher.process.wait(timeout=60) == (0 if number == signal.SIGTERM else -number)
     until_sync(lambda: not launcher.children())
 
 

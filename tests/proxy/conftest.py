@@ -3,7 +3,9 @@ from contextlib import suppress
 
 import pytest
 
+from disagg_server.common.clock import LoopClock
 from disagg_server.proxy.dialects.sglang import Sglang
+from tests.support.clock import ManualClock
 from tests.support.harness import EVERY_FORM, PROMPT, Fleet, Proxy
 from tests.support.program import Program
 from tests.support.scripted.model import expected_text
@@ -15,6 +17,15 @@ from tests.support.waiting import until
 def stack():
     """The transport to workers, and the way to the client. See `every_stack`."""
     return "fast"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Gives every proxy that the test starts a `ManualClock`."""
+    clock = ManualClock()
+    monkeypatch.setattr(LoopClock, "time", clock.time)
+    monkeypatch.setattr(LoopClock, "call_at", clock.call_at)
+    return clock
 
 
 @pytest.fixture(params=EVERY_FORM)

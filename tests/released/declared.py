@@ -27,22 +27,33 @@ def installed_names():
 
 
 def commands():
-    context = click.Context(main)
-    yield from _parameters("disagg-server", main)
-    for name in main.list_commands(context):
+    root = main.make_context("disagg-server", ["check"])
+    yield from _parameters("disagg-server", root)
+    for name in main.list_commands(root):
         yield name
-        yield from _parameters(name, main.get_command(context, name))
+        command = main.get_command(root, name)
+        yield from _parameters(name, command.make_context(name, [], root, resilient_parsing=True))
 
 
-def _parameters(name, command):
-    for parameter in command.params:
+def _parameters(name, context):
+    for parameter in context.command.params:
         if isinstance(parameter, click.Argument):
             yield f"{name} {parameter.human_readable_name}"
             continue
-        for flag in (*parameter.opts, *parameter.secondary_opts):
+        for flag in _spellings(parameter, context):
             yield f"{name} {flag}" + ("" if parameter.is_flag else " VALUE")
             for choice in getattr(parameter.type, "choices", ()):
                 yield f"{name} {flag} {choice}"
+
+
+def _spellings(option, context):
+    """With hyphens and with underscores, if the command's parser takes both for this option."""
+    for flag in (*option.opts, *option.secondary_opts):
+        for spelling in {flag, flag.replace("_", "-"), flag[:2] + flag[2:].replace("-", "_")}:
+            words = [spelling] if option.is_flag else [spelling, "value"]
+            _, _, order = context.command.make_parser(context).parse_args(words)
+            if option in order:
+                yield spelling
 
 
 def proxy_config_keys():

@@ -13,6 +13,11 @@ from tests.released import declared, observed
 from tests.released.record import DECLARED, NAMED_IN_SOURCE, SURFACE
 
 RELEASED = yaml.safe_load(SURFACE.read_text())
+# No client or config can miss these. docs/upgrading.md mentions both.
+RETIRED = {
+    "unsupported_when_disaggregated",  # the requests that got this error are now served
+    "TRTLLM_USE_MPI_KVCACHE",  # it was only set, for TensorRT-LLM, and never read
+}
 
 
 def missing(section, current):
@@ -26,7 +31,7 @@ def test_declarations(section):
 
 
 def test_environment_variables_and_error_codes():
-    assert missing(NAMED_IN_SOURCE, declared.source_strings()) == []
+    assert missing(NAMED_IN_SOURCE, declared.source_strings() | RETIRED) == []
 
 
 @pytest.mark.slow

@@ -44,8 +44,19 @@ class Program:
     async def info(self):
         return (await self.http.get("/cluster_info")).json()
 
+    async def synced(self):
+        """Wait until each process knows of the leases that the others have taken or released.
+
+        A process sends them 10 ms after a change. Once that timer is due, a question that goes
+        through all the processes is answered behind them, however slow the machine is.
+        """
+        await asyncio.sleep(0.02)
+        for _ in range(2):
+            await self.info()
+
     async def agree(self, condition=lambda _: True):
-        """Until it holds wherever we ask. The asking also flushes what is on its way."""
+        """Wait until `condition` holds of /cluster_info, whichever process answers."""
+        await self.synced()
 
         async def holds_everywhere():
             return all([condition(await self.info()) for _ in range(MANY)])

@@ -5,16 +5,16 @@ import re
 
 from tests.support.harness import PROMPT, STREAM
 from tests.support.scripted.model import expected_text, prompt_ids, usage
-from tests.support.waiting import until
+from tests.support.waiting import loop_turns, until
 
 TEN = {"max_tokens": 10, **STREAM}
 
 
 def dies(worker, after, how="reset", edit=None):
-    """The worker's next stream ends after that many tokens."""
+    """The worker's next stream ends after that many tokens. `how` may be a handler."""
 
     async def handler(call):
-        if not call.body.get("stream"):  # one of the proxy's own errands
+        if not call.body.get("stream"):  # one of the proxy's auxiliary requests
             worker.script.appendleft(handler)
             await worker.serve(call)
             return
@@ -23,7 +23,7 @@ def dies(worker, after, how="reset", edit=None):
         await call.start_stream()
         for chunk in edit(chunks) if edit else chunks:
             await call.event(chunk)
-        await asyncio.sleep(0.02)  # a reset discards what the proxy has not read
+        await loop_turns()  # a reset discards what the proxy has not read
         if how == "reset":
             call.reset()
         elif how == "mid-event":
@@ -40,8 +40,10 @@ def dies(worker, after, how="reset", edit=None):
             await call.event(answer.token("", "abort"))
             await call.event("[DONE]")
             await call.end_stream()
-        else:
+        elif how == "stall":
             await call.left.wait()
+        else:
+            await how(call)
 
     worker.script.append(handler)
 

@@ -1,4 +1,4 @@
-"""Wait for a condition. Tests use these two helpers, and never sleep for a guessed time."""
+"""Wait for a condition. Tests use these helpers, and never sleep for a guessed time."""
 
 import asyncio
 import inspect
@@ -25,6 +25,16 @@ def until_sync(condition, describe=None, *, within=TIMEOUT_SECONDS):
     while not (value := condition()):
         time.sleep(next(pauses))
     return value
+
+
+async def loop_turns():
+    """Let a server in this event loop read and handle all that has been sent to it.
+
+    For steps that leave no trace to wait for. Unlike a sleep, a count of the loop's iterations
+    does the same on a loaded machine.
+    """
+    for _ in range(50):
+        await asyncio.sleep(0)
 
 
 async def _resolved(value):

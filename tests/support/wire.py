@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from tests.support.harness import COMPLETIONS, Result
+from tests.support.waiting import TIMEOUT_SECONDS
 
 both_fronts = pytest.mark.parametrize("stack", ["fast", "asgi"])
 
@@ -44,7 +45,7 @@ class Wire:
         parser.send(h11.Request(method="POST", target="/", headers=[("host", "x")]))
         if self._unread:
             parser.receive_data(self._unread)
-        async with asyncio.timeout(20):
+        async with asyncio.timeout(TIMEOUT_SECONDS):
             while not isinstance(event := parser.next_event(), h11.EndOfMessage):
                 if event is h11.NEED_DATA:
                     parser.receive_data(await self.reader.read(1 << 20))
@@ -57,7 +58,7 @@ class Wire:
 
     async def ended(self):
         """Whether the proxy closes with nothing more to say."""
-        return self._unread + await asyncio.wait_for(self.reader.read(), 5) == b""
+        return self._unread + await asyncio.wait_for(self.reader.read(), TIMEOUT_SECONDS) == b""
 
 
 @asynccontextmanager

@@ -5,12 +5,12 @@ import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from time import monotonic
 from typing import Protocol
 
 import httpx
 
 from disagg_server.common.background import Background
+from disagg_server.common.clock import Clock
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.core.roles import ROLES
@@ -64,6 +64,7 @@ class ActualWorkers:
         http: httpx.AsyncClient,
         tasks: Background,
         listener: JoinListener,
+        clock: Clock,
         *,
         starting: bool,
     ) -> None:
@@ -75,6 +76,7 @@ class ActualWorkers:
         self._http = http
         self._tasks = tasks
         self._listener = listener
+        self._clock = clock
         self._answered = asyncio.Event()  # set by each worker that answers during start-up
 
     def joined(self) -> dict[WorkerKey, Description]:
@@ -102,7 +104,7 @@ class ActualWorkers:
         wait, states = StartupWait(self._config.proxy.server_start_timeout), self.states
         while not wait.is_over(
             {key: None if state.pending else state.problem for key, state in states.items()},
-            monotonic(),
+            self._clock.time(),
         ):
             await wait_and_clear(self._answered, _STARTUP_TICK_SECONDS)
         self.starting = False

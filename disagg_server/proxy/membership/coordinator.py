@@ -4,9 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 
 from disagg_server.common.background import Background
+from disagg_server.common.clock import LoopClock
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.net.upstream.clients import WorkerClients
@@ -48,11 +48,12 @@ class Coordinator:
         self._config = config
         self._clients = clients
         self._publish = publish
+        self._clock = LoopClock()
         self._tasks = Background()
         self._sources = make_sources(config, clients.http)
         self._desired = DesiredWorkers(config)
         self._actual = ActualWorkers(
-            config, clients.http, self._tasks, self, starting=self._is_static(config)
+            config, clients.http, self._tasks, self, self._clock, starting=self._is_static(config)
         )
         self._snapshot = MembershipSnapshot()
         self._kv_readers: KvReaders | None = None
@@ -171,7 +172,7 @@ class Coordinator:
             await asyncio.sleep(_PUBLISH_GAP_SECONDS)
 
     def _reconcile(self, reloaded: bool = False) -> None:
-        desired = self._desired.update(self._actual.joined().keys(), monotonic(), reloaded)
+        desired = self._desired.update(self._actual.joined().keys(), self._clock.time(), reloaded)
         self._actual.update(desired, probe=self._running)
         snapshot = take_snapshot(self._desired, self._actual)
         if snapshot == self._snapshot:

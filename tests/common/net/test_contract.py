@@ -1,6 +1,5 @@
 """What the service relies on, from either transport."""
 
-import asyncio
 import errno
 import socket
 import ssl
@@ -13,7 +12,7 @@ from disagg_server.common.net.upstream.exchange import ReplyTooLarge, TransportE
 from disagg_server.common.net.upstream.fast import FastTransport
 from disagg_server.common.net.upstream.plain import HttpxTransport
 from tests.support.scripted.server import Server, closes, hangs, replies, resets
-from tests.support.waiting import until
+from tests.support.waiting import loop_turns, until
 
 OK = b"HTTP/1.1 200 OK\r\n"
 MAX_REPLY = 100_000
@@ -52,7 +51,7 @@ def writes(*pieces, ended=False):
         call.ended = ended
         for piece in pieces:
             await call.write(piece)
-            await asyncio.sleep(0.002)
+            await loop_turns()
 
     return handler
 
@@ -138,7 +137,7 @@ async def test_connecting_has_a_time_limit(post):
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         exchange = post(f"https://127.0.0.1:{deaf.getsockname()[1]}", connect_timeout=0.1)
         with pytest.raises(TransportError, match="cannot connect"):
-            await asyncio.wait_for(exchange.result(), 5)
+            await exchange.result()
     assert not exchange.sent
 
 
@@ -191,7 +190,7 @@ async def test_closing_reaches_the_worker_at_once(post, server):
     exchange = post()
     await until(lambda: server.open)
     exchange.close()
-    await asyncio.wait_for(server.calls[0].left.wait(), 1)
+    await until(server.calls[0].left.is_set)
 
 
 async def test_closing_before_the_connection_sends_nothing(post, server):
@@ -218,4 +217,4 @@ async def test_a_receivers_error_ends_the_exchange(post, server):
     server.script.append(endless)
     with pytest.raises(ZeroDivisionError):
         await post(receiver=lambda _: 1 / 0).result()
-    await asyncio.wait_for(server.calls[0].left.wait(), 1)
+    await until(server.calls[0].left.is_set)

@@ -41,7 +41,7 @@ def test_other_ranks_wait_idly_and_a_signal_to_one_stops_all():
             2: "rank 0 of 1 in generation-0: it leads, and serves http://127.0.0.1:8002",
         }
         # A process that spins is always runnable, however busy the machine: it never sleeps.
-        stat, deadline = Path(f"/proc/{job.pid(1)}/stat"), time.monotonic() + 30
+        stat, deadline = Path(f"/proc/{job.pid(1)}/stat"), time.monotonic() + 60
         asleep = 0
         while asleep < 20:
             assert time.monotonic() < deadline

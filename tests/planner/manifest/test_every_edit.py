@@ -1,6 +1,5 @@
 """Each target and each sizing of whole files: the edit is there, and nothing else changed."""
 
-import os
 import re
 from pathlib import Path
 
@@ -8,13 +7,9 @@ import pytest
 
 from disagg_server.planner.manifest import Manifest, Parallelism
 from tests.planner.manifest.oracle import Cluster, Reading, lost_lines, overrides
+from tests.support.corpus import corpus_files
 
 OWN = sorted((Path(__file__).parent / "files").glob("*.yaml"))
-CORPUS = sorted(Path(os.environ.get("DISAGG_CORPUS", os.devnull), "manifests").glob("*.yaml"))
-NO_CORPUS = pytest.param(
-    None,
-    marks=pytest.mark.skip(reason="DISAGG_CORPUS does not name a folder with manifests/*.yaml"),
-)
 PER_NODE = 8
 # Each kind, on one node and on several.
 SIZES = {
@@ -116,7 +111,7 @@ def cluster(tmp_path_factory):
     return Cluster(tmp_path_factory.mktemp("cluster"))
 
 
-@pytest.fixture(params=OWN + (CORPUS or [NO_CORPUS]), ids=lambda path: path and path.stem)
+@pytest.fixture(params=OWN + corpus_files("manifests/*.yaml"), ids=lambda path: path.stem)
 def source(request):
     return Manifest.load(request.param)
 

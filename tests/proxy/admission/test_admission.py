@@ -10,7 +10,7 @@ from disagg_server.proxy.admission.refusals import Refusals
 from tests.support.harness import PROMPT, STREAM, Result
 from tests.support.scripted.server import replies
 from tests.support.scripted.trtllm import engine_error
-from tests.support.waiting import until
+from tests.support.waiting import TIMEOUT_SECONDS, until
 from tests.support.wire import both_fronts, hold, refusals
 
 ONE_AT_A_TIME = {"max_concurrent_requests": 1, "max_queued_requests": 2}
@@ -85,7 +85,7 @@ async def test_a_place_that_comes_as_its_client_leaves_goes_to_the_next(cancel_f
     steps = [leaving.cancel, admission.leave]
     for step in steps if cancel_first else reversed(steps):
         step()
-    await asyncio.wait_for(staying, 1)
+    await asyncio.wait_for(staying, TIMEOUT_SECONDS)
     assert leaving.cancelled()
     assert (admission.in_flight, admission.queued) == (1, 0)
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.harness import COMPLETIONS, PROMPT, Result
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import replies
-from tests.support.waiting import until
+from tests.support.waiting import TIMEOUT_SECONDS, until
 from tests.support.wire import (
     as_bytes,
     ask,
@@ -150,24 +150,28 @@ async def test_a_client_cannot_pile_up_pipelined_requests(start):
     fleet = await start()
     async with connect(fleet.proxy.port) as wire:
         wire.send(b"GET /version HTTP/1.1\r\n\r\n" * 1000)
-        answers = await asyncio.wait_for(wire.reader.read(), 5)
+        answers = await asyncio.wait_for(wire.reader.read(), TIMEOUT_SECONDS)
     assert answers.count(b"HTTP/1.1 200") == 65
     assert answers.count(b"connection: close") == 1
 
 
-async def test_a_relayed_reply_is_limited_in_size_and_time(start):
+async def test_a_relayed_reply_is_limited_in_size_and_time(start, clock):
     async def trickles(call):
         await call.start_stream()
         while not call.left.is_set():
             await call.send(b" ")
             await asyncio.sleep(0.02)
 
-    fleet = await start("vllm", proxy={"max_reply_bytes": 5000, "request_timeout": 1.5})
-    fleet.p.script.extend([replies({"tokens": [1] * 5000}), trickles])
+    fleet = await start("vllm", proxy={"max_reply_bytes": 5000})
+    fleet.p.script.append(replies({"tokens": [1] * 5000}))
     assert "max_reply_bytes" in Result(await fleet.proxy.http.post("/tokenize", json={})).refused(
         502
     )
+    # Only a relayed request's limit is in real time: `clock` holds the others' still.
+    fleet = await start("vllm", proxy={"request_timeout": 0.3})
+    fleet.p.serve = trickles
     Result(await fleet.proxy.http.post("/tokenize", json={})).refused(504)
+    del fleet.p.serve
 
 
 @both_fronts

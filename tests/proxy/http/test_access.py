@@ -16,7 +16,7 @@ from tests.support.harness import COMPLETIONS, MESSAGES, PROMPT, STREAM, Result,
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import replies, resets
 from tests.support.scripted.trtllm import engine_error
-from tests.support.waiting import until
+from tests.support.waiting import TIMEOUT_SECONDS, until
 from tests.support.wire import as_bytes, ask, connect, head, refusals, request
 
 MARKER = "marker-of-the-client"
@@ -179,7 +179,7 @@ async def test_clients_over_tls(start, tmp_path):
         (await wire.answer()).refused(413)
     async with connect(fleet.proxy.port) as plain, connect(fleet.proxy.port) as silent:
         plain.send(request(PROMPT))
-        assert b"HTTP" not in await asyncio.wait_for(plain.reader.read(), 5)
+        assert b"HTTP" not in await asyncio.wait_for(plain.reader.read(), TIMEOUT_SECONDS)
         assert await silent.ended()
     assert len(fleet.p.calls) == 1
 

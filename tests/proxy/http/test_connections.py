@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import ssl
 
 import pytest
@@ -11,7 +12,7 @@ from disagg_server.common.core.errors import StartupError
 from disagg_server.proxy.tuning import raise_open_file_limit
 from tests.support.harness import PROMPT, STREAM
 from tests.support.scripted.model import expected_text
-from tests.support.waiting import until
+from tests.support.waiting import TIMEOUT_SECONDS, until
 
 both_transports = pytest.mark.parametrize("stack", ["fast", "httpx"])
 
@@ -46,7 +47,7 @@ async def test_requests_in_turn_share_a_few_connections(start):
 
 
 @both_transports
-async def test_workers_behind_tls(start, tmp_path):
+async def test_workers_behind_tls(start, clock, caplog, tmp_path):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -60,8 +61,12 @@ async def test_workers_behind_tls(start, tmp_path):
 
     await trusting.launch().ready()
     assert (await trusting.post(PROMPT | STREAM)).ok().text == expected_text(PROMPT)
+    caplog.set_level(logging.INFO, "disagg_server")
+    doubting.launch()
+    await until(lambda: "CERTIFICATE_VERIFY_FAILED" in caplog.text)
+    await clock.advance(2)
     with pytest.raises(StartupError, match="CERTIFICATE_VERIFY_FAILED"):
-        await doubting.launch().ready()
+        await doubting.proxy.ready()
 
 
 async def test_an_http_1_0_client_gets_no_chunked_framing(start):
@@ -82,7 +87,7 @@ async def test_pipelined_requests_are_answered_in_order(start):
         writer.write(
             b"POST /v1/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(data), data)
         )
-    async with asyncio.timeout(5):
+    async with asyncio.timeout(TIMEOUT_SECONDS):
         for body in bodies:
             await reader.readuntil(expected_text(body).encode())
     writer.close()
@@ -92,5 +97,5 @@ async def test_pipelined_requests_are_answered_in_order(start):
 async def test_an_idle_client_is_closed_after_the_configured_time(start):
     fleet = await start(server_keep_alive_timeout=1)
     reader, writer = await fleet.proxy.send(PROMPT)
-    assert (await asyncio.wait_for(reader.read(), 5)).startswith(b"HTTP/1.1 200")
+    assert (await asyncio.wait_for(reader.read(), TIMEOUT_SECONDS)).startswith(b"HTTP/1.1 200")
     writer.close()

@@ -80,6 +80,9 @@ async def test_more_clients_than_files_get_an_answer_or_a_429(tmp_path, engine, 
         served = [result.ok() for result in results if result.status != 429]
         assert len(served) >= admission >= FILES // 6
         refused = [result for result in results if result.status == 429]
+        for worker in fleet.workers:  # a refused request is the only kind that reaches no worker
+            assert len(worker.script) == len(refused)
+            worker.script.clear()
         assert {result.error["code"] for result in refused} == {"too_many_open_files"}
         assert {result.response.headers["retry-after"] for result in refused} == {"1"}
         assert "Out of open files: requests beyond" in fleet.proxy.log()
@@ -108,8 +111,11 @@ async def test_files_that_run_out_unforeseen_reset_no_client(tmp_path):
         await until(lambda: "new clients wait" in fleet.proxy.log())
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (FILES, FILES))
         assert (await late.answer()).status in (200, 429)
-        while (await fleet.proxy.post(PROMPT)).status == 429:  # noqa: ASYNC110 (until it sees the limit)
-            await asyncio.sleep(0.05)
+
+        async def has_seen_the_new_limit():
+            return (await fleet.proxy.post(PROMPT)).status != 429
+
+        await until(has_seen_the_new_limit)
 
 
 @pytest.mark.parametrize("kind", [FastTransport, HttpxTransport])

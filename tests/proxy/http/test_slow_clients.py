@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.harness import PROMPT, STREAM
 from tests.support.scripted.server import replies
-from tests.support.waiting import until
+from tests.support.waiting import TIMEOUT_SECONDS, until
 from tests.support.wire import (
     as_bytes,
     both_fronts,
@@ -22,6 +22,21 @@ from tests.support.wire import (
 )
 
 QUICK = {"receive_timeout": 1, "send_timeout": 1}
+
+
+@pytest.fixture
+def elapse(clock, monkeypatch):
+    """Lets time pass for a proxy's connections, for which it otherwise stands still."""
+    for module in ("connection", "server"):
+        monkeypatch.setattr(f"disagg_server.proxy.http.server.{module}.monotonic", clock.time)
+
+    async def elapse(fleet, seconds):
+        for _ in range(2):  # a limit starts at one sweep, and is enforced by a later one
+            await clock.advance(seconds / 2)
+            for connection in list(fleet.proxy.server.connections):
+                connection.sweep(clock.time())
+
+    return elapse
 
 
 async def test_senders_that_stop_or_trickle(start):
@@ -49,14 +64,14 @@ async def test_senders_that_stop_or_trickle(start):
     assert fleet.p.calls == []
 
 
-async def test_a_steady_upload_and_a_slow_answer_may_outlast_the_limit(start):
+async def test_a_steady_upload_and_a_slow_answer_may_outlast_the_limit(start, elapse):
     fleet = await start(proxy=QUICK)
     release, data = hold(fleet.d), request(as_bytes(PROMPT).ljust(30_000))
     async with connect(fleet.proxy.port) as wire:
         for at in range(0, len(data), 1000):
             wire.send(data[at : at + 1000])
-            await asyncio.sleep(0.06)
-        await asyncio.sleep(1.5)
+            await elapse(fleet, 0.06)
+        await elapse(fleet, 10)
         release.set()
         (await wire.answer()).ok()
 
@@ -66,23 +81,24 @@ async def test_a_refused_client_cannot_keep_its_connection_by_sending_on(start):
     async with connect(fleet.proxy.port) as wire:
         wire.send(head(f"content-length: {1 << 40}"))
         (await wire.answer()).refused(413)
-        async with asyncio.timeout(5):
+        async with asyncio.timeout(TIMEOUT_SECONDS):
             while fleet.proxy.server.connections:
                 wire.send(b" " * 10_000)
                 await asyncio.sleep(0.02)
 
 
-async def test_an_idle_connection_is_no_slow_sender(start):
+async def test_an_idle_connection_is_no_slow_sender(start, elapse):
     fleet = await start(server_keep_alive_timeout=3, proxy=QUICK)
     port = fleet.proxy.port
     async with connect(port) as used, connect(port) as unused, connect(port) as never_used:
         used.send(request(PROMPT))
         (await used.answer()).ok()
         used.send(b"\r\n")
-        await asyncio.sleep(1.5)
+        await elapse(fleet, 2.8)
         for wire in (used, unused):
             wire.send(request(PROMPT))
             (await wire.answer()).ok()
+        await elapse(fleet, 3.2)
         assert [await wire.ended() for wire in (never_used, used, unused)] == [True] * 3
 
 
@@ -129,7 +145,7 @@ async def test_a_whole_reply_that_is_not_read_is_dropped_too(start):
     assert await refusals(fleet.proxy) == {"slow_reader": 1}
 
 
-async def test_a_slow_reader_keeps_its_stream(start):
+async def test_a_slow_reader_keeps_its_stream(start, elapse):
     fleet = await start(proxy={"send_timeout": 1.5, "request_timeout": 2})
     streams_without_end(fleet.d)
     loop = asyncio.get_running_loop()
@@ -140,5 +156,5 @@ async def test_a_slow_reader_keeps_its_stream(start):
         await loop.sock_sendall(client, request(PROMPT | STREAM))
         for _ in range(200):
             assert await loop.sock_recv(client, 4096)
-            await asyncio.sleep(0.02)
+            await elapse(fleet, 0.02)
         assert fleet.d.open == 1

@@ -6,8 +6,23 @@ import httpx
 import pytest
 
 from disagg_server.common.net.upstream.fast import FastTransport
+from disagg_server.proxy.kv_events import intervals, trtllm, vllm
 from disagg_server.proxy.kv_events.follow import follow
 from tests.proxy.kv_events.mirror import FAST, Mirror
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds for which readers have paused: one entry after each attempt to read."""
+    pauses = []
+
+    async def recorded(seconds):
+        pauses.append(seconds)
+        await intervals.pause(seconds)
+
+    for reader in (trtllm, vllm):
+        monkeypatch.setattr(reader, "pause", recorded)
+    return pauses
 
 
 @pytest.fixture

@@ -7,6 +7,8 @@ from collections import deque
 import msgspec
 import zmq
 
+from tests.support.waiting import TIMEOUT_SECONDS
+
 ANY_PORT = "tcp://127.0.0.1:*"
 
 
@@ -33,7 +35,7 @@ class Publisher:
         self._task = asyncio.create_task(self._serve())
 
     async def subscribed(self):
-        assert await asyncio.wait_for(self._pub.recv(), 10) == b"\x01kv"
+        assert await asyncio.wait_for(self._pub.recv(), TIMEOUT_SECONDS) == b"\x01kv"
 
     async def publish(self, *events, lost=False, payload=None):
         payload = payload or msgspec.msgpack.encode([time.time(), events, 0])

@@ -1,6 +1,5 @@
 """The TensorRT-LLM reader, against a worker whose every reply a test decides."""
 
-import asyncio
 import json
 import ssl
 from dataclasses import replace
@@ -179,11 +178,12 @@ async def test_a_failed_read_may_have_destroyed_a_removal(worker, following, fai
     assert (mirror.labels, mirror.gaps, mirror.states) == ({"Y"}, 1, [True, False, True])
 
 
-async def test_an_outage_clears_once_and_is_logged_once(worker, mirror, caplog):
+async def test_an_outage_clears_once_and_is_logged_once(worker, mirror, caplog, pauses):
     await worker.emits(stored(0, "X"))
     await worker.stop()
     await mirror.holds()
-    await asyncio.sleep(0.2)
+    pauses.clear()
+    await until(lambda: len(pauses) > 3)
     await worker.start()
     await worker.emits(stored(1, "Y"))
     assert (mirror.labels, mirror.gaps, mirror.clears) == ({"Y"}, 0, 1)
@@ -196,11 +196,10 @@ async def test_a_worker_that_emits_nothing_is_not_taken_at_its_word(worker, mirr
 
 
 @pytest.mark.parametrize("status", [400, 404])
-async def test_a_worker_without_the_route_is_left_alone(worker, following, status):
+async def test_a_worker_without_the_route_is_left_alone(worker, following, status, pauses):
     worker.script.append(replies({}, status))
     mirror = following("trtllm", worker.url, replace(FAST, rare=30))
-    await until(lambda: worker.calls)
-    await asyncio.sleep(0.15)
+    assert await until(lambda: pauses) == [30]
     assert (len(worker.calls), mirror.events, mirror.states) == (1, [], [])
 
 
@@ -232,7 +231,7 @@ def test_a_reply_may_be_cut_anywhere_and_laid_out_in_any_way(size, indent, sort)
 
 async def test_sglang_is_not_asked(worker):
     async with httpx.AsyncClient(trust_env=False, verify=False) as http:
-        await asyncio.wait_for(follow("sglang", worker.url, http, None, Mirror()), 5)
+        await follow("sglang", worker.url, http, None, Mirror())
     assert worker.calls == []
 
 

@@ -1,6 +1,5 @@
 """The vLLM reader, against publishers on real ZMQ sockets."""
 
-import asyncio
 import json
 import socket
 import sys
@@ -326,15 +325,19 @@ async def test_endpoints_of_a_worker_on_another_machine():
         ((200, {"0": {"endpoint": "ipc://" + "x" * 200}}), "cannot use ipc"),
     ],
 )
-async def test_a_worker_that_cannot_be_read_is_logged_once(worker, following, caplog, page, said):
+async def test_a_worker_that_cannot_be_read_is_logged_once(
+    worker, following, caplog, pauses, page, said
+):
     worker.pages["/kv_event_sources"] = page
     mirror = following("vllm", worker.url, replace(FAST, rare=0.01))
-    await until(lambda: said in caplog.text)
-    await asyncio.sleep(0.1)
+    await until(lambda: len(pauses) > 3)
+    assert said in caplog.text
     assert (caplog.text.count("KV events"), mirror.events, mirror.states) == (1, [], [])
 
 
-async def test_pyzmq_is_missed_only_if_the_worker_publishes(worker, following, caplog, monkeypatch):
+async def test_pyzmq_is_missed_only_if_the_worker_publishes(
+    worker, following, caplog, pauses, monkeypatch
+):
     monkeypatch.setitem(sys.modules, "zmq.asyncio", None)
     worker.names()
     following("vllm", worker.url, replace(FAST, rare=0.01))
@@ -342,5 +345,6 @@ async def test_pyzmq_is_missed_only_if_the_worker_publishes(worker, following, c
     assert "pyzmq" not in caplog.text
     worker.names(worker.publisher().source)
     await until(lambda: "pyzmq" in caplog.text)
-    await asyncio.sleep(0.1)
+    pauses.clear()
+    await until(lambda: len(pauses) > 3)
     assert caplog.text.count("pip install '.[routing]'") == 1

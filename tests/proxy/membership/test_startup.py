@@ -39,11 +39,14 @@ async def test_it_listens_at_once_and_is_ready_when_every_worker_is(start, caplo
     (await proxy.post(PROMPT)).ok()
 
 
-async def test_missing_workers_are_named(start):
-    fleet = await start(run=False, proxy={"server_start_timeout": 1})
+async def test_missing_workers_are_named(start, clock):
+    fleet = await start(run=False, proxy={"server_start_timeout": 9})
     await fleet.p.start()
-    with pytest.raises(StartupError, match="missing after 1 s") as caught:
-        await fleet.launch().ready()
+    fleet.launch()
+    await until(lambda: fleet.p.fetched["/server_info"])
+    await clock.advance(10)
+    with pytest.raises(StartupError, match="missing after 9 s") as caught:
+        await fleet.proxy.ready()
     assert fleet.d.url in str(caught.value)
     assert fleet.p.url not in str(caught.value)
 

@@ -57,9 +57,7 @@ async def test_they_agree_on_load_and_on_conversations(run):
     await fleet.proxy.agree(lambda info: info["in_flight"]["generation"][fleet.d.url] == 1)
     for i in range(MANY):
         (await fleet.post(PROMPT | {"prompt": str(i)})).ok()
-        await asyncio.sleep(0.02)
-        for _ in range(2):
-            await fleet.proxy.info()
+        await fleet.proxy.synced()
     assert len(fleet.d.calls) == 1
     go.set()
     (await post).ok()
@@ -238,7 +236,10 @@ async def test_a_process_that_cannot_be_started_is_tried_again(run):
 
 @pytest.mark.parametrize("processes", [1, 2])
 async def test_no_key_expires_during_shutdown_when_heartbeats_cannot_arrive(run, processes):
-    settings = {"disagg_cluster": CLUSTER, "proxy": {"shutdown_grace": 60}}
+    settings = {
+        "disagg_cluster": CLUSTER,
+        "proxy": {"shutdown_grace": 600, "health_interval": 0.25},
+    }
     fleet = await run(processes=processes, ready=False, **EMPTY, **settings)
     keys = [(await register(fleet, worker, ttl=600))[0] for worker in fleet.workers]
     await fleet.proxy.agree(lambda info: info["is_ready"])
@@ -246,7 +247,8 @@ async def test_no_key_expires_during_shutdown_when_heartbeats_cannot_arrive(run,
     await fleet.proxy.agree(lambda info: info["draining"])
     for key in keys:
         await fleet.proxy.http.get("/expire", params={"key": key, "ttl": 0.001})
-    await asyncio.sleep(1)  # several sweeps of the store
+    probes = fleet.d.fetched["/health"]  # the store is swept as often as a worker is probed
+    await until(lambda: fleet.d.fetched["/health"] > probes + 4)
     (await fleet.post(PROMPT)).ok()
     fleet.proxy.process.kill()  # its processes do not sit out the grace
     await until(lambda: not fleet.proxy.children())

@@ -78,11 +78,13 @@ async def test_as_each_wait(start, monkeypatch, engine, life, at_end):
         leaver.countdown, leaver.at_end, leaver.client = nth, at_end, None
         async with fleet.proxy.leaving(body | {"n": 2} if life == "samples" else body):
             await until(lambda: leaver.client is not None and not tasks)
+        stayed = leaver.countdown > 0
+        if not stayed:  # it may have left before the fault
+            for worker in fleet.workers:
+                worker.script.clear()
         await fleet.settled()
         assert_idle(fleet)
-        for worker in fleet.workers:
-            worker.script.clear()
-        if leaver.countdown > 0:
+        if stayed:
             break
     leaver.countdown = -1
     assert nth > 2

@@ -11,7 +11,7 @@ from tests.support.harness import COMPLETIONS, MESSAGES, PROMPT, STREAM, every_s
 from tests.support.scripted.model import Answer, expected_text
 from tests.support.scripted.server import hangs
 from tests.support.scripted.sglang import error
-from tests.support.waiting import until
+from tests.support.waiting import loop_turns, until
 
 both_engines = pytest.mark.parametrize("engine", ["sglang", "generation_first"])
 
@@ -145,7 +145,7 @@ async def test_a_broken_decode_is_an_error_and_not_prefills_token(start):
         answer = await fleet.d.collect(call)
         await call.start_stream()
         await call.event(answer.role())
-        await asyncio.sleep(0.05)
+        await loop_turns()
         call.reset()
 
     fleet = await start("sglang", max_retries=0)
@@ -180,7 +180,7 @@ async def test_a_refusal_from_prefill_ends_decode(start, engine, in_stream):
     fleet = await start(engine)
     fleet.p.script.append(refuses)
     assert (await fleet.post(PROMPT | STREAM)).refused(400) == "no"
-    await asyncio.wait_for(fleet.d.calls[0].left.wait(), 1)
+    await until(fleet.d.calls[0].left.is_set)
 
 
 @every_stack
@@ -194,7 +194,7 @@ async def test_a_broken_decode_ends_prefill_and_the_retry_has_a_new_id(start, en
     fleet.p.script.append(hangs)
     fleet.d.script.append(resets)
     assert (await fleet.post(PROMPT)).ok().text == expected_text(PROMPT)
-    await asyncio.wait_for(fleet.p.calls[0].left.wait(), 1)
+    await until(fleet.p.calls[0].left.is_set)
     first, second = map(handoff_id, fleet.p.bodies)
     assert first != second
     assert list(map(handoff_id, fleet.d.bodies)) == [first, second]
@@ -219,7 +219,7 @@ async def test_prefill_failing_after_output_does_not_end_the_stream(start):
         first, *rest = (await fleet.d.collect(call)).chunks()
         await call.start_stream()
         await call.event(first)
-        await asyncio.sleep(0.1)
+        await loop_turns()
         flowing.set()
         await until(lambda: fleet.proxy.in_flight() == 1)
         for chunk in [*rest, "[DONE]"]:
@@ -238,7 +238,7 @@ async def test_a_client_that_leaves_ends_both_legs(start, engine):
     fleet.p.script.append(hangs)
     async with fleet.proxy.leaving(PROMPT):
         await until(lambda: fleet.p.open and fleet.d.open)
-    await until(lambda: not fleet.p.open and not fleet.d.open, within=1)
+    await until(lambda: not fleet.p.open and not fleet.d.open)
 
 
 async def test_an_aborted_prefill_ends_decode(start, body):
@@ -262,4 +262,4 @@ async def test_a_200_from_prefill_that_is_no_completion_ends_decode(start, engin
     fleet = await start(engine)
     fleet.p.script.append(answers)
     assert "context worker" in (await fleet.post(PROMPT | STREAM)).refused(502)
-    await asyncio.wait_for(fleet.d.calls[0].left.wait(), 1)
+    await until(fleet.d.calls[0].left.is_set)

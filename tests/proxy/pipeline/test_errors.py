@@ -89,16 +89,17 @@ async def test_a_reply_with_no_choices_is_no_answer(start, reply, n):
 @pytest.mark.parametrize("extra", [{}, STREAM, {"n": 2}], ids=["whole", "stream", "fanned out"])
 @pytest.mark.parametrize("fault", ["refusal", "error event", "reset", "timeout", "leaving"])
 @pytest.mark.parametrize("leg", ["p", "d"])
-async def test_a_failed_request_is_freed_without_the_collector(start, engine, extra, fault, leg):
+async def test_a_failed_request_is_freed_without_the_collector(
+    start, clock, engine, extra, fault, leg
+):
     """The proxy seldom collects cycles, so one that held a request's body would pile them up."""
-    fleet = await start(
-        engine, max_retries=0, proxy={"request_timeout": 0.1 if fault == "timeout" else 5}
-    )
+    fleet = await start(engine, max_retries=0, proxy={"heartbeat_interval": 600})
     fleet.may_strand, fleet.check_after = True, False
     handlers = {"refusal": replies(engine_error("no"), 400), "reset": resets}
     handlers["error event"] = streams({"error": {"message": "no"}})
+    handlers |= {"timeout": clock.hangs_for(200), "leaving": hangs}
     worker = getattr(fleet, leg)
-    worker.script.extend([handlers.get(fault, hangs)] * 2)
+    worker.serve = handlers[fault]
     gc.disable()
     try:
         before = request_states()
@@ -107,7 +108,8 @@ async def test_a_failed_request_is_freed_without_the_collector(start, engine, ex
                 await until(lambda: worker.open)
         else:
             assert (await fleet.post(PROMPT | extra)).status >= 400
-        await until(lambda: request_states() <= before, within=3)
+        assert worker.calls
+        await until(lambda: request_states() <= before)
     finally:
         gc.enable()
 
@@ -155,10 +157,10 @@ async def test_only_a_workers_own_trouble_is_retried_elsewhere(start, status, re
 
 
 @every_stack
-async def test_a_silent_worker_is_a_504(start, body):
-    fleet = await start(proxy={"request_timeout": 1})
-    fleet.p.script.append(hangs)
-    assert "for 1 s" in (await fleet.post(body)).refused(504)
+async def test_a_silent_worker_is_a_504(start, clock, body):
+    fleet = await start(proxy={"request_timeout": 10})
+    fleet.p.script.append(clock.hangs_for(12))
+    assert "for 10 s" in (await fleet.post(body)).refused(504)
 
 
 @pytest.mark.parametrize("stack", ["fast", "httpx"])

@@ -1,7 +1,5 @@
 """Several samples or prompts: one hand-off each, and one answer."""
 
-import asyncio
-
 import pytest
 
 from tests.support.harness import PROMPT, STREAM, every_engine
@@ -39,7 +37,7 @@ async def test_seeded_samples_differ_and_repeat(start, engine, body):
 @pytest.mark.parametrize("prompts", [["a", "bcd"], [[1], [2, 3, 4]]])
 async def test_prompts_and_samples_come_in_openais_order(start, engine, form, prompts):
     async def last_to_finish(call):
-        await asyncio.sleep(0.05)
+        await until(lambda: len(fleet.d.calls) == 4 and fleet.d.open == 1)
         await fleet.d.serve(call)
 
     fleet = await start(engine)
@@ -117,7 +115,7 @@ async def test_one_failure_cancels_the_siblings(start, engine, form):
     fleet = await start(engine)
     fleet.d.script.extend([works, fails, works])
     assert (await fleet.post(PROMPT | form | {"n": 3})).refused(400) == "no"
-    await until(lambda: sum(call.left.is_set() for call in fleet.d.calls) == 2, within=1)
+    await until(lambda: sum(call.left.is_set() for call in fleet.d.calls) == 2)
 
 
 async def test_the_last_prompts_refusal_keeps_its_status_on_a_stream(start):
@@ -138,7 +136,7 @@ async def test_a_client_that_leaves_ends_every_part(start):
     fleet.p.script.extend([hangs] * 4)
     async with fleet.proxy.leaving(PROMPT | {"n": 4}):
         await until(lambda: fleet.p.open == 4)
-    await until(lambda: fleet.p.open == 0, within=1)
+    await until(lambda: fleet.p.open == 0)
 
 
 async def test_the_limit_on_handoffs(start):

@@ -7,7 +7,7 @@ import pytest
 from disagg_server.proxy.pipeline import sequential
 from tests.support.harness import PROMPT, STREAM, every_engine, every_stack
 from tests.support.scripted.server import hangs
-from tests.support.waiting import until
+from tests.support.waiting import loop_turns, until
 
 
 @every_stack
@@ -17,7 +17,7 @@ async def test_during_prefill(start, size):
     fleet.p.script.append(hangs)
     async with fleet.proxy.leaving(PROMPT | {"prompt": "word " * size}):
         await until(lambda: fleet.p.open)
-    await asyncio.wait_for(fleet.p.calls[0].left.wait(), 1)
+    await until(fleet.p.calls[0].left.is_set)
     await fleet.settled()
     assert (len(fleet.p.calls), fleet.d.calls) == (1, [])
 
@@ -41,7 +41,7 @@ async def test_while_generation_is_silent(start, engine, stage):
     fleet.d.script.append(goes_silent)
     async with fleet.proxy.leaving(PROMPT if stage == "unstreamed" else PROMPT | STREAM):
         await silent.wait()
-    await asyncio.wait_for(fleet.d.calls[0].left.wait(), 1)
+    await until(fleet.d.calls[0].left.is_set)
     await fleet.settled()
     assert len(fleet.d.calls) == 1
 
@@ -51,7 +51,7 @@ async def test_while_generation_is_silent(start, engine, stage):
 async def test_a_prefill_that_is_about_to_end_is_let_end_and_released(start, engine, monkeypatch):
     async def drops_its_reply_once_closed(call):  # as a server on uvicorn does
         await left.wait()
-        await asyncio.sleep(0.02)
+        await loop_turns()
         reply = fleet.p.prefill(call.body)
         if not call.left.is_set():
             await call.reply(reply)
@@ -122,7 +122,7 @@ async def test_before_the_body_has_arrived(start):
     fleet = await start()
     _, writer = await asyncio.open_connection("127.0.0.1", fleet.proxy.port)
     writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 99\r\n\r\n{")
-    await asyncio.sleep(0.05)
+    await until(lambda: fleet.proxy.server.tasks)
     writer.close()
     await until(lambda: not fleet.proxy.server.tasks)
     assert fleet.p.calls == []

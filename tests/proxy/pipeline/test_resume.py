@@ -1,13 +1,12 @@
 """A stream survives its generation worker."""
 
-import asyncio
-
 import pytest
 
 from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine, every_stack
 from tests.support.scripted.model import Answer, expected_text, prompt_ids, tokenize, words
 from tests.support.scripted.server import replies, resets
 from tests.support.streams import TEN, assert_undisturbed, dies
+from tests.support.waiting import until
 
 streams = pytest.mark.parametrize("body", [PROMPT | TEN, MESSAGES | TEN], ids=["text", "chat"])
 
@@ -24,9 +23,9 @@ async def test_the_client_notices_nothing(start, engine, body, after):
 
 @every_stack
 @pytest.mark.parametrize("how", ["mid-event", "clean end", "early done", "error", "abort", "stall"])
-async def test_however_the_worker_fails(start, how):
-    fleet, body = await start(generation=2, proxy={"stall_timeout": 1}), MESSAGES | TEN
-    dies(fleet.d, 3, how)
+async def test_however_the_worker_fails(start, clock, how):
+    fleet, body = await start(generation=2), MESSAGES | TEN
+    dies(fleet.d, 3, clock.hangs_for(40) if how == "stall" else how)
     assert_undisturbed(await fleet.post(body), body)
 
 
@@ -288,23 +287,25 @@ async def test_a_continuation_that_is_refused_ends_in_an_error(start):
     assert result.error["code"] == "resume_failed"
 
 
-async def test_a_stall_with_nowhere_to_go_ends_at_the_deadline(start):
-    fleet = await start(proxy={"request_timeout": 1.5})
-    dies(fleet.d, 3, "stall")
-    assert "1.5 s" in (await fleet.post(PROMPT | TEN)).cut()
+async def test_a_stall_with_nowhere_to_go_ends_at_the_deadline(start, clock):
+    fleet = await start()
+    dies(fleet.d, 3, clock.hangs_for(200))
+    assert "180 s" in (await fleet.post(PROMPT | TEN)).cut()
 
 
-async def test_a_client_that_reads_slowly_is_no_stall(start):
+async def test_a_client_that_reads_slowly_is_no_stall(start, clock):
     async def floods(call):
         answer = await fleet.d.collect(call)
         await call.stream(
             [*[answer.token("x") | {"padding": "x" * 100_000}] * 500, answer.token("", "length")]
         )
 
-    fleet = await start(generation=2, proxy={"stall_timeout": 0.1})
+    fleet = await start(generation=2)
     fleet.d.script.append(floods)
     async with fleet.proxy.leaving(PROMPT | TEN) as reader:
-        await asyncio.sleep(0.5)
+        await until(lambda: fleet.d.calls and fleet.d.calls[0].transport.get_write_buffer_size())
+        for _ in range(4):
+            await clock.advance(40)
         assert fleet.d.open
         tail = b""
         while b"[DONE]" not in tail:

@@ -9,7 +9,7 @@ from tests.support.harness import PROMPT, STREAM, every_stack
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import closes, hangs, replies, resets
 from tests.support.scripted.trtllm import engine_error
-from tests.support.waiting import until
+from tests.support.waiting import loop_turns, until
 
 NO_PROBES = {"health_interval": 600}
 
@@ -77,33 +77,36 @@ async def test_once_all_have_failed_it_still_avoids_the_latest(start):
         del worker.serve
 
 
-async def test_one_deadline_covers_all_attempts(start):
+async def test_one_deadline_covers_all_attempts(start, clock):
     async def fails_late(call):
-        await asyncio.sleep(0.9)
-        call.reset()
+        await clock.advance(100)
+        if not call.left.is_set():
+            call.reset()
 
-    fleet = await start(max_retries=50, proxy=NO_PROBES | {"request_timeout": 1.5})
+    fleet = await start(max_retries=50, proxy=NO_PROBES)
     fleet.p.script.extend([fails_late] * 2)
-    assert "1.5 s" in (await fleet.post(PROMPT)).refused(504)
+    assert "180 s" in (await fleet.post(PROMPT)).refused(504)
 
 
-async def test_a_worker_that_never_answers_holds_up_no_other(start):
-    fleet = await start(context=2, max_retries=0, proxy={"request_timeout": 2})
+async def test_a_worker_that_never_answers_holds_up_no_other(start, clock):
+    fleet = await start(context=2, max_retries=0)
     fleet.p.script.append(hangs)
     stuck = asyncio.ensure_future(fleet.post(PROMPT))
     await until(lambda: fleet.p.open)
     (await fleet.post(PROMPT)).ok()
     assert not stuck.done()
+    await clock.advance(200)
     (await stuck).refused(504)
 
 
-async def test_a_slow_prefill_outlasts_the_limits_for_probes_and_stalls(start):
+async def test_a_slow_prefill_outlasts_the_limits_for_probes_and_stalls(start, clock):
     async def slow(call):
-        await asyncio.sleep(0.6)
+        await clock.advance(60)
+        probes = fleet.p.fetched["/health"]
+        await until(lambda: fleet.p.fetched["/health"] > probes + 3)
         await fleet.p.serve(call)
 
-    limits = {"health_interval": 0.05, "health_timeout": 0.1, "stall_timeout": 0.1}
-    fleet = await start(context=2, proxy=limits)
+    fleet = await start(context=2, proxy={"health_interval": 0.05})
     fleet.p.script.append(slow)
     (await fleet.post(PROMPT | STREAM)).ok()
     assert fleet.context[1].calls == []
@@ -159,7 +162,7 @@ class TestSizes:
             answer = await fleet.d.collect(call)
             await call.start_stream()
             await call.event(answer.chunks()[0])
-            await asyncio.sleep(0.02)
+            await loop_turns()
             await call.send(b"data: " + b"x" * 2000)
             await call.left.wait()
 

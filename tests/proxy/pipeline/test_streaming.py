@@ -9,7 +9,7 @@ import pytest
 from tests.support.harness import MESSAGES, PROMPT, STREAM, every_stack
 from tests.support.scripted.model import Answer, expected_text
 from tests.support.scripted.trtllm import engine_error
-from tests.support.waiting import until
+from tests.support.waiting import loop_turns, until
 
 pytestmark = every_stack
 
@@ -57,7 +57,7 @@ async def test_the_client_gets_whole_events_however_they_were_split(start, endin
         data = "".join(f"data: {item}{ending}" for item in [*map(json.dumps, chunks), "[DONE]"])
         for i in range(0, len(data), 37):
             await call.send(data[i : i + 37].encode())
-            await asyncio.sleep(0.001)
+            await loop_turns()
         await call.end_stream()
 
     fleet = await start()
@@ -80,12 +80,12 @@ async def test_text_that_looks_like_protocol_is_only_text(start):
     assert (await fleet.post(PROMPT | STREAM)).ok().text == "".join(tokens)
 
 
-async def test_a_late_refusal_keeps_its_status(start):
+async def test_a_late_refusal_keeps_its_status(start, clock):
     message = 'He said "no"\nand left'
 
     async def refuses(call):
         await fleet.d.collect(call)
-        await asyncio.sleep(0.3)
+        await clock.advance(14)  # just short of the first heartbeat
         await call.reply(engine_error(message), 400)
 
     fleet = await start()
@@ -97,7 +97,7 @@ async def test_a_late_refusal_keeps_its_status(start):
 async def test_an_error_as_the_first_event_becomes_the_status(start, code, status):
     async def fails(call, _):
         await call.send(b": ping\n\n")
-        await asyncio.sleep(0.02)
+        await loop_turns()
         await call.event({"error": {"message": "no KV", "type": "server_error", "code": code}})
         await call.event("[DONE]")
         await call.end_stream()
@@ -108,15 +108,15 @@ async def test_an_error_as_the_first_event_becomes_the_status(start, code, statu
 
 
 @pytest.mark.parametrize("how", ["error event", "reset", "clean end", "half an event", "stall"])
-async def test_a_cut_stream_never_looks_finished(start, how):
+async def test_a_cut_stream_never_looks_finished(start, clock, how):
     async def breaks(call, chunks):
         for chunk in chunks[:2]:
             await call.event(chunk)
-        await asyncio.sleep(0.05)
+        await loop_turns()
         if how == "reset":
             return call.reset()
         if how == "stall":
-            return await call.left.wait()
+            return await clock.hangs_for(200)(call)
         if how == "error event":
             await call.event({"error": {"message": "engine died"}})
             await call.event("[DONE]")
@@ -124,7 +124,7 @@ async def test_a_cut_stream_never_looks_finished(start, how):
             await call.send(b'data: {"choices": [{"te')
         return await call.end_stream()
 
-    fleet = await start(proxy={"request_timeout": 1 if how == "stall" else 30, "max_resumes": 0})
+    fleet = await start(proxy={"max_resumes": 0})
     generates(fleet, breaks)
     result = await fleet.post(PROMPT | STREAM)
     assert result.cut()
@@ -159,12 +159,12 @@ async def test_nothing_follows_done_and_the_client_does_not_wait_for_the_rest(st
 
 
 @pytest.mark.parametrize("fails", [False, True])
-async def test_a_long_wait_gets_heartbeats(start, fails):
+async def test_a_long_wait_gets_heartbeats(start, clock, fails):
     async def slow(call):
-        await asyncio.sleep(0.35)
+        await clock.advance(50)
         await (call.reply(engine_error("too long"), 400) if fails else fleet.p.serve(call))
 
-    fleet = await start(proxy={"heartbeat_interval": 0.1})
+    fleet = await start()
     fleet.p.script.append(slow)
     result = await fleet.post(PROMPT | STREAM)
     assert result.response.text.startswith(": keep-alive\n\n")
@@ -174,11 +174,16 @@ async def test_a_long_wait_gets_heartbeats(start, fails):
         assert result.ok().text == expected_text(PROMPT)
 
 
-async def test_the_timeout_bounds_each_gap_and_not_a_healthy_stream(start):
+async def test_the_timeout_bounds_each_gap_and_not_a_healthy_stream(start, clock):
     async def steady(call):
-        await (await fleet.d.collect(call)).send(call, gap=0.1)
+        chunks = (await fleet.d.collect(call)).chunks()
+        await call.start_stream()
+        for chunk in [*chunks, "[DONE]"]:
+            await clock.advance(20)
+            await call.event(chunk)
+        await call.end_stream()
 
-    fleet = await start(proxy={"request_timeout": 0.8})
+    fleet = await start(proxy={"request_timeout": 60})
     fleet.d.script.append(steady)
     body = PROMPT | STREAM | {"max_tokens": 12}
     assert (await fleet.post(body)).ok().text == expected_text(body)
@@ -205,7 +210,7 @@ async def test_a_slow_client_holds_the_worker_back(start):
         before = -1
         while sent != before:
             before = sent
-            await asyncio.sleep(0.2)
+            await loop_turns()
         assert sent < total / 2  # what the sockets' buffers hold
 
         received, tail = 0, b""

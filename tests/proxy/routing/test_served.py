@@ -135,15 +135,16 @@ async def test_no_hit_across_salts_models_adapters_or_tools(start, other):
 
 
 @pytest.mark.parametrize("end", ["refusal", "answer", "leaving", "timeout"])
-async def test_the_reservation_is_held_during_prefill_and_always_released(start, end):
+async def test_the_reservation_is_held_during_prefill_and_always_released(start, clock, end):
     async def prefill(call):
         reserved.append(generation.in_flight)
         if end == "answer":
             return await call.reply(fleet.p.prefill(call.body, "stop"))
+        if end == "timeout":
+            await clock.advance(200)
         return await (replies(engine_error("no"), 400) if end == "refusal" else hangs)(call)
 
-    limit = {"request_timeout": 1.5} if end == "timeout" else {}
-    fleet, reserved = await start(**conditional(), proxy=limit), []
+    fleet, reserved = await start(**conditional()), []
     generation = fleet.proxy.app.router.generation.workers[0]
     fleet.p.script.append(prefill)
     body = PROMPT | {"prompt": [5] * 64}

@@ -15,8 +15,8 @@ from tests.support.traffic import conditional, stored
 from tests.support.waiting import until
 
 
-async def test_a_run_with_known_faults(start):
-    settings = {"max_body_bytes": 1000, "request_timeout": 2, "unhealthy_threshold": 99}
+async def test_a_run_with_known_faults(start, clock):
+    settings = {"max_body_bytes": 1000, "unhealthy_threshold": 99}
     fleet = await start(proxy=settings)
     fleet.may_strand, fleet.p.cached = True, 3
 
@@ -47,7 +47,7 @@ async def test_a_run_with_known_faults(start):
     async with fleet.proxy.leaving(PROMPT | STREAM):
         await until(lambda: fleet.p.open)
     await fleet.settled()
-    fleet.p.script.append(hangs)
+    fleet.p.script.append(clock.hangs_for(200))
     (await fleet.post(PROMPT)).refused(504)
     await fleet.proxy.http.get("/v1/models")
     await fleet.settled()

@@ -4,7 +4,7 @@ import asyncio
 import json
 import socket
 import struct
-from collections import deque
+from collections import Counter, deque
 from typing import ClassVar
 
 import h11
@@ -87,6 +87,7 @@ class Server:
         self.thawed.set()
         self.events = None  # a list here is served at /kv_cache_events, and not as a call
         self.calls = []
+        self.fetched = Counter()  # GET requests, by path
         self.open = 0
         self.connections = 0  # that have carried a POST
         self.crashes = []
@@ -157,6 +158,7 @@ class Server:
                     await self.serve_events(call)
                     continue
                 if call.method == "GET":
+                    self.fetched[call.path] += 1
                     page = self.pages.get(call.path, (404, {"detail": "Not Found"}))
                     await (page(call) if callable(page) else call.reply(page[1], page[0]))
                     continue

@@ -338,12 +338,11 @@ async def test_the_proxy_serves_from_what_it_finds(api, tmp_path):
         async with httpx.AsyncClient(base_url=proxy.url, trust_env=False, timeout=30) as http:
 
             async def answers(code):
-                async with asyncio.timeout(30):
-                    while True:
-                        response = await http.post("/v1/completions", json={"prompt": "Hi"})
-                        if response.status_code == code:
-                            return response
-                        await asyncio.sleep(0.05)
+                async def attempt():
+                    response = await http.post("/v1/completions", json={"prompt": "Hi"})
+                    return response.status_code == code and response
+
+                return await until(attempt)
 
             await until(lambda: api.watched)
             await answers(503)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from tests.support.waiting import until_sync
 from tests.support.worker_legs import abandoned, chunks, context_request, streamed_text, text_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -170,10 +171,11 @@ def test_text_parts_read_as_plain_content(worker):
     assert text(worker, messages=[{"role": "user", "content": parts}], max_tokens=8) == plain
 
 
-def test_the_set_speeds_are_kept(slow):
+def test_the_set_speeds_are_not_exceeded(slow):
+    """tests/planner/profile/test_sweep.py checks the exact times, on a simulated clock."""
     started = time.monotonic()
     slow.ask({"prompt": "p" * 300, "max_tokens": 16})
-    assert 0.55 < time.monotonic() - started < 3  # 0.3 s of prefill, and as much of decode
+    assert time.monotonic() - started > 0.55  # 0.3 s of prefill, and as much of decode
 
 
 @pytest.mark.parametrize("extra", [{}, {"stream": True}, {"n": 5}])
@@ -192,6 +194,7 @@ def test_requests_interleave_up_to_max_batch_size(slow):
             slow.wait_for(requests_active=2)
             third = pool.submit(slow.ask, {"prompt": "third", "max_tokens": 1})
             slow.wait_for(requests_active=3)
-            time.sleep(0.2)
+            generated = slow.stats()["tokens_generated"]
+            until_sync(lambda: slow.stats()["tokens_generated"] > generated + 10)
             assert not third.done()
         assert third.result()["usage"]["completion_tokens"] == 1
