@@ -5,6 +5,7 @@ import uvloop
 from hypothesis import HealthCheck, settings
 
 from disagg_server.proxy.pipeline import sequential
+from tests.support.quick import QuickRun
 from tests.support.scripted.server import Server
 
 # A verdict must depend neither on luck nor on how busy the machine is.
@@ -12,6 +13,15 @@ settings.register_profile(
     "repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="See tests/support/quick.py.")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        config.pluginmanager.register(QuickRun())
 
 
 def pytest_collection_finish():
