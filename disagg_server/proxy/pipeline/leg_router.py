@@ -1,7 +1,6 @@
 """Gets each leg a worker from the router, and tells the router what the worker computed."""
 
 import asyncio
-from time import monotonic
 
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import Fields
@@ -72,7 +71,7 @@ class LegRouter:
             lease = pool.lease(state.routing_request(attempt.handoff.address))
         state.last_worker = attempt.generation_address = lease.worker.address
         if pairs.avoiding and (pair := attempt.pair):
-            pairs.chosen(pair, monotonic())
+            pairs.chosen(pair, self._router.clock.time())
         return lease
 
     def computed(self, lease: Lease, call: UpstreamCall, reply: Fields | None) -> None:

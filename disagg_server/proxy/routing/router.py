@@ -48,7 +48,7 @@ class Router:
         self._max_local = conditional.max_local_prefill_length if conditional else None
         self._overflow = config.proxy.overflow_prefills
         self.reserves = self._max_local is not None or self._overflow
-        self._clock = clock
+        self.clock = clock
 
     @property
     def queued(self) -> int:
@@ -70,7 +70,7 @@ class Router:
                 pool.plugins.keep(request, pool.usable or pool.workers)
 
     def reserve(self, request: RoutingRequest) -> Reservation:
-        """Where `reserves` is set: pick the generation worker first, then decide on prefill."""
+        """Pick the generation worker first, and decide whether it computes the prompt itself."""
         lease = self.generation.lease(request)
         reason = None
         if self._max_local is not None and 0 < lease.hit >= request.tokens - self._max_local:
@@ -89,7 +89,7 @@ class Router:
         queue, request = self.queue, lease.request
         if queue is None or queue.backlog.concurrency is None:
             return False
-        now = self._clock.time()
+        now = self.clock.time()
         start = max(lease.worker.prefilling_until, now)
         local = start - now + queue.backlog.speed.work(request.tokens, lease.hit)
         remote = queue.expected_seconds(replace(request, matches={}, affinity=None))
