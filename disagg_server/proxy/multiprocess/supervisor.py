@@ -13,6 +13,7 @@ from functools import partial, reduce
 from time import monotonic
 from typing import Any
 
+from disagg_server.common.backoff import Backoff
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 _ANSWER_SECONDS = 1.0
 _LIVENESS_CHECK_SECONDS = 2.0
 _HUNG_SECONDS = 30.0
-_MAX_RESTART_PAUSE = 5.0
+_FIRST_RESTART_PAUSE, _MAX_RESTART_PAUSE = 0.1, 5.0
 
 
 class _Child:
@@ -94,7 +95,7 @@ class Supervisor:
                 sock.close()
 
     async def _keep_running(self, number: int) -> None:
-        pause = 0.0
+        backoff = Backoff(_FIRST_RESTART_PAUSE)
         while not self._stopping:
             started = monotonic()
             try:
@@ -105,9 +106,10 @@ class Supervisor:
                 await self._wait_for_exit(number, child)
             if self._stopping:
                 return
-            short_lived = monotonic() - started < _MAX_RESTART_PAUSE
-            pause = min(2 * pause + 0.1, _MAX_RESTART_PAUSE) if short_lived else 0
-            await asyncio.sleep(pause)
+            if monotonic() - started < _MAX_RESTART_PAUSE:  # it may be in a crash loop
+                await asyncio.sleep(backoff.next_delay(_MAX_RESTART_PAUSE))
+            else:
+                backoff.reset()
 
     async def _wait_for_exit(self, number: int, child: _Child) -> None:
         await child.link.closed.wait()
