@@ -26,13 +26,15 @@ from disagg_server.worker.engines.trtllm.runtime import require_trtllm
 
 @dataclass(frozen=True)
 class RunningWorker:
+    """A worker process that has started, and the URL that it reported."""
+
     plan: WorkerPlan
     url: str
     process: Process
 
 
 class LocalCluster:
-    """Use it in a `with` block. Leaving the block stops every process that `start` began."""
+    """A proxy and its workers, as child processes. Leaving its `with` block stops them all."""
 
     url: str
     workers: list[RunningWorker]

@@ -22,6 +22,8 @@ _RANK_FACTORS = ("tensor_parallel_size", "pipeline_parallel_size", "context_para
 
 @dataclass(frozen=True)
 class WorkerPlan:
+    """What the launcher needs to start one worker process."""
+
     name: str
     roles: tuple[str, ...]
     url: str | None  # None: it listens on a free port of the loopback interface
@@ -37,7 +39,7 @@ class WorkerPlan:
 
     @property
     def ranks(self) -> int:
-        """With the trtllm engine, each has a GPU."""
+        """The number of its model-parallel ranks. With the trtllm engine, each takes a GPU."""
         return math.prod(self.args.get(factor) or 1 for factor in _RANK_FACTORS)
 
 

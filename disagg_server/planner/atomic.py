@@ -8,9 +8,10 @@ from disagg_server.common.core.errors import StartupError
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    """A file that is there keeps its mode, and a symbolic link its target."""
+    """Replace a file atomically. It keeps its mode, and a symbolic link keeps its target."""
     if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
-        path.write_bytes(data)  # a pipe or a device takes it, and all else says why not
+        # A pipe or a device cannot be replaced. Anything else raises the usual error here.
+        path.write_bytes(data)
         return
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{target.name}.{os.getpid()}")

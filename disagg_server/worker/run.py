@@ -37,6 +37,8 @@ _SERVING = (
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """The command-line options of `serve`."""
+
     model: str | None = None
     engine: str | None = None
     host: str = "localhost"

@@ -101,5 +101,5 @@ def expand(text: str, variables: Variables, quotes: str | None = None) -> str | 
 
 
 def without_variables(text: str) -> str:
-    """In each one's place, a number as long: JSON takes it anywhere, and it is no valid size."""
+    """Replace each variable by a number of equal length, which is valid JSON but no valid size."""
     return _VARIABLE.sub(lambda found: "-9".ljust(len(found[0]), "9")[: len(found[0])], text)

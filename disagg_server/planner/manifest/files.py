@@ -6,7 +6,7 @@ from pathlib import Path
 from disagg_server.planner import atomic
 from disagg_server.planner.manifest.values import ManifestError
 
-# These codecs leave the mark in the text, so it is written back too.
+# These codecs leave the byte order mark in the text, so it is written back too.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -32,7 +32,7 @@ def read(path: Path, *, errors: str = "strict") -> tuple[str, str]:
 
 
 def write(path: Path, data: bytes) -> None:
-    """All of it or nothing, since the path may be that of the input."""
+    """Write atomically, since the path may be that of the input."""
     try:
         atomic.write_bytes(path, data)
     except OSError as error:

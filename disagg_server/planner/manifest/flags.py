@@ -9,7 +9,7 @@ from disagg_server.planner.manifest.scalars import Splice
 
 
 class Flag:
-    """The first name is the one that is written."""
+    """An engine's command-line flag, with all its names. Edits write the first name."""
 
     def __init__(self, *names: str, switch: bool = False) -> None:
         self.names = names

@@ -7,7 +7,7 @@ from disagg_server.planner.manifest.document import Where
 from disagg_server.planner.manifest.service import Service
 from disagg_server.planner.manifest.values import ManifestError
 
-# No common node has more, so a larger worker needs the node's size to be known.
+# No common node has more GPUs, so for a larger worker the node's size must be known.
 _LARGEST_NODE = 8
 _GPU = re.compile(r"gpu|[\w.]+/gpu|gpu\.intel\.com/.+|nvidia\.com/mig-.+")
 _NICS = re.compile(r"rdma/ib|vpc\.amazonaws\.com/efa")
@@ -70,7 +70,7 @@ def allocate(service: Service, per_pod: int, nodes: int, others: list[Service]) 
                 places[0] if places else (*where, "limits", "gpu" if is_ours else "nvidia.com/gpu")
             )
             places.append(tuple("limits" if step == "requests" else step for step in first))
-        # A network card for each GPU stays that.
+        # A worker that has one network card for each GPU keeps that ratio.
         nics = [each for each in _requested(service, _NICS) if whole(document.get(each)) == before]
         for place in places + nics:
             is_number = isinstance(document.get(place), int)

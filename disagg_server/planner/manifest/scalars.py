@@ -50,7 +50,7 @@ def inline(value: Any, quote: str = "") -> str:
 
 
 def in_source(source: str, node: Node, splice: Splice, *, wrap: bool) -> Splice | None:
-    """A splice of a string's value, as one of the text that spells it. None if there is none.
+    """Translate a splice of a string's value into a splice of its YAML source, if possible.
 
     Folding and indentation change only white space, so the other characters pair up in order.
     With `wrap`, a leading space is written as a line break where that folds into one.

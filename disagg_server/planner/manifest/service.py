@@ -17,7 +17,7 @@ _MODEL_FLAG = re.compile(r"(?:^| )--model(?:[-_]path)?[ =]")
 
 
 class Service:
-    """It holds a place in the document, so it is good only until a service is deleted."""
+    """One service of a deployment. Deleting any service invalidates its path in the document."""
 
     def __init__(self, document: Document, where: Where) -> None:
         self.document = document

@@ -31,7 +31,7 @@ _BURST_SECONDS, _LARGEST_BURST = 1.0, 32
 # Nobody plans for slower than these, and measuring it would take most of the time.
 _SLOW_FIRST_TOKEN, _SLOW_STEP = 4.0, 1.0
 _FILL_SECONDS = 10.0  # of prefill for one batch, where no KV capacity bounds it
-_BUSY = 0.85  # of a core
+_MAX_CLIENT_CPU = 0.85  # of a core. Above it, the profiler itself may be what limits the speed
 
 
 class Completer(Protocol):
@@ -158,7 +158,7 @@ class Sweep:
         while True:
             began, cpu = time.monotonic(), time.thread_time()
             answers = await self._together(seeds, length, max(int(min(tokens, room)), 2))
-            if time.thread_time() - cpu > _BUSY * max(time.monotonic() - began, 0.5):
+            if time.thread_time() - cpu > _MAX_CLIENT_CPU * max(time.monotonic() - began, 0.5):
                 self._note("This process could not keep up, so the largest batches look too slow.")
             point = decode_point(length, answers)
             if point and best and point.concurrency <= best.concurrency:

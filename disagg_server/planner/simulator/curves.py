@@ -17,7 +17,7 @@ _LEAST_GAIN = 0.1  # of a burst over single short prompts, to count as batching 
 
 
 class _Line:
-    """Straight between points, and never falling: where measurements do, that is noise."""
+    """Monotonic linear interpolation. A measurement below an earlier one is taken as noise."""
 
     def __init__(self, points: Iterable[tuple[float, float]]) -> None:
         by_x: dict[float, list[float]] = defaultdict(list)
@@ -145,7 +145,7 @@ class Curves:
         self.measured_tokens = max(
             (each.concurrency * each.context_tokens for each in profile.decode), default=0
         )
-        # Of an unknown capacity, only what it was seen to hold is counted on for cache hits.
+        # If the KV capacity is unknown, the prefix cache is only as large as the profile showed.
         self.cache_tokens = worker.kv_tokens or max(self.measured_tokens, self.measured_prompt)
         args = worker.launch.args if worker.launch else {}
         settings = args.get("kv_cache_config")

@@ -15,7 +15,7 @@ from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, percentile
 from disagg_server.planner.simulator.report import capacity_text, describe
 from disagg_server.planner.simulator.study import PolicyResult, Study
 
-# Okabe and Ito's, which stay apart for colour-blind readers.
+# The Okabe-Ito palette, whose colours colour-blind readers can tell apart.
 _COLOURS = ("#777777", "#56B4E9", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#0072B2")
 _TAIL_TICKS = (0, 50, 90, 99, 99.9)
 _TAIL_POINTS = 150

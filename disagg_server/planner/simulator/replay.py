@@ -42,7 +42,7 @@ class Timeline:
 
 
 def percentile(ordered: Sequence[float], percent: float) -> float:
-    """By nearest rank: the least value that so many are within."""
+    """The percentile by the nearest-rank method."""
     return ordered[max(math.ceil(len(ordered) * percent / 100) - 1, 0)]
 
 
@@ -102,7 +102,7 @@ class Simulator:
 
 
 class _Run:
-    """A request is known by its number in the trace."""
+    """The state of one replay. A request is known by its number in the trace."""
 
     def __init__(
         self,

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from disagg_server.planner.profile.model import Phase
 from disagg_server.planner.sizing.search import Plan, RolePlan, too_long
 
-_THIN = 1.1  # of the load
-_BEYOND = 1.1  # times the last point measured
+_MIN_HEADROOM = 1.1  # warn of a plan that carries less than this multiple of the load
+_MAX_EXTRAPOLATION = 1.1  # warn beyond this multiple of a profile's last point
 
 
 def caveats(plan: Plan) -> list[str]:
     notes = [note for phase, role in plan.roles.items() for note in _doubts(plan, phase, role)]
-    if plan.meets and plan.speed == 1 and plan.roles[plan.tighter].top_speed < _THIN:
+    if plan.meets and plan.speed == 1 and plan.roles[plan.tighter].top_speed < _MIN_HEADROOM:
         notes.append("The headroom is thin. --headroom 20 plans for 20% more load.")
     if plan.replayer.load.recorded > (kept := len(plan.replayer.load.trace.requests)):
         notes.append(
@@ -43,7 +43,7 @@ def _doubts(plan: Plan, phase: Phase, role: RolePlan) -> Iterator[str]:
     else:
         what, measured = "contexts", curves.measured_context
         lengths = [each.prompt_tokens + each.output_tokens // 2 for each in requests]
-    if beyond := sum(length > _BEYOND * measured for length in lengths):
+    if beyond := sum(length > _MAX_EXTRAPOLATION * measured for length in lengths):
         yield (
             f"Extrapolated: {name} has {what} up to {measured:,} tokens, and "
             f"{max(beyond / len(lengths), 0.01):.0%} of the load's are longer, "
@@ -52,7 +52,10 @@ def _doubts(plan: Plan, phase: Phase, role: RolePlan) -> Iterator[str]:
     if phase == "decode" and plan.latency:
         size = plan.latency.peak_batch_size
         tokens = min(size * load.mean_context, curves.worker.kv_tokens or float("inf"))
-        if size > _BEYOND * curves.measured_batch or tokens > _BEYOND * curves.measured_tokens:
+        if (
+            size > _MAX_EXTRAPOLATION * curves.measured_batch
+            or tokens > _MAX_EXTRAPOLATION * curves.measured_tokens
+        ):
             yield (
                 f"Extrapolated: batches reach {size:,} sequences and about {tokens:,.0f} tokens, "
                 f"and {name} goes up to {curves.measured_batch:,} and {curves.measured_tokens:,}."

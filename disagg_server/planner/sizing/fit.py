@@ -43,7 +43,7 @@ def _fit(terms: Sequence[Sequence[float]], times: Sequence[float]) -> list[float
 
 
 def _solve(columns: Sequence[Sequence[float]]) -> list[float]:
-    """The weights that bring each row's sum nearest to 1. All 0 if the columns do not tell."""
+    """Least-squares weights that bring each row's sum to 1. All 0 if the system is singular."""
     system = [[*(_dot(left, right) for right in columns), sum(left)] for left in columns]
     for n, column in enumerate(columns):
         if system[n][n] <= 1e-9 * _dot(column, column):

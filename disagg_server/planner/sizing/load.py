@@ -77,7 +77,7 @@ class Load:
 
 
 def _busiest(trace: Trace, count: int) -> int:
-    """Where so many requests bring work the fastest, with both phases weighing the same."""
+    """The run of requests that brings work the fastest, weighing both phases equally."""
     requests = trace.requests
     prompts = sum(each.prompt_tokens for each in requests)
     outputs = sum(each.output_tokens for each in requests)

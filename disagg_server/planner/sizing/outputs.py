@@ -65,7 +65,7 @@ def _worker_args(profile: Profile) -> dict[str, Any]:
             if value
         }
     if worker.engine == "sim" and "model" in args:
-        # Only a name. As `model`, the router would look for its tokenizer.
+        # A simulated model is only a name. Given as `model`, the router would load its tokenizer.
         args["served_model_name"] = worker.model
         del args["model"]
     return {k: v for k, v in ({"engine": worker.engine} | args).items() if v is not None}

@@ -88,7 +88,8 @@ def _facts(profiles: Sequence[Curves]) -> summary.Table:
 def _against_load(plan: Plan) -> Iterator[str]:
     for phase, role in plan.roles.items():
         trials = role.option.trials
-        trials.latency(role.count, min(role.top_speed or 1, 1) / 2)  # a point at ease
+        # Replay at half the load too, so that the chart has a lightly loaded point.
+        trials.latency(role.count, min(role.top_speed or 1, 1) / 2)
         points = [
             (speed, 1000 * summary.seconds_of(latency, phase))
             for (count, speed), latency in trials.tried.items()

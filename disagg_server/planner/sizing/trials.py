@@ -14,8 +14,8 @@ from disagg_server.planner.simulator.replay import Timeline
 from disagg_server.planner.sizing.replayer import INSTANT, Latency, Replayer
 from disagg_server.planner.trace.model import TraceRequest
 
-MOST_SPEED = 16.0  # headroom is looked for between its inverse and this
-NEAR = 1.5  # times the best that a worker can do: the aim, if a target is beyond that
+MOST_SPEED = 16.0  # the search for headroom tries from 1/16 to 16 times the load
+NEAR = 1.5  # if no count meets a target, aim for this multiple of the lowest possible latency
 
 _MOST_WORKERS = 4096
 _ROUNDING = 1 + 1e-6
@@ -69,7 +69,8 @@ class Trials(ABC):
             return None
         bad, good = 0, most + 1
         count = min(int(self.demand * speed) + 1, most)
-        # Random arrivals swing by the root of their mean, and a trace by a share of it.
+        # The first stride is about the room that bursts need. That grows with the square root of
+        # the mean for Poisson arrivals, and in proportion to it for a trace.
         stride = min(count // 8, math.isqrt(count) // 2 if self.replayer.load.steady else count) + 1
         while good - bad > 1:
             if self.meets(count, speed, slack):

@@ -117,7 +117,7 @@ def _fits(request: TraceRequest, size: int) -> bool:
 
 
 def _chained(ids: Sequence[int], chains: dict[tuple[int, int], int]) -> tuple[int, ...]:
-    """Ids of our own, since the same block after another prefix is not a cache hit."""
+    """Renumber blocks by their whole prefix: the same block after another is no cache hit."""
     blocks = []
     parent = -1
     for each in ids:

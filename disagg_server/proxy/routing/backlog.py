@@ -95,7 +95,7 @@ class Backlog:
         self._queues = {worker: self._queues.get(worker) or _WorkerQueue() for worker in workers}
 
     def waits(self, workers: Sequence[Worker], now: float) -> list[float]:
-        """For each, the seconds until it could start a prompt. Up to `horizon`, it has room."""
+        """The seconds until each worker could start a prompt. Within `horizon`, it has room."""
         queues, concurrency = self._queues, self.concurrency
         waits = [
             queues[worker].seconds_left(now) if worker.in_flight else 0.0 for worker in workers
@@ -133,7 +133,7 @@ class Backlog:
         return min((when for when in times if when > now), default=None)
 
     def probe_due(self) -> bool:
-        """Whether to send a prompt to a worker with no room, in case its concurrency is higher."""
+        """Whether to send a full worker one more prompt, to learn if it runs several at once."""
         if self._until_probe > 0:
             return False
         self._until_probe = self._probe_every
@@ -172,7 +172,10 @@ class Backlog:
                 self._learn(lease, sent.ahead, busy_until - sent.at, now - sent.at)
 
     def _learn(self, lease: Lease, ahead: int, behind: float, seconds: float) -> None:
-        """It took `seconds`. For `behind` of them, one of `ahead` earlier prompts was there."""
+        """Update the speed or the concurrency from a prefill that took `seconds`.
+
+        The worker had `ahead` earlier prompts, and spent `behind` of those seconds on them.
+        """
         speed, tokens, cached = self.speed, lease.request.tokens, lease.hit
         if lease.prompt_tokens and lease.cached_tokens is not None:
             tokens, cached = lease.prompt_tokens, min(lease.cached_tokens, lease.prompt_tokens)

@@ -28,7 +28,7 @@ _MARGIN_SHARE, _MARGIN_TOKENS = 0.25, 256
 
 
 class _Block(NamedTuple):
-    """A worker's block that is not exactly one of ours."""
+    """A block from a KV event, whose boundaries differ from those of the index's blocks."""
 
     keys: Sequence[int]  # of our blocks that end inside it
     last_key: int

@@ -11,8 +11,9 @@ from disagg_server.proxy.routing.replicas.affinity import rendezvous
 from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
-# Holding a whole prompt is worth this many requests in flight on a generation worker, plus this
-# share of the least loaded worker's.
+# A generation worker that holds a whole prompt may have this many more requests in flight than the
+# least loaded one, plus this share of that one's. The fixed part keeps a conversation on its worker
+# at low load. The share keeps it there at high load, where loads differ by more through chance.
 _HIT_REQUESTS, _HIT_SHARE_OF_LOAD = 4, 0.25
 # An affinity target may have this many times its presumed hit in flight, beyond what the least
 # loaded worker has. The presumed hit is half of a new prompt, so that is about two such prompts.

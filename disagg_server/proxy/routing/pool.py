@@ -169,16 +169,19 @@ class Pool:
         return worker.in_flight < self._concurrency_limits.get(worker, inf)
 
     def _pairable(self, request: RoutingRequest, workers: Sequence[Worker]) -> Sequence[Worker]:
-        """Those that can hand off with the other leg's worker, or else with a likely one."""
+        """The `workers` that can hand off with the other leg's worker.
+
+        If that is not chosen yet, any worker that the other pool is likely to pick will do.
+        """
         retry, other = bool(request.failed), self.partners
 
-        def fits(worker: Worker, partner: Address) -> bool:
+        def can_hand_off(worker: Worker, partner: Address) -> bool:
             own = worker.address
             pair = (own, partner) if self.role == "context" else (partner, own)
             return pair not in request.failed_pairs and not self.pairs.avoids(pair, retry=retry)
 
         def paired_with(partners: Sequence[Address]) -> list[Worker]:
-            return [w for w in workers if any(fits(w, partner) for partner in partners)]
+            return [w for w in workers if any(can_hand_off(w, partner) for partner in partners)]
 
         if request.other_leg is not None:
             return paired_with([request.other_leg])

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from disagg_server.proxy.routing.holders import Holders
 
-# The log of uses may be this many times the blocks allowed. An entry's own size counts, in keys.
+# The log of uses may hold this many times as many keys as the cache holds blocks. Each entry counts
+# as `_ENTRY_SIZE` further keys, for its own memory.
 _LOG_FACTOR, _ENTRY_SIZE = 4, 16
 
-# The stamps of a prompt's blocks in runs, each with the depth at which it ends.
+# The last-use stamps of a prompt's blocks, run-length encoded: each run has its end position.
 _Runs = list[tuple[int, int | None]]
 
 
@@ -92,7 +93,7 @@ class RoutedBlocks:
             yield self._stamps.popitem()[0]
 
     def _standing(self, stamps: list[int | None]) -> _Runs:
-        """With each failed use replaced by the one before it. A key's depth is the same in all."""
+        """The stamps, with each failed use replaced by the last use before it."""
         runs: _Runs = []
         at = 0
         for stamp, group in groupby(stamps):

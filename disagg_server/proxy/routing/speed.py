@@ -4,7 +4,7 @@ The time is a fixed part, plus a part for each uncached token, plus a part for e
 token and one before it. A Kalman filter tracks those three figures.
 """
 
-# Where the figures start, and how far off each may be. The first few replies outweigh all of it.
+# The estimate's prior, and its uncertainty. The first few replies outweigh it.
 _PRIOR = (0.0, 1 / 20_000, 0.0)
 _SPREAD = (0.05, 30 / 20_000, 2e-8)
 _FORGETTING = 1.005

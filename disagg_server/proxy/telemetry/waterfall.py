@@ -14,7 +14,7 @@ def waterfall(record: RequestRecord, routers: Mapping[str, str]) -> dict[str, An
     start, split = record.arrived_at, {leg.attempt for leg in record.legs if leg.role == "context"}
     legs: list[dict[str, Any]] = []
     begun: set[int] = set()
-    errands = _errands(record)
+    auxiliary = _auxiliary_attempts(record)
     for leg in record.legs[:_MAX_LEGS]:
         phases = []
         if leg.attempt not in begun:
@@ -26,7 +26,7 @@ def waterfall(record: RequestRecord, routers: Mapping[str, str]) -> dict[str, An
                 "role": leg.role,
                 "worker": leg.worker,
                 "attempt": leg.attempt,
-                "errand": leg.attempt in errands,
+                "errand": leg.attempt in auxiliary,  # the released name of an auxiliary request
                 "outcome": str(leg.outcome),
                 "why": _why(leg, routers[leg.role]),
                 "prompt_tokens": leg.prompt_tokens,
@@ -52,7 +52,7 @@ def waterfall(record: RequestRecord, routers: Mapping[str, str]) -> dict[str, An
     }
 
 
-def _errands(record: RequestRecord) -> set[int]:
+def _auxiliary_attempts(record: RequestRecord) -> set[int]:
     """A resumption's own requests: the attempts that succeeded and yet were not the last."""
     if not any(note.kind == "resume" for note in record.notes):
         return set()
@@ -78,7 +78,11 @@ def _why(leg: LegRecord, router: str) -> str:
     if router == "round_robin":
         rule = "Its turn"
     elif leg.by_name:
-        rule = "The conversation's worker" if router == "conversation" else "The prompt's home"
+        rule = (
+            "The conversation's worker"
+            if router == "conversation"
+            else "The prompt's affinity target"
+        )
     elif router == "kv_cache_aware" and leg.role == "context":
         rule = "Earliest finish"
     else:

@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class EngineOptions:
+    """A frontend's choice of engine and model, from its command line."""
+
     engine: str | None  # None: trtllm where it is installed, else cpu
     model: str | None
     host: str  # where the KV transfer listens
@@ -40,6 +42,8 @@ class EngineOptions:
 
 @dataclass(frozen=True, slots=True)
 class Loaded:
+    """An engine that is ready to start, with its settings and tokenizer."""
+
     settings: Settings
     name: str  # the model's, as clients should see it
     source: str  # the model's folder or Hub name

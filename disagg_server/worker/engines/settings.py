@@ -36,6 +36,8 @@ _ALWAYS = {
 
 
 class KvCacheConfig(Struct, frozen=True):
+    """The `kv_cache_config` section: the KV cache's size, prefix reuse and events."""
+
     enable_block_reuse: bool = True
     tokens_per_block: Count = 32
     max_tokens: Count | None = None
@@ -43,10 +45,14 @@ class KvCacheConfig(Struct, frozen=True):
 
 
 class CacheTransceiverConfig(Struct, frozen=True):
+    """The `cache_transceiver_config` section: the time limit of a KV transfer."""
+
     kv_transfer_timeout_ms: Count = 60_000
 
 
 class KvTransfer(Struct, frozen=True):
+    """The address at which other workers fetch KV from this one."""
+
     advertise_host: str | None = None
     port: Annotated[int, Meta(ge=0, le=65535)] = 0
 

@@ -37,7 +37,7 @@ class Shape:
 
 
 class Unknown(Exception):
-    """The manifest does not say: the value is in a variable or a file from elsewhere."""
+    """Raised for a value that comes from a variable or a file outside the manifest."""
 
 
 class Engine(ABC):

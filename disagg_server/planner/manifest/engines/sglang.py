@@ -12,7 +12,7 @@ EP = Flag("--ep-size", "--ep", "--expert-parallel-size")
 PP = Flag("--pp-size", "--pipeline-parallel-size")
 NODES = Flag("--nnodes")
 DP_ATTENTION = Flag("--enable-dp-attention", switch=True)
-# SGLang 1.0 has this in place of the switch.
+# SGLang 1.0 has this flag in place of --enable-dp-attention.
 ATTENTION_DP = Flag("--attn-dp-size", "--attention-data-parallel-size")
 DENSE_TP = Flag("--moe-dense-tp-size")
 ALL_TO_ALL = Flag("--moe-a2a-backend")
@@ -70,7 +70,7 @@ class Sglang(Engine):
         kind, gpus = parallelism.kind, parallelism.gpus
         self.flags.set(TP, gpus)
         if self.is_set(ATTENTION_DP):
-            # It stays even at 1, as the sign of a version that has no switch.
+            # Keep the flag even at 1: it shows that this version has no --enable-dp-attention.
             self.flags.set(ATTENTION_DP, gpus if kind == "dep" else 1)
             self.reset(DP)
         elif kind == "dep":

@@ -45,7 +45,7 @@ class Vllm(Engine):
     VARIABLE_PREFIX = "DYN_VLLM_"
     KV_LINES = (
         r"KV cache size: (\d[\d,]*) tokens",
-        # Only second best, since the factor is rounded.
+        # A fallback, because vLLM rounds the factor in this log line.
         r"Maximum concurrency for (\d[\d,]*) tokens per request: (\d+(?:\.\d+)?)x",
     )
 

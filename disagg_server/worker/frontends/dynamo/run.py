@@ -29,6 +29,8 @@ EVENT_BUFFER_SIZE = 1024
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """The command-line options of a Dynamo worker."""
+
     task: str = "prefill_and_decode"
     endpoint: str | None = None
     remote_prefill_endpoint: str | None = None

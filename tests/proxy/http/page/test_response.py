@@ -29,10 +29,10 @@ async def test_mounted_under_a_prefix_only_its_data_needs_the_key(start):
         assert (await http.get("/llm/llm/")).status_code == 401
 
 
-async def test_a_resumptions_errand_is_told_from_an_attempt(start):
+async def test_a_resumptions_auxiliary_request_is_told_from_an_attempt(start):
     fleet = await start(generation=2)
     dies(fleet.d, 2)
     (await fleet.post(MESSAGES | STREAM)).ok()
     [request] = (await fleet.proxy.http.get("/status")).json()["recent"]
-    errands = {leg["attempt"]: leg["errand"] for leg in request["legs"]}
-    assert errands == {1: False, 2: True, 3: False}
+    auxiliary = {leg["attempt"]: leg["errand"] for leg in request["legs"]}
+    assert auxiliary == {1: False, 2: True, 3: False}
