@@ -1,4 +1,5 @@
 import gc
+import logging
 
 import pytest
 import uvloop
@@ -33,6 +34,15 @@ def pytest_collection_finish():
 def pytest_asyncio_loop_factories(config, item):
     """Tests run on the event loop that the product runs on."""
     return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(autouse=True)
+def log_levels_are_restored():
+    """A command that a test runs in this process sets them, and would silence later tests."""
+    levels = {log: log.level for log in map(logging.getLogger, (None, "disagg_server"))}
+    yield
+    for log, level in levels.items():
+        log.setLevel(level)
 
 
 @pytest.fixture(autouse=True)
