@@ -5,6 +5,8 @@ import pytest
 
 from disagg_server.common.clock import LoopClock
 from disagg_server.proxy.dialects.sglang import Sglang
+from disagg_server.proxy.health import monitor
+from disagg_server.proxy.pipeline.poison import crashes
 from tests.support.clock import ManualClock
 from tests.support.harness import EVERY_FORM, PROMPT, Fleet, Proxy
 from tests.support.program import Program
@@ -26,6 +28,13 @@ def clock(monkeypatch):
     monkeypatch.setattr(LoopClock, "time", clock.time)
     monkeypatch.setattr(LoopClock, "call_at", clock.call_at)
     return clock
+
+
+@pytest.fixture
+def prompt_probes(monkeypatch):
+    """For tests of many failures and no crash: a retry waits for probes, which are then unpaced."""
+    monkeypatch.setattr(monitor, "_MIN_PROBE_GAP", 0)
+    monkeypatch.setattr(crashes, "_PAUSE_SECONDS", 0)
 
 
 @pytest.fixture(params=EVERY_FORM)

@@ -195,6 +195,7 @@ async def test_a_refusal_that_names_the_request_is_believed_once(start, clock):
 
 @every_engine
 @pytest.mark.parametrize("status", [400, 429, 500])
+@pytest.mark.usefixtures("prompt_probes")
 async def test_a_client_whose_requests_fail_everywhere_ejects_nobody(start, engine, status, caplog):
     fleet = await start(engine, 3, 3)
     for worker in fleet.context:
@@ -271,6 +272,7 @@ def _source(fleet, call):
     ids=["transfer", "version", "vllm", "sglang", "reset"],
 )
 @pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.usefixtures("prompt_probes")
 async def test_pairs_that_cannot_hand_off_are_learnt(start, clock, engine, fails, size, caplog):
     fleet = await start(engine, size, size, proxy={"health_interval": 600, "stall_timeout": 1})
     in_racks(fleet, fails)

@@ -183,7 +183,7 @@ class Bench:
 
 
 @pytest.fixture
-async def bench(start, caplog):
+async def bench(start, caplog, prompt_probes):
     async def bench(dialect):
         fleet = await start(dialect, max_retries=4, proxy={"retry_budget": 10})
         fleet.check_after = False  # `ask` does that
