@@ -2,7 +2,7 @@
 
 - A test that starts a process is skipped at that moment. So is every test of a browser, of etcd
   or of the real model, since each of those runs in a process.
-- Of the cases of a parametrised test that starts a proxy, only two run.
+- Only a few cases of a parametrised test run, and only one if it starts a proxy.
 - A test that is still slow is marked `slow`, and left out.
 """
 
@@ -14,7 +14,7 @@ from collections import defaultdict
 
 import pytest
 
-_CASES_WITH_A_PROXY = 2
+_CASES, _CASES_WITH_A_PROXY = 3, 1
 _REASON = "starts a process, which --quick leaves out"
 
 
@@ -28,12 +28,12 @@ class QuickRun:
         left_out = {item for item in items if item.get_closest_marker("slow")}
         cases = defaultdict(list)
         for item in items:
-            if "start" in item.fixturenames:
-                cases[item.nodeid.partition("[")[0]].append(item)
+            cases[item.nodeid.partition("[")[0]].append(item)
         for group in cases.values():
             # By a hash, so that the engines and transports are spread over the tests.
             group.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
-            left_out.update(group[_CASES_WITH_A_PROXY:])
+            kept = _CASES_WITH_A_PROXY if "start" in group[0].fixturenames else _CASES
+            left_out.update(group[kept:])
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
 
