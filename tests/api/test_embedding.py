@@ -87,6 +87,7 @@ def sends_one_token(worker):
     worker.script.append(handler)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix", ["", "/llm", "/v1", "/team/a b"])
 async def test_the_openai_sdk_under_any_prefix(fleets, host, prefix):
     proxy = (await fleets()).proxy
@@ -131,6 +132,7 @@ async def test_the_operators_routes_and_keys_under_a_prefix(fleets, host):
         assert not fleet.proxy.is_ready
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("middleware", [False, True], ids=["bare", "middleware"])
 @pytest.mark.parametrize("moment", ["uploading", "waiting", "streaming"])
 async def test_a_client_that_leaves_frees_its_worker(fleets, host, moment, middleware):
@@ -191,6 +193,7 @@ async def test_it_starts_before_its_workers(fleets, host):
         Result(await http.post(COMPLETIONS, json=PROMPT)).ok()
 
 
+@pytest.mark.slow
 async def test_a_failed_start_is_raised_logged_and_fails_the_probes(fleets, host, caplog):
     fleet = await fleets(started=False, proxy={"server_start_timeout": 0.01})
     async with fleet.proxy as proxy, host({"": proxy}, expected_errors=1) as http:

@@ -176,6 +176,7 @@ async def test_a_conversation_is_not_pinned_past_a_filter(isolated):
     assert calls(fleet.own) == [1, 1, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["context", "generation"])
 @pytest.mark.parametrize("fault", [resets, replies({}, 500), replies({}, 400), "down"])
 async def test_retries_stay_isolated_and_end(isolated, role, fault):

@@ -139,6 +139,7 @@ def test_every_query_follows_the_variables_and_no_panel_covers_another():
     assert len(set(cells)) == len(cells)
 
 
+@pytest.mark.slow
 async def test_promtool_has_nothing_against_our_names(replicas):
     fleet, [proxy, _] = replicas
     await traffic(fleet, proxy, 2)

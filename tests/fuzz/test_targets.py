@@ -20,6 +20,7 @@ FINDINGS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 @thorough
 @given(st.data(), edits, splits)

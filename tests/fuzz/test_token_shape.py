@@ -57,6 +57,7 @@ tokens = st.lists(st.text('ab "\\\n]é', max_size=3), min_size=1, max_size=12)
 runs = st.lists(st.tuples(st.sampled_from(list(KINDS)), tokens), min_size=1, max_size=3)
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(runs, st.sampled_from([0, 1, 2]), st.booleans())
 def test_events_read_the_same_whole_as_in_halves(runs, ids_each, hide_ids):

@@ -141,6 +141,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.dictionaries(keys, values, max_size=2))
 def test_any_mapping_is_loaded_or_refused_but_never_crashes(data):

@@ -98,6 +98,7 @@ def test_a_long_list_that_is_not_one_item_for_each_prompt_is_passed_on():
     assert [bytes(part.fields["cache_salt"]) for part in parts] == [salts, salts]
 
 
+@pytest.mark.slow
 def test_large_ordinary_bodies_pass():
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": [1]}'}}
     turn = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "ok"}]

@@ -3,6 +3,7 @@
 import json
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,6 +22,7 @@ def depth_of(value):
     return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.dictionaries(texts, values, max_size=3), st.integers(1, 40))
 def test_the_depth_is_exact(document, window):

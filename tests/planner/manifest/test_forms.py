@@ -142,6 +142,7 @@ def test_only_the_edit_changes(form):
     assert result.with_parallelism(TEP) == result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_every_spelling_of_a_file_gets_the_same_edit(path, monkeypatch):
     def edited(text):

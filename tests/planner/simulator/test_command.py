@@ -128,6 +128,7 @@ def test_a_shared_timestamp_is_spread_unless_it_is_a_burst():
     assert "--bursts" not in simulate(*ONE, "--no_plot").stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "name", "start"),
     [([], "simulate.png", b"\x89PNG"), (["--no_capacity", "--plot", "a.SVG"], "a.SVG", b"<?xml")],

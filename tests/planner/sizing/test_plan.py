@@ -40,6 +40,7 @@ def test_a_steady_load_never_gets_workers_that_only_fall_behind_slowly():
     assert found["prefill"]["one_fewer_seconds"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "tighter"), [(1e-4, "prefill"), (0.009, "decode")])
 def test_the_tighter_role_and_more_headroom(step, tighter):
     file = saved(first=lambda n: n / 1500, step=lambda size, _: step * size)
@@ -114,6 +115,7 @@ def test_a_budget_below_two_workers_writes_nothing():
     assert not Path("plan").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "phase", "floor"), [("--ttft_ms", "prefill", 1), ("--itl_ms", "decode", 0.01)]
 )

@@ -23,6 +23,7 @@ def vitals(fleet, worker):
     return fleet.proxy.app.health.workers[Address.parse(worker.url)]
 
 
+@pytest.mark.slow
 @each_role
 @each_timeout
 async def test_a_roles_only_worker_is_ejected_with_no_traffic_and_returns(start, role, limit):
@@ -36,6 +37,7 @@ async def test_a_roles_only_worker_is_ejected_with_no_traffic_and_returns(start,
     await until(fleet.proxy.is_ready)
 
 
+@pytest.mark.slow
 @each_role
 @each_timeout
 async def test_the_requests_of_a_hung_engine_move_and_have_crashed_nothing(start, role, limit):
@@ -57,6 +59,7 @@ async def test_the_requests_of_a_hung_engine_move_and_have_crashed_nothing(start
     assert [vitals(fleet, worker).died_at for worker in hung] == [-inf, -inf]
 
 
+@pytest.mark.slow
 async def test_the_reason_names_the_engine(start):
     fleet = await start("sglang", proxy=QUICK | {"health_timeout": 1, "unhealthy_threshold": 1})
     fleet.check_after = False
@@ -65,6 +68,7 @@ async def test_the_reason_names_the_engine(start):
     assert fleet.proxy.ejected()[fleet.d.url] == "its engine has hung: /ready answered 503"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ready", [200, 404], ids=["busy", "older version"])
 async def test_a_slow_health_route_alone_ejects_nobody(start, ready):
     asked = []
@@ -102,6 +106,7 @@ async def test_a_dead_bootstrap_port_costs_no_request_and_is_not_blamed_on_decod
     assert f"the KV transfer failed (from {fleet.p.url} to {fleet.d.url})" in caplog.text
 
 
+@pytest.mark.slow
 async def test_a_prefill_worker_whose_bootstrap_port_stays_dead_is_ejected(start, caplog):
     fleet = await start("sglang", context=2, proxy={"health_interval": 0.05})
     fleet.d.dead_ports.add(fleet.p.bootstrap_port)

@@ -122,6 +122,7 @@ def delay_connecting(monkeypatch, worker, seconds):
     monkeypatch.setattr(loop, "create_connection", slowly)
 
 
+@pytest.mark.slow
 async def test_a_handoff_that_runs_out_while_connecting_is_made_again(start, monkeypatch):
     fleet = await start("vllm", generation=2, proxy={"kv_lease_duration": 2})
     fleet.may_strand = True
@@ -231,6 +232,7 @@ async def test_a_push_handoff_is_spent_by_any_other_refusal(start_pushing):
     assert len(fleet.d.calls) == 1
 
 
+@pytest.mark.slow
 async def test_a_release_does_not_collect_the_next_push_handoff(start_pushing, monkeypatch):
     fleet = await start_pushing(generation=2, proxy={"kv_lease_duration": 5})
     with monkeypatch.context() as patch:

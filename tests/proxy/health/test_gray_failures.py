@@ -62,6 +62,7 @@ def legs(worker):
     return [body for body in worker.bodies if body.get("prompt") != "Hello"]  # not the canaries
 
 
+@pytest.mark.slow
 @every_engine
 @ROLES
 @pytest.mark.parametrize("body", [PROMPT, PROMPT | STREAM], ids=["whole", "streamed"])
@@ -76,6 +77,7 @@ async def test_a_hung_worker_is_ejected_and_its_requests_move(
     await serve_until(fleet, clock, lambda: not fleet.proxy.ejected(), body)
 
 
+@pytest.mark.slow
 async def test_it_is_avoided_long_before_that(start, clock):
     fleet = await start(context=3, proxy={"health_interval": 0.2, "stall_timeout": 80})
     fleet.p.serve = hangs
@@ -109,6 +111,7 @@ async def test_one_long_unstreamed_answer_is_no_hang(start, clock, engine, caplo
     assert sum("messages" in body for body in fleet.p.bodies) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["trtllm", "vllm", "sglang"])
 @ROLES
 @pytest.mark.parametrize("status", [400, 429, 500])
@@ -294,6 +297,7 @@ async def test_pairs_that_cannot_hand_off_are_learnt(start, clock, engine, fails
     assert set(named()) <= bad
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", [PROMPT, PROMPT | STREAM], ids=["whole", "streamed"])
 async def test_and_so_are_pairs_whose_handoffs_hang(start, clock, body, caplog):
     fleet = await start("vllm", 2, 2, proxy=QUICK)

@@ -61,6 +61,7 @@ async def test_a_worker_in_doubt_gets_nothing_new_until_a_probe_passes(start):
         await served(fleet, 1)
 
 
+@pytest.mark.slow
 async def test_a_busy_worker_is_not_a_dead_one(start):
     probes = []
 
@@ -75,6 +76,7 @@ async def test_a_busy_worker_is_not_a_dead_one(start):
     assert not fleet.proxy.ejected()
 
 
+@pytest.mark.slow
 async def test_nor_is_one_that_answers_only_requests(start):
     probes = []
 
@@ -88,6 +90,7 @@ async def test_nor_is_one_that_answers_only_requests(start):
         await served(fleet, 1)
 
 
+@pytest.mark.slow
 @every_engine
 @pytest.mark.parametrize("role", ["context", "generation"])
 async def test_the_requests_of_a_frozen_worker_move(start, engine, role):
@@ -126,6 +129,7 @@ async def test_sglang_takes_no_canary_so_failures_that_others_serve_eject(start)
     assert len(fleet.p.calls) == 3
 
 
+@pytest.mark.slow
 @every_engine
 @pytest.mark.parametrize("fails", [replies({"error": "boom"}, 500), resets, hangs])
 async def test_a_request_that_fails_everywhere_ejects_nobody(start, engine, fails, caplog):
@@ -144,6 +148,7 @@ async def test_a_request_that_fails_everywhere_ejects_nobody(start, engine, fail
     assert "ejected" not in caplog.text
 
 
+@pytest.mark.slow
 async def test_nor_does_a_queue_of_requests_that_all_time_out(start, caplog):
     fleet = await start(generation=2, proxy=QUICK | {"request_timeout": 1})
     for worker in fleet.generation:

@@ -162,6 +162,7 @@ async def test_no_spelling_of_a_handoff_gets_through(start, path):
     fleet.p.script.clear()
 
 
+@pytest.mark.slow
 async def test_clients_over_tls(start, tmp_path):
     authority, trusting = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     authority.configure_trust(trusting)

@@ -17,6 +17,7 @@ from tests.support.waiting import TIMEOUT_SECONDS, until
 both_transports = pytest.mark.parametrize("stack", ["fast", "httpx"])
 
 
+@pytest.mark.slow
 @both_transports
 async def test_no_request_waits_for_a_connection(start):
     count, everyone = 500, asyncio.Event()
@@ -94,6 +95,7 @@ async def test_pipelined_requests_are_answered_in_order(start):
     assert [sent["prompt"] for sent in fleet.p.bodies] == ["one", "two", "three"]
 
 
+@pytest.mark.slow
 async def test_an_idle_client_is_closed_after_the_configured_time(start):
     fleet = await start(server_keep_alive_timeout=1)
     reader, writer = await fleet.proxy.send(PROMPT)

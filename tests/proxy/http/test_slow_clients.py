@@ -39,6 +39,7 @@ def elapse(clock, monkeypatch):
     return elapse
 
 
+@pytest.mark.slow
 async def test_senders_that_stop_or_trickle(start):
     async def dawdle(first, drip):
         async with connect(fleet.proxy.port) as wire:
@@ -76,6 +77,7 @@ async def test_a_steady_upload_and_a_slow_answer_may_outlast_the_limit(start, el
         (await wire.answer()).ok()
 
 
+@pytest.mark.slow
 async def test_a_refused_client_cannot_keep_its_connection_by_sending_on(start):
     fleet = await start(proxy=QUICK)
     async with connect(fleet.proxy.port) as wire:
@@ -124,6 +126,7 @@ def streams_without_end(worker):
     worker.script.append(handler)
 
 
+@pytest.mark.slow
 @both_fronts
 async def test_a_reader_that_stops_is_dropped_and_frees_its_worker(start):
     fleet = await start(proxy=QUICK)
@@ -136,6 +139,7 @@ async def test_a_reader_that_stops_is_dropped_and_frees_its_worker(start):
     assert await refusals(fleet.proxy) == {"slow_reader": 1}
 
 
+@pytest.mark.slow
 async def test_a_whole_reply_that_is_not_read_is_dropped_too(start):
     fleet = await start("vllm", proxy=QUICK)
     fleet.p.script.append(replies(b" " * (16 << 20)))

@@ -100,6 +100,7 @@ async def test_a_gap_is_counted_once_and_replayed_or_dropped(
     assert (mirror.gaps, mirror.clears) == (1, clears)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [0, 2], ids=["silent", "stops-half-way"])
 async def test_a_replay_that_fails_means_a_clear(pair, kept):
     publisher, mirror = pair

@@ -140,6 +140,7 @@ async def test_a_worker_of_another_engine_never_joins(start):
     assert await states(fleet, stranger) == [("generation", "joining")]
 
 
+@pytest.mark.slow
 async def test_a_worker_whose_key_expires_finishes_its_stream_and_gets_nothing_new(discovering):
     fleet = await discovering(1, 2)
     await register(fleet, fleet.p)

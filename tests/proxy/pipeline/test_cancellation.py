@@ -90,6 +90,7 @@ async def test_as_each_wait(start, monkeypatch, engine, life, at_end):
     assert nth > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["trtllm", "vllm"])
 @pytest.mark.parametrize("seed", [1, 2])
 async def test_a_crowd_that_leaves_at_random_moments(start, engine, seed):

@@ -134,6 +134,7 @@ async def test_a_worker_that_reports_an_error_as_it_dies_counts_too(start):
     assert len(dead) == 2
 
 
+@pytest.mark.slow
 async def test_a_stream_outlives_workers_that_die_at_different_points(start):
     fleet = await start("vllm", generation=4)
     body, dead = PROMPT | STREAM | {"max_tokens": 1000}, []
@@ -160,6 +161,7 @@ async def test_refused_connections_do_not_count(start):
     assert (await fleet.post(PROMPT)).ok()
 
 
+@pytest.mark.slow
 async def test_nor_do_workers_that_were_frozen_before_they_died(start):
     fleet = await start(context=3, proxy={"health_interval": 0.05, "health_timeout": 1})
     for worker in fleet.context[:2]:

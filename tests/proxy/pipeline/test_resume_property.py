@@ -198,6 +198,7 @@ def assert_failed(result, where):
     assert (result.error["code"], "[DONE]" in result.data) == ("resume_failed", False), where
 
 
+@pytest.mark.slow
 @every_engine
 async def test_a_deterministic_answer_is_the_undisturbed_one(bench, engine):
     bench = await bench(engine)
@@ -228,6 +229,7 @@ def cannot_go_in_a_prompt(case, sample):
     return case.has("media") if case.name == "trtllm" else case.has("last is assistant")
 
 
+@pytest.mark.slow
 @every_engine
 async def test_a_sampled_answer_goes_on_from_what_the_client_has(bench, engine):
     bench = await bench(engine)

@@ -58,6 +58,7 @@ async def test_stale_connections_are_bounded(start):
     fleet.p.serve = serve
 
 
+@pytest.mark.slow
 async def test_once_all_have_failed_it_still_avoids_the_latest(start):
     order = []
     fleet = await start(
@@ -112,6 +113,7 @@ async def test_a_slow_prefill_outlasts_the_limits_for_probes_and_stalls(start, c
     assert fleet.context[1].calls == []
 
 
+@pytest.mark.slow
 async def test_the_budget_ends_a_retry_storm(start):
     fleet = await start(context=2, max_retries=5, proxy={"retry_budget": 0.1})
     for worker in fleet.context:

@@ -145,6 +145,7 @@ async def test_the_sdk_raises_at_a_cut_stream(start):
             [chunk async for chunk in stream]
 
 
+@pytest.mark.slow
 async def test_nothing_follows_done_and_the_client_does_not_wait_for_the_rest(start):
     async def lingers(call, chunks):
         for chunk in [*chunks, "[DONE]", "[DONE]"]:

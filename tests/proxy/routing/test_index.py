@@ -332,6 +332,7 @@ def test_a_workers_large_block_counts_as_the_blocks_that_it_holds():
     assert 150 < len(one.index._holders) == len(one.index) <= 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "length", "options"),
     [(5000, BLOCK - 1, {}), (5000, BLOCK, {}), (20, 2048 * BLOCK, {"track_routed": False})],

@@ -55,6 +55,7 @@ async def test_a_follow_up_goes_where_its_prefix_is(start, engine, router, form)
         assert await served_by(fleet, conversations[i][1]) == homes[i]
 
 
+@pytest.mark.slow
 async def test_two_hundred_requests_with_one_system_prompt_use_every_worker(start):
     everyone = asyncio.Event()
     fleet = await start(context=4, generation=4, router=KV)

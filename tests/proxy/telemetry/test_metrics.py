@@ -15,6 +15,7 @@ from tests.support.traffic import conditional, stored
 from tests.support.waiting import until
 
 
+@pytest.mark.slow
 async def test_a_run_with_known_faults(start, clock):
     settings = {"max_body_bytes": 1000, "unhealthy_threshold": 99}
     fleet = await start(proxy=settings)

@@ -74,6 +74,7 @@ def ids(reports):
 
 @pytest.mark.usefixtures("in_a_pod")
 class TestInAPod:
+    @pytest.mark.slow
     async def test_follows_both_roles_over_several_slices(self, api):
         api.put("ctx-1", "ctx", A)
         api.put("gen-1", "gen", B)
@@ -206,6 +207,7 @@ class TestInAPod:
             api.mute = False
             await until(lambda: ids(reports) == ["a"])
 
+    @pytest.mark.slow
     async def test_a_watch_that_outlives_its_time_is_replaced(self, api, monkeypatch):
         monkeypatch.setattr(kubernetes, "_WATCH_SECONDS", -14)  # one second in all
         async with watching():
