@@ -187,6 +187,8 @@ async def bench(start, caplog, prompt_probes):
     async def bench(dialect):
         fleet = await start(dialect, max_retries=4, proxy={"retry_budget": 10})
         fleet.check_after = False  # `ask` does that
+        for worker in fleet.workers:
+            worker.health_seconds = 0  # SGLang's /health takes this long, after every cut
         return Bench(fleet)
 
     caplog.set_level(logging.ERROR)
