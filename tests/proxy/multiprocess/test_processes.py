@@ -31,9 +31,9 @@ async def served_by(fleet, body):
 async def test_they_agree_on_cache_placement_and_read_events_once(run):
     fleet = await run(4, router="kv_cache_aware")
     prompts = [PROMPT | {"prompt": f"{i} " * 2000} for i in range(4)]
-    homes = [await served_by(fleet, body) for body in prompts]
+    owners = [await served_by(fleet, body) for body in prompts]
     await fleet.proxy.agree()
-    assert [await served_by(fleet, body) for body in prompts * 5] == homes * 5
+    assert [await served_by(fleet, body) for body in prompts * 5] == owners * 5
 
     # A read takes an event away, and yet both processes must learn of it.
     tokens = list(range(1024))
@@ -63,9 +63,9 @@ async def test_they_agree_on_load_and_on_conversations(run):
     (await post).ok()
 
     turn = PROMPT | {"conversation_params": {"conversation_id": "one"}}
-    home = await served_by(fleet, turn)
+    owner = await served_by(fleet, turn)
     await fleet.proxy.agree()
-    assert {await served_by(fleet, turn) for _ in range(MANY)} == {home}
+    assert {await served_by(fleet, turn) for _ in range(MANY)} == {owner}
 
 
 async def test_they_agree_on_health_and_only_one_probes_a_worker(run):

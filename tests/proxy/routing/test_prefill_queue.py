@@ -220,23 +220,23 @@ def test_a_popular_prefix_spreads(shared, warm):
 
 def test_one_swamped_worker_does_not_turn_affinity_off():
     world = World(workers=3)
-    home = world.send(3000, prefix=range(30)).worker
+    owner = world.send(3000, prefix=range(30)).worker
     world.run()
-    swamped = next(worker for worker in world.pool.workers if worker is not home)
+    swamped = next(worker for worker in world.pool.workers if worker is not owner)
     for _ in range(100):
         world.pool.charge(swamped, world.request(5000))
-    assert world.send(3500, prefix=range(30)).worker is home
+    assert world.send(3500, prefix=range(30)).worker is owner
 
 
 def test_a_hit_is_worth_a_wait_but_not_any_wait():
     for busy, stays in [(10_000, True), (100_000, False)]:
         world = World(workers=2).warm_up()
-        home = world.send(10_000, prefix=range(100)).worker
+        owner = world.send(10_000, prefix=range(100)).worker
         world.run()
-        assert world.send(10_000 + busy, prefix=range(100)).worker is home
+        assert world.send(10_000 + busy, prefix=range(100)).worker is owner
         turn = world.send(10_100, prefix=range(100))
         world.run()
-        assert (turn.worker is home) == stays
+        assert (turn.worker is owner) == stays
 
 
 def test_a_withdrawn_prompt_is_never_granted():

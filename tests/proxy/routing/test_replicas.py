@@ -71,9 +71,9 @@ def workers(urls=URLS):
 
 def test_keys_spread_evenly_and_only_those_of_a_leaving_worker_move():
     everyone = workers()
-    homes = {key: rendezvous(key, everyone) for key in range(-2000, 2000)}
-    assert all(900 < Counter(homes.values())[worker] < 1100 for worker in everyone)
-    moved = {home for key, home in homes.items() if rendezvous(key, everyone[1:]) is not home}
+    owners = {key: rendezvous(key, everyone) for key in range(-2000, 2000)}
+    assert all(900 < Counter(owners.values())[worker] < 1100 for worker in everyone)
+    moved = {owner for key, owner in owners.items() if rendezvous(key, everyone[1:]) is not owner}
     assert moved == {everyone[0]}
 
 

@@ -50,9 +50,9 @@ async def test_a_follow_up_goes_where_its_prefix_is(start, engine, router, form)
 
     fleet = await start(engine, 3, 3, router=router)
     conversations = [turns(i) for i in range(3)]
-    homes = [await served_by(fleet, first) for first, _ in conversations]
+    owners = [await served_by(fleet, first) for first, _ in conversations]
     for i in (2, 2, 0, 1):
-        assert await served_by(fleet, conversations[i][1]) == homes[i]
+        assert await served_by(fleet, conversations[i][1]) == owners[i]
 
 
 @pytest.mark.slow
@@ -98,12 +98,12 @@ async def test_a_tokenizer_that_does_not_load_fails_no_request(start, caplog, tm
 @pytest.mark.parametrize(("rest", "skipped"), [(1, True), (100, True), (101, False)])
 async def test_prefill_is_skipped_for_a_short_enough_rest(start, engine, rest, skipped):
     fleet = await start(engine, generation=3, **conditional())
-    context, home = await served_by(fleet, PROMPT | {"prompt": [5] * 64})
+    context, owner = await served_by(fleet, PROMPT | {"prompt": [5] * 64})
     assert context == 0  # short, but with no match
 
     body = PROMPT | STREAM | {"prompt": [5] * 64 + [6] * rest}
-    assert await served_by(fleet, body) == (None if skipped else 0, home)
-    sent = fleet.generation[home].bodies[-1]
+    assert await served_by(fleet, body) == (None if skipped else 0, owner)
+    sent = fleet.generation[owner].bodies[-1]
     sent.pop("return_token_ids", None)
     assert (sent == body) == skipped
     assert (await fleet.proxy.info())["skipped_prefills"] == ({"cached": 1} if skipped else {})
@@ -162,30 +162,30 @@ async def test_the_reservation_is_held_during_prefill_and_always_released(start,
 async def test_a_worker_that_went_away_is_not_trusted_with_its_cache(start):
     fleet = await start(generation=2, **conditional())
     body = PROMPT | {"prompt": [5] * 64}
-    _, home = await served_by(fleet, body)
-    await fleet.generation[home].stop()
-    assert await served_by(fleet, body) == (0, 1 - home)
-    await fleet.generation[home].start()
-    assert await served_by(fleet, body) == (None, 1 - home)
+    _, owner = await served_by(fleet, body)
+    await fleet.generation[owner].stop()
+    assert await served_by(fleet, body) == (0, 1 - owner)
+    await fleet.generation[owner].start()
+    assert await served_by(fleet, body) == (None, 1 - owner)
 
 
 @pytest.mark.parametrize("worker_block", [16, 32, 128])
 @pytest.mark.parametrize("then", ["removed", "gap", "restart"])
 async def test_events_steer_and_are_never_outlived(start, worker_block, then):
     fleet = await start(generation=3, **conditional())
-    index, tokens, home = fleet.proxy.app.router.generation.index, list(range(256)), 2
+    index, tokens, owner = fleet.proxy.app.router.generation.index, list(range(256)), 2
     body = PROMPT | {"prompt": [*tokens, 1]}
-    fleet.generation[home].events += [stored(900, tokens, worker_block)] * 2
+    fleet.generation[owner].events += [stored(900, tokens, worker_block)] * 2
     await until(lambda: len(index))
-    assert await served_by(fleet, body) == (None, home)
+    assert await served_by(fleet, body) == (None, owner)
 
     removed = {"type": "removed", "block_hashes": [2**63 + i for i in range(256)]}
     other = {"type": "removed", "block_hashes": [1]}
     event_id, data = {"removed": (901, removed), "gap": (904, other), "restart": (0, other)}[then]
-    fleet.generation[home].events.append({"event_id": event_id, "data": data})
+    fleet.generation[owner].events.append({"event_id": event_id, "data": data})
     await until(lambda: not len(index))
     assert (await served_by(fleet, body))[0] == 0
-    status = (await fleet.proxy.info())["kv_events"][fleet.generation[home].url]
+    status = (await fleet.proxy.info())["kv_events"][fleet.generation[owner].url]
     assert status == {"live": True, "gaps": int(then == "gap")}
 
 
@@ -198,12 +198,12 @@ async def test_a_conversations_id_keeps_it_on_its_workers(start, how):
         return served_by(fleet, body, headers={how: name})
 
     fleet = await start(context=3, generation=3, router={"type": "conversation", "max_sessions": 3})
-    homes = {name: await turn(name, "Hi") for name in "abc"}
-    assert len(set(homes.values())) == 3
+    owners = {name: await turn(name, "Hi") for name in "abc"}
+    assert len(set(owners.values())) == 3
     for name in "ccba":
-        assert await turn(name, "Something else") == homes[name]
+        assert await turn(name, "Something else") == owners[name]
     await turn("d", "Hi")
-    assert await turn("c", "Hi") != homes["c"]  # the least recently used was forgotten
+    assert await turn("c", "Hi") != owners["c"]  # the least recently used was forgotten
 
 
 async def test_a_shared_opening_is_not_a_conversation(start):

@@ -26,7 +26,7 @@ async def second_proxy(fleet, router):
 
 
 def chat(name, *later):
-    """All of one length: a short prompt may leave its home if long ones seem to be queued there."""
+    """Of one length: a short prompt may move if long ones seem to be queued at its target."""
     turns = zip(("user", "assistant", "user"), (f"{name:<8}" * 500, *later), strict=False)
     return MESSAGES | {"messages": [SYSTEM, *({"role": r, "content": c} for r, c in turns)]}
 
