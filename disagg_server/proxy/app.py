@@ -13,10 +13,11 @@ from disagg_server.common.net.upstream.clients import WorkerClients
 from disagg_server.proxy.admission.readiness import Readiness
 from disagg_server.proxy.dialects.base import SequentialDialect
 from disagg_server.proxy.dialects.choose import make_dialect
+from disagg_server.proxy.endpoints.responses.store import MemoryStore
 from disagg_server.proxy.health.monitor import Monitor
 from disagg_server.proxy.health.worker_health import HealthStatus, WorkerHealth
 from disagg_server.proxy.http.cluster_view import ClusterView
-from disagg_server.proxy.http.completions import completion_handler
+from disagg_server.proxy.http.completions import Completions
 from disagg_server.proxy.http.handler import RequestHandler
 from disagg_server.proxy.http.routes import create_app
 from disagg_server.proxy.http.server.file_budget import file_limits, share_files
@@ -68,7 +69,9 @@ class ProxyApp:
             config, router, self._recorder, handler.admission, handler.bodies, handler.refusals
         )
         self.control_plane = control_plane = control_plane or SingleProcess(
-            Coordinator(config, self.clients, self.on_event), self.statistics
+            Coordinator(config, self.clients, self.on_event),
+            self.statistics,
+            MemoryStore(config.proxy, clock),
         )
         self.quarantine = Quarantine(control_plane.announce)
         self.readiness = Readiness(
@@ -78,10 +81,8 @@ class ProxyApp:
         side_routes = SideRoutes(
             config, router, self.readiness, self.clients.http, handler.refusals, self._redact
         )
-        complete = completion_handler(config, router.header_names, self._ready_pipeline)
-        self.asgi = create_app(
-            config, handler, complete, side_routes.relay, self.view, control_plane
-        )
+        completions = Completions(config, router.header_names, self._ready_pipeline)
+        self.asgi = create_app(config, handler, completions, side_routes, self.view, control_plane)
         self.health: Monitor | None = None
         self.members: Members | None = None
         self._pipeline: RequestPipeline | None = None

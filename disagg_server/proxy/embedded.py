@@ -16,7 +16,7 @@ from disagg_server.common.config.load import Loaded, load_config, parse_config
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import ApiError, StartupError
 from disagg_server.proxy.app import ProxyApp
-from disagg_server.proxy.http.handler import error_response
+from disagg_server.proxy.http.errors import error_response
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,9 @@ class Proxy:
             return  # `async with` runs the proxy, not the ASGI lifespan
         elif (run := self._run) is None or run.control.done():
             message = _NOT_RUNNING if run is None else "The proxy failed; its log has the cause."
-            await error_response(ApiError(503, message, code="not_ready"))(scope, receive, send)
+            await error_response(ApiError(503, message, code="not_ready"), scope)(
+                scope, receive, send
+            )
         else:
             run.requests += 1
             try:

@@ -45,6 +45,8 @@ class ProxySettings(Block):
         "/tokenizer_info",
         "/_internal/tokenize",
     )
+    response_store_bytes: Count = 256 << 20
+    response_store_ttl: Seconds = 3600
     worker_ca_file: FilePath | None = None
     worker_api_key: Annotated[Secret, AfterValidator(fits_header)] | None = None
 

@@ -21,11 +21,13 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 _CLOSE_THEN_OPEN = [b"]" * count + b"[" * count for count in (64, 16, 4, 1)]
 
 
-def nests_deeper(body: bytes, values: Iterable[Raw], limit: int) -> bool:
+def nests_deeper(
+    body: bytes, values: Iterable[Raw], limit: int, max_parts: int = MAX_PARTS
+) -> bool:
     """Whether a valid JSON object nests deeper than `limit`, counting itself as one level.
 
     `values` are its top-level values.
-    Raises `ApiError` if the scan meets more than `MAX_PARTS` lists, objects and strings.
+    Raises `ApiError` if the scan meets more than `max_parts` lists, objects and strings.
     """
     if len(body) <= 2 * limit or not _opens_more(body, limit):
         return False
@@ -36,9 +38,9 @@ def nests_deeper(body: bytes, values: Iterable[Raw], limit: int) -> bool:
         depth = 0
         for brackets, quotes in _outside_strings(view):
             marks += len(brackets) + quotes
-            if marks > 2 * MAX_PARTS:
+            if marks > 2 * max_parts:
                 raise too_complex(
-                    f"The request has more than {MAX_PARTS} lists, objects and strings."
+                    f"The request has more than {max_parts} lists, objects and strings."
                 )
             opened = brackets.count(b"[")
             if depth + opened >= limit and depth + _greatest_rise(brackets) >= limit:

@@ -16,10 +16,13 @@ from disagg_server.common.core.bounded import (
 )
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import BAD_JSON, NULL, Fields, encode, is_set, value
-from disagg_server.common.core.nesting import TOO_DEEP, nests_deeper
+from disagg_server.common.core.nesting import MAX_PARTS, TOO_DEEP, nests_deeper
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+MODELS = "/v1/models"
 
 TOO_MANY_HANDOFFS = "too_many_handoffs"
 MAX_PROMPTS = 1024  # unless `proxy.max_handoffs` is higher
@@ -47,11 +50,14 @@ _PROXY_FIELDS = HANDOFF_FIELDS | _RANK_FIELDS
 # token-in, token-out route, which `relay_paths` may list.
 _EXTRAS: dict[str, Any] = {"vllm_xargs": {}, "sampling_params": {"extra_args": {}}}
 _SUSPECT = _PROXY_FIELDS.union(_EXTRAS)
+_CLAUDE_CODE_SESSION, _CLAUDE_CODE_AGENT = b"x-claude-code-session-id", b"x-claude-code-agent-id"
 _CONVERSATION_HEADERS = (
     b"x-session-id",
     b"x-correlation-id",
     b"x-session-affinity",
     b"x-multi-turn-session-id",
+    _CLAUDE_CODE_SESSION,
+    *(b"session-id", b"session_id"),  # Codex's
 )
 
 
@@ -133,7 +139,7 @@ has_media = re.compile(
 ).search
 
 
-def client_fields(body: bytes, max_depth: int | None = None) -> Fields:
+def client_fields(body: bytes, max_depth: int | None = None, max_parts: int = MAX_PARTS) -> Fields:
     """Split a client's JSON body, leaving out anything that names a hand-off or a rank."""
     try:
         fields = split_keys(body)
@@ -146,7 +152,7 @@ def client_fields(body: bytes, max_depth: int | None = None) -> Fields:
             problem = "The request body is gzipped, and needs the header `Content-Encoding: gzip`."
             raise ApiError(400, problem) from None
         raise ApiError(400, f"The request body is not valid JSON: {error}") from None
-    if max_depth is not None and nests_deeper(body, fields.values(), max_depth):
+    if max_depth is not None and nests_deeper(body, fields.values(), max_depth, max_parts):
         raise _too_deep()
     # `casefold`, not `lower`: a sidecar written in Go would read the long s (U+017F) as an s.
     if _SUSPECT.isdisjoint(map(str.casefold, fields)):
@@ -162,8 +168,18 @@ def parse_request(
     max_prompts: int = MAX_PROMPTS,
 ) -> Request:
     """Parse and check a completion request. `headers` serve only to find a conversation id."""
-    fields = client_fields(body, max_depth)
-    if len(body) > SMALL_BYTES:
+    return request_of(path, client_fields(body, max_depth), len(body), headers, max_prompts)
+
+
+def request_of(
+    path: str,
+    fields: Fields,
+    size: int,
+    headers: Iterable[tuple[bytes, bytes]] | None = None,
+    max_prompts: int = MAX_PROMPTS,
+) -> Request:
+    """As `parse_request`, for a body of `size` bytes that has been split into `Raw` fields."""
+    if size > SMALL_BYTES:
         for name in SMALL_FIELDS.intersection(fields):
             if len(fields[name]) > SMALL_BYTES:
                 raise too_complex(f"`{name}` is larger than {SMALL_BYTES} bytes.", name)
@@ -185,7 +201,7 @@ def parse_request(
     return Request(
         path=path,
         fields=fields,
-        size=len(body),
+        size=size,
         stream=known.stream is True,
         # TensorRT-LLM takes a bare `stream_options: {}` as asking for usage.
         include_usage=options is not None and options.include_usage is not False,
@@ -223,7 +239,11 @@ def _conversation(fields: Fields, headers: dict[bytes, bytes]) -> str | None:
     if isinstance(params, dict) and (given := params.get("conversation_id")):
         return str(given)
     named = (headers.get(name) for name in _CONVERSATION_HEADERS)
-    return next((found.decode("latin-1") for found in named if found), None)
+    if (found := next(filter(None, named), None)) is None:
+        return None
+    if agent := headers.get(_CLAUDE_CODE_AGENT):  # a subagent has a prefix of its own
+        found += b"/" + agent
+    return found.decode("latin-1")
 
 
 def _prompt_list(fields: Fields, limit: int) -> list[Raw] | None:

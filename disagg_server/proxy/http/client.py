@@ -3,7 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 
+from starlette.types import Scope
+
+from disagg_server.common.core import sse
 from disagg_server.common.core.errors import ApiError, Headers
+from disagg_server.proxy.http.errors import error_body, id_header
 from disagg_server.proxy.pipeline.downstream import Downstream
 
 JSON = b"application/json"
@@ -25,11 +29,21 @@ def internal_error() -> ApiError:
 class Client(Downstream):
     """A response that also knows whether its client is still connected."""
 
-    __slots__ = ("gone",)
+    __slots__ = ("failure_event", "gone")
 
     def __init__(self) -> None:
         super().__init__()
         self.gone = False
+        self.failure_event: Callable[[ApiError], bytes] | None = None  # None: as in a chat
+
+    def fail(self, error: ApiError, scope: Scope) -> None:
+        if not self.streaming:
+            headers = (*error.headers, *id_header(self.record.id, scope))
+            self.respond(error.status, error_body(error, scope), headers)
+        elif self.failure_event is not None:
+            self.finish(self.failure_event(error))
+        else:
+            self.finish(sse.event(error.body()))  # with no [DONE], so that it cannot look finished
 
     @abstractmethod
     def respond(

@@ -6,30 +6,52 @@ from msgspec.structs import replace
 from starlette.types import Scope
 
 from disagg_server.common.config.models import Config
-from disagg_server.common.core.request import MAX_PROMPTS, check_chat_template, parse_request
+from disagg_server.common.core.fields import Fields
+from disagg_server.common.core.request import (
+    MAX_PROMPTS,
+    Request,
+    check_chat_template,
+    client_fields,
+    request_of,
+)
 from disagg_server.proxy.http.client import Client
-from disagg_server.proxy.http.handler import Handler
 from disagg_server.proxy.pipeline.pipeline import RequestPipeline
 from disagg_server.proxy.routing.plugins import pick_headers
 
 
-def completion_handler(
-    config: Config, header_names: Collection[str], ready_pipeline: Callable[[], RequestPipeline]
-) -> Handler:
-    """Routing plugins read `header_names`. `ready_pipeline` raises a 503 while not ready."""
-    max_depth = config.proxy.max_json_depth
-    max_prompts = max(config.proxy.max_handoffs, MAX_PROMPTS)
-    by_conversation = "conversation" in (config.context.router.type, config.generation.router.type)
-    allows_template = config.allow_request_chat_template
+class Completions:
+    """Makes the pipeline's requests, also for the APIs that are translated to chat."""
 
-    def complete(path: str, scope: Scope, body: bytes, client: Client) -> Awaitable[None]:
-        pipeline = ready_pipeline()
-        headers = scope["headers"] if by_conversation else None
-        request = parse_request(path, body, headers, max_depth, max_prompts)
-        if header_names:
-            request = replace(request, headers=pick_headers(header_names, scope["headers"]))
-        if not allows_template:
-            check_chat_template(request.fields)
+    def __init__(
+        self,
+        config: Config,
+        header_names: Collection[str],
+        ready_pipeline: Callable[[], RequestPipeline],
+    ) -> None:
+        """Routing plugins read `header_names`. `ready_pipeline` raises a 503 while not ready."""
+        self.ready_pipeline = ready_pipeline
+        self._header_names = header_names
+        self._max_depth = config.proxy.max_json_depth
+        self._max_prompts = max(config.proxy.max_handoffs, MAX_PROMPTS)
+        routers = (config.context.router.type, config.generation.router.type)
+        self._by_conversation = "conversation" in routers
+        self._allows_template = config.allow_request_chat_template
+
+    def complete(self, path: str, scope: Scope, body: bytes, client: Client) -> Awaitable[None]:
+        pipeline = self.ready_pipeline()
+        request = self.request(path, client_fields(body, self._max_depth), len(body), scope)
         return pipeline.complete(request, client)
 
-    return complete
+    def request(
+        self, path: str, fields: Fields, size: int, scope: Scope, conversation: str | None = None
+    ) -> Request:
+        """`conversation` is the id to route by, if no header gives one."""
+        headers = scope["headers"] if self._by_conversation else None
+        request = request_of(path, fields, size, headers, self._max_prompts)
+        if conversation and self._by_conversation and request.conversation is None:
+            request = replace(request, conversation=conversation)
+        if self._header_names:
+            request = replace(request, headers=pick_headers(self._header_names, scope["headers"]))
+        if not self._allows_template:
+            check_chat_template(fields)
+        return request

@@ -17,6 +17,7 @@ from disagg_server.proxy.admission.queue import Admission
 from disagg_server.proxy.admission.refusals import BAD_BODY, Refusals
 from disagg_server.proxy.http.asgi_client import AsgiClient, respond_to_nobody
 from disagg_server.proxy.http.client import Client, internal_error
+from disagg_server.proxy.http.errors import error_response, id_header, route_path
 from disagg_server.proxy.http.server.direct_client import SCOPE_KEY, DirectClient
 from disagg_server.proxy.telemetry.record import RequestRecord
 from disagg_server.proxy.telemetry.recorder import Recorder
@@ -30,21 +31,10 @@ _POLL_SECONDS = 0.02
 Handler = Callable[[str, Scope, bytes, Client], Awaitable[None]]
 
 
-def route_path(scope: Scope) -> str:
-    """The request's path, without the prefix that the proxy may be mounted under."""
-    path: str = scope["path"]
-    return path.removeprefix(scope.get("root_path", ""))
-
-
-def error_response(error: ApiError) -> Response:
-    headers = {name.decode(): value.decode("latin-1") for name, value in error.headers}
-    return Response(error.body(), error.status, headers, media_type="application/json")
-
-
-def _early_refusal(error: ApiError, record: RequestRecord) -> Response:
+def _early_refusal(error: ApiError, record: RequestRecord, scope: Scope) -> Response:
     """The response to a request whose body has not been read."""
-    error.headers += ((b"x-request-id", record.id),)
-    return error_response(error)
+    error.headers += ((b"x-request-id", record.id), *id_header(record.id, scope))
+    return error_response(error, scope)
 
 
 class RequestHandler:
@@ -116,19 +106,19 @@ class RequestHandler:
                 self.bodies.release(body)
                 body = None  # a slow reader may keep us here for long
             if client is not None and failure is not None:
-                client.fail(failure)
+                client.fail(failure, scope)
             self._recorder.close(record)
             if client is not None:
                 await client.close()
             elif failure is not None:
-                await _early_refusal(failure, record)(scope, receive, send)
+                await _early_refusal(failure, record, scope)(scope, receive, send)
 
     async def refuse(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
         """Refuse a request before `serve`, and still give it a record."""
         record = self._recorder.open(route_path(scope), scope["headers"])
         record.fail(error)
         self._recorder.close(record)
-        await _early_refusal(error, record)(scope, receive, send)
+        await _early_refusal(error, record, scope)(scope, receive, send)
 
     async def drain(self, is_busy: Callable[[], bool]) -> None:
         """Give the requests `drain_timeout` to finish, and end the rest with an error."""

@@ -45,21 +45,48 @@ _ERRORS = {
     "default": {"description": "An error.", "content": {"application/json": {"schema": _ERROR}}}
 }
 
+_ANTHROPIC_ERROR = {
+    "type": "object",
+    "required": ["type", "error"],
+    "properties": {"error": {"type": "object", "required": ["type", "message"]}},
+}
+_ANTHROPIC_ERRORS = {
+    "default": {
+        "description": "An error.",
+        "content": {"application/json": {"schema": _ANTHROPIC_ERROR}},
+    }
+}
+_ID = {"parameters": [{"name": "id", "in": "path", "required": True, "schema": _TEXT}]}
+_HELLO = [{"role": "user", "content": "Hello"}]
 
-def _operation(name: str, schema: dict[str, Any], example: Any) -> dict[str, Any]:
+
+def _completion(name: str, schema: dict[str, Any], example: Any) -> dict[str, Any]:
+    description = "As in OpenAI's API. Fields not listed here reach the workers unchanged."
+    return _operation(
+        description, [name], {name: schema, **_SHARED}, {name: example, "max_tokens": 32}
+    )
+
+
+def _operation(
+    description: str,
+    required: list[str],
+    properties: dict[str, Any],
+    example: dict[str, Any],
+    errors: dict[str, Any] = _ERRORS,
+) -> dict[str, Any]:
     body = {
-        "schema": {"type": "object", "required": [name], "properties": {name: schema, **_SHARED}},
-        "example": {"model": "my-model", name: example, "max_tokens": 32},
+        "schema": {"type": "object", "required": required, "properties": properties},
+        "example": {"model": "my-model", **example},
     }
     return {
-        "description": "As in OpenAI's API. Fields not listed here reach the workers unchanged.",
+        "description": description,
         "requestBody": {"required": True, "content": {"application/json": body}},
         "responses": {
             "200": {
                 "description": "The answer: whole, or as server-sent events if `stream` is true.",
                 "content": {"application/json": {}, "text/event-stream": {}},
             },
-            **_ERRORS,
+            **errors,
         },
     }
 
@@ -75,11 +102,41 @@ def with_bearer(make: Callable[[], dict[str, Any]], open_paths: Iterable[str]) -
     return spec
 
 
-COMPLETION = _operation("prompt", {"anyOf": [_TEXT, _TOKENS, _PROMPTS]}, "The capital of France is")
-CHAT_COMPLETION = _operation("messages", _MESSAGES, [{"role": "user", "content": "Hello"}])
+COMPLETION = _completion(
+    "prompt", {"anyOf": [_TEXT, _TOKENS, _PROMPTS]}, "The capital of France is"
+)
+CHAT_COMPLETION = _completion("messages", _MESSAGES, _HELLO)
+RESPONSE = _operation(
+    "As in OpenAI's Responses API, without hosted tools, files or `background`.",
+    ["model"],
+    {"model": _TEXT, "input": {"type": ["string", "array", "null"]}, "stream": _SHARED["stream"]},
+    {"input": "Hello", "max_output_tokens": 32},
+)
+MESSAGE = _operation(
+    "As in Anthropic's Messages API, without hosted tools or files.",
+    ["model", "messages", "max_tokens"],
+    {
+        "model": _TEXT,
+        "messages": _MESSAGES,
+        "max_tokens": {"type": "integer", "minimum": 1},
+        "stream": _SHARED["stream"],
+    },
+    {"messages": _HELLO, "max_tokens": 32},
+    _ANTHROPIC_ERRORS,
+)
+COUNT_TOKENS = _operation(
+    "The number of tokens in a Messages request's prompt.",
+    ["model", "messages"],
+    {"model": _TEXT, "messages": _MESSAGES},
+    {"messages": _HELLO},
+    _ANTHROPIC_ERRORS,
+) | {"responses": _ANTHROPIC_ERRORS}
 
 MAY_FAIL = {"responses": _ERRORS}
 MODELS = {"description": "The models, as a worker lists them.", **MAY_FAIL}
+MODEL = {"description": "One of the models.", **_ID, **MAY_FAIL}
+GET_RESPONSE = {"description": "A response, while it is in the store.", **_ID, **MAY_FAIL}
+DELETE_RESPONSE = {"description": "Removes a response from the store.", **_ID, **MAY_FAIL}
 RELAYED_GET = {"tags": ["relayed to a worker"], **MAY_FAIL}
 RELAYED_POST = {
     "requestBody": {

@@ -93,7 +93,7 @@ render = generate_latest
 def _requests(totals: Totals) -> Iterator[Metric]:
     rows: dict[tuple[str, ...], float] = {
         (route, mode, outcome, str(status)): 0
-        for route in ("completions", "chat")
+        for route in ("completions", "chat", "responses", "messages")
         for stream, mode in _MODES.items()
         for outcome, statuses in (_UNREAD_ENDINGS if stream is None else _ENDINGS).items()
         for status in statuses

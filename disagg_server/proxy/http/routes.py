@@ -13,49 +13,83 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from disagg_server import __version__
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import ApiError
-from disagg_server.common.core.request import CHAT, COMPLETIONS
+from disagg_server.common.core.request import CHAT, COMPLETIONS, MESSAGES, MODELS, RESPONSES
 from disagg_server.proxy.http import openapi
 from disagg_server.proxy.http.admin import ADMIN_PATHS, admin_routes
 from disagg_server.proxy.http.api_keys import OPEN_PATHS, Keys, require_key
 from disagg_server.proxy.http.cluster_view import ClusterView
-from disagg_server.proxy.http.handler import Handler, RequestHandler, error_response, route_path
+from disagg_server.proxy.http.completions import Completions
+from disagg_server.proxy.http.errors import error_response, route_path
+from disagg_server.proxy.http.handler import Handler, RequestHandler
+from disagg_server.proxy.http.messages import MessagesHandlers
+from disagg_server.proxy.http.models import ModelsHandlers
 from disagg_server.proxy.http.observe import observe_routes
 from disagg_server.proxy.http.page import PAGE_PATH
+from disagg_server.proxy.http.responses import ResponsesHandlers
+from disagg_server.proxy.http.side_routes import SideRoutes
 from disagg_server.proxy.http.store_routes import STORE_PATHS, store_routes
+from disagg_server.proxy.http.translator import Translator
 from disagg_server.proxy.membership.sources.choose import serves_store
 from disagg_server.proxy.multiprocess.control_plane import ControlPlane
 
-_MODELS = "/v1/models"
+_COUNT_TOKENS = MESSAGES + "/count_tokens"
 
 
 def create_app(
     config: Config,
     handler: RequestHandler,
-    complete: Handler,
-    relay: Handler,
+    completions: Completions,
+    side_routes: SideRoutes,
     view: ClusterView,
     control_plane: ControlPlane,
 ) -> ASGIApp:
-    """All the routes. `complete` serves completions, and `relay` what any worker can answer."""
+    """All the routes."""
     settings, api = config.proxy, _fastapi()
+    translator, relay = Translator(settings, completions), side_routes.relay
+    responses = ResponsesHandlers(settings, translator, control_plane.responses, handler.bodies)
+    messages = MessagesHandlers(translator, completions, side_routes)
+    models = ModelsHandlers(side_routes)
+    generating: dict[str, Handler] = {
+        COMPLETIONS: completions.complete,
+        CHAT: completions.complete,
+        RESPONSES: responses.create,
+        MESSAGES: messages.create,
+    }
 
-    def add(method: str, path: str, serve: Handler, name: str, spec: dict[str, Any]) -> None:
+    def add(method: str, path: str, serve: Handler, name: str, spec: dict[str, Any] | None) -> None:
+        """A route with no `spec` is left out of the OpenAPI page."""
+
         async def route() -> Response:
             return _Delegated(partial(handler.serve, serve, path))
 
-        api.add_api_route(path, route, methods=[method], name=name, openapi_extra=spec)
+        api.add_api_route(
+            path,
+            route,
+            methods=[method],
+            name=name,
+            openapi_extra=spec,
+            include_in_schema=bool(spec),
+        )
 
-    # `app` takes completions first. These two are for the OpenAPI page and for a 405.
-    add("POST", COMPLETIONS, complete, "completions", openapi.COMPLETION)
-    add("POST", CHAT, complete, "chat_completions", openapi.CHAT_COMPLETION)
-    add("GET", _MODELS, relay, "models", openapi.MODELS)
+    # `app` takes these four first. They are here for the OpenAPI page and for a 405.
+    add("POST", COMPLETIONS, completions.complete, "completions", openapi.COMPLETION)
+    add("POST", CHAT, completions.complete, "chat_completions", openapi.CHAT_COMPLETION)
+    add("POST", RESPONSES, responses.create, "responses", openapi.RESPONSE)
+    add("POST", MESSAGES, messages.create, "messages", openapi.MESSAGE)
+    add("GET", RESPONSES + "/{id}", responses.retrieve, "get_response", openapi.GET_RESPONSE)
+    add("DELETE", RESPONSES + "/{id}", responses.delete, "delete_response", openapi.DELETE_RESPONSE)
+    add("POST", _COUNT_TOKENS, messages.count_tokens, "count_tokens", openapi.COUNT_TOKENS)
+    add("GET", MODELS, models.list_all, "models", openapi.MODELS)
+    add("GET", MODELS + "/{id:path}", models.retrieve, "model", openapi.MODEL)
     api.router.routes += _state_routes(view, control_plane).routes
     api.router.routes += observe_routes(config, view, control_plane).routes
     taken = {route.path for route in api.routes if isinstance(route, APIRoute)}
     for path in dict.fromkeys(settings.relay_paths):
-        if path not in taken:
+        if path not in taken or path in (RESPONSES, MESSAGES, _COUNT_TOKENS):  # ours are POSTs
             add("GET", path, relay, "relay", openapi.RELAYED_GET)
+        if path not in taken:
             add("POST", path, relay, "relay", openapi.RELAYED_POST)
+    add("POST", RESPONSES + "/compact", responses.compact, "compact", None)
     if settings.api_keys:
         # On demand, since FastAPI learns a mount's prefix from the first request for the schema.
         api.openapi = partial(openapi.with_bearer, api.openapi, OPEN_PATHS)  # type: ignore[method-assign]
@@ -71,8 +105,8 @@ def create_app(
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         # Completions bypass FastAPI, whose own work would cost more than all of ours.
-        if scope.get("method") == "POST" and (path := route_path(scope)) in (COMPLETIONS, CHAT):
-            await handler.serve(complete, path, scope, receive, send)
+        if scope.get("method") == "POST" and (path := route_path(scope)) in generating:
+            await handler.serve(generating[path], path, scope, receive, send)
         else:
             await api(scope, receive, send)
 
@@ -143,7 +177,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
         error = ApiError(400, f"`{name}`: {problem}.", param=str(name))
     elif not isinstance(error, ApiError):
         error = ApiError(500, "The proxy failed; its log has the cause.")
-    return error_response(error)
+    return error_response(error, request.scope)
 
 
 def _methods(request: Request) -> str:

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import NamedTuple
 
 import httpx
 from starlette.types import Scope
@@ -18,6 +20,7 @@ from disagg_server.common.net.upstream.exchange import errno_of
 from disagg_server.proxy.admission.readiness import Readiness
 from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.http.client import JSON, Client
+from disagg_server.proxy.http.relayed_stream import relay_stream
 from disagg_server.proxy.routing.plugins import pick_headers
 from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.router import Router
@@ -27,6 +30,11 @@ log = logging.getLogger(__name__)
 
 _MAX_WORKERS_TRIED = 3
 _Pools = list[Sequence[Worker]]  # context workers, then generation workers
+
+
+class _Reply(NamedTuple):
+    body: bytes
+    content_type: bytes
 
 
 class SideRoutes:
@@ -53,56 +61,75 @@ class SideRoutes:
 
     async def relay(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
         """GET `path` from a worker, or POST `body` to it."""
-        seconds = self._settings.request_timeout
         self._readiness.check()
+        is_post = scope["method"] == "POST"
+        fields = client_fields(body, self._settings.max_json_depth) if is_post else None
+        if whole := await self._ask_any(path, fields, scope, client, streams=True):
+            client.respond(200, whole.body, content_type=whole.content_type)
+
+    async def ask(self, path: str, fields: Fields | None, scope: Scope, client: Client) -> bytes:
+        """As `relay`, but return the reply. Without `fields`, the request is a GET."""
+        self._readiness.check()
+        whole = await self._ask_any(path, fields, scope, client, streams=False)
+        assert whole is not None
+        return whole.body
+
+    async def _ask_any(
+        self, path: str, fields: Fields | None, scope: Scope, client: Client, *, streams: bool
+    ) -> _Reply | None:
+        """None if the reply was an event stream, and went to the client because it `streams`."""
+        seconds = self._settings.request_timeout
         content, pools = None, [self._router.context.usable, self._router.generation.usable]
-        if scope["method"] == "POST":
-            fields = client_fields(body, self._settings.max_json_depth)
+        if fields is not None:
             if not self._allows_template:
                 check_chat_template(fields)
             content = encode(fields)
             if self._router.filtered:  # the body has a client's text, as a completion's does
-                pools = self._eligible(fields, len(body), scope)
+                pools = self._eligible(fields, len(content), scope)
         try:
-            async with asyncio.timeout(seconds):
-                reply, content_type = await self._ask_any(pools, path, content, client.record.id)
+            async with asyncio.timeout(seconds) as deadline:
+                for url in self._candidates(pools):
+                    try:
+                        async with self._send(url + path, content, client.record.id) as got:
+                            if not (streams and _is_event_stream(got)):
+                                return await self._read(got)
+                            await relay_stream(got, client, self._settings, deadline)
+                            return None
+                    except httpx.HTTPError as error:
+                        self._note_failure(error, url, path)
         except TimeoutError:
             raise ApiError(504, f"No worker answered for {seconds:g} s.", code="timeout") from None
-        client.respond(200, reply, content_type=content_type)
-
-    async def _ask_any(
-        self, pools: _Pools, path: str, content: bytes | None, id: bytes
-    ) -> tuple[bytes, bytes]:
-        for url in self._candidates(pools):
-            try:
-                return await self._ask(url + path, content, id)
-            except httpx.HTTPError as error:
-                if errno_of(self._shortage.cause_of(error)) in OUT_OF_FILES:
-                    raise self._refusals.out_of_files() from None
-                # Its text may quote what the worker sent, and so a prompt.
-                kind = type(error).__name__
-                log.warning("The worker %s failed a request for %s: %s", url, path, kind)
         raise ApiError(503, "No worker could be reached.", code="worker_unreachable")
 
-    async def _ask(self, url: str, content: bytes | None, id: bytes) -> tuple[bytes, bytes]:
-        """The reply and its content type."""
-        limit, reply = self._settings.max_reply_bytes, bytearray()
-        method = "GET" if content is None else "POST"
+    def _send(
+        self, url: str, content: bytes | None, id: bytes
+    ) -> AbstractAsyncContextManager[httpx.Response]:
         headers = {b"accept-encoding": b"identity"}  # or a small reply could unpack to any size
         headers[b"x-request-id"] = id
         if content is not None:
             headers[b"content-type"] = JSON
-        async with self._http.stream(method, url, content=content, headers=headers) as got:
-            async for piece in got.aiter_raw():
-                reply += piece
-                if len(reply) > limit:
-                    problem = "The worker's reply is larger than proxy.max_reply_bytes."
-                    raise ApiError(502, problem, code="reply_too_large")
+        method = "GET" if content is None else "POST"
+        return self._http.stream(method, url, content=content, headers=headers)
+
+    async def _read(self, got: httpx.Response) -> _Reply:
+        reply = bytearray()
+        async for piece in got.aiter_raw():
+            reply += piece
+            if len(reply) > self._settings.max_reply_bytes:
+                problem = "The worker's reply is larger than proxy.max_reply_bytes."
+                raise ApiError(502, problem, code="reply_too_large")
         if got.status_code != 200:
             error = read_refusal(got.status_code, bytes(reply))
             self._redact(error)
             raise error
-        return bytes(reply), got.headers.get("content-type", JSON.decode()).encode()
+        return _Reply(bytes(reply), got.headers.get("content-type", JSON.decode()).encode())
+
+    def _note_failure(self, error: httpx.HTTPError, url: str, path: str) -> None:
+        """Raises `ApiError` if no other worker would do better."""
+        if errno_of(self._shortage.cause_of(error)) in OUT_OF_FILES:
+            raise self._refusals.out_of_files() from None
+        # Its text may quote what the worker sent, and so a prompt.
+        log.warning("The worker %s failed a request for %s: %s", url, path, type(error).__name__)
 
     def _eligible(self, fields: Fields, size: int, scope: Scope) -> _Pools:
         """The workers that the routing filters allow. Raises a 503 if they refuse the request."""
@@ -124,3 +151,8 @@ class SideRoutes:
             for workers in pools
             for i in range(min(len(workers), _MAX_WORKERS_TRIED))
         ]
+
+
+def _is_event_stream(reply: httpx.Response) -> bool:
+    content_type: str = reply.headers.get("content-type", "")
+    return reply.status_code == 200 and content_type.startswith("text/event-stream")

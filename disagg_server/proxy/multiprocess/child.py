@@ -25,6 +25,7 @@ from disagg_server.proxy.multiprocess.messages import (
     Welcome,
 )
 from disagg_server.proxy.multiprocess.mirror import Mirror
+from disagg_server.proxy.multiprocess.remote_store import RemoteStore
 from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Statistics
 from disagg_server.proxy.pipeline.poison.quarantine import Suspect
 from disagg_server.proxy.routing.router import Router
@@ -54,6 +55,7 @@ class ChildProcess(ControlPlane):
         self._build = build
         self._stop = stop
         self._link = Link(self._on_message, self._answer)
+        self.responses = RemoteStore(self._link)
         self._welcomed = asyncio.Event()
         self._mirrors: list[Mirror] = []
         self._publish_scheduled = False

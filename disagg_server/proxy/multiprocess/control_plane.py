@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from disagg_server.common.core.address import Address
+from disagg_server.proxy.endpoints.responses.store import ResponseStore
 from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.membership.coordinator import Coordinator
 from disagg_server.proxy.membership.messages import Command, Refresh
@@ -19,6 +20,7 @@ class ControlPlane(ABC):
     """Everything that differs between a proxy of one process and a proxy of several."""
 
     is_log_leader: bool  # whether this process logs the events that every process sees
+    responses: ResponseStore  # shared by all the processes
 
     @abstractmethod
     async def run(self, tokenizer: asyncio.Task[None]) -> None:
@@ -58,7 +60,10 @@ class SingleProcess(ControlPlane):
 
     is_log_leader = True
 
-    def __init__(self, coordinator: Coordinator, statistics: Statistics) -> None:
+    def __init__(
+        self, coordinator: Coordinator, statistics: Statistics, responses: ResponseStore
+    ) -> None:
+        self.responses = responses
         self.coordinator = coordinator
         self._statistics = statistics
 

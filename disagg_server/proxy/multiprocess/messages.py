@@ -40,6 +40,14 @@ class AskCounts(NamedTuple):
     """Asks a child for its `Counts`, or the supervisor for their sum."""
 
 
+class StoreCall(NamedTuple):
+    """A call to a method of the supervisor's response store."""
+
+    method: Literal["put", "get", "delete"]
+    owner: str
+    argument: object
+
+
 class AskAnswers(NamedTuple):
     """Has this worker just answered a request?"""
 

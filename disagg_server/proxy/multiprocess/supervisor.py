@@ -14,10 +14,12 @@ from time import monotonic
 from typing import Any
 
 from disagg_server.common.backoff import Backoff
+from disagg_server.common.clock import LoopClock
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.net.upstream.clients import WorkerClients
+from disagg_server.proxy.endpoints.responses.store import MemoryStore
 from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.membership.coordinator import Coordinator
 from disagg_server.proxy.membership.messages import ControlEvent, MembershipSnapshot
@@ -28,6 +30,7 @@ from disagg_server.proxy.multiprocess.messages import (
     Leases,
     Replaced,
     Stop,
+    StoreCall,
     Welcome,
 )
 from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Totals, add
@@ -58,6 +61,7 @@ class Supervisor:
         self._child_module = child_module
         self._clients = WorkerClients(config.proxy)
         self.coordinator = Coordinator(config, self._clients, self._publish)
+        self._responses = MemoryStore(config.proxy, LoopClock())
         self._children: dict[int, _Child] = {}
         self._sockets: Sequence[list[socket.socket]] = ()
         self._members: set[str] = set()  # the urls that have joined
@@ -160,6 +164,9 @@ class Supervisor:
         self._broadcast(message)
 
     async def _answer(self, question: Any) -> object:
+        if isinstance(question, StoreCall):
+            method = getattr(self._responses, question.method)
+            return await method(question.owner, question.argument)
         if isinstance(question, AskCounts):
             if counts := await self._counts():
                 return counts

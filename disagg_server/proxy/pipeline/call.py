@@ -23,7 +23,10 @@ from disagg_server.proxy.telemetry import timings
 from disagg_server.proxy.telemetry.record import OK, LegRecord
 
 # Errors that the proxy itself finds in a reply, by their code.
-_FOUND = {"bad_stream": Kind.LOST, "reply_too_large": Kind.REFUSED, "resume_diverged": Kind.REFUSED}
+_FOUND = {
+    "bad_stream": Kind.LOST,
+    **dict.fromkeys(("reply_too_large", "resume_diverged", "untranslatable_reply"), Kind.REFUSED),
+}
 _BROKEN = (Kind.UNREACHABLE, Kind.STALE, Kind.LOST, Kind.ERROR)
 
 

@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from disagg_server.common.core.fields import Fields, encode, value, without
 from disagg_server.common.core.request import Request
-from disagg_server.proxy.pipeline.call import UpstreamCall
-from disagg_server.proxy.pipeline.downstream import Sink
+from disagg_server.proxy.pipeline.downstream import Sink, Source
 
 
 def with_new_id(request: Request, name: str, sink: Sink) -> tuple[Request, Sink]:
@@ -43,11 +42,11 @@ class _WithoutPrefix:
         events = events.replace(self._prefix, b"")
         self._sink.end(events, usage_chunk and self._restored(usage_chunk))
 
-    def follow(self, call: UpstreamCall) -> None:
-        self._sink.follow(call)
+    def follow(self, source: Source) -> None:
+        self._sink.follow(source)
 
-    def unfollow(self, call: UpstreamCall) -> None:
-        self._sink.unfollow(call)
+    def unfollow(self, source: Source) -> None:
+        self._sink.unfollow(source)
 
     def _restored(self, reply: Fields) -> Fields:
         if "id" not in reply:

@@ -4,11 +4,18 @@ from abc import ABC, abstractmethod
 from typing import Protocol
 
 from disagg_server.common.core import sse
-from disagg_server.common.core.errors import ApiError, Headers
+from disagg_server.common.core.errors import Headers
 from disagg_server.common.core.fields import Fields, encode
-from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.telemetry import timings
 from disagg_server.proxy.telemetry.record import RequestRecord
+
+
+class Source(Protocol):
+    """What feeds a stream, such as a call to a worker."""
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
 
 
 class Sink(Protocol):
@@ -21,10 +28,26 @@ class Sink(Protocol):
 
     def end(self, events: bytes, usage_chunk: Fields | None) -> None: ...
 
-    def follow(self, call: UpstreamCall) -> None:
-        """Until `unfollow`, pause this call whenever the client falls behind."""
+    def follow(self, source: Source) -> None:
+        """Until `unfollow`, pause this source whenever the client falls behind."""
 
-    def unfollow(self, call: UpstreamCall) -> None: ...
+    def unfollow(self, source: Source) -> None: ...
+
+
+class Recipient(Sink, Protocol):
+    """The sink of a whole request: its client, or a translation in front of that."""
+
+    record: RequestRecord
+    active: bool  # set by `write`, and cleared by the watchdog
+
+    @property
+    def paused(self) -> bool: ...
+
+    @property
+    def streaming(self) -> bool: ...
+
+    def heartbeat(self) -> None:
+        """Show the client of a stream that the request is still alive."""
 
 
 class Downstream(ABC):
@@ -37,8 +60,8 @@ class Downstream(ABC):
     def __init__(self) -> None:
         self.streaming = False  # the 200 has gone out, so an error can only be an event
         self.paused = False
-        self.active = False  # set by `write`, and cleared by the watchdog
-        self._sources: list[UpstreamCall] = []
+        self.active = False
+        self._sources: list[Source] = []
 
     @abstractmethod
     def respond(self, status: int, body: bytes, headers: Headers = ()) -> None:
@@ -64,26 +87,23 @@ class Downstream(ABC):
             events += sse.event(encode(usage_chunk))
         self.finish(events + sse.DONE + (timings.as_event(record) if record.wants_timing else b""))
 
-    def fail(self, error: ApiError) -> None:
-        if self.streaming:
-            self.finish(sse.event(error.body()))  # with no [DONE], so that it cannot look finished
-        else:
-            self.respond(error.status, error.body(), error.headers)
+    def heartbeat(self) -> None:
+        self.write(sse.HEARTBEAT)
 
-    def follow(self, call: UpstreamCall) -> None:
-        self._sources.append(call)
+    def follow(self, source: Source) -> None:
+        self._sources.append(source)
         if self.paused:
-            call.pause()
+            source.pause()
 
-    def unfollow(self, call: UpstreamCall) -> None:
-        self._sources.remove(call)
+    def unfollow(self, source: Source) -> None:
+        self._sources.remove(source)
 
     def pause(self) -> None:
         self.paused = True
-        for call in self._sources:
-            call.pause()
+        for source in self._sources:
+            source.pause()
 
     def resume(self) -> None:
         self.paused = False
-        for call in self._sources:
-            call.resume()
+        for source in self._sources:
+            source.resume()

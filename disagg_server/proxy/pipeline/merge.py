@@ -8,8 +8,7 @@ from disagg_server.common.core.fields import BAD_JSON, Fields, encode, value
 from disagg_server.common.core.reply import prompt_counts, split_reply, usage_of
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.dialects.base import Dialect
-from disagg_server.proxy.pipeline.call import UpstreamCall
-from disagg_server.proxy.pipeline.downstream import Downstream
+from disagg_server.proxy.pipeline.downstream import Recipient, Source
 from disagg_server.proxy.pipeline.fan_out import samples_per_prompt
 
 _MAX_HELD_BYTES = 1 << 20
@@ -18,7 +17,7 @@ _MAX_HELD_BYTES = 1 << 20
 class Merge:
     """Gives each part a `Sink`, and sends the client their choices under one id and usage."""
 
-    def __init__(self, request: Request, dialect: Dialect, client: Downstream, parts: int) -> None:
+    def __init__(self, request: Request, dialect: Dialect, client: Recipient, parts: int) -> None:
         self.client = client
         self._request = request
         self._dialect = dialect
@@ -136,11 +135,11 @@ class _PartSink:
         self.write(events)
         self._merge.add_result(self._part, usage_chunk)
 
-    def follow(self, call: UpstreamCall) -> None:
-        self._merge.client.follow(call)
+    def follow(self, source: Source) -> None:
+        self._merge.client.follow(source)
 
-    def unfollow(self, call: UpstreamCall) -> None:
-        self._merge.client.unfollow(call)
+    def unfollow(self, source: Source) -> None:
+        self._merge.client.unfollow(source)
 
 
 def _cached_tokens(usage: Fields) -> int:

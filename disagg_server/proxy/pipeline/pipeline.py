@@ -24,7 +24,7 @@ from disagg_server.proxy.health.monitor import Monitor
 from disagg_server.proxy.pipeline.concurrent import ConcurrentFlow
 from disagg_server.proxy.pipeline.decode_only import DecodeOnlyFlow
 from disagg_server.proxy.pipeline.dispatcher import LegDispatcher
-from disagg_server.proxy.pipeline.downstream import Downstream, Sink
+from disagg_server.proxy.pipeline.downstream import Recipient, Sink
 from disagg_server.proxy.pipeline.fan_out import fan_out, samples_per_prompt
 from disagg_server.proxy.pipeline.leg_router import LegRouter
 from disagg_server.proxy.pipeline.merge import Merge
@@ -74,6 +74,7 @@ class RequestPipeline:
     ) -> None:
         self._settings = settings = config.proxy
         self._dialect = dialect
+        self.tokenize_path = dialect.tokenize_path
         self._router = router
         self._prompts = prompts
         self._monitor = monitor
@@ -103,7 +104,7 @@ class RequestPipeline:
             assert isinstance(dialect, GenerationOnly)
             self._split = DecodeOnlyFlow(*legs, dialect.generation_request)
 
-    async def complete(self, request: Request, client: Downstream) -> None:
+    async def complete(self, request: Request, client: Recipient) -> None:
         """Answer the client, or raise `ApiError`. Cancel this when the client leaves."""
         request, record = self._dialect.interpret(request), client.record
         record.stream = request.stream
@@ -215,7 +216,7 @@ class RequestPipeline:
     async def _prompt(self, request: Request) -> Prompt | None:
         return None if self._prompts is None else await self._prompts.read(request)
 
-    async def _run_parts(self, request: Request, client: Downstream, crashes: Crashes) -> None:
+    async def _run_parts(self, request: Request, client: Recipient, crashes: Crashes) -> None:
         parts = fan_out(request, self._dialect, self._settings.max_handoffs)
         merge = Merge(request, self._dialect, client, len(parts))
         crashes.parts = len(parts)

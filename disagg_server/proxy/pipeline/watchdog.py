@@ -6,9 +6,8 @@ from typing import Any, Self
 from msgspec import Struct
 
 from disagg_server.common.clock import Clock
-from disagg_server.common.core import sse
 from disagg_server.common.core.errors import ApiError
-from disagg_server.proxy.pipeline.downstream import Downstream
+from disagg_server.proxy.pipeline.downstream import Recipient
 
 # The time between ticks, as a share of the shorter limit. A limit may be noticed two ticks late.
 _PRECISION = 0.05
@@ -19,7 +18,7 @@ class Watchdog(Struct, eq=False):
     """Turns a silence of `timeout` seconds into a 504, by cancelling the task inside it."""
 
     _watched: set["Watchdog"]
-    _client: Downstream
+    _client: Recipient
     _task: asyncio.Task[Any]
     _timeout: float
     _heartbeat: float | None
@@ -48,7 +47,7 @@ class Watchdog(Struct, eq=False):
         elif self._heartbeat and now >= max(active_at, self._beat_at) + self._heartbeat:
             self._beat_at = now
             if not client.paused:
-                client.write(sse.HEARTBEAT)
+                client.heartbeat()
                 client.active = False  # a heartbeat is no sign of life from a worker
 
 
@@ -64,7 +63,7 @@ class Watchdogs:
         self._watched: set[Watchdog] = set()
         self._ticking = False
 
-    def watch(self, client: Downstream, stream: bool) -> Watchdog:
+    def watch(self, client: Recipient, stream: bool) -> Watchdog:
         """For a `with` block in the request's own task."""
         task = asyncio.current_task()
         assert task is not None

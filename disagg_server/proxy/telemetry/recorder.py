@@ -12,7 +12,13 @@ import msgspec
 
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.fields import BAD_JSON
-from disagg_server.common.core.request import _CONVERSATION_HEADERS, CHAT, COMPLETIONS
+from disagg_server.common.core.request import (
+    _CONVERSATION_HEADERS,
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    RESPONSES,
+)
 from disagg_server.proxy.telemetry import timings
 from disagg_server.proxy.telemetry.metrics import RELAYED, Metrics
 from disagg_server.proxy.telemetry.record import RequestRecord
@@ -23,7 +29,7 @@ log = logging.getLogger(__name__)
 
 RECENT = 100
 
-_ROUTES = {COMPLETIONS: "completions", CHAT: "chat"}
+_ROUTES = {COMPLETIONS: "completions", CHAT: "chat", RESPONSES: "responses", MESSAGES: "messages"}
 # A request id goes into headers, logs and workers' own ids, so one that does not match is replaced.
 _is_id = re.compile(rb"[\w.:=+/@-]{1,128}").fullmatch
 _is_traceparent = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}").fullmatch

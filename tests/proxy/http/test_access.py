@@ -37,7 +37,7 @@ async def test_only_health_live_and_the_empty_page_need_no_key(start):
     closed -= {"/health", "/live"}
     for path in closed:
         for method in ("GET", "POST"):
-            Result(await http.request(method, path, json=PROMPT)).refused(401)
+            assert (await http.request(method, path, json=PROMPT)).status_code == 401
     wrong = ["", "Bearer", "Bearer firs", "Bearer first1", "Bearer first, second", "Basic first"]
     wrong += ["first", "Bearer FIRST", "Bearer \xe9"]
     for value in wrong:
@@ -49,6 +49,7 @@ async def test_only_health_live_and_the_empty_page_need_no_key(start):
 
     for value in ("Bearer first", "bearer  second"):
         (await fleet.post(PROMPT, headers={"authorization": value})).ok()
+    (await fleet.post(PROMPT, headers=bearer("placeholder") | {"x-api-key": "first"})).ok()
     http.headers.update(bearer("second"))
     assert await refusals(fleet.proxy) == {"invalid_api_key": 2 * len(closed) + len(wrong) + 1}
 
@@ -88,7 +89,9 @@ async def test_each_side_has_its_own_key_and_the_log_has_neither(start, engine, 
     assert (await proxy.http.get("/v1/models")).status_code == 200
     fleet.p.script.append(replies({"count": 1}))
     assert (await proxy.http.post("/tokenize", json=body)).json() == {"count": 1}
-    (await proxy.post(body, headers=bearer("hush-worker"))).refused(401)
+    (await proxy.post(body, headers=bearer("hush-worker") | {"x-api-key": "hush-worker"})).refused(
+        401
+    )
     # Failures are what gets logged, and a worker's error may quote the request.
     failures = [replies(engine_error("hush-prompt"), status) for status in (400, 500)] + [resets]
     if engine in ("trtllm", "vllm"):  # the others need nothing from the context worker's reply

@@ -1,6 +1,10 @@
 """Routes that are relayed to a worker as they are."""
 
-from tests.support.harness import Result
+import asyncio
+
+import pytest
+
+from tests.support.harness import Result, every_stack
 from tests.support.scripted.server import replies
 from tests.support.scripted.vllm import error
 
@@ -40,3 +44,27 @@ async def test_only_listed_paths_are_relayed(start):
     for path in ("/tokenize", "/reset_prefix_cache", "/score/%2e%2e/sleep"):
         Result(await post(path, json={})).refused(404)
     assert len(fleet.p.calls) == 1
+
+
+@every_stack
+@pytest.mark.parametrize("broken", [False, True])
+async def test_a_stream_is_relayed_as_it_comes(start, broken):
+    fleet = await start("vllm", proxy={"relay_paths": ["/generate"]})
+    first_read = asyncio.Event()
+
+    async def handler(call):
+        await call.start_stream()
+        await call.send(b"data: 1\n\ndata: ")
+        await first_read.wait()
+        if not broken:
+            await call.send(b"2\n\n")
+            await call.end_stream()
+
+    fleet.p.script.append(handler)
+    async with fleet.proxy.http.stream("POST", "/generate", json={}) as reply:
+        lines = reply.aiter_lines()
+        assert await anext(lines) == "data: 1"
+        first_read.set()
+        [last] = [line async for line in lines if line]
+    assert '"worker_lost"' in last if broken else last == "data: 2"
+    assert fleet.d.calls == []

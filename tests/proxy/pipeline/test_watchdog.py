@@ -14,7 +14,7 @@ async def watch(*, stream, outputs=(), paused=False):
     """Returns when the request timed out, its message, and the times of its heartbeats."""
     clock, beats = SimClock(), []
     client = SimpleNamespace(
-        active=False, paused=paused, write=lambda _: beats.append(clock.time())
+        active=False, paused=paused, heartbeat=lambda: beats.append(clock.time())
     )
     for when in outputs:
         clock.call_at(when, lambda: setattr(client, "active", True))

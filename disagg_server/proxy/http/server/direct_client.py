@@ -73,7 +73,7 @@ class DirectClient(Client):
                 self._on_leave()
 
     def _frame(self, events: bytes) -> bytes:
-        if self._chunked:
+        if self._chunked and events:  # an empty chunk would end the response
             events = chunk(events)
         if self.streaming:
             return events

@@ -9,8 +9,8 @@ from disagg_server.common.core.fields import Fields, without
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.dialects.base import Leg
 from disagg_server.proxy.health.failure import Kind, LegFailed
-from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.pipeline.dispatcher import LegDispatcher
+from disagg_server.proxy.pipeline.downstream import Source
 from disagg_server.proxy.pipeline.state import Attempt, Handoff, RequestState
 from disagg_server.proxy.routing.pool import Pool
 
@@ -73,7 +73,7 @@ class _Kept:
     def end(self, events: bytes, usage_chunk: Fields | None) -> None:
         self.write(events)
 
-    def follow(self, call: UpstreamCall) -> None:
+    def follow(self, source: Source) -> None:
         """Nothing can fall behind."""
 
     unfollow = follow

@@ -5,8 +5,7 @@ from array import array
 from disagg_server.common.core import sse
 from disagg_server.common.core.fields import BAD_JSON, Fields, encode, is_set, value, without
 from disagg_server.common.core.reply import split_reply, usage_of
-from disagg_server.proxy.pipeline.call import UpstreamCall
-from disagg_server.proxy.pipeline.downstream import Sink
+from disagg_server.proxy.pipeline.downstream import Sink, Source
 from disagg_server.proxy.pipeline.resume.plan import Plan, diverged
 from disagg_server.proxy.pipeline.resume.transcript import REASONING_KEYS, Transcript
 
@@ -91,11 +90,11 @@ class Splice:
         self.write(events)
         self._sink.end(b"", usage_chunk and self._place(usage_chunk))
 
-    def follow(self, call: UpstreamCall) -> None:
-        self._sink.follow(call)
+    def follow(self, source: Source) -> None:
+        self._sink.follow(source)
 
-    def unfollow(self, call: UpstreamCall) -> None:
-        self._sink.unfollow(call)
+    def unfollow(self, source: Source) -> None:
+        self._sink.unfollow(source)
 
     def _edit(self, data: bytes) -> bytes:
         try:

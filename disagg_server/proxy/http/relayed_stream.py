@@ -1,0 +1,42 @@
+"""Passes on the event stream with which a worker answers a relayed route."""
+
+import asyncio
+
+import httpx
+
+from disagg_server.common.config.proxy import ProxySettings
+from disagg_server.common.core import sse
+from disagg_server.common.core.errors import ApiError
+from disagg_server.proxy.http.client import Client
+
+
+class _Valve(asyncio.Event):
+    """Set while the client keeps up."""
+
+    def pause(self) -> None:
+        self.clear()
+
+    def resume(self) -> None:
+        self.set()
+
+
+async def relay_stream(
+    reply: httpx.Response, client: Client, settings: ProxySettings, deadline: asyncio.Timeout
+) -> None:
+    """Send each event as it completes. Every piece that arrives moves the `deadline` on."""
+    loop, framer, valve = asyncio.get_running_loop(), sse.Framer(settings.max_event_bytes), _Valve()
+    valve.set()
+    client.follow(valve)
+    try:
+        async for piece in reply.aiter_raw():
+            deadline.reschedule(loop.time() + settings.request_timeout)
+            if events := framer.feed(piece):
+                client.write(events)
+            await valve.wait()
+    except httpx.HTTPError:
+        if not client.streaming:
+            raise  # another worker can still answer
+        raise ApiError(502, "The connection to the worker broke.", code="worker_lost") from None
+    finally:
+        client.unfollow(valve)
+    client.finish(framer.rest())
