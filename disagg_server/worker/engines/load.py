@@ -75,7 +75,7 @@ def load_engine(options: EngineOptions) -> Loaded:
     @asynccontextmanager
     async def running() -> AsyncIterator[Engine]:
         engine = EmbeddedEngine(model, settings, endpoint, seal)
-        async with engine.transferring(sockets):
+        async with engine.running(sockets):
             yield engine
 
     return Loaded(settings, model_name(source), source, tokenizer, running)

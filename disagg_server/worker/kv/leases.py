@@ -9,17 +9,28 @@ full table slows prefill down and never throws away KV cache that somebody is on
 """
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from disagg_server.worker.engine import RequestError, Token
 
 
+class HeldKv(Protocol):
+    """A prompt's KV cache, in whatever form its engine keeps and sends it."""
+
+    async def send(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None: ...
+
+    def release(self) -> None:
+        """Called once, when it has been sent or never will be."""
+
+
 @dataclass(frozen=True, slots=True)
 class Prefilled:
+    """What a lease holds. Whoever claims it must release `kv`."""
+
     prompt_digest: str
     first_token: Token
-    kv: Sequence[bytes]
+    kv: HeldKv
 
 
 @dataclass(slots=True)
@@ -29,6 +40,8 @@ class _Lease:
 
 
 class Leases:
+    """A context worker's leases, by key. Together they hold at most `max_tokens`."""
+
     def __init__(self, max_tokens: int, lifetime: float) -> None:
         self._room = max_tokens
         self._lifetime = lifetime
@@ -77,11 +90,15 @@ class Leases:
         waiting = self._early_claims[key] = asyncio.Future[Prefilled | None]()
         try:
             return await waiting
+        except asyncio.CancelledError:
+            if not waiting.cancelled() and (prefilled := waiting.result()):
+                prefilled.kv.release()  # it was filled just as the claim gave up
+            raise
         finally:
             del self._early_claims[key]
 
     def release(self, key: str) -> None:
-        self._end(key)
+        self._discard(key)
         waiting = self._early_claims.get(key)
         if waiting and not waiting.done():
             waiting.set_result(None)
@@ -91,19 +108,25 @@ class Leases:
         if lease is None or lease.filled is None:
             return None
         self.claimed += 1
-        self._end(key)
-        return lease.filled[0]
+        return self._end(key)
 
     def _expire(self, key: str) -> None:
         self.expired += 1
-        self._end(key)
+        self._discard(key)
 
-    def _end(self, key: str) -> None:
+    def _discard(self, key: str) -> None:
+        if prefilled := self._end(key):
+            prefilled.kv.release()
+
+    def _end(self, key: str) -> Prefilled | None:
         lease = self._leases.pop(key, None)
         if lease is None:
-            return
-        if lease.filled:
-            lease.filled[1].cancel()
-            self.held -= 1
+            return None
         self._room += lease.num_tokens
         self._freed.set()
+        if lease.filled is None:
+            return None
+        prefilled, timer = lease.filled
+        timer.cancel()
+        self.held -= 1
+        return prefilled

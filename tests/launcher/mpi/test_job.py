@@ -5,7 +5,8 @@ import signal
 import time
 from pathlib import Path
 
-from disagg_server.worker.engines.cpu.download import DEFAULT_MODEL, fetch_model
+from disagg_server.worker.engines.checkpoint import DEFAULT_MODEL
+from disagg_server.worker.engines.cpu.download import fetch_model
 from tests.launcher.mpi.job import mpirun, section
 from tests.support.worker_process import reference
 

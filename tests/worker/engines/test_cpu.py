@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from disagg_server.worker.engines.cpu.download import DEFAULT_MODEL, fetch_model
+from disagg_server.worker.engines.checkpoint import DEFAULT_MODEL
+from disagg_server.worker.engines.cpu.download import fetch_model
 from tests.support.waiting import until_sync
 from tests.support.worker_legs import (
     abandoned,

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import pytest
 
 from disagg_server.worker.engine import Request, Sampling
-from disagg_server.worker.engines.cpu.download import DEFAULT_MODEL
+from disagg_server.worker.engines.checkpoint import DEFAULT_MODEL
 from disagg_server.worker.engines.load import EngineOptions, load_engine
 from disagg_server.worker.kv.handoff import decode_handoff, encode_handoff
 

@@ -5,7 +5,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from disagg_server.common.tokenizer.hub_tokenizer import HubTokenizer
-from disagg_server.worker.engines.cpu.download import DEFAULT_MODEL, fetch_model
+from disagg_server.worker.engines.checkpoint import DEFAULT_MODEL
+from disagg_server.worker.engines.cpu.download import fetch_model
 from disagg_server.worker.engines.sim.model import WORDS, SimTokenizer
 from disagg_server.worker.frontends.text import Detokenizer, StopStrings
 from tests.support.tiny_models import write_model

@@ -11,9 +11,6 @@ from disagg_server.common.tokenizer.files import read_json
 
 Size = Annotated[int, Meta(gt=0)]
 
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-
 # Keys of config.json that change the arithmetic, and the only value of each that we implement.
 REQUIRED_VALUES = {
     "model_type": "llama",
@@ -57,14 +54,6 @@ class LlamaConfig(Struct, frozen=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
-class _Eos(Struct):
-    eos_token_id: int | list[int] | None = None
-
-
-class _Index(Struct):
-    weight_map: dict[str, str]
-
-
 def read_config(folder: Path) -> LlamaConfig:
     path = folder / "config.json"
     values = read_json(path, dict[str, Any])
@@ -89,17 +78,3 @@ def read_config(folder: Path) -> LlamaConfig:
             f"only {', '.join(ROPE_TYPES)}."
         )
     return config
-
-
-def eos_token_ids(folder: Path) -> frozenset[int]:
-    ids: set[int] = set()
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        eos = read_json(path, _Eos).eos_token_id if path.is_file() else None
-        ids.update([eos] if isinstance(eos, int) else eos or [])
-    return frozenset(ids)
-
-
-def weight_files(folder: Path) -> list[str]:
-    if (folder / WEIGHTS).is_file() or not (folder / WEIGHTS_INDEX).is_file():
-        return [WEIGHTS]
-    return sorted(set(read_json(folder / WEIGHTS_INDEX, _Index).weight_map.values()))

@@ -10,7 +10,8 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from disagg_server.worker.engine import Token
-from disagg_server.worker.engines.cpu.config import eos_token_ids, read_config
+from disagg_server.worker.engines.checkpoint import eos_token_ids
+from disagg_server.worker.engines.cpu.config import read_config
 from disagg_server.worker.engines.cpu.llama import KvCache, Llama
 from disagg_server.worker.engines.cpu.sampling import FEATURES, sample
 from disagg_server.worker.engines.cpu.weights import Floats, load_weights

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from disagg_server.common.core.errors import StartupError
-from disagg_server.worker.engines.cpu.config import LlamaConfig, weight_files
+from disagg_server.worker.engines.checkpoint import weight_files
+from disagg_server.worker.engines.cpu.config import LlamaConfig
 
 Floats = NDArray[np.float32]
 

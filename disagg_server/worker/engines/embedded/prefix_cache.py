@@ -3,13 +3,14 @@
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from hashlib import sha256
 
 from disagg_server.worker.cache_events import BlocksRemoved, BlocksStored, CacheChange, CacheCreated
-from disagg_server.worker.model import pack_tokens
+from disagg_server.worker.kv.block_keys import block_keys, event_hashes, root_key
 
 
 class PrefixCache:
+    """Evicts the least recently used block, and reports each change to `publish`."""
+
     def __init__(
         self, tokens_per_block: int, max_tokens: int, publish: Callable[[CacheChange], None]
     ) -> None:
@@ -45,26 +46,15 @@ class PrefixCache:
             self._announce([key for _, key in chain], len(chain) - new, tokens, salt)
         excess = len(self._blocks) - self._max_blocks
         if evicted := [self._blocks.popitem(last=False)[0] for _ in range(excess)]:
-            self._publish(BlocksRemoved(_hashes(evicted)))
+            self._publish(BlocksRemoved(event_hashes(evicted)))
 
     def _announce(
         self, keys: Sequence[bytes], start: int, tokens: Sequence[int], salt: str | None
     ) -> None:
         size = self._tokens_per_block
-        parent = _hashes([keys[start - 1]])[0] if start else None
+        parent = event_hashes([keys[start - 1]])[0] if start else None
         ids = array("i", tokens[start * size : len(keys) * size])
-        self._publish(BlocksStored(parent, _hashes(keys[start:]), ids, salt))
+        self._publish(BlocksStored(parent, event_hashes(keys[start:]), ids, salt))
 
     def _keys(self, tokens: Sequence[int], salt: str | None) -> Iterator[bytes]:
-        # Each key covers everything before its block. A collision would hand one client another's
-        # KV cache, hence a cryptographic hash.
-        key = sha256(b"" if salt is None else b"salt:" + salt.encode()).digest()
-        packed = pack_tokens(tokens)
-        size = 4 * self._tokens_per_block
-        for end in range(size, len(packed) + 1, size):
-            key = sha256(key + packed[end - size : end]).digest()
-            yield key
-
-
-def _hashes(keys: Sequence[bytes]) -> Sequence[int]:
-    return array("Q", b"".join([key[:8] for key in keys]))
+        return block_keys(root_key(salt), tokens, self._tokens_per_block)

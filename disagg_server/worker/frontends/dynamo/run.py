@@ -13,7 +13,7 @@ import uvloop
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.core.extras import require_extra
 from disagg_server.common.tokenizer.files import local_folder
-from disagg_server.worker.engines.cpu.download import DEFAULT_MODEL
+from disagg_server.worker.engines.checkpoint import DEFAULT_MODEL
 from disagg_server.worker.engines.flags import choose_engine, overlay
 from disagg_server.worker.engines.load import EngineOptions, Loaded, load_engine
 from disagg_server.worker.engines.settings import read_worker_file
