@@ -19,6 +19,7 @@ from disagg_server.worker.engine import Engine, Tokenizer
 from disagg_server.worker.engines.settings import Settings
 from disagg_server.worker.frontends.http.completions import Completions
 from disagg_server.worker.frontends.http.kv_events import kv_cache_events
+from disagg_server.worker.frontends.http.metrics import metrics_response
 
 KEEP_ALIVE_SECONDS = 75
 SHUTDOWN_SECONDS = 2
@@ -47,7 +48,11 @@ def create_app(
     }
 
     async def health(request: Request) -> Response:
-        return Response()
+        fault = engine.fault()
+        return JSONResponse({"error": fault}, 503) if fault else Response()
+
+    async def metrics(request: Request) -> Response:
+        return metrics_response(engine)
 
     async def events(request: Request) -> Response:
         return kv_cache_events(engine)
@@ -68,6 +73,7 @@ def create_app(
             post("/v1/chat/completions", chat=True),
             Route("/kv_cache_events", events, methods=["POST"]),
             Route("/health", health),
+            Route("/metrics", metrics),
             get("/version", lambda: {"version": __version__}),
             get("/v1/models", lambda: {"object": "list", "data": [card]}),
             get("/server_info", lambda: server_info),
