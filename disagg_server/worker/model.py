@@ -4,6 +4,7 @@ Outside a model, KV cache is plain bytes in token order, with a fixed size per t
 therefore slice, cache and send it without knowing its layout.
 """
 
+import struct
 import sys
 from array import array
 from collections.abc import Sequence
@@ -67,10 +68,7 @@ class Model(Protocol):
 
 def pack_tokens(tokens: Sequence[int]) -> bytes:
     """Token ids as little-endian int32."""
-    packed = array("i", tokens)
-    if sys.byteorder == "big":
-        packed.byteswap()
-    return packed.tobytes()
+    return struct.pack(f"<{len(tokens)}i", *tokens)
 
 
 def unpack_tokens(data: bytes) -> list[int]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing
+from functools import partial
 
 import msgspec
 from starlette.requests import ClientDisconnect
@@ -25,6 +26,7 @@ from disagg_server.worker.frontends.http.schema import ChatBody, CompletionBody
 from disagg_server.worker.frontends.text import TextDelta
 
 INLINE_BODY_BYTES = 8192  # a larger body is parsed and tokenized in a thread
+INLINE_TOKEN_IDS_BYTES = 128 << 10  # for token ids, a thread would only delay the hand-off
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -54,10 +56,7 @@ class Completions:
             return
         signature = request.headers.get(SIGNATURE_HEADER)
         try:
-            if len(data) <= INLINE_BODY_BYTES:
-                parsed = self._read(data, signature)
-            else:
-                parsed = await asyncio.to_thread(self._read, data, signature)
+            parsed = await self._parse(data, signature)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             await JSONResponse({"error": str(error)}, 400)(scope, receive, send)
             return
@@ -76,8 +75,14 @@ class Completions:
         if answering.done():
             answering.result()
 
-    def _read(self, data: bytes, signature: str | None) -> ParsedRequest:
-        return self._translator.parse(msgspec.json.decode(data, type=self._body), signature)
+    async def _parse(self, data: bytes, signature: str | None) -> ParsedRequest:
+        decode = partial(msgspec.json.decode, data, type=self._body)
+        if len(data) > INLINE_TOKEN_IDS_BYTES:
+            return await asyncio.to_thread(lambda: self._translator.parse(decode(), signature))
+        body = decode()
+        if len(data) <= INLINE_BODY_BYTES or _is_tokenized(body):
+            return self._translator.parse(body, signature)
+        return await asyncio.to_thread(self._translator.parse, body, signature)
 
     async def _answer(
         self, parsed: ParsedRequest, scope: Scope, receive: Receive, send: Send
@@ -101,6 +106,12 @@ class Completions:
             except Exception as error:
                 response = _failure(error)
         await response(scope, receive, send)
+
+
+def _is_tokenized(body: ChatBody | CompletionBody) -> bool:
+    if isinstance(body, ChatBody):
+        return body.prompt_token_ids is not None or body.prompt_token_ids_b64 is not None
+    return bool(body.prompt) and isinstance(body.prompt[0], int) and not body.echo
 
 
 async def _read_body(request: HttpRequest, limit: int) -> bytes | None:
