@@ -30,7 +30,8 @@ def engine_option(default: str) -> Callable[[Command], Command]:
     return click.option(
         "--engine",
         type=click.Choice(ENGINES, case_sensitive=False),
-        help=f"trtllm runs on GPUs, cpu runs a small model, and sim needs no model. {default}",
+        help="trtllm runs TensorRT-LLM, torch runs a transformers model on one GPU or the CPU, "
+        f"cpu runs a small model without torch, and sim needs no model. {default}",
     )
 
 

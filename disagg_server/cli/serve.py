@@ -70,6 +70,11 @@ def _fraction(_context: click.Context, _option: click.Parameter, value: float | 
 )
 @_argument("tokenizer", "A tokenizer's Hub name or folder. By default, MODEL's.")
 @_argument("backend", "TensorRT-LLM's backend. By default, pytorch.")
+@_argument(
+    "load_format",
+    "dummy makes random weights from MODEL's config.json, for benchmarks.",
+    type=click.Choice(["auto", "dummy"], case_sensitive=False),
+)
 @_count("max_beam_width", "The most beams in a beam search.")
 @_count("max_batch_size", "The most requests that run at once.")
 @_count("max_num_tokens", "The most tokens in one step of a batch.")

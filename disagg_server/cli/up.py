@@ -23,6 +23,12 @@ from disagg_server.cli.options import (
     help="The proxy's port; 0 picks a free one. Overrides port.",
 )
 @engine_option("Overrides engine.")
+@click.option("--model", help="A Hub name or a folder. Overrides model.")
+@click.option(
+    "--load_format",
+    type=click.Choice(["auto", "dummy"], case_sensitive=False),
+    help="dummy makes random weights from the model's config.json, for benchmarks.",
+)
 @click.option("--demo", is_flag=True, help="Stream one answer, and show which worker did what.")
 @click.option("--once", is_flag=True, help="As --demo, but stop after that answer.")
 @log_level_option("warning")
@@ -32,6 +38,8 @@ def up(
     config_file: Path | None,
     port: int | None,
     engine: str | None,
+    model: str | None,
+    load_format: str | None,
     demo: bool,
     once: bool,
     log_level: str,
@@ -56,7 +64,9 @@ def up(
         say(f"Port {config.port} is in use, so the demo picks another.")
         config = override(config, port=0)
 
-    cluster = LocalCluster(config, plan_workers(config, engine), log_level)
+    cluster = LocalCluster(
+        config, plan_workers(config, engine, model=model, load_format=load_format), log_level
+    )
     # Before our signal handlers: native download code would keep them from running.
     cluster.prepare()
     with contextlib.suppress(Stopped), stop_on_signals(), cluster:

@@ -18,9 +18,12 @@ from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import StartupError
 from disagg_server.launcher.child import GRACE_SECONDS
 from disagg_server.launcher.console import say
-from disagg_server.launcher.gpus import GPU_VARIABLE, assign_gpus
+from disagg_server.launcher.gpus import GPU_VARIABLE, assign_gpus, with_memory_limits
 from disagg_server.launcher.plan import WorkerPlan, check_addresses, serve_args
 from disagg_server.launcher.process import Process, stop_all
+from disagg_server.worker.engines.checkpoint import DEFAULT_MODEL
+from disagg_server.worker.engines.cpu import download as cpu_download
+from disagg_server.worker.engines.torch import config as torch_config
 from disagg_server.worker.engines.trtllm.runtime import require_trtllm
 
 
@@ -51,10 +54,10 @@ class LocalCluster:
         if proxy.api_keys:
             self.proxy_headers["authorization"] = f"Bearer {proxy.api_keys[0].get_secret_value()}"
         self._environ = {**os.environ, AUTH_KEY_VARIABLE: key.get_secret_value()}
-        self._plans = plans
         if any(plan.engine == "trtllm" for plan in plans):
             require_trtllm()
         self._gpus = assign_gpus(plans, os.environ)
+        self._plans = with_memory_limits(plans, self._gpus)
         self._log_level = log_level
         self._processes: list[Process] = []
         # It talks only to our own children, for which HTTP_PROXY is not meant, and whose
@@ -102,7 +105,8 @@ class LocalCluster:
         for plan, process in zip(self._plans, self._processes, strict=True):
             url = plan.url or _reported_url(folder / plan.name)
             self.workers.append(RunningWorker(plan, url, process))
-            gpus = f" on GPU {self._gpus[plan.name]}" if plan.name in self._gpus else ""
+            gpu = self._gpus.get(plan.name)
+            gpus = "" if gpu is None else f" on GPU {gpu}" if gpu else " on the CPU"
             say(f"{plan.name} is at {url} (engine {plan.engine}{gpus}, pid {process.pid}).")
 
     def _start_worker(self, plan: WorkerPlan, folder: Path) -> None:
@@ -164,10 +168,12 @@ class LocalCluster:
 def _fetch_models(plans: Sequence[WorkerPlan]) -> None:
     """Download each model once, here, where its progress bar can be seen."""
     for plan in plans:
+        model, needs_tokenizer = plan.model or DEFAULT_MODEL, not plan.args.get("tokenizer")
         if plan.engine == "cpu":
-            from disagg_server.worker.engines.cpu.download import DEFAULT_MODEL, fetch_model
-
-            fetch_model(plan.model or DEFAULT_MODEL, needs_tokenizer=not plan.args.get("tokenizer"))
+            cpu_download.fetch_model(model, needs_tokenizer=needs_tokenizer)
+        elif plan.engine == "torch":
+            dummy = plan.args.get("load_format") == "dummy"
+            torch_config.fetch_model(model, needs_tokenizer=needs_tokenizer, dummy=dummy)
 
 
 def _reported_url(address_file: Path, scheme: str = "http") -> str:

@@ -43,10 +43,11 @@ class WorkerPlan:
         return math.prod(self.args.get(factor) or 1 for factor in _RANK_FACTORS)
 
 
-def plan_workers(config: Config, engine: str | None = None) -> list[WorkerPlan]:
-    """One plan for each process. `engine` overrides the config's."""
-    context = [] if config.gen_only else list(_plan_section("context", config, engine))
-    generation = list(_plan_section("generation", config, engine))
+def plan_workers(config: Config, engine: str | None = None, **args: str | None) -> list[WorkerPlan]:
+    """One plan for each process. `engine` and the worker arguments `args` override the config's."""
+    flags = {key: value for key, value in {"engine": engine, **args}.items() if value}
+    context = [] if config.gen_only else list(_plan_section("context", config, flags))
+    generation = list(_plan_section("generation", config, flags))
     if not generation or not (context or config.gen_only):
         role = "context" if generation else "generation"
         raise StartupError(
@@ -78,9 +79,9 @@ def _check_enough(section: str, started: int, needed: int) -> None:
         )
 
 
-def _plan_section(role: str, config: Config, engine: str | None) -> Iterator[WorkerPlan]:
+def _plan_section(role: str, config: Config, flags: dict[str, str]) -> Iterator[WorkerPlan]:
     section: Section = getattr(config, role)
-    args = dict(section.worker_args)
+    args = {**section.worker_args, **flags}
     # `up` lists its workers itself. They must not also join some other proxy's cluster.
     args.pop("disagg_cluster", None)
     if config.allow_request_chat_template:
@@ -89,7 +90,7 @@ def _plan_section(role: str, config: Config, engine: str | None) -> Iterator[Wor
         None if (value := args.pop(key, None)) is None else str(value)
         for key in ("engine", "model", "served_model_name")
     )
-    engine = engine or (configured or default_engine()).lower()
+    engine = (configured or default_engine()).lower()
     if engine not in ENGINES:
         raise StartupError(f"{role}_servers.engine: must be one of {', '.join(ENGINES)}.")
     urls: Sequence[str | None] = section.urls or [None] * section.num_instances

@@ -6,7 +6,7 @@ import pytest
 from disagg_server.common.config.load import parse_config
 from disagg_server.common.core.errors import StartupError
 from disagg_server.launcher.cluster import LocalCluster
-from disagg_server.launcher.gpus import assign_gpus
+from disagg_server.launcher.gpus import assign_gpus, with_memory_limits
 from disagg_server.launcher.plan import check_addresses, plan_workers
 
 
@@ -59,7 +59,7 @@ def test_a_generation_only_benchmark_needs_no_context_worker():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ({"engine": "vllm"}, "engine: must be one of trtllm, cpu, sim"),
+        ({"engine": "vllm"}, "engine: must be one of trtllm, torch, cpu, sim"),
         ({"context_servers": {"num_instances": 0}}, "context_servers.num_instances: is 0"),
         ({"generation_servers": {"num_instances": 0}}, "generation_servers.num_instances: is 0"),
         ({"urls": ["a:1"], "context_servers": {"model": "m"}}, "http://a:1 is in both sections"),
@@ -111,6 +111,41 @@ def nvidia_smi(tmp_path, monkeypatch):
 def test_a_missing_tensorrt_llm_is_named_before_any_gpu_is_looked_for(nvidia_smi):
     with pytest.raises(StartupError, match=r"pip install '\.\[trtllm\]'"):
         LocalCluster(parse_config(THREE).config, plan(THREE), "info")
+
+
+def test_flags_win_over_every_sections_model():
+    data = {"context_servers": {"model": "a"}, "generation_servers": {"model": "b"}}
+    plans = plan_workers(parse_config(data).config, "torch", model="c", load_format="dummy")
+    assert [(p.model, p.args) for p in plans] == [("c", {"load_format": "dummy"})] * 2
+
+
+@pytest.mark.parametrize(
+    ("visible", "limit", "expected"),
+    [
+        ("4,5,6,7", None, [("4", None), ("5", None), ("6", None)]),
+        ("4,5", None, [("4", 30), ("5", None), ("4", 30)]),
+        ("4", None, [("4", 20)] * 3),
+        ("4", 10, [("4", 10), ("4", 25), ("4", 25)]),
+        ("", None, [("", None)] * 3),
+    ],
+)
+def test_torch_workers_get_a_gpu_each_or_share_its_free_memory(
+    nvidia_smi, visible, limit, expected
+):
+    nvidia_smi('[ "$1" = --id=4 ] && echo 61440')
+    context = {"context_servers": {"gpu_memory_limit_gib": limit}}
+    plans = plan(THREE | context, "torch")
+    gpus = assign_gpus(plans, {"CUDA_VISIBLE_DEVICES": visible})
+    limited = with_memory_limits(plans, gpus)
+    assert [(gpus[p.name], p.args.get("gpu_memory_limit_gib")) for p in limited] == expected
+
+
+def test_torch_workers_need_nvidia_smi_only_to_share_a_gpu(nvidia_smi):
+    plans = plan({}, "torch")
+    assert set(assign_gpus(plans, {}).values()) == {""}
+    nvidia_smi("echo '[N/A]'")
+    with pytest.raises(StartupError, match=r"free memory of GPU 0.*gpu_memory_limit_gib"):
+        with_memory_limits(plans, assign_gpus(plans, {"CUDA_VISIBLE_DEVICES": "0"}))
 
 
 def test_each_trtllm_worker_gets_gpus_of_its_own(nvidia_smi):

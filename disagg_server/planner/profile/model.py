@@ -17,7 +17,7 @@ Phase = Literal["prefill", "decode"]
 # An older reader would refuse a new kind, so `mixed` stands for all the others.
 Kind = Literal["tp", "tep", "dep", "mixed"]
 PHASES: tuple[Phase, ...] = ("prefill", "decode")
-EMBEDDED_ENGINES = ("cpu", "sim")
+EMBEDDED_ENGINES = ("torch", "cpu", "sim")
 
 _Amount = Annotated[Number, Field(ge=1e-9, le=1e12)]
 _Count = Annotated[Integer, Field(ge=1, le=10**12)]

@@ -7,12 +7,13 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-ENGINES = ("trtllm", "cpu", "sim")
+ENGINES = ("trtllm", "torch", "cpu", "sim")
 
 # Each argument of TensorRT-LLM's LLM API that has a flag, and how `trtllm-serve` spells that.
 FLAGS = {
     "tokenizer": ("--tokenizer",),
     "backend": ("--backend",),
+    "load_format": ("--load_format",),
     "max_beam_width": ("--max_beam_width",),
     "max_batch_size": ("--max_batch_size",),
     "max_num_tokens": ("--max_num_tokens",),

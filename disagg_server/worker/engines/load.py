@@ -1,5 +1,6 @@
 """Chooses and loads an engine, for any frontend."""
 
+import gc
 import ipaddress
 import logging
 import os
@@ -7,24 +8,33 @@ import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.net.listener import listen
+from disagg_server.common.tokenizer.files import TOKENIZER
 from disagg_server.common.tokenizer.load import load_tokenizer
 from disagg_server.worker.engine import Engine, Tokenizer
-from disagg_server.worker.engines.cpu.download import DEFAULT_MODEL, fetch_model
+from disagg_server.worker.engines.checkpoint import DEFAULT_MODEL
+from disagg_server.worker.engines.cpu.download import fetch_model
 from disagg_server.worker.engines.embedded.engine import EmbeddedEngine
 from disagg_server.worker.engines.flags import choose_engine
 from disagg_server.worker.engines.settings import GEN_ONLY_VARIABLE, Settings, load_settings
 from disagg_server.worker.engines.sim.model import SimModel, SimTokenizer
+from disagg_server.worker.engines.torch import config as torch_config
 from disagg_server.worker.engines.trtllm.load import LlmTokenizer, load_llm
 from disagg_server.worker.engines.trtllm.runtime import explained
 from disagg_server.worker.kv.signer import HandoffSigner
-from disagg_server.worker.model import Model
+
+if TYPE_CHECKING:
+    from disagg_server.worker.engines.torch.engine import TorchEngine
 
 log = logging.getLogger(__name__)
+
+# Takes the settings, the KV transfer's endpoint and its signer. It is called in the event loop.
+_MakeEngine = Callable[[Settings, str, HandoffSigner | None], "EmbeddedEngine | TorchEngine"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,16 +75,14 @@ def load_engine(options: EngineOptions) -> Loaded:
     sockets = listen(options.host, settings.kv_transfer.port)
     endpoint = _endpoint(sockets[0], settings.kv_transfer.advertise_host)
     source = options.model or ("sim" if name == "sim" else DEFAULT_MODEL)
-    if name == "sim":
-        model, tokenizer = _load_sim(settings)
-    else:
-        model, tokenizer = _load_cpu(source, settings)
-    seal = None if settings.internal_request_auth_key else HandoffSigner.of_this_user(os.environ)
+    signer = None if settings.internal_request_auth_key else HandoffSigner.of_this_user(os.environ)
+    load = {"sim": _load_sim, "cpu": _load_cpu, "torch": _load_torch}[name]
+    make_engine, tokenizer = load(source, settings)
     _warn(settings, sockets[0])
 
     @asynccontextmanager
     async def running() -> AsyncIterator[Engine]:
-        engine = EmbeddedEngine(model, settings, endpoint, seal)
+        engine = make_engine(settings, endpoint, signer)
         async with engine.running(sockets):
             yield engine
 
@@ -95,16 +103,16 @@ def _load_trtllm(options: EngineOptions) -> Loaded:
     return Loaded(settings, model_name(source), source, LlmTokenizer(llm), engine.running)
 
 
-def _load_sim(settings: Settings) -> tuple[Model, Tokenizer]:
+def _load_sim(source: str, settings: Settings) -> tuple[_MakeEngine, Tokenizer]:
     log.info(
         "Engine: sim. Answers are simulated, at %g prompt and %g output tokens/s",
         settings.sim.prefill_tokens_per_second,
         settings.sim.decode_tokens_per_second,
     )
-    return SimModel(settings.sim, settings.max_seq_len), SimTokenizer()
+    return partial(EmbeddedEngine, SimModel(settings.sim, settings.max_seq_len)), SimTokenizer()
 
 
-def _load_cpu(source: str, settings: Settings) -> tuple[Model, Tokenizer]:
+def _load_cpu(source: str, settings: Settings) -> tuple[_MakeEngine, Tokenizer]:
     log.info("Engine: cpu. Loading %s", source)
     folder = fetch_model(source, needs_tokenizer=not settings.tokenizer)
     tokenizer = load_tokenizer(settings.tokenizer or str(folder))
@@ -114,7 +122,29 @@ def _load_cpu(source: str, settings: Settings) -> tuple[Model, Tokenizer]:
     model = CpuModel(folder)
     if (settings.max_seq_len or 0) > model.info.max_seq_len:
         log.warning("max_seq_len is cut to the model's limit of %d", model.info.max_seq_len)
-    return model, tokenizer
+    return partial(EmbeddedEngine, model), tokenizer
+
+
+def _load_torch(source: str, settings: Settings) -> tuple[_MakeEngine, Tokenizer]:
+    dummy = settings.load_format == "dummy"
+    log.info("Engine: torch. Loading %s", source)
+    folder = torch_config.fetch_model(source, needs_tokenizer=not settings.tokenizer, dummy=dummy)
+    tokenizer: Tokenizer = SimTokenizer()  # for random weights that come with no tokenizer
+    if settings.tokenizer or (folder / TOKENIZER).is_file():
+        tokenizer = load_tokenizer(settings.tokenizer or str(folder))
+    if dummy:
+        log.warning("load_format is dummy: the weights are random, and answers are nonsense")
+
+    from disagg_server.worker.engines.torch.engine import TorchEngine
+    from disagg_server.worker.engines.torch.model import load_model
+    from disagg_server.worker.engines.torch.runner import Runner
+
+    runner = Runner(load_model(folder, settings), settings)
+    # A full collection over all that torch and transformers import would stall every stream.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)  # a step makes thousands of short-lived objects
+    return partial(TorchEngine, runner), tokenizer
 
 
 def model_name(source: str) -> str:

@@ -2,9 +2,9 @@
 
 import difflib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import yaml
@@ -24,8 +24,21 @@ GEN_ONLY_VARIABLE = "TRTLLM_DISAGG_BENCHMARK_GEN_ONLY"
 
 Count = Annotated[int, Meta(gt=0)]
 
-_IGNORED_BY = {"cpu": {"benchmark_gen_only", "sim"}, "sim": {"benchmark_gen_only", "tokenizer"}}
-# What the cpu and sim engines do anyway, so that asking for it needs no warning.
+_IGNORED_BY = {
+    "torch": {"benchmark_gen_only", "sim"},
+    "cpu": {"benchmark_gen_only", "sim"},
+    "sim": {"benchmark_gen_only", "tokenizer"},
+}
+# The other engines do not check these: TensorRT-LLM has most of them, and allows more values.
+_TORCH_ONLY = (
+    "dtype",
+    "load_format",
+    "max_num_tokens",
+    "gpu_memory_limit_gib",
+    "kv_cache_config.free_gpu_memory_fraction",
+    "kv_transfer.cuda_ipc",
+)
+# What the engines in this process do anyway, so that asking for it needs no warning.
 _ALWAYS = {
     "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
@@ -41,6 +54,7 @@ class KvCacheConfig(Struct, frozen=True):
     enable_block_reuse: bool = True
     tokens_per_block: Count = 32
     max_tokens: Count | None = None
+    free_gpu_memory_fraction: Annotated[float, Meta(gt=0, le=1)] = 0.9
     event_buffer_max_size: Annotated[int, Meta(ge=0)] = 1024
 
 
@@ -55,13 +69,18 @@ class KvTransfer(Struct, frozen=True):
 
     advertise_host: str | None = None
     port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    cuda_ipc: bool = True
 
 
 class Settings(Struct, frozen=True):
     """None leaves the choice to the engine."""
 
     tokenizer: Annotated[str, Meta(min_length=1)] | None = None
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    load_format: Literal["auto", "dummy"] = "auto"
+    gpu_memory_limit_gib: Annotated[float, Meta(gt=0, le=1e6)] | None = None  # for a shared GPU
     max_batch_size: Count | None = None
+    max_num_tokens: Count | None = None
     max_seq_len: Annotated[int, Meta(gt=1)] | None = None
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
@@ -80,10 +99,10 @@ def load_settings(
     environ: Mapping[str, str],
     flags: Mapping[str, Any] | None = None,
 ) -> Settings:
-    """For the cpu or the sim engine. The file is laid over the flags."""
+    """For an engine that runs in this process. The file is laid over the flags."""
     given, ignored_flags = _sort(flags or {}, engine)
     written, ignored_keys = _sort(read_worker_file(path) if path else {}, engine)
-    settings = check_settings(overlay(given, written), path, environ)
+    settings = _convert(overlay(given, written), path, environ)
     if ignored_flags:
         log.warning("The %s engine ignores %s", engine, ", ".join(map(flag_name, ignored_flags)))
     if ignored_keys:
@@ -104,7 +123,11 @@ def load_settings(
 def check_settings(
     values: Mapping[str, Any], path: Path | None, environ: Mapping[str, str]
 ) -> Settings:
-    """Keys that Settings lacks are passed over."""
+    """For the trtllm engine. Keys that Settings lacks are passed over."""
+    return _convert(_without(values, _TORCH_ONLY), path, environ)
+
+
+def _convert(values: Mapping[str, Any], path: Path | None, environ: Mapping[str, str]) -> Settings:
     values = _without_nulls(values)
     if key := environ.get(AUTH_KEY_VARIABLE):
         values.setdefault("internal_request_auth_key", key)
@@ -121,7 +144,17 @@ def _sort(values: Mapping[str, Any], engine: str) -> tuple[dict[str, Any], list[
     values = {k: v for k, v in _without_nulls(values).items() if v != _ALWAYS.get(k)}
     ignored = sorted(_IGNORED_BY[engine] & values.keys())
     values = {key: value for key, value in values.items() if key not in ignored}
-    return values, [*ignored, *_unknown_keys(values, Settings())]
+    foreign = () if engine == "torch" else _TORCH_ONLY
+    return _without(values, foreign), [*ignored, *_unknown_keys(values, Settings(), foreign)]
+
+
+def _without(values: Mapping[str, Any], keys: Collection[str], prefix: str = "") -> dict[str, Any]:
+    """`keys` are dotted, as in `kv_transfer.port`."""
+    return {
+        key: _without(value, keys, f"{key}.") if isinstance(value, dict) and not prefix else value
+        for key, value in values.items()
+        if f"{prefix}{key}" not in keys
+    }
 
 
 def read_worker_file(path: Path) -> dict[str, Any]:
@@ -156,10 +189,15 @@ def _without_nulls(values: Mapping[Any, Any], blocks: bool = True) -> dict[str, 
     }
 
 
-def _unknown_keys(values: Mapping[str, Any], known: Struct, prefix: str = "") -> Iterator[str]:
+def _unknown_keys(
+    values: Mapping[str, Any], known: Struct, foreign: Collection[str], prefix: str = ""
+) -> Iterator[str]:
+    """Those that `known` lacks, and those in `foreign`, which are for another engine."""
     for key, value in values.items():
-        if key not in known.__struct_fields__:
+        if prefix + key in foreign:
+            yield prefix + key
+        elif key not in known.__struct_fields__:
             near = difflib.get_close_matches(key, known.__struct_fields__, n=1, cutoff=0.85)
             yield f"{prefix}{key} (did you mean {near[0]}?)" if near else prefix + key
         elif isinstance(section := getattr(known, key), Struct) and isinstance(value, dict):
-            yield from _unknown_keys(value, section, f"{prefix}{key}.")
+            yield from _unknown_keys(value, section, foreign, f"{prefix}{key}.")

@@ -74,6 +74,7 @@ class Fake:
 
     @contextmanager
     def installed(self):
+        real = _unload()  # the torch engine's tests may have imported the real torch
         with (
             patch.dict(os.environ, FAKE_TRTLLM=str(self.folder)),
             patch.object(sys, "path", [str(SITE), *sys.path]),
@@ -81,6 +82,11 @@ class Fake:
             try:
                 yield self
             finally:
-                for name in list(sys.modules):
-                    if name.partition(".")[0] in ("tensorrt_llm", "torch") or name in _IMPORTERS:
-                        del sys.modules[name]
+                _unload()
+                sys.modules.update(real)
+
+
+def _unload():
+    packages = ("tensorrt_llm", "torch")
+    names = [n for n in sys.modules if n.partition(".")[0] in packages or n in _IMPORTERS]
+    return {name: sys.modules.pop(name) for name in names}

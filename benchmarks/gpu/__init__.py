@@ -1,0 +1,1 @@
+"""`scripts/bench gpu`: the torch engine against the limits of its GPU, and the proxy on it."""
