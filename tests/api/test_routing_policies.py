@@ -262,7 +262,7 @@ async def test_a_queued_prompt_is_filtered_when_it_is_sent(start):
     fleet.p.script.append(hangs)
     async with fleet.proxy.leaving(PROMPT | {"prompt": [1] * 100_000}):
         await until(lambda: fleet.p.open)
-        waiting = asyncio.ensure_future(fleet.post(PROMPT))
+        waiting = asyncio.ensure_future(fleet.post(PROMPT | {"prompt": [2] * 2000}))
         await until(lambda: queue.queued == 1)
         policies.DENIED.add(fleet.p.url)
     (await waiting).refused(503)

@@ -2,6 +2,9 @@
 
 A prompt is sent only once its best worker is about to run out of work. Until then it waits here,
 where a short prompt can pass a long one and the choice of worker can still change.
+
+A short prompt at the head of the queue is sent at once, because a GPU computes short prompts
+faster the more of them it has. It is short if its prefill takes no longer than `Backlog.horizon`.
 """
 
 from bisect import insort
@@ -140,6 +143,8 @@ class PrefillQueue(PoolObserver):
         waiter = first = self._waiters[0]
         try:
             if not pool.usable:  # its request checks the pool when it gets the lease, and fails
+                return first, self._rematch_and_choose(first)
+            if first.work <= self.backlog.horizon:
                 return first, self._rematch_and_choose(first)
             some_idle = pool.shortlist is not None and pool.shortlist.idle
             if not some_idle and not self.backlog.any_has_room(pool.usable, now):

@@ -111,13 +111,21 @@ def test_holding_can_be_switched_off():
     assert all(world.send(20_000).worker for _ in range(5))
 
 
-def test_short_prompts_that_never_stop_do_not_starve_a_long_one():
+def test_short_prompts_are_not_held_so_that_a_worker_can_batch_them():
+    world = World().warm_up()
+    assert all(world.send(200).worker for _ in range(100))
+    world.send(2000)  # which may go as a probe for a higher concurrency
+    assert not world.send(2000).worker
+
+
+@pytest.mark.parametrize(("tokens", "pause"), [(1100, 0.1), (440, 0.04)], ids=["held", "not held"])
+def test_short_prompts_that_never_stop_do_not_starve_a_long_one(tokens, pause):
     world = World().warm_up()
     world.send(5000)
     long = world.send(100_000)
-    for _ in range(1200):  # two minutes, at a little more than the worker can do
-        world.send(1100)
-        world.run(0.1)
+    for _ in range(round(120 / pause)):  # two minutes, at a little more than the worker can do
+        world.send(tokens)
+        world.run(pause)
     assert long.took < 40
 
 

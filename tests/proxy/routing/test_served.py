@@ -220,10 +220,11 @@ async def test_a_client_that_leaves_the_prefill_queue(start):
     fleet.p.script.append(hangs)
     async with fleet.proxy.leaving(PROMPT | {"prompt": [1] * 100_000}):
         await until(lambda: fleet.p.open)
-        async with fleet.proxy.leaving(PROMPT):
+        held = PROMPT | {"prompt": [2] * 2000}  # a short prompt would not wait
+        async with fleet.proxy.leaving(held):
             await until(lambda: queue.queued == 1)
         await until(lambda: queue.queued == 0)
-        waiting = asyncio.ensure_future(fleet.post(PROMPT))
+        waiting = asyncio.ensure_future(fleet.post(held))
         await until(lambda: queue.queued == 1)
     (await waiting).ok()
     assert len(fleet.p.calls) == 2
