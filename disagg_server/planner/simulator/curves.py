@@ -4,7 +4,6 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache
 from statistics import fmean
 
 from disagg_server.planner.profile.model import DecodePoint, Profile
@@ -59,13 +58,18 @@ class _PromptCost:
         if len(line.xs) > 1:
             slope = min((math.exp(line.ys[1]) - low) / (math.exp(line.xs[1]) - self._first), slope)
         self._fixed, self._slope = low - slope * self._first, slope
-        self._cold = cache(self._uncached)  # every replay asks for the same lengths
+        self._known: dict[int, float] = {}  # every replay asks for the same lengths
 
     def __call__(self, tokens: int, cached: int) -> float:
         if not cached:
             return self._cold(tokens)
         rest = self._cold(tokens) - self._cold(cached) + self._fixed
         return max(rest, self._cold(tokens - cached))
+
+    def _cold(self, tokens: int) -> float:
+        if tokens not in self._known:
+            self._known[tokens] = self._uncached(tokens)
+        return self._known[tokens]
 
     def _uncached(self, tokens: int) -> float:
         if tokens <= self._first:
