@@ -7,6 +7,7 @@ import click
 
 from benchmarks.failures import Failed
 from benchmarks.routing import capacity
+from benchmarks.routing.accuracy import accuracy
 from benchmarks.routing.cost import cost
 from benchmarks.routing.fleet import fleet
 from benchmarks.routing.live import live
@@ -17,7 +18,7 @@ from benchmarks.verdict import Skipped
 from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.trace.read import read_trace
 
-_PARTS = ("mooncake", "azure", "replicas", "live", "fleet", "cost", "memory")
+_PARTS = ("accuracy", "mooncake", "azure", "replicas", "live", "fleet", "cost", "memory")
 _MOONCAKE, _AZURE = "mooncake_conversation.jsonl", "azure_code.csv"
 
 
@@ -39,6 +40,7 @@ def routing(
     """Measure the routing against its targets: every part, or those named.
 
     \b
+    accuracy  Simulated p90 TTFT and ITL, beside those measured on a GPU
     mooncake  Simulated capacity on the second half of that trace, beside the baselines
     azure     The same on a trace with no reuse
     replicas  Simulated reuse and capacity of 1, 2 and 4 replicas, on the Mooncake half
@@ -59,8 +61,8 @@ def routing(
 
 
 def _run(part: str, corpus: Path | None, first_half: bool, bursts: bool) -> Iterator[Line]:
-    if part in ("cost", "memory"):
-        yield from cost() if part == "cost" else memory()
+    if measure := {"accuracy": accuracy, "cost": cost, "memory": memory}.get(part):
+        yield from measure()
         return
     name = _AZURE if part == "azure" else _MOONCAKE
     if corpus is None:
