@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from benchmarks.routing.worker import cache_sizes, gpu_worker
 from benchmarks.verdict import Verdict
 from disagg_server.common.config.load import parse_config
 from disagg_server.planner.parallel import usable_cores
@@ -12,20 +13,19 @@ from disagg_server.planner.simulator.study import PolicyResult, Study
 from disagg_server.planner.trace.model import Trace
 
 _OURS = "kv_cache_aware"
-_CACHES = (1_000_000, 4_000_000)
 _OVER_ROUND_ROBIN, _OVER_BASELINES = 3, 1.15
 
 
 def mooncake(trace: Trace) -> Iterator[str | Verdict]:
     others = ["round_robin", "load_balancing", "conversation", *BASELINES]
-    for cache in _CACHES:
+    for cache in cache_sizes():
         table, found = _compare(trace, [_OURS, *others], cache_tokens=cache)
         yield table
         table, announced = _compare(trace, [_OURS], cache_tokens=cache, kv_events=True)
         yield table
         best = max((found[name] for name in BASELINES), key=lambda each: each.capacity or 0)
         for ours, how in ((found[_OURS], "no events"), (announced[_OURS], "KV events")):
-            what = f"{cache / 1e6:g}M tokens, {how}"
+            what = f"{cache / 1e6:.1f}M tokens, {how}"
             yield _ratio(what, ours, found["round_robin"], _OVER_ROUND_ROBIN)
             yield _ratio(what, ours, best, _OVER_BASELINES)
 
@@ -44,7 +44,9 @@ def _compare(
         "generation_servers": {"num_instances": 8, "router": "load_balancing"},
     }
     config = parse_config(sections).config
-    scenario = Scenario.of(config, kv_events=kv_events, cache_tokens=cache_tokens)
+    scenario = Scenario.of(
+        config, kv_events=kv_events, profiles=[gpu_worker()], cache_tokens=cache_tokens
+    )
     study = Study(scenario, trace, policies, speed=None, curves=False)
     findings = study.run(usable_cores())
     return f"\n{report.as_text(study, findings)}\n", {each.policy: each for each in findings}

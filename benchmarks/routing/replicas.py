@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from benchmarks.routing.worker import cache_sizes, gpu_worker
 from benchmarks.verdict import Verdict
 from disagg_server.common.config.load import parse_config
 from disagg_server.planner.parallel import Progress, run_all, usable_cores
@@ -14,7 +15,6 @@ from disagg_server.planner.simulator.replay import Outcome, Simulator, percentil
 from disagg_server.planner.simulator.report import capacity_text
 from disagg_server.planner.trace.model import Trace
 
-_CACHES = (1_000_000, 4_000_000)
 # Within the capacity of two replicas, near it, and near that of one.
 _SPEEDS = (1.5, 3.0, 4.5)
 _TARGET_SECONDS = 2
@@ -43,10 +43,10 @@ _SETUPS = (
 
 
 def replicas(trace: Trace) -> Iterator[str | Verdict]:
-    for cache in _CACHES:
+    for cache in cache_sizes():
         tasks = [partial(_examine, trace, cache, setup) for setup in _SETUPS]
         found = dict(zip(_SETUPS, run_all(tasks, usable_cores(), lambda: None), strict=True))
-        caches = f"{cache / 1e6:g}M tokens"
+        caches = f"{cache / 1e6:.1f}M tokens"
         yield f"\n8 context workers with caches of {caches}. Reused, and the p90 first token:\n"
         yield _row("replicas", "capacity", [f"at {speed:g}x" for speed in _SPEEDS])
         for setup, (capacity, outcomes) in found.items():
@@ -74,7 +74,9 @@ def _examine(
         "proxy": {"replicas": setup.replicas if setup.told else 1},
     }
     config = parse_config(settings).config
-    scenario = Scenario.of(config, kv_events=setup.kv_events, cache_tokens=cache)
+    scenario = Scenario.of(
+        config, kv_events=setup.kv_events, profiles=[gpu_worker()], cache_tokens=cache
+    )
     simulator = Simulator(replace(scenario, replicas=setup.replicas), trace)
     outcomes = [simulator.replay(speed, inter_token=False) for speed in _SPEEDS]
     return find_capacity(simulator, _TARGET_SECONDS, progress), outcomes
