@@ -106,6 +106,7 @@ async def check_every_path(folder, requests, expected, *, small_cache, chunk):
         assert cramped.stats()["preemptions"] > 0
 
 
+@pytest.mark.timeout(400)  # it takes 40 s on an idle core
 async def test_smollm2_answers_as_transformers_does():
     cases = sorted(reference()["cases"].values(), key=lambda case: -len(case["prompt_token_ids"]))
     cases[1:] = reversed(cases[1:])  # short ones next, which fit beside the long one at first
