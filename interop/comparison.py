@@ -54,6 +54,7 @@ class Comparison:
         self.passed += condition
         if not condition:
             self.problems.append(problem)
+            click.echo(f"FAILED {problem}", err=True)  # at once too, since a run is long
         return condition
 
     def table(self, kinds: Sequence[str], model: str, cell: Callable[[str, Json], str]) -> None:

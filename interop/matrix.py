@@ -62,7 +62,8 @@ KINDS: dict[str, Json] = {
     "n of 2 in a chat": {"messages": _HELLO, "n": 2, **_SAMPLED},
     "list of one prompt": {"prompt": [_FRANCE]},
     "list of prompts": {"prompt": [_FRANCE, "Water boils at", "A week has"]},
-    "list of token prompts": {"prompt": [[504, 3575, 282], [504, 1296]]},
+    # No two start alike: whether one hits the KV of another depends on how they are batched.
+    "list of token prompts": {"prompt": [[504, 3575, 282], [49, 1296]]},
     "list of prompts, n of 2": {"prompt": [_FRANCE, "A week has"], "n": 2, **_SAMPLED},
     "list of prompts with echo": {"prompt": [_FRANCE, "A week has"], "echo": True},
     "best_of": {"prompt": _FRANCE, "best_of": 2, **_SAMPLED},

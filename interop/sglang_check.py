@@ -15,8 +15,8 @@ from disagg_server.common.core.request import COMPLETIONS
 from interop import matrix, sglang_faults, sglang_matrix
 from interop.comparison import Comparison
 from interop.namespace import isolated, require
-from interop.servers import Launcher
-from interop.sglang_servers import MODEL, VERSION, Engines, install, start, wait_for
+from interop.servers import Launcher, wait_for
+from interop.sglang_servers import MODEL, VERSION, Engines, install, start
 
 # Keys and values, for 30 layers of 3 heads of 64 float32s.
 _TOKEN_BYTES = 2 * 30 * 3 * 64 * 4

@@ -13,8 +13,8 @@ import click
 from benchmarks.outcome import Json
 from interop import matrix, sglang_matrix
 from interop.comparison import RESUMABLE, Comparison
-from interop.servers import Launcher, Server
-from interop.sglang_servers import MODEL, Engines, wait_for
+from interop.servers import Launcher, Server, wait_for
+from interop.sglang_servers import MODEL, Engines
 
 _RESUMED = (
     *(kind for kind in RESUMABLE if kind != "list of prompts"),  # it has a listed difference

@@ -1,8 +1,6 @@
 """Real SGLang on this machine's CPU: a prefill, a decode and a plain server."""
 
 import ctypes.util
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,10 +87,3 @@ def start(launcher: Launcher, env: Path, model: str) -> Engines:
     for each in (engines.prefill, engines.decode, engines.plain):
         each.wait_until_ready()
     return engines
-
-
-def wait_for(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not (holds := condition()) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return holds
