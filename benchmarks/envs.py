@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-ENVS = Path(__file__).resolve().parent.parent / ".envs"
+ENVS = (Path(__file__).resolve().parent.parent / ".envs").resolve()  # it may be a link
 
 
 class InstallError(Exception):
