@@ -99,12 +99,12 @@ configs:
   trtllm-context:
     content: |
       internal_request_auth_key: "${HANDOFF_KEY}"
-      cache_transceiver_config: {backend: DEFAULT}
+      cache_transceiver_config: {backend: DEFAULT, kv_transfer_timeout_ms: 60000}
       disable_overlap_scheduler: true
   trtllm-generation:
     content: |
       internal_request_auth_key: "${HANDOFF_KEY}"
-      cache_transceiver_config: {backend: DEFAULT}
+      cache_transceiver_config: {backend: DEFAULT, kv_transfer_timeout_ms: 60000}
 
 volumes:
   models:
