@@ -62,7 +62,9 @@ def _fraction(_context: click.Context, _option: click.Parameter, value: float | 
     help="With --grpc: the context worker that does this one's prefill.",
 )
 @click.option(
+    "-c",
     "--config",
+    "--config_file",
     "--extra_llm_api_options",
     type=click.Path(path_type=Path),
     metavar="FILE",

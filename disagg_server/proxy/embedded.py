@@ -25,7 +25,7 @@ _NOT_RUNNING = "The proxy is not running. It runs only inside `async with proxy:
 # Settings that only the proxy's own server applies, and what to do instead. They are refused, so
 # that nobody relies on a guard that is not there.
 _SERVER_SETTINGS = {
-    "num_workers": "run several processes of your server, and set proxy.replicas to their number",
+    "num_workers": "run several processes of your server, with proxy.replicas set to their number",
     "server_keep_alive_timeout": "set your server's keep-alive timeout",
     "proxy.tls_cert_file": "give the certificate to your server",
     "proxy.tls_key_file": "give the key to your server",
@@ -42,6 +42,11 @@ def config_from_dict(data: Mapping[str, Any]) -> Config:
 
     As with a file, `${NAME}` is read from the environment, and warnings are logged.
     """
+    if not isinstance(data, Mapping):
+        raise TypeError(
+            f"config_from_dict takes a dict, not a {type(data).__name__}. "
+            "To read a file, use Proxy.from_file(path)."
+        )
     return _log_warnings(parse_config(dict(data), os.environ))
 
 

@@ -53,6 +53,8 @@ def test_bad_input_names_its_cause(tmp_path):
         config_from_dict(WORKERS | {"proxy": {"request_timeot": 1}})
     with pytest.raises(TypeError, match=r"config_from_dict\(data\)"):
         Proxy(WORKERS)
+    with pytest.raises(TypeError, match=r"not a str.*from_file\(path\)"):
+        config_from_dict("config.yaml")
 
 
 async def test_a_config_without_workers_fails_on_entry():

@@ -26,6 +26,13 @@ def test_every_flag_takes_hyphens_or_underscores(name):
             assert values[option.name] in (True, "a-b_c", ["a-b_c"])
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_config_flag_has_the_same_names_in_every_command(name):
+    names = {"-c", "--config", "--config_file"}
+    for param in parse(name)[0].params:
+        assert names.intersection(param.opts) in (set(), names)
+
+
 @pytest.mark.parametrize(
     ("line", "key", "value"),
     [

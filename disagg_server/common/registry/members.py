@@ -26,5 +26,5 @@ class Source(Protocol):
     async def watch(self, report: Report) -> None:
         """Runs until cancelled. It reports nothing during an outage, so the last report stands.
 
-        Raises `StartupError` only if it can never work, as for want of a library.
+        Raises `StartupError` only if it can never work, such as when a library is missing.
         """

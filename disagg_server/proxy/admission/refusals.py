@@ -1,4 +1,4 @@
-"""The ways in which the proxy turns a client away, and how often it has."""
+"""The errors with which the proxy refuses a request, and a count of each."""
 
 from disagg_server.common.core.bounded import TOO_COMPLEX
 from disagg_server.common.core.errors import ApiError, Headers
