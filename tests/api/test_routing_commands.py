@@ -27,7 +27,8 @@ def simulate(folder, router, *flags, **columns):
     """Ten prompts at once, each of which takes a worker one second."""
     row = {"timestamp": 0, "input_length": 20_000, "output_length": 2, **columns}
     (folder / "trace.jsonl").write_text(f"{json.dumps(row)}\n" * 10)
-    flags += ("--trace", str(folder / "trace.jsonl"), "--no_plot", "--json")
+    flags += ("--trace", str(folder / "trace.jsonl"), "--json")
+    flags += () if "--plot" in flags else ("--no_plot",)
     return invoke(folder, "simulate", router, *flags, "--jobs", "1")
 
 
@@ -96,6 +97,14 @@ def test_simulate_compares_the_configs_scorers_with_the_built_in_policies(tmp_pa
     found = slowest(simulate(tmp_path, {"type": "load_balancing", "scorers": [scorer]}))
     assert found.pop(f"load_balancing+{HERE}:Prefer") == 10
     assert set(found.values()) == {5}
+
+
+def test_simulate_plots_a_scorer_beside_a_built_in_policy(tmp_path):
+    plot = tmp_path / "plot.svg"
+    router = {"type": f"{HERE}:Prefer", "args": {"url": URLS[0]}}
+    result = simulate(tmp_path, router, "--policies", "round_robin,config", "--plot", str(plot))
+    assert slowest(result) == {"round_robin": 5, f"{HERE}:Prefer": 10}
+    assert f"{HERE}:Prefer" in plot.read_text()
 
 
 def test_simulate_filters_every_policy_by_the_traces_headers(tmp_path):

@@ -1,5 +1,6 @@
 """A study's findings as one figure. Importing this needs the `plot` extra."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,8 +18,12 @@ from disagg_server.planner.simulator.study import PolicyResult, Study
 
 # The Okabe-Ito palette, whose colours colour-blind readers can tell apart.
 _COLOURS = ("#777777", "#56B4E9", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#0072B2")
+# A user's own policies are black, and differ in their dashes.
+_OWN_DASHES = ("-", ":", "-.", "--")
 _TAIL_TICKS = (0, 50, 90, 99, 99.9)
 _TAIL_POINTS = 150
+
+Style = dict[str, Any]
 
 
 def save_plot(study: Study, findings: Sequence[PolicyResult], path: Path) -> None:
@@ -33,14 +38,16 @@ def draw(study: Study, findings: Sequence[PolicyResult]) -> Figure:
     figure = Figure(figsize=(12, 8.5 if searched else 4.8), layout="constrained")
     figure.suptitle("\n".join(describe(study)), x=0.01, ha="left", fontsize=10)
     rows = figure.subplots(2 if searched else 1, 2, squeeze=False)
+    styles = _styles([each.policy for each in findings])
     if study.target is not None:
-        _capacities(rows[0][0], findings, study.target)
-        _curves(rows[0][1], findings, study.target)
+        _capacities(rows[0][0], findings, styles, study.target)
+        _curves(rows[0][1], findings, styles, study.target)
     first_token, inter_token = rows[-1]
     for finding in findings:
         if outcome := finding.at_speed:
-            _tail(first_token, finding.policy, outcome.first_token)
-            _tail(inter_token, finding.policy, [1000 * each for each in outcome.inter_token])
+            style = {"label": finding.policy, **styles[finding.policy]}
+            _tail(first_token, outcome.first_token, style)
+            _tail(inter_token, [1000 * each for each in outcome.inter_token], style)
     _finish_tail(first_token, f"First token, all at {study.speed:g}x", "seconds")
     _finish_tail(inter_token, f"Inter-token, all at {study.speed:g}x", "ms, mean of an answer")
     for axes in figure.axes:
@@ -48,29 +55,35 @@ def draw(study: Study, findings: Sequence[PolicyResult]) -> Figure:
     figure.legend(
         *first_token.get_legend_handles_labels(),
         loc="outside lower center",
-        ncols=len(findings),
+        ncols=4,
         frameon=False,
         fontsize=9,
     )
     return figure
 
 
-def _style(policy: str) -> dict[str, Any]:
-    return {
-        "color": _COLOURS[POLICIES.index(policy) % len(_COLOURS)],
-        "linestyle": "--" if policy in BASELINES else "-",
-        "linewidth": 1.6,
-    }
+def _styles(policies: Sequence[str]) -> dict[str, Style]:
+    styles, own_dashes = {}, itertools.cycle(_OWN_DASHES)
+    for policy in policies:
+        if policy in POLICIES:
+            colour = _COLOURS[POLICIES.index(policy) % len(_COLOURS)]
+            dashes = "--" if policy in BASELINES else "-"
+        else:
+            colour, dashes = "black", next(own_dashes)
+        styles[policy] = {"color": colour, "linestyle": dashes, "linewidth": 1.6}
+    return styles
 
 
-def _capacities(axes: Axes, findings: Sequence[PolicyResult], target: float) -> None:
+def _capacities(
+    axes: Axes, findings: Sequence[PolicyResult], styles: dict[str, Style], target: float
+) -> None:
     ranked = sorted(findings, key=lambda each: each.capacity or 0)
     widest = max((each.at_capacity.speed for each in ranked if each.at_capacity), default=1)
     bars = axes.barh(
         [each.policy for each in ranked],
         # With no limit, a bar is drawn past all the others.
         [min(each.capacity or 0, 1.25 * widest) for each in ranked],
-        color=[_style(each.policy)["color"] for each in ranked],
+        color=[styles[each.policy]["color"] for each in ranked],
         height=0.65,
     )
     labels = [capacity_text(each.capacity) for each in ranked]
@@ -87,10 +100,11 @@ def _capacities(axes: Axes, findings: Sequence[PolicyResult], target: float) -> 
     axes.set_xlabel("replay speed (1 = as recorded)")
 
 
-def _curves(axes: Axes, findings: Sequence[PolicyResult], target: float) -> None:
+def _curves(
+    axes: Axes, findings: Sequence[PolicyResult], styles: dict[str, Style], target: float
+) -> None:
     for finding in findings:
-        style = _style(finding.policy)
-        axes.plot(*zip(*finding.curve, strict=True), marker=".", **style)
+        axes.plot(*zip(*finding.curve, strict=True), marker=".", **styles[finding.policy])
     axes.axhline(target, color="black", linewidth=0.8)
     axes.annotate(
         "target", (1, 0.99 * target), xycoords=("axes fraction", "data"), ha="right", va="top"
@@ -108,11 +122,11 @@ def _nines(percent: float) -> float:
     return -math.log10(1 - percent / 100)
 
 
-def _tail(axes: Axes, policy: str, ordered: Sequence[float]) -> None:
+def _tail(axes: Axes, ordered: Sequence[float], style: Style) -> None:
     if ordered:
         places = [_nines(_TAIL_TICKS[-1]) * n / _TAIL_POINTS for n in range(1, _TAIL_POINTS + 1)]
         values = [percentile(ordered, 100 * (1 - 10**-place)) for place in places]
-        axes.plot(places, values, label=policy, **_style(policy))
+        axes.plot(places, values, **style)
 
 
 def _finish_tail(axes: Axes, title: str, unit: str) -> None:
