@@ -26,6 +26,8 @@ from disagg_server.worker.engines.cpu import download as cpu_download
 from disagg_server.worker.engines.torch import config as torch_config
 from disagg_server.worker.engines.trtllm.runtime import require_trtllm
 
+_OUT_OF_MEMORY = "Linux does that when memory runs out, and each worker loads its own weights."
+
 
 @dataclass(frozen=True)
 class RunningWorker:
@@ -155,7 +157,7 @@ class LocalCluster:
                 if ending := process.ending():
                     raise StartupError(
                         f"{process.name} {ending} before the cluster was ready. "
-                        "What it printed is above."
+                        + (_OUT_OF_MEMORY if process.was_killed else "What it printed is above.")
                     )
             if time.monotonic() > deadline:
                 raise StartupError(

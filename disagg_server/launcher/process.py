@@ -47,6 +47,10 @@ class Process:
             self.kill()
         return self._ending
 
+    @property
+    def was_killed(self) -> bool:
+        return self._popen.returncode == -signal.SIGKILL
+
     def terminate(self) -> None:
         self._popen.terminate()
 

@@ -123,6 +123,17 @@ def test_a_worker_that_fails_to_start_stops_the_rest(up):
     assert "Error: generation-0 exited with status 1 before" in launcher.stderr
 
 
+def test_a_worker_killed_while_it_starts_points_to_memory(up, tmp_path, monkeypatch):
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(
+        "import os, sys\nif 'serve' in sys.orig_argv: os.kill(os.getpid(), 9)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    launcher = up(SIM)
+    assert launcher.finish() == 1
+    assert re.search("killed by signal 9 before .* when memory runs out", launcher.stderr)
+
+
 def test_workers_that_take_too_long_are_named(up):
     launcher = up(SIM | {"proxy": {"server_start_timeout": 0.01}})
     assert launcher.finish() == 1

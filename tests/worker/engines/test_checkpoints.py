@@ -121,6 +121,17 @@ def test_a_file_that_is_cut_short_or_missing(tmp_path, name):
         fetch_model(str(folder))
 
 
+def test_weights_that_exceed_the_machines_memory_are_refused(tmp_path, monkeypatch):
+    folder = write_model(tmp_path / "model", PLAIN)
+    size = sum(each.nbytes for each in load_file(folder / "model.safetensors").values())
+    memory = {"SC_PAGE_SIZE": 1, "SC_PHYS_PAGES": size}
+    monkeypatch.setattr("os.sysconf", memory.get)
+    CpuModel(folder)
+    memory["SC_PHYS_PAGES"] -= 1
+    with pytest.raises(StartupError, match=r"does not fit.* GiB for the weights"):
+        CpuModel(folder)
+
+
 def test_integer_weights_are_refused(tmp_path):
     path = write_model(tmp_path / "model", PLAIN) / "model.safetensors"
     save_file({name: value.astype(np.int8) for name, value in load_file(path).items()}, path)

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, checked against its config and widened to float32."""
 
+import math
 import zlib
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from disagg_server.common.core.errors import StartupError
 from disagg_server.worker.engines.checkpoint import weight_files
 from disagg_server.worker.engines.cpu.config import LlamaConfig
+from disagg_server.worker.engines.memory import require_main_memory
 
 Floats = NDArray[np.float32]
 
@@ -46,6 +48,8 @@ class _Checkpoint:
         files = [stack.enter_context(safe_open(folder / n, "numpy")) for n in weight_files(folder)]
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
         self.checksum = 0
+        shapes = (file.get_slice(name).get_shape() for name, file in self._files.items())
+        self.float32_bytes = 4 * sum(map(math.prod, shapes))
 
     def read(self, module: str, *shape: int) -> Floats:
         name = f"{module}.weight"
@@ -72,6 +76,8 @@ def load_weights(folder: Path, config: LlamaConfig) -> Weights:
     try:
         with ExitStack() as stack:
             checkpoint = _Checkpoint(folder, stack)
+            advice = "Use a smaller model, or `--engine torch` with a GPU."
+            require_main_memory({"the weights": checkpoint.float32_bytes}, advice)
             embedding = checkpoint.read("model.embed_tokens", *table)
             layers = [_layer(checkpoint, config, n) for n in range(config.num_hidden_layers)]
             norm = checkpoint.read("model.norm", config.hidden_size)

@@ -15,13 +15,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.tokenizer.files import read_json
 from disagg_server.worker.engines.checkpoint import eos_token_ids
+from disagg_server.worker.engines.memory import GIB, require_main_memory
 from disagg_server.worker.engines.settings import Settings
 from disagg_server.worker.engines.torch.batch import Batch
 from disagg_server.worker.engines.torch.layers import ATTENTION, fuse
 
 log = logging.getLogger(__name__)
 
-GIB = 1 << 30
 # What a process takes on a GPU outside torch's allocator: its context, and libraries' kernels.
 CUDA_CONTEXT_BYTES = 3 * GIB // 4
 _FINGERPRINT_SAMPLES = 4096  # from each tensor
@@ -84,7 +84,10 @@ def load_model(folder: Path, settings: Settings) -> Model:
             weight_bytes = AutoModelForCausalLM.from_config(
                 config, **options
             ).get_memory_footprint()
-        if device.type == "cuda" and weight_bytes > (free := free_gpu_bytes(settings)):
+        if device.type == "cpu":
+            advice = "Use a GPU, a smaller model or a smaller dtype."
+            require_main_memory({"the weights": weight_bytes}, advice)
+        elif weight_bytes > (free := free_gpu_bytes(settings)):
             raise does_not_fit(f"its weights take {weight_bytes / GIB:.1f} GiB", free, settings)
         if settings.load_format == "dummy":
             module = _random_weights(config, options, device)

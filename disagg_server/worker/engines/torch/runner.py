@@ -14,12 +14,13 @@ import torch
 from disagg_server import __version__
 from disagg_server.common.core.errors import StartupError
 from disagg_server.worker.engine import EngineInfo, Request, Sampling, Token
+from disagg_server.worker.engines.memory import GIB, require_main_memory
 from disagg_server.worker.engines.sequence import FEATURES
 from disagg_server.worker.engines.settings import Settings
 from disagg_server.worker.engines.torch import sampling
 from disagg_server.worker.engines.torch.batch import BatchBuffer, Shape
 from disagg_server.worker.engines.torch.layers import ops_for
-from disagg_server.worker.engines.torch.model import GIB, Model, does_not_fit, free_gpu_bytes
+from disagg_server.worker.engines.torch.model import Model, does_not_fit, free_gpu_bytes
 from disagg_server.worker.engines.torch.sequence import Chunk, Sequence
 
 log = logging.getLogger(__name__)
@@ -176,6 +177,8 @@ class Runner:
             tokens = min(room, config.max_tokens or room)
         else:
             tokens = config.max_tokens or CPU_CACHE_BYTES // per_token
+            needs = {"the weights": self.model.weight_bytes, "the KV cache": tokens * per_token}
+            require_main_memory(needs, "Lower kv_cache_config.max_tokens.")
         if tokens < 2 * config.tokens_per_block:
             raise StartupError(
                 f"the KV cache must hold two blocks of {config.tokens_per_block} tokens, and has "

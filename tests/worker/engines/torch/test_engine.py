@@ -172,6 +172,20 @@ def test_weights_that_do_not_match_their_config_are_refused(tmp_path, changes, m
         model_in(tmp_path, "float32")
 
 
+@pytest.mark.skipif(ON_GPU, reason="test_gpu.py covers a GPU's memory")
+def test_a_model_or_cache_that_does_not_fit_on_the_cpu_is_told_the_sizes(tmp_path):
+    from disagg_server.worker.engines.torch.model import load_model
+    from disagg_server.worker.engines.torch.runner import Runner
+
+    settings = settings_of(load_format="dummy", kv_cache_config={"max_tokens": 1 << 40})
+    (tmp_path / "config.json").write_text(json.dumps(TINY | {"vocab_size": 1 << 40}))
+    with pytest.raises(StartupError, match=r"does not fit.* \d{6}\.0 GiB for the weights\."):
+        load_model(tmp_path, settings)
+    (tmp_path / "config.json").write_text(json.dumps(TINY))
+    with pytest.raises(StartupError, match=r"524288\.0 GiB for the KV cache\. Lower kv_cache"):
+        Runner(load_model(tmp_path, settings), settings)
+
+
 def sample(logits, sequences):
     import torch
 
