@@ -13,6 +13,7 @@ import click
 
 from benchmarks.envs import InstallError
 from benchmarks.outcome import Json
+from interop import matrix
 from interop.dynamo_routing import check_load, check_migration, check_routing
 from interop.dynamo_servers import MODEL, VERSION, Deployment, Server, install
 from interop.namespace import confirm, require, run_isolated
@@ -148,9 +149,13 @@ def _options(frontend: Server, model: str, case: Json) -> None:
     chat = {"model": model, "messages": [{"role": "user", "content": "Say hi."}]}
     usage = frontend.post(chat | {"min_tokens": 15, "max_tokens": 15}).json()["usage"]
     confirm(usage["completion_tokens"] == 15, f"{how}: min_tokens holds back EOS", usage)
-    refusal = frontend.post(chat | {"response_format": {"type": "json_object"}})
+    reply = frontend.post(chat | matrix.KINDS["JSON schema"] | {"temperature": 0}).json()
+    city = reply["choices"][0]["message"]["content"]
+    follows = city in ('{"city": "Paris"}', '{"city": "Rome"}')
+    confirm(follows, f"{how}: an answer follows its JSON schema", reply)
+    refusal = frontend.post(chat | {"response_format": matrix.BAD_SCHEMA})
     confirm(
-        refusal.status_code == 400 and "does not support guided_decoding" in refusal.text,
+        refusal.status_code == 400 and "guided decoding failed" in refusal.text,
         f"{how}: a client reads why its request is refused",
         refusal.text,
     )

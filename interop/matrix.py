@@ -100,6 +100,9 @@ KINDS: dict[str, Json] = {
 # The kinds that every engine must refuse. The model reads no images.
 INVALID = ("image", "min_tokens above max_tokens", "prompt too long", "bad temperature")
 
+# A `response_format` that gateways pass on, and that no grammar compiler takes.
+BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "c", "schema": {"type": "pear"}}}
+
 # The part of a choice without which a kind would prove nothing.
 EVIDENCE = {
     "named tool": "tool_calls",

@@ -19,6 +19,7 @@ from benchmarks.envs import ensure_env
 from benchmarks.failures import Failed
 from benchmarks.process import Process, free_ports
 from disagg_server.common.tokenizer.hub_tokenizer import HubTokenizer
+from interop import matrix
 from interop.namespace import confirm
 
 VERSION = "1.13.0"
@@ -116,10 +117,13 @@ def _extras(http: httpx.Client, gateway: Server, plain: Server) -> None:
     confirm(got["usage"]["total_tokens"] == wanted["usage"]["total_tokens"], "so is usage", got)
     cached = got["usage"]["prompt_tokens_details"]["cached_tokens"]
     confirm(cached == 32, "a repeated prompt reports its cached block", got["usage"])
-    body = _GREEDY | _CHAT | {"response_format": {"type": "json_object"}}
+    body = _GREEDY | _CHAT | {"response_format": matrix.KINDS["JSON schema"]["response_format"]}
+    got, wanted = (_ask(http, server, body) for server in (gateway, plain))
+    confirm(got == wanted, "an answer under a JSON schema is as over HTTP", (got, wanted))
+    body = _GREEDY | _CHAT | {"response_format": matrix.BAD_SCHEMA}
     refused = http.post(_url(gateway, body), json=body)
-    named = refused.status_code == 400 and "guided_decoding" in refused.text
-    confirm(named, "what the engine lacks is a 400 that names it", refused.text)
+    named = refused.status_code == 400 and "guided decoding failed" in refused.text
+    confirm(named, "what the engine refuses is a 400 that names the cause", refused.text)
 
 
 def _disconnect(http: httpx.Client, gateway: Server, worker: Server, plain: Server) -> None:

@@ -42,6 +42,7 @@ class Draw:
     tokens: Sequence[int]  # the prompt and the output so far
     prompt_length: int
     banned: frozenset[int]
+    allowed: bytearray | None = None  # from a grammar: a byte for each token id, 0 to rule it out
 
 
 class ModelSequence(Protocol):

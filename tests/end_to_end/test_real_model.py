@@ -1,5 +1,8 @@
 """The real model on two workers behind the proxy, against one server and transformers."""
 
+import json
+from functools import partial
+
 import httpx
 import openai
 import pytest
@@ -12,7 +15,6 @@ KEY = {"internal_request_auth_key": "shared"}
 # What the embedded engine cannot do, or no engine would.
 REFUSED = {
     *("echo with logprobs", "prompt logprobs", "best_of", "beam search", "image", "reasoning"),
-    *("tools on offer", "named tool", "JSON mode", "JSON schema"),
     *("prompt too long", "bad temperature"),
 }
 
@@ -65,6 +67,21 @@ def test_greedy_answers_are_those_of_transformers(workers, proxies, name):
     )
 
 
+def test_an_agent_calls_a_tool_and_reads_its_result(proxies):
+    schema = {"properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
+    tools = [{"type": "function", "name": "weather", "parameters": schema}]
+    request = {"model": reference()["model"], "tools": tools, "temperature": 0}
+    with openai.OpenAI(base_url=proxies[0] + "/v1", api_key="none") as client:
+        ask = partial(client.responses.create, **request)
+        first = ask(input="How is the weather in Rome?", tool_choice="required", store=True)
+        (call,) = first.output
+        assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Rome"})
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "Rain"}
+        second = ask(input=[result], previous_response_id=first.id, max_output_tokens=4)
+    assert second.usage.input_tokens > first.usage.input_tokens + first.usage.output_tokens
+    assert second.usage.input_tokens_details.cached_tokens > first.usage.input_tokens - 32
+
+
 @pytest.mark.parametrize("kind", matrix.KINDS)
 def test_a_client_cannot_tell_the_proxy_from_one_server(workers, proxies, kind):
     context, generation = workers
@@ -72,6 +89,8 @@ def test_a_client_cannot_tell_the_proxy_from_one_server(workers, proxies, kind):
         for body in matrix.forms(kind, reference()["model"]):
             wanted = matrix.ask(http, context.url, body)
             assert wanted.status == (400 if kind in REFUSED else 200), wanted
+            if kind in matrix.EVIDENCE and kind not in REFUSED:
+                assert getattr(wanted.choices[0], matrix.EVIDENCE[kind])
             for url in proxies:
                 with generation.counting() as decode:
                     assert matrix.ask(http, url, body) == wanted

@@ -36,7 +36,7 @@ def failure(*args, env=None):
 def base_install(tmp_path):
     """The environment of a Python that lacks the extras."""
     hidden = ["numpy", "tokenizers", "huggingface_hub", "jinja2", "safetensors", "threadpoolctl"]
-    return without(tmp_path, *hidden, "tensorrt_llm", "smg_grpc_proto")
+    return without(tmp_path, *hidden, "llguidance", "tensorrt_llm", "smg_grpc_proto")
 
 
 def test_sim_needs_no_extra(tmp_path, base_install):

@@ -23,7 +23,8 @@ class HubTokenizer:
     def __init__(self, folder: Path) -> None:
         from disagg_server.common.tokenizer.jinja import sandbox
 
-        self._tokenizer = _load(folder / TOKENIZER)
+        self.path = folder / TOKENIZER
+        self._tokenizer = _load(self.path)
         path = folder / TOKENIZER_CONFIG
         config = read_json(path, dict[str, Any]) if path.is_file() else {}
         self._special_tokens = {

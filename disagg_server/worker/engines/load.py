@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.net.listener import listen
 from disagg_server.common.tokenizer.files import TOKENIZER
-from disagg_server.common.tokenizer.load import load_tokenizer
+from disagg_server.common.tokenizer.load import HubTokenizer, load_tokenizer
 from disagg_server.worker.engine import Engine, Tokenizer
 from disagg_server.worker.engines.checkpoint import DEFAULT_MODEL
 from disagg_server.worker.engines.cpu.download import fetch_model
 from disagg_server.worker.engines.embedded.engine import EmbeddedEngine
 from disagg_server.worker.engines.flags import choose_engine
+from disagg_server.worker.engines.guided import GrammarCompiler
 from disagg_server.worker.engines.settings import GEN_ONLY_VARIABLE, Settings, load_settings
 from disagg_server.worker.engines.sim.model import SimModel, SimTokenizer
 from disagg_server.worker.engines.torch import config as torch_config
@@ -122,7 +123,8 @@ def _load_cpu(source: str, settings: Settings) -> tuple[_MakeEngine, Tokenizer]:
     model = CpuModel(folder)
     if (settings.max_seq_len or 0) > model.info.max_seq_len:
         log.warning("max_seq_len is cut to the model's limit of %d", model.info.max_seq_len)
-    return partial(EmbeddedEngine, model), tokenizer
+    grammars = _grammars(tokenizer, model.info.vocab_size, model.info.eos_token_ids)
+    return partial(EmbeddedEngine, model, grammars=grammars), tokenizer
 
 
 def _load_torch(source: str, settings: Settings) -> tuple[_MakeEngine, Tokenizer]:
@@ -144,7 +146,17 @@ def _load_torch(source: str, settings: Settings) -> tuple[_MakeEngine, Tokenizer
     gc.collect()
     gc.freeze()
     gc.set_threshold(50_000)  # a step makes thousands of short-lived objects
-    return partial(TorchEngine, runner), tokenizer
+    grammars = _grammars(tokenizer, runner.info.vocab_size, runner.model.eos_token_ids)
+    return partial(TorchEngine, runner, grammars=grammars), tokenizer
+
+
+def _grammars(
+    tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]
+) -> GrammarCompiler | None:
+    """Guided decoding needs each token's bytes, and an EOS token with which to end."""
+    if isinstance(tokenizer, HubTokenizer) and eos_token_ids:
+        return GrammarCompiler(tokenizer, vocab_size, eos_token_ids)
+    return None
 
 
 def model_name(source: str) -> str:

@@ -14,6 +14,7 @@ from disagg_server.worker.engine import (
     RequestError,
     Token,
 )
+from disagg_server.worker.engines.guided import GrammarCompiler, Matcher
 
 FEATURES = frozenset(["bad_token_ids", "bad_words", "no_repeat_ngram_size", "return_perf_metrics"])
 
@@ -31,14 +32,26 @@ class BaseSequence:
         sampling = request.sampling
         room = info.max_seq_len - len(request.prompt)
         self._max_tokens = min(room, sampling.max_tokens or room)
-        eos = frozenset[int]() if sampling.ignore_eos else eos_token_ids
+        # A finished grammar allows only EOS, so a guided request cannot ignore it.
+        ignores_eos = sampling.ignore_eos and not sampling.guided_decoding
+        eos = frozenset[int]() if ignores_eos else eos_token_ids
         self._stop_token_ids = sampling.stop_token_ids | eos
         ruled_out = {id for id, bias in enumerate(sampling.embedding_bias) if bias == -math.inf}
         self._never = sampling.bad_token_ids | ruled_out
+        self._matcher: Matcher | None = None
 
     @property
     def num_generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    async def compile_guide(self, grammars: GrammarCompiler | None) -> None:
+        """Await this before the first token. Raises RequestError.
+
+        A generation request claims its hand-off first, since it may be aborted while it waits here.
+        """
+        if guide := self.request.sampling.guided_decoding:
+            assert grammars is not None  # or the engine would not have offered the feature
+            self._matcher = await grammars.compile(guide)
 
     def mark_scheduled(self) -> None:
         self._perf = replace(self._perf, first_scheduled_time=time.time())
@@ -54,6 +67,8 @@ class BaseSequence:
 
     def append(self, token: Token) -> Delta:
         self.tokens.append(token.id)
+        if self._matcher:
+            self._matcher.accept(token.id)
         finish_reason: FinishReason | None = None
         if token.id in self._stop_token_ids:
             finish_reason = "stop"
@@ -84,3 +99,7 @@ class BaseSequence:
         if len(banned) >= self._vocab_size:  # sampling would fail, and the whole batch with it
             raise RequestError("the request rules out every token")
         return banned
+
+    def allowed(self, banned: frozenset[int]) -> bytearray | None:
+        """The grammar's mask for the next token, if there is a grammar. Raises RequestError."""
+        return self._matcher.allowed(banned) if self._matcher else None

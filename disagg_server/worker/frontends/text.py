@@ -115,7 +115,7 @@ class StopStrings:
             end, start, stop = min(matches)  # the match that ends first
             self._held = ""
             return text[: end if self._include_stop else start], stop
-        cut = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        cut = min((possible_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut], None
 
@@ -124,7 +124,8 @@ class StopStrings:
         return held
 
 
-def _possible_start(text: str, stop: str) -> int:
+def possible_start(text: str, stop: str) -> int:
+    """Where `text` ends with the beginning of `stop`, or else its length."""
     starts = range(max(0, len(text) - len(stop) + 1), len(text))
     return next((start for start in starts if stop.startswith(text[start:])), len(text))
 

@@ -9,6 +9,7 @@ from disagg_server.worker.engines.cpu.config import read_config
 CPU_MODULES = (
     "huggingface_hub",
     "jinja2",
+    "llguidance",
     "ml_dtypes",
     "numpy",
     "safetensors",

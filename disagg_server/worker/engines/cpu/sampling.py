@@ -20,6 +20,8 @@ def sample(logits: Floats, draw: Draw) -> Token:
         scores += sampling.embedding_bias
     _penalize(scores, draw)
     scores[list(draw.banned)] = -np.inf
+    if draw.allowed is not None:
+        scores[np.frombuffer(draw.allowed, np.uint8) == 0] = -np.inf
     if sampling.temperature >= GREEDY_BELOW:
         scores /= sampling.temperature
         _truncate(scores, sampling)

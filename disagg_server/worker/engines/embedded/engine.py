@@ -19,6 +19,7 @@ from disagg_server.worker.engine import (
 from disagg_server.worker.engines.counters import Counters
 from disagg_server.worker.engines.embedded.prefix_cache import PrefixCache
 from disagg_server.worker.engines.embedded.sequence import SequenceState
+from disagg_server.worker.engines.guided import GrammarCompiler, guided_features
 from disagg_server.worker.engines.sequence import FEATURES
 from disagg_server.worker.engines.settings import Settings
 from disagg_server.worker.kv.event_buffer import EventBuffer
@@ -42,7 +43,12 @@ class EmbeddedEngine:
     """An `Engine` in which each request awaits its own steps of a `Model`."""
 
     def __init__(
-        self, model: Model, settings: Settings, endpoint: str, signer: HandoffSigner | None
+        self,
+        model: Model,
+        settings: Settings,
+        endpoint: str,
+        signer: HandoffSigner | None,
+        grammars: GrammarCompiler | None = None,
     ) -> None:
         cache = settings.kv_cache_config
         limit = model.info.max_seq_len
@@ -54,6 +60,7 @@ class EmbeddedEngine:
             model.info.fingerprint, endpoint, signer, max_tokens=capacity, timeout=timeout
         )
         self._model = model
+        self._grammars = grammars
         self._gen_only = settings.benchmark_gen_only
         self.info = EngineInfo(
             name=model.info.engine,
@@ -63,7 +70,7 @@ class EmbeddedEngine:
             max_batch_size=settings.max_batch_size or model.info.default_batch_size,
             tokens_per_block=cache.tokens_per_block,
             context_endpoint=self._transceiver.endpoint,
-            features=FEATURES | model.info.features,
+            features=FEATURES | model.info.features | guided_features(grammars),
             hidden_size=model.info.hidden_size,
             num_layers=model.info.num_layers,
             num_heads=model.info.num_heads,
@@ -127,6 +134,7 @@ class EmbeddedEngine:
         return None  # it lives and dies with the frontend's own process
 
     async def _whole(self, run: SequenceState) -> AsyncGenerator[Delta, None]:
+        await run.compile_guide(self._grammars)
         async with self._batch:
             delta = await self._prefill(run)
             with self._active(run):
@@ -135,6 +143,7 @@ class EmbeddedEngine:
                     yield (delta := await self._step(run))
 
     async def _context(self, run: SequenceState) -> tuple[Delta, _HeldBytes]:
+        await run.compile_guide(self._grammars)
         async with self._batch:
             return await self._prefill(run), _HeldBytes(run.kv())
 
@@ -143,6 +152,7 @@ class EmbeddedEngine:
         # Pulled before any wait for a place in the batch, during which the lease could expire.
         first_token, kv = self._pretend(request) if self._gen_only else await self._pull(request)
         run.mark_received(sum(map(len, kv)))
+        await run.compile_guide(self._grammars)
         run.open(kv)
         with self._active(run, remember=not self._gen_only):
             yield (delta := run.append(first_token))

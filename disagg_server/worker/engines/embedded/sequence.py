@@ -41,7 +41,10 @@ class SequenceState(BaseSequence):
 
     async def sample(self) -> Token:
         """Compute every token that is left, and choose the next."""
-        draw = Draw(self.request.sampling, self.tokens, len(self.request.prompt), self.banned())
+        request, banned = self.request, self.banned()
+        draw = Draw(
+            request.sampling, self.tokens, len(request.prompt), banned, self.allowed(banned)
+        )
         token = await self._sequence.sample(self.tokens[self.num_computed :], draw)
         self._advance(len(self.tokens))
         return token

@@ -8,7 +8,15 @@ from disagg_server.common.core.extras import require_extra
 from disagg_server.common.tokenizer.files import read_json
 from disagg_server.worker.engines.checkpoint import fetch_checkpoint
 
-MODULES = ("huggingface_hub", "jinja2", "numpy", "tokenizers", "torch", "transformers")
+MODULES = (
+    "huggingface_hub",
+    "jinja2",
+    "llguidance",
+    "numpy",
+    "tokenizers",
+    "torch",
+    "transformers",
+)
 
 # Each has a test against transformers. Another family may differ in a way that layers.py would
 # silently drop, such as soft-capped scores or interleaved rotary embeddings.

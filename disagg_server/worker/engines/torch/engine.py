@@ -21,6 +21,7 @@ from disagg_server.worker.engine import (
     Unavailable,
 )
 from disagg_server.worker.engines.counters import Counters
+from disagg_server.worker.engines.guided import GrammarCompiler, guided_features
 from disagg_server.worker.engines.settings import Settings
 from disagg_server.worker.engines.torch.batch import slots_of
 from disagg_server.worker.engines.torch.blocks import BlockManager
@@ -39,10 +40,16 @@ class TorchEngine:
     """An `Engine`. All its state belongs to the event loop; threads only drive the device."""
 
     def __init__(
-        self, runner: Runner, settings: Settings, endpoint: str, signer: HandoffSigner | None
+        self,
+        runner: Runner,
+        settings: Settings,
+        endpoint: str,
+        signer: HandoffSigner | None,
+        grammars: GrammarCompiler | None = None,
     ) -> None:
         cache, size = settings.kv_cache_config, runner.info.tokens_per_block
         self._runner = runner
+        self._grammars = grammars
         self._reuse = cache.enable_block_reuse
         self._gen_only = settings.benchmark_gen_only
         self._events = EventBuffer(cache.event_buffer_max_size if self._reuse else 0)
@@ -57,7 +64,11 @@ class TorchEngine:
         self._transceiver = Transceiver(
             runner.model.fingerprint, endpoint, signer, max_tokens=sys.maxsize, timeout=timeout
         )
-        self.info = replace(runner.info, context_endpoint=self._transceiver.endpoint)
+        self.info = replace(
+            runner.info,
+            context_endpoint=self._transceiver.endpoint,
+            features=runner.info.features | guided_features(grammars),
+        )
         self._num_steps = 0
         self._sequences: set[Sequence] = set()
         self._changed = asyncio.Event()  # there may be something new to schedule
@@ -88,7 +99,7 @@ class TorchEngine:
             if request.type == "generation_only":
                 await self._receive(sequence)
             else:
-                self._enqueue(sequence)
+                await self._enqueue(sequence)
             while True:
                 yield (delta := await sequence.next_delta())
                 if delta.finish_reason:
@@ -181,17 +192,18 @@ class TorchEngine:
             self._retire(sequence)
         else:
             try:
-                sequence.banned_next = sequence.banned()
+                sequence.update_masks()
             except RequestError as error:
                 sequence.output.put_nowait(error)
                 self._retire(sequence)
 
-    def _enqueue(self, sequence: Sequence) -> None:
+    async def _enqueue(self, sequence: Sequence) -> None:
+        await sequence.compile_guide(self._grammars)
         self._scheduler.waiting.append(sequence)
         self._changed.set()
 
     async def _prefill(self, sequence: Sequence) -> tuple[Delta, HeldBlocks]:
-        self._enqueue(sequence)
+        await self._enqueue(sequence)
         delta = await sequence.next_delta()
         blocks, sequence.blocks = sequence.blocks, array("i")
         slots = slots_of(blocks, 0, len(sequence.request.prompt), self.info.tokens_per_block)
@@ -220,6 +232,7 @@ class TorchEngine:
         else:
             token, _ = await self._transceiver.pull(request, receive)
             self._counters.prompt_tokens_received += len(request.prompt)
+        await sequence.compile_guide(self._grammars)
         if self._fault:
             raise Unavailable(self._fault)
         missing = len(request.prompt) - sequence.num_computed

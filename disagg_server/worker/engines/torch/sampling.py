@@ -46,6 +46,7 @@ class Sampler:
             width = scores.shape[1]
             at = self._ints([row * width + id for row, id in banned])
             scores.view(-1).index_fill_(0, at, -math.inf)
+        self._apply_grammars(scores, sequences)
         if any(each.temperature >= GREEDY_BELOW for each in options):
             self._randomize(scores, sequences, options)
         ids = scores.argmax(dim=1)
@@ -58,6 +59,14 @@ class Sampler:
             return [Token(id, found.get(row)) for row, id in enumerate(chosen.tolist())]
 
         return tokens
+
+    def _apply_grammars(self, scores: torch.Tensor, sequences: list[Sequence]) -> None:
+        masks = {row: s.allowed_next for row, s in enumerate(sequences) if s.allowed_next}
+        if masks:
+            rows = self._ints(list(masks))
+            allowed = np.stack([np.frombuffer(mask, np.uint8) for mask in masks.values()])
+            ruled_out = to_device(allowed == 0, torch.bool, self._device)
+            scores.index_copy_(0, rows, scores[rows].masked_fill_(ruled_out, -math.inf))
 
     def _bias(self, sequence: Sequence) -> torch.Tensor:
         if sequence.bias is None:

@@ -5,6 +5,7 @@ from array import array
 from typing import Any, NamedTuple
 
 from disagg_server.worker.engine import Delta, EngineInfo, Request
+from disagg_server.worker.engines.guided import GrammarCompiler
 from disagg_server.worker.engines.sequence import BaseSequence
 
 
@@ -22,7 +23,7 @@ class Sequence(BaseSequence):
         self.writers = 0  # steps and transfers that are writing to its blocks
         # While its newest token is still on the device: its place among that step's tokens.
         self.pending: int | None = None
-        self.banned_next = self.banned()
+        self.update_masks()
         self.bias: Any = None  # `embedding_bias` on the device; the sampler fills it in
         self.output: asyncio.Queue[Delta | Exception] = asyncio.Queue()
 
@@ -30,6 +31,16 @@ class Sequence(BaseSequence):
     def num_tokens(self) -> int:
         """With the one that is pending."""
         return len(self.tokens) + (self.pending is not None)
+
+    async def compile_guide(self, grammars: GrammarCompiler | None) -> None:
+        await super().compile_guide(grammars)
+        if self._matcher:
+            self.update_masks()
+
+    def update_masks(self) -> None:
+        """Work out which tokens the sampler may choose next. Raises RequestError."""
+        self.banned_next = self.banned()
+        self.allowed_next = self.allowed(self.banned_next)
 
     async def next_delta(self) -> Delta:
         item = await self.output.get()

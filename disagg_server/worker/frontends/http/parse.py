@@ -3,9 +3,8 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
-from disagg_server.common.tokenizer.hub_tokenizer import TemplateFailed
 from disagg_server.worker.checks import check_ids, check_request
 from disagg_server.worker.engine import (
     EngineInfo,
@@ -17,11 +16,12 @@ from disagg_server.worker.engine import (
 )
 from disagg_server.worker.engines.settings import Settings
 from disagg_server.worker.frontends.choices import MAX_CHOICES, requests_for
+from disagg_server.worker.frontends.http.chat import ChatRenderer, template_message
+from disagg_server.worker.frontends.http.guides import guide_of
 from disagg_server.worker.frontends.http.schema import (
     UNSUPPORTED,
     ChatBody,
     CompletionBody,
-    Message,
 )
 from disagg_server.worker.frontends.text import TextOptions
 from disagg_server.worker.kv.handoff import DisaggregatedParams, check_signature, from_params
@@ -49,6 +49,7 @@ class Translator:
         self._info = info
         self._tokenizer = tokenizer
         self._settings = settings
+        self._chats = ChatRenderer(tokenizer)
 
     def parse(self, body: CompletionBody | ChatBody, signature: str | None) -> ParsedRequest:
         _refuse_unsupported(body)
@@ -92,7 +93,7 @@ class Translator:
         return ParsedRequest(body, requests, samples, echoes, text)
 
     def _chat_prompt(self, body: ChatBody) -> list[int]:
-        messages = [_plain_message(message) for message in body.messages]
+        messages = [template_message(message) for message in body.messages]
         if body.chat_template is not None and not self._settings.allow_request_chat_template:
             raise RequestError(
                 "chat_template is refused unless the worker sets allow_request_chat_template",
@@ -107,15 +108,7 @@ class Translator:
             return unpack_tokens(body.prompt_token_ids_b64)
         if not messages:
             raise RequestError("messages must not be empty", param="messages")
-        try:
-            text = self._tokenizer.render_chat(
-                messages,
-                add_generation_prompt=body.add_generation_prompt is not False,
-                template=body.chat_template,
-                variables=body.chat_template_kwargs or {},
-            )
-        except TemplateFailed as error:
-            raise RequestError(str(error), param="messages") from error
+        text = self._chats.render(body, messages)
         return self._tokenizer.encode(text, add_special_tokens=bool(body.add_special_tokens))
 
     def _tokens(self, prompt: str | list[int], body: CompletionBody | ChatBody) -> list[int]:
@@ -165,23 +158,12 @@ def _refuse_unsupported(body: CompletionBody | ChatBody) -> None:
             raise _unsupported("echo in a chat", "echo")
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
+    elif body.tools or body.tool_choice not in (None, "none", "auto"):
+        raise _unsupported("tools outside a chat", "tools")
     elif body.echo and body.logprobs is not None:
         raise _unsupported("echo together with logprobs", "echo")
     if body.stream_options and not body.stream:
         raise RequestError("stream_options needs stream to be true", param="stream_options")
-
-
-def _plain_message(message: Message) -> dict[str, Any]:
-    if message.tool_calls or message.role == "tool":
-        raise _unsupported("tool_calls or tool results", "messages")
-    content = message.content or ""
-    if isinstance(content, list):
-        for part in content:
-            if part.type != "text":
-                raise _unsupported(f"content of type {part.type}", "messages")
-        content = "\n".join(part.text for part in content)
-    named = {"name": message.name} if message.name else {}
-    return {"role": message.role, "content": content, **named}
 
 
 def _prompts(body: CompletionBody) -> Sequence[str | list[int]]:
@@ -217,4 +199,5 @@ def _sampling(body: CompletionBody | ChatBody) -> Sampling:
         stop_token_ids=frozenset(body.stop_token_ids or ()),
         logprobs=logprobs,
         bad_token_ids=frozenset(body.bad_token_ids or ()),
+        guided_decoding=guide_of(body),
     )

@@ -10,7 +10,10 @@ from typing import Any, ClassVar
 import msgspec
 
 from disagg_server.worker.engine import Handoff, Token, Tokenizer
+from disagg_server.worker.frontends.http.guides import forces_call
 from disagg_server.worker.frontends.http.parse import ParsedRequest
+from disagg_server.worker.frontends.http.schema import ChatBody
+from disagg_server.worker.frontends.http.tool_calls import ToolCallParser, whole_calls
 from disagg_server.worker.frontends.text import INCOMPLETE, TextDelta
 from disagg_server.worker.kv.handoff import DisaggregatedParams, ranked_logprobs, to_params
 from disagg_server.worker.model import pack_tokens
@@ -30,6 +33,7 @@ class Reply(ABC):
     ID_PREFIX: ClassVar[str]
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
+    NO_TEXT: ClassVar[Json]
 
     def __init__(self, parsed: ParsedRequest, model: str, tokenizer: Tokenizer) -> None:
         self._parsed = parsed
@@ -57,10 +61,8 @@ class Reply(ABC):
     def whole(self) -> bytes:
         choices = []
         for index, deltas in enumerate(self._collected):
-            text = self._parsed.echoes[index // self._parsed.samples] + "".join(
-                d.text for d in deltas
-            )
-            choices.append(self._choice(index, self._content(text), deltas))
+            text = "".join(delta.text for delta in deltas)
+            choices.append(self._choice(index, self._content(index, text), deltas))
         reply = {**self._head, "choices": choices, "usage": self._usage()}
         params = self._parsed.body.disaggregated_params
         if params and params.request_type == "context_only":
@@ -73,8 +75,9 @@ class Reply(ABC):
         events = b""
         if self._count(index, delta) and (opening := self._opening(index)):
             events += self._chunk(self._choice(index, opening, []))
-        if delta.text or delta.finish_reason or (delta.token and delta.token.logprobs):
-            events += self._chunk(self._choice(index, self._piece(delta.text), [delta]))
+        piece = self._piece(index, delta)
+        if piece or delta.finish_reason or (delta.token and delta.token.logprobs):
+            events += self._chunk(self._choice(index, piece or self.NO_TEXT, [delta]))
         return events
 
     def end_of_stream(self) -> bytes:
@@ -83,10 +86,11 @@ class Reply(ABC):
         return event({**self._head, "choices": [], "usage": self._usage()}) + DONE
 
     @abstractmethod
-    def _content(self, text: str) -> Json: ...
+    def _content(self, index: int, text: str) -> Json: ...
 
     @abstractmethod
-    def _piece(self, text: str) -> Json: ...
+    def _piece(self, index: int, delta: TextDelta) -> Json | None:
+        """What a delta adds to a streamed choice, if anything."""
 
     @abstractmethod
     def _opening(self, index: int) -> Json | None:
@@ -94,6 +98,9 @@ class Reply(ABC):
 
     @abstractmethod
     def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json: ...
+
+    def _finish_reason(self, index: int, delta: TextDelta) -> str | None:
+        return delta.finish_reason
 
     def _prompt_ids(self, params: DisaggregatedParams, prompt: Sequence[int]) -> Json:
         return {"prompt_token_ids": prompt}
@@ -115,7 +122,7 @@ class Reply(ABC):
             "index": index,
             **content,
             "logprobs": self._logprobs(index, tokens) if wanted else None,
-            "finish_reason": deltas[-1].finish_reason if deltas else None,
+            "finish_reason": self._finish_reason(index, deltas[-1]) if deltas else None,
             "stop_reason": deltas[-1].stop_reason if deltas else None,
         }
 
@@ -154,15 +161,17 @@ class CompletionReply(Reply):
 
     ID_PREFIX = "cmpl"
     WHOLE = CHUNK = "text_completion"
+    NO_TEXT: ClassVar[Json] = {"text": ""}
 
     def __init__(self, parsed: ParsedRequest, model: str, tokenizer: Tokenizer) -> None:
         super().__init__(parsed, model, tokenizer)
         self._offsets = [0] * len(parsed.requests)
 
-    def _content(self, text: str) -> Json:
-        return {"text": text}
+    def _content(self, index: int, text: str) -> Json:
+        return {"text": self._parsed.echoes[index // self._parsed.samples] + text}
 
-    _piece = _content
+    def _piece(self, index: int, delta: TextDelta) -> Json | None:
+        return {"text": delta.text} if delta.text else None
 
     def _opening(self, index: int) -> Json | None:
         echo = self._parsed.echoes[index // self._parsed.samples]
@@ -188,12 +197,32 @@ class ChatReply(Reply):
     ID_PREFIX = "chatcmpl"
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
+    NO_TEXT: ClassVar[Json] = {"delta": {"content": ""}}
 
-    def _content(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def __init__(self, parsed: ParsedRequest, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(parsed, model, tokenizer)
+        body = parsed.body
+        assert isinstance(body, ChatBody)
+        self._parsers: list[ToolCallParser] = []  # for each choice, if it may call tools
+        if body.tools and body.tool_choice != "none":
+            self._parsers = [ToolCallParser(forced=forces_call(body)) for _ in parsed.requests]
 
-    def _piece(self, text: str) -> Json:
-        return {"delta": {"content": text}}
+    def _content(self, index: int, text: str) -> Json:
+        message: Json = {"role": "assistant", "content": text}
+        if self._parsers and (found := self._parsers[index].add(text, last=True)).calls:
+            message |= {"content": found.content or None, "tool_calls": whole_calls(found.calls)}
+        return {"message": message}
+
+    def _piece(self, index: int, delta: TextDelta) -> Json | None:
+        if not self._parsers:
+            return {"delta": {"content": delta.text}} if delta.text else None
+        found = self._parsers[index].add(delta.text, last=bool(delta.finish_reason))
+        parts = {"content": found.content, "tool_calls": found.calls}
+        return {"delta": {k: v for k, v in parts.items() if v}} if any(parts.values()) else None
+
+    def _finish_reason(self, index: int, delta: TextDelta) -> str | None:
+        reason = delta.finish_reason
+        return self._parsers[index].finish_reason(reason) if self._parsers else reason
 
     def _opening(self, index: int) -> Json | None:
         return {"delta": {"role": "assistant", "content": ""}}

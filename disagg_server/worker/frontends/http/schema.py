@@ -1,6 +1,6 @@
 """Request bodies. As on TensorRT-LLM's workers, a field that is not listed here is an error."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -26,13 +26,10 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "logit_bias": ({},),
     "lora_request": (),
-    "reasoning_effort": (),
-    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
     "return_context_logits": (False,),
     "spaces_between_special_tokens": (True,),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "top_p_min": (0,),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
@@ -48,6 +45,36 @@ class StreamOptions(Strict):
 
     include_usage: bool | None = True
     continuous_usage_stats: bool | None = False
+    include_obfuscation: Any = None
+
+
+class ResponseFormat(Struct):
+    """A request's `response_format`. The types after `json_schema` are TensorRT-LLM's."""
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf"]
+    json_schema: dict[str, Any] | None = None
+    schema: dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+
+class Function(Struct, omit_defaults=True):
+    """A function that the model may call."""
+
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Struct):
+    """One of a request's `tools`."""
+
+    type: Literal["function"]
+    function: Function
+
+
+class NamedTool(Tool):
+    """A `tool_choice` that forces a call to one function."""
 
 
 class Body(Strict, kw_only=True):
@@ -81,7 +108,23 @@ class Body(Strict, kw_only=True):
     cache_salt: str | None = None
     conversation_params: dict[str, Any] | None = None  # a hint for routers
     disaggregated_params: DisaggregatedParams | None = None
+    response_format: ResponseFormat | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    reasoning_effort: str | None = None  # for the chat template
 
+    # OpenAI's fields for storage, billing and speed, and its hints on style. They have no effect.
+    metadata: Any = None
+    parallel_tool_calls: Any = None
+    prediction: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_retention: Any = None
+    safety_identifier: Any = None
+    service_tier: Any = None
+    store: Any = None
+    verbosity: Any = None
+
+    # The keys of UNSUPPORTED.
     bad: Any = None
     detokenize: Any = None
     documents: Any = None
@@ -89,13 +132,10 @@ class Body(Strict, kw_only=True):
     length_penalty: Any = None
     logit_bias: Any = None
     lora_request: Any = None
-    reasoning_effort: Any = None
-    response_format: Any = None
+    modalities: Any = None
     return_context_logits: Any = None
     spaces_between_special_tokens: Any = None
     suffix: Any = None
-    tool_choice: Any = None
-    tools: Any = None
     top_p_min: Any = None
     truncate_prompt_tokens: Any = None
     use_beam_search: Any = None
@@ -115,13 +155,30 @@ class ContentPart(Struct):
     text: str = ""
 
 
+class CalledFunction(Struct):
+    """The function and the arguments of an earlier tool call."""
+
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(Struct):
+    """A tool call in an earlier assistant message."""
+
+    function: CalledFunction
+    id: str = ""
+
+
 class Message(Struct):
     """One message of a chat."""
 
     role: str
     content: str | list[ContentPart] | None = None
     name: str | None = None
-    tool_calls: list[Any] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
 
 
 class ChatBody(Body, kw_only=True):

@@ -83,7 +83,7 @@ def model_in(folder, dtype):
 
 
 @asynccontextmanager
-async def running(folder, runs_ahead=True, **settings):
+async def running(folder, runs_ahead=True, grammars=None, **settings):
     """An engine, which must have freed every block by the time that the block ends."""
     from disagg_server.worker.engines.torch.engine import TorchEngine
     from disagg_server.worker.engines.torch.runner import Runner
@@ -93,7 +93,7 @@ async def running(folder, runs_ahead=True, **settings):
     endpoint = f"tcp://127.0.0.1:{sockets[0].getsockname()[1]}"
     runner = Runner(model_in(folder, settings.dtype), settings)
     runner.runs_ahead = runs_ahead  # as on a GPU, so that CI covers it
-    engine = TorchEngine(runner, settings, endpoint, None)
+    engine = TorchEngine(runner, settings, endpoint, None, grammars)
     async with engine.running(sockets):
         yield engine
         await until(lambda: engine.fault() or not engine.load().kv_blocks_used)

@@ -72,3 +72,4 @@ def test_grpc_with_a_model_that_is_only_a_config(model, tmp_path):
         first, second = (client.ask(list(range(40))) for _ in range(2))
         assert len(first.ids) == 8
         assert (second.ids, second.complete.cached_tokens) == (first.ids, 32)
+        assert "guided_decoding" not in client.call("GetModelInfo").supported_features

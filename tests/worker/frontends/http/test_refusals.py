@@ -7,17 +7,22 @@ from tests.support.worker_legs import context_request
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 HI = {"prompt": "Hi"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+TOOL = {"type": "function", "function": {"name": "f"}}
+CUT_CALL = {"id": "c", "function": {"name": "f", "arguments": "{"}}
 GENERATION = {"request_type": "generation_only", "ctx_request_id": 1, "first_gen_tokens": [7]}
 
 
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        (HELLO | {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        (HI | {"tools": [TOOL]}, "tools"),
+        (HELLO | {"tools": [TOOL], "tool_choice": TOOL | {"function": {"name": "g"}}}, "for g"),
+        (HELLO | {"response_format": {"type": "json_schema"}}, "json_schema.schema"),
+        (HELLO | {"modalities": ["audio"]}, "modalities"),
         (HELLO | {"tool_choice": "required"}, "tool_choice"),
-        (HELLO | {"response_format": {"type": "json_object"}}, "response_format"),
+        (HELLO | {"response_format": {"type": "json_object"}}, "sim engine"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
-        ({"messages": [{"role": "tool", "content": "4"}]}, "tool"),
+        ({"messages": [{"role": "assistant", "tool_calls": [CUT_CALL]}]}, "not JSON"),
         ({"messages": []}, "messages"),
         (HELLO | {"chat_template": "{{ 1 }}"}, "allow_request_chat_template"),
         (HELLO | {"top_logprobs": 2}, "top_logprobs"),
@@ -53,6 +58,8 @@ def test_the_refusal_is_the_same_for_every_type_of_request(worker, body, named):
 
 def test_values_that_ask_for_nothing_are_accepted(worker):
     neutral = {"tools": [], "response_format": {"type": "text"}, "logit_bias": {}, "best_of": 1}
+    neutral |= {"store": True, "metadata": {"a": "b"}, "service_tier": "auto"}
+    neutral |= {"prompt_cache_key": "k", "parallel_tool_calls": False, "modalities": ["text"]}
     nulls = dict.fromkeys(["n", "stop", "temperature", "stream", "seed", "disaggregated_params"])
     body = HELLO | {"max_tokens": 4}
     assert worker.ask(body | neutral | nulls)["choices"] == worker.ask(body)["choices"]
