@@ -23,14 +23,14 @@ class _Valve(asyncio.Event):
 async def relay_stream(
     reply: httpx.Response, client: Client, settings: ProxySettings, deadline: asyncio.Timeout
 ) -> None:
-    """Send each event as it completes. Every piece that arrives moves the `deadline` on."""
+    """Send each event as it completes. Only a whole event moves the `deadline` on."""
     loop, framer, valve = asyncio.get_running_loop(), sse.Framer(settings.max_event_bytes), _Valve()
     valve.set()
     client.follow(valve)
     try:
         async for piece in reply.aiter_raw():
-            deadline.reschedule(loop.time() + settings.request_timeout)
             if events := framer.feed(piece):
+                deadline.reschedule(loop.time() + settings.request_timeout)
                 client.write(events)
             await valve.wait()
     except httpx.HTTPError:
