@@ -50,7 +50,9 @@ def test_a_split_answer_equals_an_unsplit_one(context, generation, body):
     with context.counting() as sent, generation.counting() as received:
         reply = generation.ask(prefilled(context, body))
     assert reply["choices"] == expected["choices"]
-    assert reply["usage"] == expected["usage"]
+    # The workers are shared, so another test may have left this prefix in one of their caches.
+    uncached = {"prompt_tokens_details": None}
+    assert reply["usage"] | uncached == expected["usage"] | uncached
     assert (sent["tokens_generated"], sent["handoffs_claimed"]) == (1, 1)
     assert received["prompt_tokens_computed"] == received["prompt_tokens_cached"] == 0
     assert received["prompt_tokens_received"] == expected["usage"]["prompt_tokens"]
