@@ -149,6 +149,15 @@ def test_usage_and_stop_sequences():
     }
 
 
+def test_a_message_has_the_keys_that_anthropics_schema_requires():
+    stream = chat_stream([{"content": "a"}, fragment(0, "{}", "f")], "tool_calls")
+    start, text, _, _, call, *_ = translate(message_writer(), stream)
+    assert start["message"].keys() >= {"container", "stop_details", "stop_sequence"}
+    assert start["message"]["usage"].keys() >= {"cache_creation", "inference_geo", "service_tier"}
+    assert text["content_block"]["citations"] is None
+    assert call["content_block"]["caller"] == {"type": "direct"}
+
+
 def test_calls_go_back_under_the_clients_names():
     stream = chat_stream([fragment(0, '{"input": "+x"}', "patch"), fragment(0, "", "mcp__f")])
     custom, member = translate(response_writer(tools=TOOLS), stream)[-1]["response"]["output"]

@@ -16,6 +16,10 @@ _DELTA = (
     b"event: content_block_delta\n"
     b'data: {"type":"content_block_delta","index":%d,"delta":{"type":"%b_delta","%b":%%b}}\n\n'
 )
+# Anthropic's schema requires these keys, if only as null.
+_UNUSED_IN_USAGE = dict.fromkeys(
+    ("cache_creation", "inference_geo", "server_tool_use", "service_tier")
+)
 _STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 
 
@@ -31,6 +35,8 @@ class MessageWriter(AnswerWriter):
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
+            "stop_details": None,
+            "container": None,
         }
         self._stream = stream
         self._index = -1
@@ -49,17 +55,16 @@ class MessageWriter(AnswerWriter):
     def text(self, delta: str) -> bytes:
         if self._open == "text":
             return self._delta % encode(delta)
-        self._keep({"type": "text", "text": delta})
-        return self._begin("text", text="") + self._delta % encode(delta)
+        self._keep({"type": "text", "text": delta, "citations": None})
+        return self._begin("text", text="", citations=None) + self._delta % encode(delta)
 
     def end(self, ending: Ending) -> bytes:
         events = []
         for call in ending.calls:
             id = call.id or f"toolu_{secrets.token_hex(12)}"
-            self._keep(
-                {"type": "tool_use", "id": id, "name": call.name, "input": Raw(call.arguments)}
-            )
-            events.append(self._begin("tool_use", id=id, name=call.name, input={}))
+            block = {"id": id, "name": call.name, "caller": {"type": "direct"}}
+            self._keep({"type": "tool_use", **block, "input": Raw(call.arguments)})
+            events.append(self._begin("tool_use", **block, input={}))
             events.append(self._block_delta(type="input_json_delta", partial_json=call.arguments))
         reason, sequence = _STOP_REASONS.get(ending.reason), None
         if reason is None and ending.calls:
@@ -108,11 +113,13 @@ def _event(type: str, **fields: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (type.encode(), encode({"type": type, **fields}))
 
 
-def _usage(usage: Usage) -> dict[str, int]:
+def _usage(usage: Usage) -> Fields:
     """Anthropic's `input_tokens` leaves out the cached ones."""
     return {
         "input_tokens": usage.prompt - usage.cached,
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": usage.cached,
         "output_tokens": usage.output,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning} if usage.reasoning else None,
+        **_UNUSED_IN_USAGE,
     }
