@@ -100,6 +100,8 @@ def said(events):
         elif isinstance(delta, str):
             kinds[event["type"]] = kinds.get(event["type"], "") + delta
     kinds.pop("signature_delta", None)
+    summary = kinds.pop("response.reasoning_summary_text.delta", None)
+    assert summary == kinds.get("response.reasoning_text.delta")
     return list(kinds.values())
 
 

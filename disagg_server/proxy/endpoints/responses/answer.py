@@ -13,16 +13,17 @@ from disagg_server.proxy.endpoints.reading import decoder
 from disagg_server.proxy.endpoints.responses.items import encode_reasoning
 from disagg_server.proxy.endpoints.responses.request import Options
 
-# Each becomes the template of one item's deltas, with places for the number and the text.
+# Each becomes the template of one item's deltas, with places for the numbers and the text.
 _TEXT_DELTA = (
     b'event: response.output_text.delta\ndata: {"type":"response.output_text.delta",'
-    b'"sequence_number":%%d,"item_id":"%b","output_index":%d,"content_index":0,'
-    b'"delta":%%b,"logprobs":[]}\n\n'
+    b'"sequence_number":%d,PLACE,"content_index":0,"delta":%b,"logprobs":[]}\n\n'
 )
-_REASONING_DELTA = (
+_REASONING_DELTAS = (
+    b'event: response.reasoning_text.delta\ndata: {"type":"response.reasoning_text.delta",'
+    b'"sequence_number":%d,PLACE,"content_index":0,"delta":%b}\n\n'
     b"event: response.reasoning_summary_text.delta\n"
     b'data: {"type":"response.reasoning_summary_text.delta",'
-    b'"sequence_number":%%d,"item_id":"%b","output_index":%d,"summary_index":0,"delta":%%b}\n\n'
+    b'"sequence_number":%d,PLACE,"summary_index":0,"delta":%b}\n\n'
 )
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
@@ -37,8 +38,8 @@ _decode_custom = decoder(_CustomArguments)
 class ResponseWriter(AnswerWriter):
     """One response, whose items are reasoning and text as they come, and then the tool calls.
 
-    Reasoning is streamed as a summary, the one form that every client shows. The finished item
-    has it as `content` too.
+    Reasoning goes out twice. Vercel's SDK and Codex show only a summary, and pydantic-ai replays
+    only `content`.
     """
 
     streams_overflow = True
@@ -71,8 +72,9 @@ class ResponseWriter(AnswerWriter):
         if self._open != "reasoning":
             return self._begin_reasoning() + self.reasoning(delta)
         self._said += delta.encode()
-        self._sequence = number = self._sequence + 1
-        return self._delta % (number, encode(delta))
+        self._sequence = number = self._sequence + 2
+        quoted = encode(delta)
+        return self._delta % (number - 1, quoted, number, quoted)
 
     def text(self, delta: str) -> bytes:
         if self._open != "message":
@@ -120,16 +122,18 @@ class ResponseWriter(AnswerWriter):
         return events + self._item_event("content_part.added", content_index=0, part=_text_part(""))
 
     def _begin_reasoning(self) -> bytes:
-        events = self._begin("rs", {"type": "reasoning", "summary": []}, _REASONING_DELTA)
-        part = {"type": "summary_text", "text": ""}
-        return events + self._item_event("reasoning_summary_part.added", summary_index=0, part=part)
+        item = {"type": "reasoning", "summary": [], "content": []}
+        content, summary = _reasoning_parts("")
+        return (
+            self._begin("rs", item, _REASONING_DELTAS)
+            + self._item_event("content_part.added", content_index=0, part=content)
+            + self._item_event("reasoning_summary_part.added", summary_index=0, part=summary)
+        )
 
     def _begin(self, prefix: str, item: Fields, delta: bytes) -> bytes:
         events = self._close("completed") + self._add(prefix, item)
-        self._open, self._delta = (
-            item["type"],
-            delta % (self._item["id"].encode(), len(self.output)),
-        )
+        place = b'"item_id":"%b","output_index":%d' % (self._item["id"].encode(), len(self.output))
+        self._open, self._delta = item["type"], delta.replace(b"PLACE", place)
         return events
 
     def _close(self, status: str) -> bytes:
@@ -143,13 +147,15 @@ class ResponseWriter(AnswerWriter):
                 + self._done(status=status, content=[part])
             )
         if was_open == "reasoning":
-            part = {"type": "summary_text", "text": text}
+            content, summary = _reasoning_parts(text)
             if self._options.encodes_reasoning:
                 self._item["encrypted_content"] = encode_reasoning(said)
             return (
-                self._item_event("reasoning_summary_text.done", summary_index=0, text=text)
-                + self._item_event("reasoning_summary_part.done", summary_index=0, part=part)
-                + self._done(summary=[part], content=[{"type": "reasoning_text", "text": text}])
+                self._item_event("reasoning_text.done", content_index=0, text=text)
+                + self._item_event("content_part.done", content_index=0, part=content)
+                + self._item_event("reasoning_summary_text.done", summary_index=0, text=text)
+                + self._item_event("reasoning_summary_part.done", summary_index=0, part=summary)
+                + self._done(summary=[summary], content=[content])
             )
         return b""
 
@@ -200,6 +206,10 @@ def _new_id(prefix: str) -> str:
 
 def _text_part(text: str) -> Fields:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _reasoning_parts(text: str) -> tuple[Fields, Fields]:
+    return {"type": "reasoning_text", "text": text}, {"type": "summary_text", "text": text}
 
 
 def _usage(usage: Usage) -> Fields:
