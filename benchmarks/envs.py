@@ -55,6 +55,22 @@ def ensure_conda_env(name: str, *packages: str, root: Path = ENVS) -> Path:
     return _ensure(env, {"packages": packages}, install)
 
 
+def ensure_npm_env(name: str, *packages: str, root: Path = ENVS) -> Path:
+    """Return the folder of environment `name`, whose `node_modules` has these packages."""
+    env = root / name
+
+    def install() -> None:
+        npm = shutil.which("npm")
+        if npm is None:
+            raise InstallError(f"could not install {name}: npm is not on PATH. Install Node.js.")
+        shutil.rmtree(env, ignore_errors=True)
+        env.mkdir()
+        quiet = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-package-lock"]
+        _run(name, [npm, "install", "--prefix", str(env), *quiet, *packages])
+
+    return _ensure(env, {"packages": packages}, install)
+
+
 def _ensure(env: Path, ingredients: dict[str, object], install: Callable[[], None]) -> Path:
     stamp = env / "recipe.json"
     # The path is part of the recipe, because an environment does not survive a move.

@@ -2,6 +2,7 @@
 
 import click
 
+from interop.agents.command import agents
 from interop.aiperf_check import aiperf
 from interop.compose_check import compose
 from interop.dynamo_check import dynamo
@@ -13,7 +14,7 @@ from interop.smg_check import smg
 from interop.vllm_check import vllm
 
 interop = click.Group(
-    commands=[aiperf, compose, dynamo, fuzz, kubernetes, schemathesis, sglang, smg, vllm],
+    commands=[agents, aiperf, compose, dynamo, fuzz, kubernetes, schemathesis, sglang, smg, vllm],
     help="Check the proxy and the worker against outside software.",
 )
 

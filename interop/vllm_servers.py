@@ -46,6 +46,8 @@ _FLAGS = [
         "--tool-call-parser",
         "hermes",
     ),
+]
+_REASONING_FLAGS = [
     # This parser looks for plain phrases, so it needs no special tokens from the model.
     *("--reasoning-parser", "granite"),
     *("--structured-outputs-config", '{"enable_in_reasoning": true}'),
@@ -66,15 +68,18 @@ class Pair:
 class VllmLauncher(Launcher):
     """Starts vLLM servers, and proxies for them."""
 
-    def __init__(self, http: httpx.Client, logs: Path, version: str) -> None:
+    def __init__(
+        self, http: httpx.Client, logs: Path, version: str, *, reasoning: bool = True
+    ) -> None:
         from disagg_server.worker.engines.cpu.download import fetch_model
 
         super().__init__(http, logs)
         self._command, self._model = _install(version), str(fetch_model(MODEL))
+        self._flags = _FLAGS + _REASONING_FLAGS * reasoning
 
     def vllm(self, name: str, role: str | None = None, mode: str = "pull", **events: str) -> Server:
         port, env = self.port(), dict(_ENV)
-        command = [*self._command, *_FLAGS, "--model", self._model, "--port", str(port)]
+        command = [*self._command, *self._flags, "--model", self._model, "--port", str(port)]
         if role is not None:
             env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(self.port())
             kv = {"kv_connector": CONNECTORS[mode], "kv_role": role, "kv_buffer_device": "cpu"}

@@ -15,6 +15,8 @@ _CALL = [" <", "TOOL>", *'{"q":"', WORD, *'"}']
 
 @dataclass
 class AgentEngine(Engine):
+    always_reasons: bool = True  # or else only if the request asks
+
     def _template(self, body):
         messages, start = list(body["messages"]), ""
         if body.get("continue_final_message"):
@@ -24,7 +26,10 @@ class AgentEngine(Engine):
     def generate(self, body, prompt, draw):
         text = detokenize(prompt)
         calls = text.startswith("[tools]") and text.count("[tool]") < ROUNDS
-        self.outline = [THINK, WORD, WORD, END_THINK, WORD, WORD] + _CALL * calls
+        reasons = (
+            self.always_reasons or "reasoning_effort" in body or "chat_template_kwargs" in body
+        )
+        self.outline = [THINK, WORD, WORD, END_THINK] * reasons + [WORD, WORD] + _CALL * calls
         return super().generate(body, prompt, draw)
 
 
