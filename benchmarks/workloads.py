@@ -7,7 +7,7 @@ import msgspec
 from benchmarks.failures import Failed, Refused
 from benchmarks.scripted import script
 
-_SERIAL = "<serial>"
+SERIAL = "<serial>"
 
 
 class _Message(msgspec.Struct):
@@ -42,6 +42,7 @@ class Workload:
     after_serial: bytes
     num_tokens: int
     stream: bool
+    num_opening_events: int = 1  # in a stream, before its first token
 
     def body(self, serial: int) -> bytes:
         return b"%b%d%b" % (self.before_serial, serial, self.after_serial)
@@ -74,13 +75,13 @@ class Workload:
 
 def chat(size: int, *, num_tokens: int = 16, stream: bool = False) -> Workload:
     """One user message of about `size` bytes."""
-    messages = [{"role": "user", "content": f"{_SERIAL} {script.prose(size)}"}]
+    messages = [{"role": "user", "content": f"{SERIAL} {script.prose(size)}"}]
     return _workload(b"/v1/chat/completions", {"messages": messages}, num_tokens, stream)
 
 
 def token_ids(count: int, *, num_tokens: int = 16, stream: bool = False) -> Workload:
     """A completion whose prompt is `count` token ids."""
-    prompt = msgspec.Raw(script.token_ids(0, count).replace(b"0", _SERIAL.encode(), 1))
+    prompt = msgspec.Raw(script.token_ids(0, count).replace(b"0", SERIAL.encode(), 1))
     return _workload(b"/v1/completions", {"prompt": prompt}, num_tokens, stream)
 
 
@@ -88,7 +89,7 @@ def _workload(path: bytes, prompt: dict[str, object], num_tokens: int, stream: b
     body = {"model": script.MODEL, **prompt, "max_tokens": num_tokens, "temperature": 0.7}
     if stream:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-    before, after = msgspec.json.encode(body).split(_SERIAL.encode())
+    before, after = msgspec.json.encode(body).split(SERIAL.encode())
     return Workload(path, before, after, num_tokens, stream)
 
 

@@ -11,6 +11,8 @@ from benchmarks import workloads
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.deployment import Deployment
 from benchmarks.failures import PeakTooLow, TooSlow
+from benchmarks.overhead import agent_workloads
+from benchmarks.overhead.agent_workloads import Conversation
 from benchmarks.workloads import Workload
 
 BASELINE = "vllm-router"
@@ -22,6 +24,8 @@ _INDEX_FILLING = 2500  # requests
 _WARM_UP_SECONDS = 0.1
 _OPENING_SECONDS = 5  # For each fifth of the held streams.
 _SATURATED = 0.9  # The share of a core above which it counts as the bottleneck.
+
+_MakeWorkload = Callable[..., Workload]
 
 
 @dataclass(frozen=True)
@@ -78,14 +82,15 @@ async def _routed_cpu(trial: Trial) -> Sample:
     return await _request_cpu(_LARGE, 16, trial)
 
 
-async def _chunk_cpu(trial: Trial) -> Sample:
+async def _chunk_cpu(make: _MakeWorkload, trial: Trial) -> Sample:
     """From when all streams are open to their end, so that work put off until then counts."""
     num_streams, num_chunks, interval = 256, max(round(75 * trial.scale), 2), 0.02
     deployment = trial.deployment
-    with deployment.load(workloads.chat(1024, num_tokens=1 + num_chunks, stream=True)) as load:
+    workload = make(num_tokens=1 + num_chunks, stream=True)
+    with deployment.load(workload) as load:
         await load.closed_loop(8, 0)
         deployment.workers.hold_streams(after_tokens=1)
-        await load.open_streams(num_streams, num_events=2)
+        await load.open_streams(num_streams, num_events=workload.num_opening_events + 1)
         before = await _cpu_at_rest(deployment)
         started = time.perf_counter()
         deployment.workers.release_streams(interval)
@@ -161,6 +166,38 @@ async def _startup(trial: Trial) -> Sample:
     return Sample(trial.deployment.startup_seconds)
 
 
+async def _translated_chunk(api: _MakeWorkload, trial: Trial) -> Sample:
+    relayed = await _chunk_cpu(partial(agent_workloads.chat, agent_workloads.SHORT), trial)
+    translated = await _chunk_cpu(partial(api, agent_workloads.SHORT), trial)
+    return Sample(translated.value / relayed.value, translated.caveat or relayed.caveat)
+
+
+async def _translated_request(api: _MakeWorkload, talk: Conversation, trial: Trial) -> Sample:
+    chat = await _request_cpu(agent_workloads.chat(talk), 16, trial)
+    return Sample((await _request_cpu(api(talk), 16, trial)).value / chat.value)
+
+
+def _translation_measures(name: str, api: _MakeWorkload) -> list[Measure]:
+    """Each is a ratio to the same chat, which the same process serves just before."""
+    request = partial(_translated_request, api)
+    rows = {
+        "chunk": ("a chunk", partial(_translated_chunk, api)),
+        "400kb": ("400 KB in one message", partial(request, agent_workloads.ONE_MESSAGE)),
+        "agent": ("400 KB in 100 tool turns", partial(request, agent_workloads.AGENT_HISTORY)),
+    }
+    return [
+        Measure(
+            f"{name}-{key}",
+            f"CPU, /v1/{name}, {title}",
+            "x chat",
+            take,
+            max_value=2.0,
+            ours_only=True,
+        )
+        for key, (title, take) in rows.items()
+    ]
+
+
 MEASURES = {
     measure.name: measure
     for measure in (
@@ -186,7 +223,11 @@ MEASURES = {
             max_ratio=0.25,
         ),
         Measure(
-            "cpu-chunk", "CPU a chunk, 256 streams, 20 ms apart", "µs", _chunk_cpu, max_ratio=1.1
+            "cpu-chunk",
+            "CPU a chunk, 256 streams, 20 ms apart",
+            "µs",
+            partial(_chunk_cpu, partial(workloads.chat, 1024)),
+            max_ratio=1.1,
         ),
         Measure("latency", "Median latency, one at a time", "µs", _median_latency, max_ratio=1.2),
         Measure("peak", "Peak, 1 KB request, 64 at once", "requests/s", _peak),
@@ -217,5 +258,7 @@ MEASURES = {
             fresh_process=True,
             ours_only=True,
         ),
+        *_translation_measures("responses", agent_workloads.responses),
+        *_translation_measures("messages", agent_workloads.messages),
     )
 }

@@ -70,3 +70,11 @@ async def test_our_proxy_passes_the_benchmarks_checks(name):
     for row in results.values():
         assert row[name].failure is None
         assert row[name].median > 0
+
+
+@pytest.mark.parametrize("api", ["responses", "messages"])
+async def test_translated_answers_pass_the_benchmarks_checks(api):
+    results = await run([CONTENDERS["fast-vllm"]], [f"{api}-chunk", f"{api}-agent"], rounds=1)
+    for row in results.values():
+        assert row["fast-vllm"].failure is None
+        assert row["fast-vllm"].median > 0
