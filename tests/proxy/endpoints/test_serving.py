@@ -140,6 +140,23 @@ async def test_heartbeats_are_events_and_a_timeout_is_a_failure(start, connect, 
         await turn
 
 
+@pytest.mark.parametrize("parallel", [True, False])
+async def test_a_client_can_ask_for_one_call_at_a_time(start, connect, parallel):
+    fleet = await start("vllm")
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "fg"]
+    choice = {"index": 0, "message": {"tool_calls": calls}, "finish_reason": "tool_calls"}
+    fleet.check_after = False
+    fleet.d.script += [replies({"choices": [choice]})] * 2
+    response = await connect(ResponsesAgent, fleet).sdk.responses.create(
+        **ResponsesAgent.hello, parallel_tool_calls=parallel
+    )
+    message = await connect(MessagesAgent, fleet).sdk.messages.create(
+        **MESSAGES, tool_choice={"type": "auto", "disable_parallel_tool_use": not parallel}
+    )
+    for items in (response.output, message.content):
+        assert [item.name for item in items] == (["f", "g"] if parallel else ["f"])
+
+
 async def test_agents_name_their_conversations(start):
     fleet = await start("vllm", context=2, router={"type": "conversation"})
     pool, seen = fleet.proxy.app.router.context, []
@@ -151,9 +168,11 @@ async def test_agents_name_their_conversations(start):
         (MessagesAgent, session | {"x-claude-code-agent-id": "a"}, {}),
         (ResponsesAgent, {"session_id": "t"}, {"prompt_cache_key": "u"}),
         (ResponsesAgent, {}, {"prompt_cache_key": "u"}),
+        (ResponsesAgent, {"session-id": "v"}, {}),
+        (MessagesAgent, {"x-session-affinity": "w"}, {}),
     ):
         await fleet.proxy.http.post(api.path, json=api.hello | fields, headers=headers)
-    assert seen == ["s", "s/a", "t", "u"]
+    assert seen == ["s", "s/a", "t", "u", "v", "w"]
 
 
 async def test_tokens_are_counted_by_a_tokenizer_or_else_by_a_prefill(start, connect):
