@@ -12,8 +12,10 @@ from pathlib import Path
 import click
 
 from benchmarks.failures import Failed
+from interop.servers import wait_for
 
 _CLONE_NEWNS, _CLONE_NEWUSER, _CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
+_THREAD_EXIT_SECONDS = 5
 
 
 def require(**packages: str) -> None:
@@ -32,6 +34,9 @@ def run_isolated(check: Callable[[], Coroutine[None, None, None]]) -> None:
 @contextmanager
 def isolated() -> Iterator[None]:
     """Moves this process for good. It has only `lo` there, and an empty /run."""
+    # Only a process with one thread may do so, and a thread that was joined may not have left yet.
+    if not wait_for(lambda: len(os.listdir("/proc/self/task")) == 1, _THREAD_EXIT_SECONDS):
+        raise click.ClickException("cannot make a network namespace: other threads are running.")
     user, group = os.geteuid(), os.getegid()
     if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWUSER | _CLONE_NEWNS | _CLONE_NEWNET):
         raise click.ClickException(
