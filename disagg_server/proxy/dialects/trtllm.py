@@ -175,7 +175,7 @@ class ContextFirst(_Trtllm, SequentialDialect):
         if (ended and not is_set(params, "ctx_request_id")) or (not params and _ran_whole(reply)):
             return Prefill(reply, None, _as_answer(request, reply))
         if not params:
-            raise bad_context_reply(f"has no `{PARAMS}`; is its KV cache transceiver configured?")
+            raise bad_context_reply(f"has no `{PARAMS}`. Give it a cache_transceiver_config")
         if not is_set(params, "ctx_request_id"):
             raise bad_context_reply(f"has no `ctx_request_id` in its `{PARAMS}`")
 

@@ -118,6 +118,7 @@ async def test_one_token_means_one_and_the_kv_is_still_collected(start, body, fi
         (lambda reply, _: reply.pop("choices"), "exactly one choice, but has 0"),
         (lambda reply, _: reply.update(choices=reply["choices"] * 2), "but has 2"),
         (lambda reply, _: reply["choices"][0].pop(PARAMS), f"no `{PARAMS}`"),
+        (lambda reply, _: reply["choices"][0].pop(PARAMS), "Give it a cache_transceiver_config."),
         (lambda reply, _: reply["choices"][0].update({PARAMS: "x"}), "not an object"),
         (lambda _, params: params.update(ctx_request_id=None), "no `ctx_request_id`"),
         (lambda reply, _: reply.update(choices="x"), "not a completion in JSON"),
