@@ -17,6 +17,9 @@ from disagg_server.proxy.endpoints.reading import decoder
 UNTRANSLATABLE = "untranslatable_reply"
 
 _DATA = len(b"data:")
+# Any other finish reason, such as TensorRT-LLM's `timeout`, means that the engine gave up.
+_ENDINGS: dict[str | None, str] = {"length": "length", "content_filter": "content_filter"}
+_ENDINGS |= dict.fromkeys((None, "stop", "tool_calls", "function_call"), "stop")
 
 
 class _Function(Struct, gc=False):
@@ -105,9 +108,9 @@ class AnswerReader:
     def ending(self, max_tokens: int | None, parallel_calls: bool) -> Ending:
         """A call that is cut short is left out, and the answer then ends for its length."""
         finish, usage = self._finish, _counts(self._usage)
-        reason = finish.finish_reason
-        if reason not in ("length", "content_filter"):
-            reason = "stop"
+        if (reason := _ENDINGS.get(finish.finish_reason)) is None:
+            problem = f"The worker ended the answer early, with `{finish.finish_reason!s:.100}`."
+            raise _untranslatable(problem)
         # An engine may report `tool_calls` although the limit ended the answer.
         at_limit = reason == "length" or (max_tokens is not None and usage.output >= max_tokens)
         calls: list[ToolCall] = []

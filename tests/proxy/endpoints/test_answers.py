@@ -186,6 +186,14 @@ def test_a_malformed_answer_is_an_error(delta):
     assert (failure.value.status, failure.value.code) == (502, "untranslatable_reply")
 
 
+@pytest.mark.parametrize("finish", ["timeout", "cancelled", "repetition"])
+def test_an_answer_that_the_engine_gave_up_is_an_error(finish):
+    for writer in (message_writer, response_writer):
+        with pytest.raises(ApiError, match=f"early, with `{finish}`") as failure:
+            translate(writer(), chat_stream([{"content": "Half"}], finish))
+        assert failure.value.status == 502
+
+
 def test_a_long_call_has_heartbeats():
     stream = chat_stream([fragment(0, "{", "f"), fragment(0, "}")])
     for writer, beat in ((message_writer, "ping"), (response_writer, "keepalive")):
