@@ -1,7 +1,7 @@
 """Builds the chat request that a translated request becomes.
 
 A conversation's next turn must give the same messages with more at their end, or the workers'
-prefix caches miss. So nothing is moved, and text takes one form however the client split it.
+prefix caches miss. So nothing moves forward, and text takes one form however it was split.
 """
 
 from typing import Any
@@ -44,7 +44,7 @@ class ChatMessages:
     def __init__(self) -> None:
         self._messages: list[_Message] = []
         self._role = ""  # of the last message
-        self._tool_images: list[Part] = []
+        self._after_results: list[Part] = []  # a user message that waits for the tools' results
 
     @property
     def ends_with_assistant_text(self) -> bool:
@@ -60,11 +60,17 @@ class ChatMessages:
         """
         if self._role == "tool":
             self._messages[-1].content.append(text)
+        elif self._role in ("", "system"):
+            self._last("system").content.append(text)
         else:
-            self._last("system" if self._role in ("", "system") else "user").content.append(text)
+            self.user(text)
 
     def user(self, part: Part) -> None:
-        self._last("user").content.append(part)
+        """Templates expect results right after their calls, so a part between them waits."""
+        if self._role == "assistant" and self._messages[-1].tool_calls:
+            self._after_results.append(part)
+        else:
+            self._last("user").content.append(part)
 
     def assistant(self, text: Raw) -> None:
         self._last("assistant").content.append(text)
@@ -85,14 +91,14 @@ class ChatMessages:
     def tool_result(self, id: str, parts: list[Part]) -> None:
         """A `tool` message holds only text, so images follow the results in a user message."""
         if dict in map(type, parts):
-            self._tool_images += [part for part in parts if type(part) is dict]
+            self._after_results += [part for part in parts if type(part) is dict]
             parts = [part for part in parts if type(part) is not dict]
         self._messages.append(_Message("tool", parts, id))
         self._role = "tool"
 
     def encode(self, param: str) -> Raw:
         """Call once, at the end. Raises a 400 that names `param` if there is no message."""
-        self._flush_images()
+        self._end_results()
         if not self._messages:
             raise ApiError(400, f"`{param}` must have one or more messages.", param=param)
         for message in self._messages:
@@ -108,17 +114,17 @@ class ChatMessages:
         return Raw(encode(self._messages))
 
     def _last(self, role: str) -> _Message:
+        if self._after_results:
+            self._end_results()
         if self._role != role:
-            self._flush_images()
-            if self._role != role:
-                self._messages.append(_Message(role, []))
-                self._role = role
+            self._messages.append(_Message(role, []))
+            self._role = role
         return self._messages[-1]
 
-    def _flush_images(self) -> None:
-        if self._tool_images:
-            self._messages.append(_Message("user", self._tool_images))
-            self._role, self._tool_images = "user", []
+    def _end_results(self) -> None:
+        if self._after_results:
+            self._messages.append(_Message("user", self._after_results))
+            self._role, self._after_results = "user", []
 
 
 def join_text(texts: list[Raw], separator: bytes = b"\\n\\n") -> Raw:

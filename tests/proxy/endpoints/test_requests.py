@@ -148,6 +148,22 @@ def test_a_last_assistant_message_is_continued():
     assert (chat["continue_final_message"], chat["add_generation_prompt"]) == (True, False)
 
 
+def test_results_directly_follow_their_calls():
+    def said(chat):
+        return [(each["role"], each["content"]) for each in chat["messages"][1:]]
+
+    use = message("assistant", {"type": "tool_use", "id": "a", "name": "f", "input": {}})
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "ok"}
+    called = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "a", "output": "ok"}
+    note, reply = {"role": "developer", "content": "Note"}, {"role": "assistant", "content": "So"}
+    wanted = [("assistant", ""), ("tool", "ok"), ("user", "Note")]
+    assert said(from_messages(HI, use, message("user", text("Note"), result))) == wanted
+    assert said(from_responses(HI, called, note, output)) == wanted
+    unanswered = [("assistant", ""), ("user", "Note"), ("assistant", "So")]
+    assert said(from_responses(HI, called, note, reply)) == unanswered
+
+
 def test_codexs_history():
     tools = [
         {"type": "web_search"},
