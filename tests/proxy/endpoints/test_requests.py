@@ -275,6 +275,7 @@ FILE = {"type": "file", "file_id": "f"}
         (from_responses, [message("user", {"type": "input_image"})], {}, "input[0]", "file_id"),
         (from_messages, [], {"max_tokens": None}, "max_tokens", "required"),
         (from_messages, [], {"max_tokens": 0}, "max_tokens", ">= 1"),
+        (from_messages, [], {"tools": [FUNCTION]}, "tools", "input_schema"),
         (from_messages, [], {"system": 5}, "system", "array"),
         (from_messages, [{"role": "tool", "content": ""}], {}, "messages", "tool"),
         (from_messages, [message("user", text(5))], {}, "messages[0].content", "string"),

@@ -216,6 +216,8 @@ class _History:
                 raise unsupported("an assistant's block", block.type)
 
     def _add_tool(self, tool: _Tool) -> None:
+        if tool.type == "function":
+            raise ValidationError("a tool has OpenAI's shape. Give it `name` and `input_schema`")
         if tool.type not in (None, "custom"):
             return  # Anthropic hosts it, or its models know its schema by heart
         if not tool.name:
