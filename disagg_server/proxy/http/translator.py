@@ -22,6 +22,7 @@ from disagg_server.proxy.telemetry import timings
 MAX_PARTS = 1 << 18
 
 _LIMIT = "max_completion_tokens"
+_CONTINUE = "continue_final_message"
 
 
 class Translator:
@@ -75,6 +76,9 @@ class Translator:
         try:
             await pipeline.complete(request, recipient)
         except ApiError as error:
+            if error.status == 400 and _CONTINUE in translation.chat and _CONTINUE in error.message:
+                problem = "The workers cannot continue a last assistant message"
+                raise ApiError(400, f"{problem}: {error.message}", param="messages") from None
             overflow = read_overflow(error)
             may_fit = overflow is not None and overflow.prompt_may_fit
             if not may_fit or recipient.started or (request.max_tokens or 1) == 1:

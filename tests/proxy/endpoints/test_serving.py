@@ -81,6 +81,14 @@ async def test_a_limit_beyond_the_window_is_dropped(start, connect, api):
     assert [body.get("max_completion_tokens") for body in fleet.d.bodies] == [5000, None] * 2
 
 
+async def test_a_refused_last_assistant_message_is_named(start, connect):
+    fleet = await start("trtllm")
+    fleet.p.script.append(replies({"error": "Unknown field `continue_final_message`"}, 400))
+    begun = [*MESSAGES["messages"], {"role": "assistant", "content": "{"}]
+    with pytest.raises(anthropic.BadRequestError, match="continue a last assistant message"):
+        await connect(MessagesAgent, fleet).sdk.messages.create(**MESSAGES | {"messages": begun})
+
+
 async def test_an_overflow_is_worded_so_that_agents_compact(start, connect):
     fleet = await start("vllm")
     fleet.p.script += [replies(error(TOO_LONG), 400)] * 3
