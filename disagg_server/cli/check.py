@@ -16,10 +16,10 @@ def check(config_file: Path, metadata_server_config_file: Path | None, as_json: 
     """Validate a config and print what it means."""
     from disagg_server.common.config.describe import as_data, as_text
     from disagg_server.common.config.load import load_config, load_metadata_server, override
-    from disagg_server.proxy.routing.registry import check_plugins
+    from disagg_server.proxy.routing.registry import load_all_plugins
 
     loaded = load_config(config_file)
-    check_plugins(loaded.config)
+    load_all_plugins(loaded.config)
     config, file = loaded.config, metadata_server_config_file
     if file:
         config = override(config, metadata_server=load_metadata_server(file))

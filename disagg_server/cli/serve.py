@@ -13,6 +13,7 @@ from disagg_server.cli.options import (
     log_format_option,
     metadata_server_option,
 )
+from disagg_server.common.core.labels import DEFAULT_REVISION, revision_name
 from disagg_server.common.logs import LEVELS, configure_logging
 from disagg_server.worker.engines.flags import FLAGS
 
@@ -48,6 +49,13 @@ def _fraction(_context: click.Context, _option: click.Parameter, value: float | 
     type=RoleChoice("context", "generation"),
     help="The role in which it registers; prefill and decode work too. "
     "Any worker serves any type of request.",
+)
+@click.option(
+    "--served_revision",
+    type=revision_name,
+    default=DEFAULT_REVISION,
+    metavar="NAME",
+    help="The revision under which it registers. The proxy pairs only workers of one revision.",
 )
 @click.option(
     "--disagg_cluster_uri",

@@ -48,7 +48,7 @@ def plan_workers(config: Config, engine: str | None = None, **args: str | None) 
     flags = {key: value for key, value in {"engine": engine, **args}.items() if value}
     context = [] if config.gen_only else list(_plan_section("context", config, flags))
     generation = list(_plan_section("generation", config, flags))
-    if not generation or not (context or config.gen_only):
+    if not generation or not (context or config.gen_only or config.context_is_optional):
         role = "context" if generation else "generation"
         raise StartupError(
             f"{role}_servers.num_instances: is 0, so no request could be served. Make it 1 or more."
@@ -57,7 +57,7 @@ def plan_workers(config: Config, engine: str | None = None, **args: str | None) 
     if config.disagg_cluster is not None:
         least = config.disagg_cluster.minimal_instances
         _check_enough("generation_servers", len(generation), least.generation_servers)
-        if not config.gen_only:
+        if not (config.gen_only or config.context_is_optional):
             _check_enough("context_servers", len(context), least.context_servers)
 
     plans = list(context)
@@ -134,6 +134,8 @@ def check_addresses(config: Config, plans: Sequence[WorkerPlan]) -> None:
     for plan in plans:
         if plan.url and plan.url.startswith("https:"):
             raise StartupError(f"{plan.url}: the workers that `up` starts have no TLS. Use http.")
+        if plan.url and urlsplit(plan.url).path:
+            raise StartupError(f"{plan.url}: the workers that `up` starts have no path prefix.")
         # Port 0 is free on every address that this machine has.
         if plan.url and not is_free(plan.address[0], 0):
             raise StartupError(

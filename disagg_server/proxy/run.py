@@ -10,6 +10,7 @@ from pathlib import Path
 import uvloop
 
 from disagg_server.common.config.models import Config
+from disagg_server.common.config.reload import needing_restart
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.net.listener import (
     host_port,
@@ -23,7 +24,7 @@ from disagg_server.proxy.http.server.server import ProxyServer
 from disagg_server.proxy.membership.coordinator import Coordinator
 from disagg_server.proxy.multiprocess.control_plane import SingleProcess
 from disagg_server.proxy.multiprocess.supervisor import Supervisor
-from disagg_server.proxy.routing.registry import check_plugins
+from disagg_server.proxy.routing.registry import load_all_plugins
 from disagg_server.proxy.telemetry.timing_files import check_folder
 from disagg_server.proxy.tuning import tune_process
 
@@ -35,14 +36,14 @@ _CHILD_MODULE = "disagg_server.proxy.run_child"
 def run(
     config: Config, report_addr: Path | None = None, reread: Callable[[], Config] | None = None
 ) -> None:
-    """Serve until SIGTERM or SIGINT. On SIGHUP, the lists of workers are taken from `reread`."""
+    """Serve until SIGTERM or SIGINT. On SIGHUP, what can be reloaded is taken from `reread`."""
     settings = config.proxy
 
     async def main() -> None:
         server: Supervisor | ProxyServer
         if config.num_workers > 1:
             # Check these here, or each child would fail on them and be restarted for ever.
-            check_plugins(config)
+            load_all_plugins(config)
             if settings.tls_cert_file:
                 server_tls(settings.tls_cert_file, settings.tls_key_file)
             if config.perf_metrics_output_dir:
@@ -84,16 +85,6 @@ def _reload(coordinator: Coordinator, running: Config, reread: Callable[[], Conf
     except StartupError as error:
         log.error("The config was not reloaded, and nothing has changed: %s", error)
         return
-    log.info("The lists of workers were reloaded")
-    old, new = _fixed_settings(running), _fixed_settings(config)
-    if changed := [key for key in new if new[key] != old[key]]:
+    log.info("The lists of workers were reloaded, with the other settings that can be")
+    if changed := needing_restart(running, config):
         log.warning("These need a restart to take effect: %s", ", ".join(changed))
-
-
-def _fixed_settings(config: Config) -> dict[str, object]:
-    """The settings that a reload does not change."""
-    routers = {
-        "context_servers.router": config.context.router,
-        "generation_servers.router": config.generation.router,
-    }
-    return {key: item for key, item in config if key not in ("context", "generation")} | routers

@@ -16,6 +16,7 @@ from disagg_server.common.config.load import load_metadata_server, parse_worker_
 from disagg_server.common.config.urls import join_url
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import StartupError
+from disagg_server.common.core.labels import NO_LABELS, Labels
 from disagg_server.common.core.roles import Role
 from disagg_server.common.registry.client import Outage, RegistryError
 from disagg_server.common.registry.entries import Entry, MetadataEntry, cluster_entry
@@ -46,12 +47,18 @@ class Registration:
     """Registers a worker, refreshes its registry entries, and deletes them at shutdown."""
 
     def __init__(
-        self, entries: Sequence[Entry], role: str | None, sock: socket.socket, host: str | None
+        self,
+        entries: Sequence[Entry],
+        role: str | None,
+        sock: socket.socket,
+        host: str | None,
+        labels: Labels = NO_LABELS,
     ) -> None:
         """`host` is the address to register. By default it is derived from `sock`."""
         if role is None:
             raise StartupError("a worker that registers needs --server_role context or generation.")
         self._entries = entries
+        self._labels = labels
         self._role: Role = "context" if role == "context" else "generation"
         self._family = sock.family
         self._bound, self._port = sock.getsockname()[:2]
@@ -102,7 +109,7 @@ class Registration:
             host = await asyncio.to_thread(self._address_towards, entry.urls)
         unique = f"{time.time_ns() // 10**6}-{os.getpid()}-{random.randrange(1000):03}"
         id = f"{self._role.upper()}-{host}:{self._port}-{unique}"
-        return Member(join_url("http", host, self._port), self._role, id)
+        return Member(join_url("http", host, self._port), self._role, id, self._labels)
 
     def _address_towards(self, urls: Sequence[str]) -> str:
         """The local address that routes to a registry. Connecting a UDP socket sends nothing."""

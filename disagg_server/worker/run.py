@@ -12,6 +12,7 @@ import uvloop
 
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.core.extras import require_extra
+from disagg_server.common.core.labels import DEFAULT_REVISION, Labels
 from disagg_server.common.net.listener import host_port, listen, report_address
 from disagg_server.worker.engines.checkpoint import DEFAULT_MODEL
 from disagg_server.worker.engines.flags import choose_engine
@@ -46,6 +47,7 @@ class Options:
     report_addr: Path | None = None
     served_model_name: str | None = None
     server_role: str | None = None
+    served_revision: str = DEFAULT_REVISION
     disagg_cluster_uri: str | None = None
     metadata_server_config_file: Path | None = None
     config: Path | None = None
@@ -135,4 +137,6 @@ def _registration(
 
     entries = make_entries(block, uri, options.metadata_server_config_file, model)
     host = settings.kv_transfer.advertise_host
-    return Registration(entries, options.server_role, sock, host).held()
+    return Registration(
+        entries, options.server_role, sock, host, Labels(options.served_revision)
+    ).held()

@@ -257,7 +257,7 @@ async def test_skipping_the_context_leg_skips_no_filter(isolated):
 
 async def test_a_queued_prompt_is_filtered_when_it_is_sent(start):
     fleet = await start(router={"type": "kv_cache_aware", "filters": [plugin("Deny")]})
-    queue = fleet.proxy.app.router.queue
+    queue = fleet.proxy.pool.router.queue
     queue.backlog.concurrency = 1  # as it learns under load
     fleet.p.script.append(hangs)
     async with fleet.proxy.leaving(PROMPT | {"prompt": [1] * 100_000}):

@@ -135,7 +135,13 @@ class Proxy:
             writer.close()
 
     def workers(self):
-        return [*self.app.router.context.workers, *self.app.router.generation.workers]
+        return list(self.app.models.workers())
+
+    @property
+    def pool(self):
+        """The pool of a proxy that has one model and one revision."""
+        [pool] = self.app.models.pools.values()
+        return pool
 
     def in_flight(self):
         return sum(worker.in_flight for worker in self.workers())

@@ -41,5 +41,6 @@ def status_of(fleet, worker):
 
 
 def usable(fleet):
-    router = fleet.proxy.app.router
-    return {worker.address.url for worker in (*router.context.usable, *router.generation.usable)}
+    routers = [pool.router for pool in fleet.proxy.app.models.pools.values()]
+    pools = [pool for router in routers for pool in (router.context, router.generation)]
+    return {address.url for pool in pools for address in pool.addresses}

@@ -21,6 +21,7 @@ def _section(section: Section) -> dict[str, Any]:
     return {
         "num_instances": section.num_instances,
         "urls": list(section.urls),
+        "revisions": {url: labels.revision for url, labels in section.labels.items()},
         "router": section.router.type,
         # JSON has no infinity, which `load_cap` may be. This writes it as null.
         "router_args": json.loads(section.router.model_dump_json())["args"],
@@ -40,7 +41,10 @@ def as_text(config: Config) -> str:
     for key, value in data["proxy"].items():
         lines += _changed(key, value, defaults["proxy"][key])
     for role in ("context", "generation"):
-        lines += _section_lines(role, data[role], _without_urls(config))
+        if role == "context" and config.aggregated:
+            lines.append("context: no workers, so generation workers serve whole requests")
+        else:
+            lines += _section_lines(role, data[role], _without_urls(config))
     return "\n".join(lines)
 
 
@@ -50,13 +54,7 @@ def _changed(key: str, value: object, default: object) -> list[str]:
 
 def _without_urls(config: Config) -> str:
     """The end of a sentence that says where a role with no `urls` gets its workers."""
-    sources = {
-        "disagg_cluster": config.disagg_cluster,
-        "the metadata server": config.metadata_server,
-        "Kubernetes": config.proxy.kubernetes,
-        "the admin API": config.proxy.admin_key,
-    }
-    if names := [name for name, source in sources.items() if source]:
+    if names := config.worker_sources:
         return f"and `disaggregated` takes workers from {' and '.join(names)}"
     return "but `disaggregated` needs urls"
 
@@ -64,7 +62,8 @@ def _without_urls(config: Config) -> str:
 def _section_lines(role: str, section: dict[str, Any], without_urls: str) -> list[str]:
     count = section["num_instances"]
     lines = [f"{role}: {count} worker{'' if count == 1 else 's'}, routed by {section['router']}"]
-    lines += [f"  {url}" for url in section["urls"]]
+    revisions = {url: f" (revision {name})" for url, name in section["revisions"].items()}
+    lines += [f"  {url}{revisions.get(url, '')}" for url in section["urls"]]
     if count and not section["urls"]:
         lines.append(f"  no urls: `up` picks ports, {without_urls}")
     if section["router_args"]:

@@ -14,6 +14,7 @@ from pydantic import (
 
 from disagg_server.common.config.spelling import same_name, with_known_keys
 from disagg_server.common.config.urls import normalise_host, normalise_url
+from disagg_server.common.core.labels import revision_name
 
 
 def canonical_name(value: object) -> object:
@@ -49,21 +50,8 @@ def fits_header(secret: SecretStr) -> SecretStr:
     return SecretStr(key)
 
 
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
 def _split_at_commas(value: object) -> object:
     return value.split(",") if isinstance(value, str) else value
-
-
-def _distinct(urls: tuple[str, ...]) -> tuple[str, ...]:
-    seen: set[str] = set()
-    for url in urls:
-        if url in seen:
-            raise ValueError(f"lists {url} twice. Remove one, or correct its port")
-        seen.add(url)
-    return urls
 
 
 AnyCase = BeforeValidator(canonical_name)
@@ -76,11 +64,9 @@ ApiKeys = Annotated[
     tuple[Annotated[Secret, AfterValidator(fits_header)], ...], BeforeValidator(_split_at_commas)
 ]
 Host = Annotated[str, AfterValidator(normalise_host)]
-Urls = Annotated[
-    tuple[Annotated[str, BeforeValidator(normalise_url)], ...],
-    BeforeValidator(_as_list),
-    AfterValidator(_distinct),
-]
+Port = Annotated[Size, Field(le=65535)]
+Revision = Annotated[str, BeforeValidator(revision_name)]
+Url = Annotated[str, BeforeValidator(normalise_url)]
 
 
 class Block(BaseModel):

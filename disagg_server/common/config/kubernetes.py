@@ -40,6 +40,7 @@ class KubernetesSettings(Block):
     port_name: Annotated[Name, BeforeValidator(_not_a_number)] | None = None
     scheme: Annotated[Literal["http", "https"], AnyCase] = "http"
     ip_family: Annotated[Literal["ipv4", "ipv6"], AnyCase] = "ipv4"  # for a pod that has both
+    revision_label: str = "disagg-server/revision"  # on the workers' pods
     kubeconfig: Annotated[FilePath, BeforeValidator(_expand_home)] | None = None
     kubeconfig_context: str | None = None
 

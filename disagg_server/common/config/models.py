@@ -10,13 +10,14 @@ from disagg_server.common.config.fields import (
     Host,
     Secret,
     Size,
-    Urls,
+    Url,
     role_choice,
 )
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.config.registries import DisaggCluster, MetadataServer
 from disagg_server.common.config.registries import MinimalInstances as MinimalInstances
 from disagg_server.common.config.routers import Router
+from disagg_server.common.core.labels import Labels
 
 SECTIONS = ("context_servers", "generation_servers")
 
@@ -27,7 +28,8 @@ class Section(Block):
     """The workers of one role. `urls` is empty, or has `num_instances` entries."""
 
     num_instances: Count = 1
-    urls: Urls = ()
+    urls: tuple[Url, ...] = ()
+    labels: dict[str, Labels] = Field(default={})  # by url, for the workers that have any
     router: Router = Router()
     # Kept out of repr because they can hold tokens, as in `env_overrides`.
     worker_args: dict[str, Any] = Field(default={}, repr=False)
@@ -87,3 +89,23 @@ class Config(Settings):
     generation: Section = Section()
     gen_only: bool = False
     metadata_server: MetadataServer | None = None  # from the file that -m names
+
+    @property
+    def worker_sources(self) -> list[str]:
+        """Where workers can come from, other than the sections' `urls`."""
+        sources = {
+            "disagg_cluster": self.disagg_cluster,
+            "the metadata server": self.metadata_server,
+            "Kubernetes": self.proxy.kubernetes,
+            "the admin API": self.proxy.admin_key,
+        }
+        return [name for name, source in sources.items() if source]
+
+    @property
+    def aggregated(self) -> bool:
+        """Whether there can be no context worker, so that generation workers do both phases."""
+        return not (self.context.num_instances or self.worker_sources or self.gen_only)
+
+    @property
+    def context_is_optional(self) -> bool:
+        return self.aggregated or self.proxy.fallback_to_aggregated

@@ -1,5 +1,6 @@
 """The `proxy:` block: the settings that TensorRT-LLM's config does not have."""
 
+from collections.abc import Iterable
 from ipaddress import IPv4Network, IPv6Network
 from typing import Annotated, Literal, Self
 
@@ -16,6 +17,13 @@ from disagg_server.common.config.fields import (
     fits_header,
 )
 from disagg_server.common.config.kubernetes import KubernetesSettings
+from disagg_server.common.config.served_models import (
+    KvConnector,
+    ModelAliases,
+    Models,
+    ModelSettings,
+    RevisionWeights,
+)
 
 Seconds = Annotated[Number, Field(gt=0)]
 
@@ -27,6 +35,12 @@ class ProxySettings(Block):
 
     dialect: Annotated[Literal["auto", "trtllm", "vllm", "sglang"], AnyCase] = "auto"
     transport: Annotated[Literal["fast", "httpx"], AnyCase] = "fast"
+    kv_connector: KvConnector = "nixl"
+    models: Models = Field(default={})
+    model_aliases: ModelAliases = Field(default={})
+    revision_weights: RevisionWeights = Field(default={})
+    fallback_to_aggregated: bool = False
+
     server_start_timeout: Seconds = 180
     request_timeout: Seconds = 180
     connect_timeout: Seconds = 5
@@ -83,6 +97,11 @@ class ProxySettings(Block):
     replicas: Size = 1
     access_log: bool = False
     kubernetes: KubernetesSettings | None = None
+
+    def model_settings(self, names: Iterable[str]) -> ModelSettings:
+        """The settings of the model that has these names."""
+        found = (self.models[name] for name in sorted(names) if name in self.models)
+        return next(found, ModelSettings())
 
     @model_validator(mode="after")
     def _key_needs_certificate(self) -> Self:

@@ -6,11 +6,13 @@ from typing import Any
 from pydantic import ConfigDict
 
 from disagg_server.common.config.errors import ConfigError, key_path, validate
-from disagg_server.common.config.fields import Block, Count, Secret, Size, Urls
+from disagg_server.common.config.fields import Block, Count, Secret, Size
 from disagg_server.common.config.models import SECTIONS as SECTIONS
 from disagg_server.common.config.models import Section
 from disagg_server.common.config.routers import Router, RouterArgs, RouterKeys
 from disagg_server.common.config.variables import expand
+from disagg_server.common.config.worker_lists import ListedWorker, WorkerList
+from disagg_server.common.core.labels import NO_LABELS
 
 AUTH_KEY = "internal_request_auth_key"
 # Every other key of a section is a worker argument, and is passed on unchanged.
@@ -29,7 +31,7 @@ class SectionKeys(Block):
     model_config = ConfigDict(extra="allow")
 
     num_instances: Count | None = None
-    urls: Urls | None = None
+    urls: WorkerList | None = None
     router: Any = None
     internal_request_auth_key: Secret | None = None
     tensor_parallel_size: Size | None = None
@@ -74,7 +76,7 @@ def inherit(name: str, own: dict[str, Any], shared: dict[str, Any]) -> dict[str,
 def _unquoted(value: object) -> object:
     if isinstance(value, dict):
         return {key: _unquoted(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_unquoted(item) for item in value]
     if isinstance(value, str) and value.replace(".", "", 1).isdecimal():
         return float(value) if "." in value else int(value)
@@ -82,7 +84,8 @@ def _unquoted(value: object) -> object:
 
 
 def build_section(name: str, keys: dict[str, Any]) -> Section:
-    urls = keys.get("urls", ())
+    listed = [ListedWorker(**entry) for entry in keys.get("urls", ())]
+    urls = tuple(worker.url for worker in listed)
     num_instances = keys.get("num_instances", len(urls) or 1)
     if urls and num_instances != len(urls):
         raise ConfigError(
@@ -93,6 +96,7 @@ def build_section(name: str, keys: dict[str, Any]) -> Section:
     return Section(
         num_instances=num_instances,
         urls=urls,
+        labels={each.url: each.labels for each in listed if each.labels != NO_LABELS},
         router=_with_worker_args(keys.get("router", Router()), worker_args),
         worker_args=worker_args,
     )

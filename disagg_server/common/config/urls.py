@@ -1,10 +1,13 @@
-"""Normalising worker addresses to `scheme://host:port`."""
+"""Normalising worker addresses to `scheme://host:port`, with any path prefix after it."""
 
 import ipaddress
 import re
 from urllib.parse import urlsplit
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
+# A path that ends like this is an API's base URL or a route, and not a gateway's prefix.
+_ROUTE = re.compile(r"/(v1(/models|/completions|/chat/completions)?|health|generate)$")
+_PREFIX = re.compile(r"(/(?!\.\.?(/|$))[\w.~%:+=,-]+)*", re.ASCII)
 
 
 def normalise_host(host: str) -> str:
@@ -48,9 +51,13 @@ def normalise_url(url: object) -> str:
     if port == 0 or (port is None and not has_scheme):
         raise ValueError(f"{url!r} needs a port from 1 to 65535, as in localhost:8001")
     normal = join_url(parts.scheme, host, port or DEFAULT_PORTS[parts.scheme])
-    if parts.path.strip("/"):
-        raise ValueError(f"{url!r} has a path, but the proxy adds the route itself. Write {normal}")
-    return normal
+    path = parts.path.rstrip("/")
+    if route := _ROUTE.search(path):
+        fixed = normal + path[: route.start()]
+        raise ValueError(f"{url!r} has a path, but the proxy adds the route itself. Write {fixed}")
+    if not _PREFIX.fullmatch(path):
+        raise ValueError(f"{url!r} has a path that is not valid. Percent-encode its characters")
+    return normal + path
 
 
 def join_url(scheme: str, host: str, port: int) -> str:

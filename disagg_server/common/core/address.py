@@ -14,6 +14,7 @@ class Address(msgspec.Struct, frozen=True, cache_hash=True):
     port: int
     tls: bool
     authority: bytes  # for the Host header
+    prefix: str = ""  # goes before every route, such as "/pool-a"
 
     @classmethod
     def parse(cls, url: str) -> Self:
@@ -22,4 +23,4 @@ class Address(msgspec.Struct, frozen=True, cache_hash=True):
         if parts.hostname is None or parts.port is None:
             raise ValueError(f"{url!r} has no host or no port")
         tls = parts.scheme == "https"
-        return cls(url, parts.hostname, parts.port, tls, parts.netloc.encode("idna"))
+        return cls(url, parts.hostname, parts.port, tls, parts.netloc.encode("idna"), parts.path)

@@ -80,6 +80,7 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     conversation: str | None  # its id, if the client gave one and a router wants it
     model: str | None = None
     headers: Mapping[str, str] | None = None  # only those that a routing plugin asks for
+    required_model: str | None = None  # a name, such as an adapter's, that its workers must list
 
     @property
     def chat(self) -> bool:
@@ -213,7 +214,7 @@ def request_of(
         echo=known.echo is True,
         seed=known.seed,
         prompts=prompts,
-        conversation=None if headers is None else _conversation(fields, dict(headers)),
+        conversation=None if headers is None else conversation_id(fields, dict(headers)),
         model=known.model,
     )
 
@@ -234,7 +235,7 @@ def check_chat_template(fields: Mapping[str, Any]) -> None:
         )
 
 
-def _conversation(fields: Fields, headers: dict[bytes, bytes]) -> str | None:
+def conversation_id(fields: Mapping[str, Any], headers: dict[bytes, bytes]) -> str | None:
     params = value(fields, "conversation_params")
     if isinstance(params, dict) and (given := params.get("conversation_id")):
         return str(given)

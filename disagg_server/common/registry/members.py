@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from disagg_server.common.core.labels import NO_LABELS, Labels
 from disagg_server.common.core.roles import Role
 
 
@@ -13,6 +14,7 @@ class Member(NamedTuple):
     role: Role
     # Changes when the worker restarts. For a while, its old and new ids may both be reported.
     id: str = ""
+    labels: Labels = NO_LABELS
 
 
 Report = Callable[[frozenset[Member]], None]

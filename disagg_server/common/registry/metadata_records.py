@@ -10,8 +10,10 @@ from pydantic import SecretStr
 
 from disagg_server import __version__
 from disagg_server.common.config.urls import normalise_url
+from disagg_server.common.core.labels import DEFAULT_REVISION
 from disagg_server.common.core.roles import parse_role
 from disagg_server.common.registry.members import Member
+from disagg_server.common.registry.records import recorded_labels
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,8 @@ def write_metadata(key: str, member: Member, model: str, secret: SecretStr | Non
         "server_role": member.role.upper(),
         "url": member.url,
     }
+    if member.labels.revision != DEFAULT_REVISION:
+        record["revision"] = member.labels.revision
     if secret is not None:
         record["signature"] = _signature(key, record, secret)
     return json.dumps(record)
@@ -44,7 +48,8 @@ def read_metadata(key: str, value: bytes, secret: SecretStr | None) -> Member | 
         if not isinstance(named, str):
             raise ValueError("it has no server_role")
         if role := parse_role(named):
-            return Member(_url(record), role, key)
+            labels = recorded_labels(record.get("revision", DEFAULT_REVISION))
+            return Member(_url(record), role, key, labels)
     except (ValueError, RecursionError) as error:
         log.warning("The record %r is ignored: %s", key[:200], error)
     return None

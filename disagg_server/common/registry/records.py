@@ -9,17 +9,19 @@ import msgspec
 from disagg_server.common.config.urls import join_url, normalise_host, normalise_url
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.fields import BAD_JSON
+from disagg_server.common.core.labels import DEFAULT_REVISION, Labels, revision_name
 from disagg_server.common.core.roles import ROLES, Role, parse_role
 from disagg_server.common.registry.members import Member
 
 log = logging.getLogger(__name__)
 
 
-class _Record(msgspec.Struct):
+class _Record(msgspec.Struct, omit_defaults=True):
     worker_id: str
     host: str
     port: int
     role: int | str  # a name, or its place in ROLES. Higher numbers are other kinds of server
+    revision: str | int = DEFAULT_REVISION  # our addition, which is written only if it is set
 
 
 def key_prefix(cluster_name: str) -> str:
@@ -28,8 +30,8 @@ def key_prefix(cluster_name: str) -> str:
 
 def as_record(member: Member) -> dict[str, object]:
     address = Address.parse(member.url)
-    record = _Record(member.id, address.host, address.port, ROLES.index(member.role))
-    return msgspec.structs.asdict(record)
+    role, revision = ROLES.index(member.role), member.labels.revision
+    return dict(msgspec.to_builtins(_Record(member.id, address.host, address.port, role, revision)))
 
 
 def write_record(member: Member) -> str:
@@ -41,11 +43,18 @@ def read_record(key: str, value: str | bytes) -> Member | None:
     try:
         record = msgspec.json.decode(value, type=_Record, strict=False)
         url = normalise_url(join_url("http", normalise_host(record.host), record.port))
-        role = _role(str(record.role))
+        role, labels = _role(str(record.role)), recorded_labels(record.revision)
     except (*BAD_JSON, ValueError) as error:
         log.warning("The record %r is not a worker's, and is ignored: %s", key[:200], error)
         return None
-    return Member(url, role, record.worker_id) if role else None
+    return Member(url, role, record.worker_id, labels) if role else None
+
+
+def recorded_labels(revision: object) -> Labels:
+    try:
+        return Labels(revision_name(revision))
+    except ValueError as error:
+        raise ValueError(f"its revision {error}") from None
 
 
 def _role(name: str) -> Role | None:

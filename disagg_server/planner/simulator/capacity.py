@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from disagg_server.planner.simulator.cluster import prefill_section
 from disagg_server.planner.simulator.replay import Simulator
 
 # Speeds are tried on a fixed grid, about 0.5% apart, so that policies are measured alike.
@@ -48,7 +49,7 @@ def _guess(simulator: Simulator) -> int:
     """Where, with no reuse, the context workers would be busy two thirds of the time."""
     scenario, trace = simulator.scenario, simulator.trace
     work = sum(scenario.context.prefill_seconds(each.prompt_tokens, 0) for each in trace.requests)
-    available = trace.duration * scenario.config.context.num_instances * 2 / 3
+    available = trace.duration * prefill_section(scenario.config).num_instances * 2 / 3
     if not work or not available:
         return 0
     return _clamp(round(_STEPS_PER_DOUBLING * math.log2(available / work)))

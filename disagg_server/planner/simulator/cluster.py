@@ -17,9 +17,8 @@ from disagg_server.planner.simulator.clock import SimClock
 from disagg_server.planner.simulator.curves import Curves
 from disagg_server.planner.simulator.speeds import Speeds, WorkerModel, profiled_model, worker_model
 from disagg_server.planner.simulator.workers import SimWorker
-from disagg_server.proxy.routing.plugins import load_plugins
 from disagg_server.proxy.routing.pool import Pool
-from disagg_server.proxy.routing.registry import PoolBuilder, make_pool
+from disagg_server.proxy.routing.registry import PoolBuilder, load_all_plugins, make_pool
 from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.routing.worker import Worker
 
@@ -38,10 +37,9 @@ class Scenario(Generic[Model]):
     config: Config
     context: Model
     generation: Model
-    policy: str  # of the context pool, in place of the config's
+    policy: str  # of the pool that prefills, in place of the config's
     kv_events: bool = False
     replicas: int = 1  # how many proxies there are. Each believes the config
-    aggregated: bool = False  # the generation workers compute every prompt themselves
 
     @staticmethod
     def of(
@@ -51,7 +49,7 @@ class Scenario(Generic[Model]):
 
         With `profiles`, they give the speeds, and only `cache_tokens` is read.
         """
-        for role in ROLES:
+        for role in ("generation",) if config.aggregated else ROLES:
             if not getattr(config, role).num_instances:
                 raise ConfigError(
                     f"{role}_servers.num_instances: is 0, so there is nothing to simulate. "
@@ -63,7 +61,9 @@ class Scenario(Generic[Model]):
             else worker_model(config, role, **speeds)
             for role in ROLES
         )
-        policy = config.context.router.name
+        if config.aggregated:
+            context = generation
+        policy = prefill_section(config).router.name
         return Scenario(config, context, generation, policy, kv_events, config.proxy.replicas)
 
     def with_policy(self, policy: str) -> Self:
@@ -79,7 +79,10 @@ class SimCluster:
         config = scenario.config
         self.routers = [
             Router(
-                config, self._context_pool(scenario), self._pool(config, "generation"), self.clock
+                config,
+                self._pool(scenario, "context"),
+                self._pool(scenario, "generation"),
+                self.clock,
             )
             for _ in range(scenario.replicas)
         ]
@@ -97,28 +100,34 @@ class SimCluster:
                 cache = BlockCache(model.cache_tokens, tokens_per_block, publish, model.kv_tokens)
                 self.workers.update(dict.fromkeys(aliases, SimWorker(model, cache, self.clock)))
 
-    def _context_pool(self, scenario: Scenario[Speeds]) -> Pool:
-        config = with_context_policy(scenario.config, scenario.policy)
-        if baseline := BASELINES.get(scenario.policy):
-            build = PoolBuilder(config, "context", _urls(config, "context"), self.clock, 1)
+    def _pool(self, scenario: Scenario[Speeds], role: Role) -> Pool:
+        config = with_prefill_policy(scenario.config, scenario.policy)
+        if role == _prefill_role(config) and (baseline := BASELINES.get(scenario.policy)):
+            build = PoolBuilder(config, role, _urls(config, role), self.clock, 1)
             return build.pool(baseline(self.workers, build.args))
-        return self._pool(config, "context")
-
-    def _pool(self, config: Config, role: Role) -> Pool:
         # To the index, a block of the trace is one token.
         return make_pool(config, role, _urls(config, role), self.clock, block_size=1)
 
 
-def with_context_policy(config: Config, policy: str) -> Config:
-    """`policy` replaces the context router's type and scorers. Its filters and arguments stay."""
-    router = config.context.router
+def _prefill_role(config: Config) -> Role:
+    return "generation" if config.aggregated else "context"
+
+
+def prefill_section(config: Config) -> Section:
+    """The section whose workers compute the prompts."""
+    return config.generation if config.aggregated else config.context
+
+
+def with_prefill_policy(config: Config, policy: str) -> Config:
+    """`policy` replaces that section's router type and scorers. Its filters and arguments stay."""
+    router = prefill_section(config).router
     if policy == router.name:
         return config
     kind = "round_robin" if policy in BASELINES else policy
     args = router.scorer_args if kind == router.type else {}
     router = router.model_copy(update={"type": kind, "scorers": (), "scorer_args": args})
-    section = config.context.model_copy(update={"router": router})
-    return config.model_copy(update={"context": section})
+    section = prefill_section(config).model_copy(update={"router": router})
+    return config.model_copy(update={_prefill_role(config): section})
 
 
 def plugin_headers(config: Config, policies: Sequence[str]) -> set[str] | None:
@@ -126,10 +135,10 @@ def plugin_headers(config: Config, policies: Sequence[str]) -> set[str] | None:
 
     It loads each plugin, and so raises `ConfigError` for a broken one before any replay starts.
     """
-    loaded = [load_plugins(config.generation.router, "generation")]
-    loaded += [
-        load_plugins(with_context_policy(config, each).context.router, "context")
+    loaded = [
+        plugins
         for each in policies
+        for plugins in load_all_plugins(with_prefill_policy(config, each)).values()
     ]
     if not any(plugins.filters or plugins.scorers for plugins in loaded):
         return None

@@ -117,7 +117,7 @@ class _Run:
         self._router_of = random.Random(_BALANCER_SEED).choices(self.routers, k=len(prompts))
         self._requests, self._prompts = trace.requests, prompts
         self._decodes = inter_token or self.routers[0].reserves
-        self._aggregated = scenario.aggregated
+        self._aggregated = scenario.config.aggregated
         self.arrivals = [request.arrival / speed for request in trace.requests]
         self.first_token = [math.inf] * len(prompts)
         self.inter_token: dict[int, float] = {}

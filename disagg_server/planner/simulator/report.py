@@ -83,6 +83,8 @@ def describe(study: Study) -> list[str]:
         f"Generation: {config.generation.num_instances} x {_decode_speed(generation)}, "
         f"routed by {config.generation.router.name}.",
     ]
+    if config.aggregated:
+        lines[1] = lines[1].replace("Context: 0 x", "Prefill, on the generation workers:")
     if isinstance(context, Curves):
         lines += _beyond_profile(context, trace)
     if scenario.replicas > 1:

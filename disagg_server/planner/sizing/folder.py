@@ -10,6 +10,7 @@ from disagg_server.planner import atomic
 from disagg_server.planner.manifest import Manifest
 
 CONFIG, REPORT, MANIFEST = "config.yaml", "report.html", "manifest.yaml"
+DISAGGREGATED = "disaggregated.yaml"  # the alternative, where CONFIG is for aggregated serving
 
 _RECORD = ".plan.sha256"  # as `sha256sum` would write it
 
@@ -38,8 +39,9 @@ def save(folder: Path, texts: Mapping[str, str], manifest: Manifest | None) -> l
         if manifest:
             manifest.save(folder / MANIFEST)
             paths.append(folder / MANIFEST)
-        elif _is_as_written(folder / MANIFEST):  # it has an earlier plan's counts
-            (folder / MANIFEST).unlink()
+        for path in (folder / MANIFEST, folder / DISAGGREGATED):
+            if path not in paths and _is_as_written(path):  # it has an earlier plan's counts
+                path.unlink()
         atomic.write_text(folder / _RECORD, "".join(f"{_entry(path)}\n" for path in paths))
     except OSError as error:
         raise StartupError(f"cannot write in {folder}: {error.strerror}") from None

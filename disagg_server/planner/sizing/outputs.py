@@ -1,5 +1,6 @@
 """A plan as a proxy config and as a manifest."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -7,7 +8,7 @@ import yaml
 from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.manifest import Manifest, Parallelism
 from disagg_server.planner.profile.launch import kept_args
-from disagg_server.planner.profile.model import EMBEDDED_ENGINES, PHASES, Profile
+from disagg_server.planner.profile.model import EMBEDDED_ENGINES, PHASES, Profile, WorkerFacts
 from disagg_server.planner.sizing import summary
 from disagg_server.planner.sizing.fit import sim_settings
 from disagg_server.planner.sizing.replayer import CONTEXT_ROUTER, GENERATION_ROUTER
@@ -27,8 +28,26 @@ def proxy_config(plan: Plan) -> str:
         name, router = _SECTIONS[phase]
         own = {"num_instances": role.count, "router": {"type": router}}
         sections[name] = own | _worker_args(role.curves.profile)
-    comments = [SIGNATURE, *summary.question(plan), summary.headline(plan)]
     workers = [role.curves.worker for role in plan.roles.values()]
+    return _config_text(sections, [*summary.question(plan), summary.headline(plan)], workers)
+
+
+def aggregated_config(plan: Plan) -> str:
+    option = plan.aggregated
+    assert option is not None
+    own = {"num_instances": option.count, "router": {"type": plan.replayer.aggregated_router}}
+    sections = {
+        "context_servers": {"num_instances": 0},
+        "generation_servers": own | _worker_args(option.curves.profile),
+    }
+    comments = [*summary.question(plan), summary.aggregated(plan)]
+    return _config_text(sections, comments, [option.curves.worker])
+
+
+def _config_text(
+    sections: Mapping[str, Any], about: list[str], workers: Sequence[WorkerFacts]
+) -> str:
+    comments = [SIGNATURE, *about]
     if not all(each.launch or each.engine in EMBEDDED_ENGINES for each in workers):
         comments.append("Start the workers, then list them under each section's `urls`.")
     elif any(each.engine not in EMBEDDED_ENGINES for each in workers):

@@ -32,6 +32,10 @@ class Replayer:
     targets: Targets
     replaying: Callable[[str], object] = lambda subject: None
 
+    @property
+    def aggregated_router(self) -> str:
+        return "kv_cache_aware" if self.load.has_prefixes else GENERATION_ROUTER
+
     def replay(
         self,
         subject: str,
@@ -44,17 +48,15 @@ class Replayer:
         routers = [CONTEXT_ROUTER, GENERATION_ROUTER]
         if context[0] is INSTANT:
             routers[0] = "round_robin"
-        if not context[1] and self.load.has_prefixes:
-            routers[1] = "kv_cache_aware"
+        if not context[1]:
+            routers[1] = self.aggregated_router
         config = parse_config(
             {
-                "context_servers": {"num_instances": context[1] or 1, "router": routers[0]},
+                "context_servers": {"num_instances": context[1], "router": routers[0]},
                 "generation_servers": {"num_instances": generation[1], "router": routers[1]},
             }
         ).config
-        scenario = Scenario(
-            config, context[0], generation[0], routers[0], aggregated=not context[1]
-        )
+        scenario = Scenario(config, context[0], generation[0], routers[config.aggregated])
         simulator = Simulator(scenario, self.load.trace, self.load.prompts)
         return simulator.timeline(speed, inter_token=generation[0] is not INSTANT)
 

@@ -94,6 +94,15 @@ class Plan:
         return sum(options[0].gpus for options in self.options.values())
 
     @property
+    def recommends_aggregated(self) -> bool:
+        """Whether aggregated serving meets the targets on fewer GPUs, or where the roles do not."""
+        option = self.aggregated
+        if option is None or not option.reaches or option.gpus > (self.budget or option.gpus):
+            return False
+        reached = all(options[0].reaches for options in self.options.values())
+        return option.gpus < self.needed_gpus or not reached
+
+    @property
     def meets(self) -> bool:
         if self.latency is None or self.replayer.target_ratio(self.latency) > 1:
             return False

@@ -128,7 +128,7 @@ def options_table(plan: Plan) -> Table:
 
 
 def findings(plan: Plan) -> list[str]:
-    return [*_verdict(plan), _aggregated(plan)]
+    return [*_verdict(plan), aggregated(plan)]
 
 
 def _floor(plan: Plan, phase: Phase) -> tuple[float, Option] | None:
@@ -170,7 +170,7 @@ def _verdict(plan: Plan) -> Iterator[str]:
             yield f"The targets hold even at {load}."
 
 
-def _aggregated(plan: Plan) -> str:
+def aggregated(plan: Plan) -> str:
     option = plan.aggregated
     if option is None:
         return (

@@ -5,8 +5,8 @@ A dialect is of one of three kinds, by the order of its legs: `SequentialDialect
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import msgspec
 from msgspec import Raw
@@ -14,7 +14,9 @@ from msgspec import Raw
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError, Headers
 from disagg_server.common.core.fields import Fields, encode, without
+from disagg_server.common.core.labels import Labels
 from disagg_server.common.core.request import COMPLETIONS, Request
+from disagg_server.common.core.roles import Role
 from disagg_server.proxy.dialects.continuing import unfinished_chat
 
 
@@ -25,6 +27,7 @@ class Leg(msgspec.Struct, frozen=True, gc=False):
     fields: Mapping[str, Any]
     headers: Headers = ()
     handoff_field: str | None = None  # the object in `fields` that `body` may leave keys out of
+    handoff: Fields | None = None  # of a context leg, where the proxy and not the worker makes it
 
     def body(self, omit: frozenset[str] = frozenset()) -> bytes:
         name = self.handoff_field
@@ -40,6 +43,37 @@ class Prefill(msgspec.Struct, frozen=True, gc=False):
     handoff: Fields | None  # good for one use; None if the worker holds no KV
     answer: Fields | None = None  # set if there is nothing left to generate
     unsplit: str | None = None  # set if the hand-off cannot serve the request: the reason why
+
+
+class Target(Protocol):
+    """The worker that a leg is for."""
+
+    @property
+    def address(self) -> Address: ...
+
+    @property
+    def rank(self) -> int | None:
+        """Its data-parallel rank, or None if it has only one."""
+
+    @property
+    def server_info(self) -> Mapping[str, Any]: ...
+
+
+class Candidate(NamedTuple):
+    """A worker that is being described, for `Dialect.inspect`."""
+
+    address: Address
+    role: Role
+    labels: Labels
+    server_info: Mapping[str, Any]  # all of it
+    get: Callable[[str], Awaitable[bytes | None]]  # a URL's body, or None unless it is a 200
+
+
+class Inspection(NamedTuple):
+    """What a dialect has found out about a worker."""
+
+    ranks: int = 1
+    server_info: Mapping[str, Any] = {}  # added to what `Target.server_info` has
 
 
 class Dialect(ABC):
@@ -60,6 +94,29 @@ class Dialect(ABC):
     health_seconds: ClassVar[float] = 0
     # The field of a reply, beside its choices, that holds the engine's own additions.
     extension_field: ClassVar[str | None] = None
+
+    # The routes that load and unload a LoRA adapter.
+    adapter_paths: ClassVar[tuple[str, str] | None] = None
+
+    async def inspect(self, worker: Candidate) -> Inspection:
+        """Raises `ValueError` if the worker cannot be used yet."""
+        return Inspection()
+
+    def on_rank(self, leg: Leg, rank: int) -> Leg:
+        """The leg, addressed to one of the ranks that `inspect` has counted."""
+        return leg
+
+    def serves_whole(self, server_info: Mapping[str, Any]) -> bool:
+        """Whether this generation worker takes a request that has had no context leg."""
+        return True
+
+    def asking_for_prompt_ids(self, leg: Leg, worker: Target) -> Leg:
+        """A whole request, changed where possible so that `prompt_ids` works on its reply."""
+        return leg
+
+    def adapter_model(self, base: str, adapter: str) -> str:
+        """The `model` by which a request chooses an adapter."""
+        return adapter
 
     def interpret(self, request: Request) -> Request:
         """The request as this engine understands it, which may ignore some of its fields."""
@@ -121,7 +178,7 @@ class SequentialDialect(Dialect):
     """The context worker replies with a hand-off, which the generation request then carries."""
 
     @abstractmethod
-    def context_request(self, request: Request) -> Leg: ...
+    def context_request(self, request: Request, worker: Target) -> Leg: ...
 
     @abstractmethod
     def verify(self, request: Request, leg: Leg, reply: Fields) -> Prefill:
@@ -150,9 +207,7 @@ class ConcurrentDialect(Dialect):
     id_field: ClassVar[str | None] = None  # in which a client can set the engine's request id
 
     @abstractmethod
-    def requests(
-        self, request: Request, context: Address, server_info: Mapping[str, Any]
-    ) -> tuple[Leg, Leg]:
+    def requests(self, request: Request, context: Target) -> tuple[Leg, Leg]:
         """The context leg and the generation leg, under a fresh id."""
 
     def context_always_answers(self, request: Request) -> bool:

@@ -1,6 +1,6 @@
 """Detects the workers' engine, and builds its dialect."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from disagg_server.common.config.models import Config
@@ -9,7 +9,16 @@ from disagg_server.common.core.errors import StartupError
 from disagg_server.proxy.dialects import trtllm
 from disagg_server.proxy.dialects.base import Dialect
 from disagg_server.proxy.dialects.sglang import Sglang
-from disagg_server.proxy.dialects.vllm import Vllm
+from disagg_server.proxy.dialects.vllm.mooncake import Mooncake
+from disagg_server.proxy.dialects.vllm.nixl import Nixl
+from disagg_server.proxy.dialects.vllm.shared_store import SharedStore
+
+# One for each value of `proxy.kv_connector`.
+_VLLM_CONNECTORS: Mapping[str, Callable[[], Dialect]] = {
+    "nixl": Nixl,
+    "mooncake": Mooncake,
+    "shared_store": SharedStore,
+}
 
 
 def recognise(models: Iterable[Mapping[str, Any]], server_info: Mapping[str, Any]) -> str | None:
@@ -32,12 +41,13 @@ def fleet_dialect(recognised: Mapping[str, str | None]) -> str | None:
         groups = "; ".join(f"{name} at {', '.join(found)}" for name, found in urls.items())
         raise StartupError(
             f"the fleet is mixed: {groups}. KV cannot pass between engines, so give each "
-            "engine a proxy of its own."
+            "engine's workers a revision or a model name of their own."
         )
     return next(iter(urls), None)
 
 
-def make_dialect(name: str, config: Config) -> Dialect:
+def make_dialect(name: str, config: Config, model_names: Iterable[str] = ()) -> Dialect:
+    """Raises `StartupError` if the config asks for something that this engine cannot do."""
     if name == "trtllm":
         if config.gen_only:
             return trtllm.BenchmarkGenerationOnly(config)
@@ -57,4 +67,5 @@ def make_dialect(name: str, config: Config) -> Dialect:
         return Sglang()
     if config.schedule_style == "generation_first":
         raise StartupError("vLLM has no `schedule_style: generation_first`. Remove that setting.")
-    return Vllm()
+    connector = config.proxy.model_settings(model_names).kv_connector
+    return _VLLM_CONNECTORS[connector or config.proxy.kv_connector]()

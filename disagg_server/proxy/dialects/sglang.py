@@ -1,5 +1,6 @@
 """SGLang's hand-off: both workers get the same body, and meet in a `bootstrap_room`."""
 
+import math
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -7,14 +8,14 @@ from typing import Any
 from msgspec import Raw
 from msgspec.structs import replace
 
-from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import Fields, value
 from disagg_server.common.core.request import Request
-from disagg_server.proxy.dialects.base import ConcurrentDialect, Leg
+from disagg_server.proxy.dialects.base import Candidate, ConcurrentDialect, Inspection, Leg, Target
 from disagg_server.proxy.dialects.continuing import last_message
 
 _DEFAULT_BOOTSTRAP_PORT = 8998
+_RANKS = "ranks"
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # between the seeds of one request's samples
 # How the message of a 500 starts when the KV did not get across. Either worker may be the cause.
 _TRANSFER_FAILURES = (
@@ -34,6 +35,22 @@ class Sglang(ConcurrentDialect):
     # /ready turns 503 once a /health has waited 20 s for the scheduler, even one that we closed.
     ready_path = "/ready"
     health_seconds = 1  # /health looks for the scheduler's output once a second
+    adapter_paths = ("/load_lora_adapter", "/unload_lora_adapter")
+
+    async def inspect(self, worker: Candidate) -> Inspection:
+        sizes = (worker.server_info.get(name) for name in ("dp_size", "attn_dp_size"))
+        ranks = math.prod(size for size in sizes if isinstance(size, int) and size > 1)
+        return Inspection(ranks, {_RANKS: ranks})
+
+    def on_rank(self, leg: Leg, rank: int) -> Leg:
+        return replace(leg, fields={**leg.fields, "routed_dp_rank": rank})
+
+    def serves_whole(self, server_info: Mapping[str, Any]) -> bool:
+        return server_info.get("disaggregation_mode") != "decode"
+
+    def adapter_model(self, base: str, adapter: str) -> str:
+        """Given the adapter's name alone, SGLang would answer from the base model."""
+        return f"{base}:{adapter}"
 
     def interpret(self, request: Request) -> Request:
         """SGLang ignores `best_of` and `use_beam_search`."""
@@ -73,16 +90,21 @@ class Sglang(ConcurrentDialect):
             return None
         return super().continue_chat(request, text, ids)
 
-    def requests(
-        self, request: Request, context: Address, server_info: Mapping[str, Any]
-    ) -> tuple[Leg, Leg]:
-        port = server_info.get("disaggregation_bootstrap_port") or _DEFAULT_BOOTSTRAP_PORT
+    def requests(self, request: Request, context: Target) -> tuple[Leg, Leg]:
+        info, host = context.server_info, context.address.host
+        # Uniform, because the room also picks the data-parallel rank. Health checks use 0.
+        room = secrets.randbits(62) or 1
+        ranked = {}
+        if context.rank is not None:
+            # Older releases know only the room's remainder, and newer ones need the two to agree.
+            room += (context.rank - room) % info[_RANKS]
+            ranked = {"disagg_prefill_dp_rank": context.rank}
         fields = {
             **request.fields,
-            "bootstrap_host": f"[{context.host}]" if ":" in context.host else context.host,
-            "bootstrap_port": port,
-            # Uniform, because the room also picks the data-parallel rank. Health checks use 0.
-            "bootstrap_room": secrets.randbits(63) or 1,
+            "bootstrap_host": f"[{host}]" if ":" in host else host,
+            "bootstrap_port": info.get("disaggregation_bootstrap_port") or _DEFAULT_BOOTSTRAP_PORT,
+            "bootstrap_room": room,
+            **ranked,
         }
         leg = Leg(request.path, fields)
         return leg, leg

@@ -14,7 +14,6 @@ from typing import Any
 from msgspec import Raw, Struct, json
 
 from disagg_server.common.config.models import Config
-from disagg_server.common.core.address import Address
 from disagg_server.common.core.bounded import split_items
 from disagg_server.common.core.errors import ApiError, Headers
 from disagg_server.common.core.fields import (
@@ -37,6 +36,7 @@ from disagg_server.proxy.dialects.base import (
     Leg,
     Prefill,
     SequentialDialect,
+    Target,
     bad_context_reply,
     only_choice,
     unstreamed,
@@ -136,6 +136,12 @@ class _Trtllm(Dialect):
             return None
         return {**request.fields, "prompt_token_ids": ids}
 
+    def asking_for_prompt_ids(self, leg: Leg, worker: Target) -> Leg:
+        """TensorRT-LLM gives the ids only in a context reply."""
+        if not _is_our_worker(worker.server_info):
+            return leg
+        return Leg(leg.path, {**leg.fields, "return_prompt_token_ids": True})
+
     def prompt_ids(self, context: Fields) -> list[int] | None:
         packed = value(context, "prompt_token_ids_b64")
         if not isinstance(packed, str):
@@ -159,7 +165,7 @@ class _Trtllm(Dialect):
 class ContextFirst(_Trtllm, SequentialDialect):
     """TensorRT-LLM's default order: the generation leg follows the context worker's reply."""
 
-    def context_request(self, request: Request) -> Leg:
+    def context_request(self, request: Request, worker: Target) -> Leg:
         request_id = new_disagg_request_id(self._config.node_id)
         params = {"request_type": "context_only", "disagg_request_id": request_id}
         if self._config.gen_tokids_ctxbytes and request.chat:
@@ -247,15 +253,13 @@ class GenerationFirst(_Trtllm, ConcurrentDialect):
         # The first token of each beam, and its score, travel only in a context reply.
         return "beam_search" if _has_beams(request) else super().why_unsplit(request)
 
-    def requests(
-        self, request: Request, context: Address, server_info: Mapping[str, Any]
-    ) -> tuple[Leg, Leg]:
+    def requests(self, request: Request, context: Target) -> tuple[Leg, Leg]:
         request_id = new_disagg_request_id(self._config.node_id)
         shared = {"disagg_request_id": request_id, "schedule_style": _GENERATION_FIRST}
         context_fields = unstreamed(request)
         context_fields[PARAMS] = {"request_type": "context_only", **shared}
 
-        advertised = server_info.get(PARAMS) or {}
+        advertised = context.server_info.get(PARAMS) or {}
         params = {name: item for name, item in advertised.items() if item not in (None, [])}
         if isinstance(params.get("ctx_info_endpoint"), list):
             params["ctx_info_endpoint"] = params["ctx_info_endpoint"][0]

@@ -80,8 +80,8 @@ class Hangs:
             del self._silences[health]
             health.limit("overdue", None)
         if answered and health.down is None and not health.doubtful:
-            for worker in health.roles:
-                self._usual[worker.role].append(silence.seconds if silence else 0)
+            for role in {worker.role for worker in health.roles}:
+                self._usual[role].append(silence.seconds if silence else 0)
         elif health.traffic.calls and health.down is None:
             fresh = _Silence(health.ejections, now)
             self._silences.setdefault(health, fresh).seconds += gap

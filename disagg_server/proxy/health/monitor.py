@@ -303,5 +303,5 @@ class Monitor:
                     stalled.append((call, f"its stream was silent for {silence:.3g} s"))
         for call, why in stalled:
             pool = health.roles.get(call.worker)
-            if pool is not None and pool.has_other_than({health.address}):
+            if pool is not None and pool.can_spare(health.address):
                 (call.presume_hung if health.failing else call.give_up)(why)

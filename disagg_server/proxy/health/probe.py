@@ -72,6 +72,12 @@ async def canary(
     return ProbeResult(state, f"it answered {status} to a test request")
 
 
+async def fetch(transport: Transport, address: Address, path: str, limit: float) -> bytes | None:
+    """The body of a GET, or None unless it is a 200."""
+    answer = await _exchange(transport, address, path, None, limit)
+    return None if isinstance(answer, ProbeResult) or answer[0] != 200 else answer[1]
+
+
 async def _get(
     transport: Transport, address: Address, path: str, limit: float
 ) -> int | ProbeResult:

@@ -77,7 +77,7 @@ class Strikes:
         if breaker is not None and breaker.trials >= self._settings.unhealthy_threshold - 1:
             return True
         pools = self._workers[address].roles.values()
-        partners = max(len(pool.partners.usable) if pool.partners else 0 for pool in pools)
+        partners = max(len(pool.partners.addresses) if pool.partners else 0 for pool in pools)
         return self._pairs.partners(address) >= min(partners, _ENOUGH_PARTNERS)
 
     def served(

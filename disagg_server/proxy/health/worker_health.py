@@ -45,7 +45,7 @@ class WorkerHealth:
         self, address: Address, settings: ProxySettings, changed: Callable[["WorkerHealth"], None]
     ) -> None:
         self.address = address
-        self.roles: dict[Worker, Pool] = {}  # a mixed worker has two
+        self.roles: dict[Worker, Pool] = {}  # one for each of its ranks, in each of its roles
         self.traffic = Traffic()
         self.down: str | None = None  # why it is ejected
         self.silent = False  # so its requests should not wait for it
@@ -68,7 +68,7 @@ class WorkerHealth:
 
     @property
     def replaceable(self) -> bool:
-        return all(pool.has_other_than({self.address}) for pool in self.roles.values())
+        return all(pool.can_spare(self.address) for pool in self.roles.values())
 
     @property
     def draining(self) -> bool:

@@ -1,15 +1,18 @@
-"""The admin API: list, add, drain, remove and move workers."""
+"""The admin API: list, add, drain, remove and move workers, and load adapters on them."""
 
 from collections import Counter
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
+import httpx
 import msgspec
 from fastapi import APIRouter, Depends, Request
 
 from disagg_server.common.config.urls import normalise_url
 from disagg_server.common.core.errors import ApiError
-from disagg_server.common.core.roles import ROLE_ALIASES, Role, parse_role
+from disagg_server.common.core.labels import DEFAULT_REVISION, Labels, revision_name
+from disagg_server.common.core.roles import ROLE_ALIASES, parse_role
 from disagg_server.proxy.admission.refusals import Refusals
+from disagg_server.proxy.http.admin_adapters import ADAPTER_PATHS, add_adapter_routes
 from disagg_server.proxy.http.api_keys import Keys
 from disagg_server.proxy.http.cluster_view import ClusterView
 from disagg_server.proxy.http.small_body import small_body
@@ -18,13 +21,15 @@ from disagg_server.proxy.multiprocess.control_plane import ControlPlane
 
 _PREFIX = "/admin/workers"
 _ACTIONS: tuple[Action, ...] = get_args(Action)
-ADMIN_PATHS = frozenset({_PREFIX, *(f"{_PREFIX}/{action}" for action in _ACTIONS)})
+ADMIN_PATHS = frozenset({_PREFIX, *(f"{_PREFIX}/{action}" for action in _ACTIONS), *ADAPTER_PATHS})
 _BODY = {
     "type": "object",
     "required": ["url"],
     "properties": {
         "url": {"type": "string", "examples": ["gpu-4:8001"]},
         "role": {"enum": list(ROLE_ALIASES)},
+        "revision": {"type": "string", "description": "For add."},
+        "bootstrap_port": {"type": "integer", "description": "For add, with vLLM's Mooncake."},
     },
 }
 _SPEC = {"requestBody": {"required": True, "content": {"application/json": {"schema": _BODY}}}}
@@ -33,19 +38,26 @@ _SPEC = {"requestBody": {"required": True, "content": {"application/json": {"sch
 class _Body(msgspec.Struct, forbid_unknown_fields=True):
     url: str
     role: str | None = None
+    revision: str | int | None = None
+    bootstrap_port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
 
 
 def admin_routes(
-    view: ClusterView, control_plane: ControlPlane, keys: Keys, refusals: Refusals
+    view: ClusterView,
+    control_plane: ControlPlane,
+    workers: httpx.AsyncClient,
+    keys: Keys,
+    refusals: Refusals,
 ) -> APIRouter:
     async def authorise(request: Request) -> None:
         if not keys.admit(request.scope):
             message = "The admin key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise refusals.refuse("invalid_api_key", message)
 
-    routes = APIRouter(prefix=_PREFIX, tags=["admin"], dependencies=[Depends(authorise)])
+    routes = APIRouter(tags=["admin"], dependencies=[Depends(authorise)])
+    add_adapter_routes(routes, view.models, control_plane, workers)
 
-    @routes.get("")
+    @routes.get(_PREFIX)
     async def list_workers() -> dict[str, list[dict[str, Any]]]:
         return {"workers": view.worker_states(await control_plane.counts())}
 
@@ -63,24 +75,43 @@ def admin_routes(
             before = [one for one in (await list_workers())["workers"] if one["url"] == url]
             if action == "move":
                 _check_drained(before)
-            await control_plane.execute(Edit(action, url, role))
+            await control_plane.execute(Edit(action, url, role, _labels(action, body)))
             after = (await list_workers())["workers"]
-            reduced = [] if action == "add" else [one["role"] for one in before]
-            shortages = [_shortage(each, view.readiness.needed[each], after) for each in reduced]
+            reduced = [] if action == "add" else before
+            shortages = [_shortage(each, view, after) for each in reduced]
             warning = " ".join(filter(None, shortages))
             return {"workers": after} | ({"warning": warning} if warning else {})
 
-        name = f"{action}_worker"
-        routes.add_api_route(f"/{action}", edit, methods=["POST"], name=name, openapi_extra=_SPEC)
+        path, name = f"{_PREFIX}/{action}", f"{action}_worker"
+        routes.add_api_route(path, edit, methods=["POST"], name=name, openapi_extra=_SPEC)
 
     for action in _ACTIONS:
         add_edit(action)
     return routes
 
 
-def _shortage(role: Role, needed: int, workers: list[dict[str, Any]]) -> str | None:
-    """A warning if the role has too few serving workers for the proxy to be ready."""
-    states = Counter(worker["state"] for worker in workers if worker["role"] == role)
+def _labels(action: Action, body: _Body) -> Labels | None:
+    if body.revision is None and body.bootstrap_port is None:
+        return None
+    if action != "add":
+        raise ApiError(400, "`revision` and `bootstrap_port` can be given only to add.")
+    try:
+        revision = DEFAULT_REVISION if body.revision is None else revision_name(body.revision)
+    except ValueError as error:
+        raise ApiError(400, f"`revision` {error}.", param="revision") from None
+    return Labels(revision, body.bootstrap_port or 0)
+
+
+def _shortage(
+    edited: dict[str, Any], view: ClusterView, workers: list[dict[str, Any]]
+) -> str | None:
+    """A warning if the edited worker's role has too few left for its model to be ready."""
+    role, model = edited["role"], view.models.models.get(edited["model"])
+    needed = min(pool.needed(role) for pool in model.pools) if model else view.minimal[role]
+    peers = (
+        each for each in workers if each["model"] in (edited["model"], None) or not edited["model"]
+    )
+    states = Counter(worker["state"] for worker in peers if worker["role"] == role)
     serving = states.pop("serving", 0)
     if serving >= needed:
         return None

@@ -1,50 +1,69 @@
 """The cluster as `/cluster_info`, the status page, the metrics and the admin API describe it."""
 
+from collections.abc import Set
 from typing import Any
 
 from disagg_server.common.config.models import Config
+from disagg_server.common.core.labels import Labels
 from disagg_server.common.core.roles import ROLES
 from disagg_server.common.registry.members import Member
 from disagg_server.common.registry.records import as_record
 from disagg_server.proxy.admission.readiness import Readiness
-from disagg_server.proxy.health.monitor import Monitor
-from disagg_server.proxy.membership.members import Members
+from disagg_server.proxy.membership.desired import minimal_workers
 from disagg_server.proxy.membership.messages import KvReaderStatus, MembershipSnapshot
+from disagg_server.proxy.models.model import Model
+from disagg_server.proxy.models.table import ModelTable
 from disagg_server.proxy.multiprocess.statistics import Counts
-from disagg_server.proxy.routing.router import Router
+from disagg_server.proxy.routing.pool import Pool
 from disagg_server.proxy.telemetry.metrics import notes_by_reason
 
 
 class ClusterView:
     """What this process knows of the workers. The routes only read it."""
 
-    def __init__(self, config: Config, router: Router, readiness: Readiness) -> None:
+    def __init__(self, config: Config, models: ModelTable, readiness: Readiness) -> None:
+        self.models = models
         self.readiness = readiness
-        self.membership = MembershipSnapshot()
         self.kv_readers: dict[str, KvReaderStatus] = {}  # by worker URL
-        # These two exist once the first workers have joined.
-        self.health: Monitor | None = None
-        self.members: Members | None = None
+        self.minimal = minimal_workers(config)
         self._registry = config.disagg_cluster
-        self._router = router
 
-    def set_membership(self, snapshot: MembershipSnapshot) -> None:
-        self.membership = snapshot
-        urls = {worker.url for worker in snapshot.workers}
+    @property
+    def membership(self) -> MembershipSnapshot:
+        return self.models.snapshot
+
+    def keep_only(self, urls: Set[str]) -> None:
         self.kv_readers = {url: state for url, state in self.kv_readers.items() if url in urls}
 
     def ejected(self) -> dict[str, str]:
         """The reason for each ejected worker, by its URL."""
-        workers = self.health.workers if self.health else {}
-        return {address.url: health.down for address, health in workers.items() if health.down}
+        monitors = (pool.health for pool in self.models.pools.values())
+        workers = (health for monitor in monitors for health in monitor.workers.values())
+        return {health.address.url: health.down for health in workers if health.down}
+
+    def model_cards(self) -> list[dict[str, Any]]:
+        """The entries of /v1/models. An alias has a copy of its model's."""
+        cards = {card["id"]: card for card in self.membership.cards}
+        for alias, target in self.models.settings.model_aliases.items():
+            if target in cards:
+                cards[alias] = cards[target] | {"id": alias}
+        return list(cards.values())
+
+    def model_states(self) -> dict[str, dict[str, Any]]:
+        """Each model that has workers, is expected, or has had some."""
+        known = (found.model for found in self.models.names.known.values())
+        models = {model.name: model for model in (*known, *self.models.models.values())}
+        return {name: _model_state(models[name]) for name in sorted(models)}
 
     def info(self, counts: Counts) -> dict[str, Any]:
         """The body of `/cluster_info`."""
         workers, totals = self.membership.workers, counts["totals"]
+        routers = [pool.router for pool in self.models.pools.values()]
         info = {
             "is_ready": not self.readiness.problem,
             "draining": self.readiness.draining,
             "dialect": self.membership.dialect,
+            "models": self.model_states(),
             "warnings": list(self.membership.warnings),
             "server_lists": {
                 role: [one.url.partition("://")[2] for one in workers if one.role == role]
@@ -58,7 +77,9 @@ class ClusterView:
             "resumed_streams": sum(notes_by_reason(totals, "resume").values()),
             "unsplit_requests": notes_by_reason(totals, "unsplit"),
             "skipped_prefills": notes_by_reason(totals, "skipped_prefill"),
-            "indexed_blocks": {role: len(self._router.pool(role).index or ()) for role in ROLES},
+            "indexed_blocks": {
+                role: sum(len(r.pool(role).index or ()) for r in routers) for role in ROLES
+            },
             "kv_events": {
                 url: {"live": reader.live, "gaps": sum(reader.gaps.values())}
                 for url, reader in self.kv_readers.items()
@@ -68,7 +89,7 @@ class ClusterView:
             info["minimal_instances"] = self._registry.minimal_instances.model_dump()
             info["current_workers"] = {
                 f"{role}_servers": [
-                    as_record(Member(one.url, one.role, id))
+                    as_record(Member(one.url, one.role, id, Labels(one.revision)))
                     for one in workers
                     if one.role == role
                     for id in sorted(one.ids)
@@ -80,20 +101,39 @@ class ClusterView:
     def worker_states(self, counts: Counts) -> list[dict[str, Any]]:
         """A row for each worker in each of its roles."""
         ejected, loads = self.ejected(), counts["now"]["in_flight"]
-        rows: list[tuple[str, str, str, str | None]] = [
-            (one.url, one.role, one.state, one.problem) for one in self.membership.workers
-        ]
-        rows += [(*key, "leaving", None) for key in (self.members.leaving if self.members else ())]
-        workers = []
-        for url, role, state, problem in rows:
-            load = loads[role].get(url, 0)
+        rows: dict[tuple[str, str], tuple[str, str | None, str | None, str]] = {
+            (one.url, one.role): (one.state, one.problem, one.pool and one.pool.model, one.revision)
+            for one in self.membership.workers
+        }
+        for id, pool in self.models.pools.items():
+            for url, role, _ in pool.members.leaving:
+                rows.setdefault((url, role), ("leaving", None, id.model, id.revision))
+        workers: list[dict[str, Any]] = []
+        for key, (state, problem, model, revision) in rows.items():
+            url, load = key[0], loads[key[1]].get(key[0], 0)
             if state == "serving" and url in ejected:
                 state = "ejected"
             elif state == "draining" and not load:
                 state = "drained"
             if state != "joining":
                 problem = ejected.get(url, problem)
-            workers.append(
-                {"url": url, "role": role, "state": state, "in_flight": load, "problem": problem}
-            )
+            place = {"url": url, "role": key[1], "model": model, "revision": revision}
+            workers.append(place | {"state": state, "in_flight": load, "problem": problem})
         return workers
+
+
+def _model_state(model: Model) -> dict[str, Any]:
+    def urls(pool: Pool) -> list[str]:
+        return list(dict.fromkeys(worker.address.url for worker in pool.workers))
+
+    return {
+        "is_ready": model.problem is None,
+        "problem": model.problem,
+        "names": sorted(model.names),
+        "adapters": sorted(model.adapters),
+        "revisions": {
+            pool.id.revision: {"is_serving": pool in model.serving, "dialect": pool.id.dialect}
+            | {role: urls(pool.router.pool(role)) for role in ROLES}
+            for pool in model.pools
+        },
+    }

@@ -1,6 +1,6 @@
 """The handler of the two completion routes: parses the request, and gives it to the pipeline."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Collection
 
 from msgspec.structs import replace
 from starlette.types import Scope
@@ -15,21 +15,18 @@ from disagg_server.common.core.request import (
     request_of,
 )
 from disagg_server.proxy.http.client import Client
-from disagg_server.proxy.pipeline.pipeline import RequestPipeline
+from disagg_server.proxy.models import dispatch
+from disagg_server.proxy.models.table import ModelTable
+from disagg_server.proxy.pipeline.downstream import Recipient
 from disagg_server.proxy.routing.plugins import pick_headers
 
 
 class Completions:
     """Makes the pipeline's requests, also for the APIs that are translated to chat."""
 
-    def __init__(
-        self,
-        config: Config,
-        header_names: Collection[str],
-        ready_pipeline: Callable[[], RequestPipeline],
-    ) -> None:
-        """Routing plugins read `header_names`. `ready_pipeline` raises a 503 while not ready."""
-        self.ready_pipeline = ready_pipeline
+    def __init__(self, config: Config, header_names: Collection[str], models: ModelTable) -> None:
+        """Routing plugins read `header_names`."""
+        self._models = models
         self._header_names = header_names
         self._max_depth = config.proxy.max_json_depth
         self._max_prompts = max(config.proxy.max_handoffs, MAX_PROMPTS)
@@ -38,9 +35,11 @@ class Completions:
         self._allows_template = config.allow_request_chat_template
 
     def complete(self, path: str, scope: Scope, body: bytes, client: Client) -> Awaitable[None]:
-        pipeline = self.ready_pipeline()
         request = self.request(path, client_fields(body, self._max_depth), len(body), scope)
-        return pipeline.complete(request, client)
+        return dispatch.complete(self._models, request, client, scope["headers"])
+
+    def run(self, request: Request, client: Recipient, scope: Scope) -> Awaitable[None]:
+        return dispatch.complete(self._models, request, client, scope["headers"])
 
     def request(
         self, path: str, fields: Fields, size: int, scope: Scope, conversation: str | None = None

@@ -14,7 +14,6 @@ from disagg_server.proxy.endpoints.messages.answer import MessageWriter
 from disagg_server.proxy.endpoints.messages.request import to_chat
 from disagg_server.proxy.endpoints.overflow import read_overflow
 from disagg_server.proxy.http.client import Client
-from disagg_server.proxy.http.completions import Completions
 from disagg_server.proxy.http.errors import id_header
 from disagg_server.proxy.http.side_routes import SideRoutes
 from disagg_server.proxy.http.translator import Translator
@@ -29,11 +28,8 @@ _PROMPT_FIELDS = (
 class MessagesHandlers:
     """Anthropic's Messages API."""
 
-    def __init__(
-        self, translator: Translator, completions: Completions, side_routes: SideRoutes
-    ) -> None:
+    def __init__(self, translator: Translator, side_routes: SideRoutes) -> None:
         self._translator = translator
-        self._completions = completions
         self._side_routes = side_routes
 
     def create(self, path: str, scope: Scope, body: bytes, client: Client) -> Awaitable[None]:
@@ -52,7 +48,7 @@ class MessagesHandlers:
 
     async def _tokenize(self, prompt: Fields, scope: Scope, client: Client) -> int | None:
         """None if the workers have no route that tokenizes a chat."""
-        if (path := self._completions.ready_pipeline().tokenize_path) is None:
+        if (path := self._side_routes.tokenize_path(prompt)) is None:
             return None
         try:
             reply = await self._side_routes.ask(path, prompt, scope, client)

@@ -10,10 +10,10 @@ from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import BAD_JSON, Fields, encode
 from disagg_server.common.core.request import MODELS
 from disagg_server.proxy.http.client import Client
+from disagg_server.proxy.http.cluster_view import ClusterView
 from disagg_server.proxy.http.errors import speaks_anthropic
 from disagg_server.proxy.http.side_routes import SideRoutes
-
-_MAX_QUOTED = 200
+from disagg_server.proxy.models.names import model_not_found
 
 
 class _Listing(Struct):
@@ -27,14 +27,15 @@ class _Card(Struct):
 
 
 class ModelsHandlers:
-    """The models that a worker lists."""
+    """The union of what the workers list, and the aliases."""
 
-    def __init__(self, side_routes: SideRoutes) -> None:
+    def __init__(self, view: ClusterView, side_routes: SideRoutes) -> None:
+        self._view = view
         self._side_routes = side_routes
 
     async def list_all(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
         if not speaks_anthropic(scope):
-            await self._side_routes.relay(path, scope, body, client)
+            client.respond(200, await self._listing(scope, client))
             return
         cards = [card for card, _ in await self._cards(scope, client)]
         first, last = (cards[0].id, cards[-1].id) if cards else (None, None)
@@ -47,11 +48,17 @@ class ModelsHandlers:
             if card.id == id:
                 client.respond(200, encode(_as_anthropic(card) if speaks_anthropic(scope) else raw))
                 return
-        problem = f"The model `{id[:_MAX_QUOTED]}` is not among those that {MODELS} lists."
-        raise ApiError(404, problem, param="model", code="model_not_found")
+        raise model_not_found(id)
+
+    async def _listing(self, scope: Scope, client: Client) -> bytes:
+        self._view.readiness.check()
+        if cards := self._view.model_cards():
+            return encode({"object": "list", "data": cards})
+        # The workers named no model when they joined, so pass on whatever they say.
+        return await self._side_routes.ask(MODELS, None, scope, client)
 
     async def _cards(self, scope: Scope, client: Client) -> list[tuple[_Card, Raw]]:
-        reply = await self._side_routes.ask(MODELS, None, scope, client)
+        reply = await self._listing(scope, client)
         try:
             listed = json.decode(reply, type=_Listing).data
             return [(json.decode(raw, type=_Card), raw) for raw in listed]

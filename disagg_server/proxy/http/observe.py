@@ -71,7 +71,7 @@ def _status(config: Config, view: ClusterView, counts: Counts) -> dict[str, Any]
     for (route, _, outcome, _), count in totals["requests"].items():
         if route != RELAYED:
             requests[outcome] = requests.get(outcome, 0) + count
-    workers = view.worker_states(counts)
+    workers, models = view.worker_states(counts), view.model_states()
     for worker in workers:
         for kind in ("prompt", "cached", "predicted"):
             worker[f"{kind}_tokens"] = totals["tokens"].get(
@@ -82,7 +82,8 @@ def _status(config: Config, view: ClusterView, counts: Counts) -> dict[str, Any]
         "not_ready": "it is shutting down" if readiness.draining else readiness.problem,
         "warnings": view.membership.warnings,
         "dialect": view.membership.dialect,
-        "model": min(view.membership.base_models, default=None),
+        "model": next((name for name in sorted(models) if name and models[name]["is_ready"]), None),
+        "models": models,
         "routers": {
             "context": config.context.router.type,
             "generation": config.generation.router.type,

@@ -133,7 +133,7 @@ COUNT_TOKENS = _operation(
 ) | {"responses": _ANTHROPIC_ERRORS}
 
 MAY_FAIL = {"responses": _ERRORS}
-MODELS = {"description": "The models, as a worker lists them.", **MAY_FAIL}
+MODELS = {"description": "All models, adapters and aliases.", **MAY_FAIL}
 MODEL = {"description": "One of the models.", **_ID, **MAY_FAIL}
 GET_RESPONSE = {"description": "A response, while it is in the store.", **_ID, **MAY_FAIL}
 DELETE_RESPONSE = {"description": "Removes a response from the store.", **_ID, **MAY_FAIL}

@@ -79,6 +79,7 @@ def snapshot(view: ClusterView, counts: Counts) -> CollectorRegistry:
         *_requests(totals),
         *_faults(view, totals),
         *_workers(view, counts),
+        *_models(view, totals),
         *_state(view, counts["now"]),
         *_as_tensorrt_llm(totals),
     ]
@@ -123,7 +124,7 @@ def _faults(view: ClusterView, totals: Totals) -> Iterator[Metric]:
             "skipped_prefills",
             "skipped_prefill",
             "Context legs that did not pay",
-            ["cached", "overflow"],
+            ["cached", "overflow", "aggregated"],
         ),
         ("unsplit_requests", "unsplit", "Requests that the engine cannot split", _UNSPLIT),
     ):
@@ -157,6 +158,28 @@ def _workers(view: ClusterView, counts: Counts) -> Iterator[Metric]:
     for kind, meaning in _TOKENS.items():
         tokens = {key: totals["tokens"].get((*key, kind), 0) for key in workers}
         yield _counter(f"disagg_worker_{kind}_tokens", meaning, labels, tokens)
+
+
+def _models(view: ClusterView, totals: Totals) -> Iterator[Metric]:
+    models, labels = view.model_states(), "model revision"
+    ready = {(name,): state["is_ready"] for name, state in models.items()}
+    yield _gauge("disagg_model_ready", "Whether a model can be served", "model", ready)
+    requests = {(id.model, id.revision, each): 0 for id in view.models.pools for each in _ENDINGS}
+    requests |= totals["model_requests"]
+    meaning = "Requests for a model that have ended"
+    yield _counter("disagg_model_requests", meaning, labels + " outcome", requests)
+    name = "disagg_model_first_token_seconds"
+    times = HistogramMetricFamily(name, _TIMES["first_token"], labels=labels.split())
+    for key, found in totals["model_first_token"].items():
+        times.add_metric(key, _buckets(BOUNDS["first_token"], found), found["sum"])
+    yield times
+    workers = {
+        (one.role, one.url, one.pool.model, one.revision, one.version or ""): 1
+        for one in view.membership.workers
+        if one.pool is not None
+    }
+    meaning = "Always 1. It joins a worker's series to its model"
+    yield _gauge("disagg_worker_info", meaning, f"role worker {labels} version", workers)
 
 
 def _state(view: ClusterView, now: Gauges) -> Iterator[Metric]:
@@ -228,6 +251,11 @@ def _histogram(name: str, meaning: str, totals: Totals, key: str | None) -> Metr
     bounds, found = (
         (BOUNDS[key], totals["seconds"][key]) if key else (SHORT, Histogram(SHORT).totals())
     )
+    return HistogramMetricFamily(name, meaning, _buckets(bounds, found), found["sum"])
+
+
+def _buckets(
+    bounds: tuple[float, ...], found: Mapping[int | str, float]
+) -> list[tuple[str, float]]:
     edges = [*map(str, bounds), "+Inf"]
-    buckets = zip(edges, accumulate(found[at] for at in range(len(edges))), strict=True)
-    return HistogramMetricFamily(name, meaning, list(buckets), found["sum"])
+    return list(zip(edges, accumulate(found[at] for at in range(len(edges))), strict=True))

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import httpx
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
@@ -42,13 +43,14 @@ def create_app(
     side_routes: SideRoutes,
     view: ClusterView,
     control_plane: ControlPlane,
+    workers: httpx.AsyncClient,
 ) -> ASGIApp:
-    """All the routes."""
+    """All the routes. `workers` is the client with which the admin API calls workers."""
     settings, api = config.proxy, _fastapi()
     translator, relay = Translator(settings, completions), side_routes.relay
     responses = ResponsesHandlers(settings, translator, control_plane.responses, handler.bodies)
-    messages = MessagesHandlers(translator, completions, side_routes)
-    models = ModelsHandlers(side_routes)
+    messages = MessagesHandlers(translator, side_routes)
+    models = ModelsHandlers(view, side_routes)
     generating: dict[str, Handler] = {
         COMPLETIONS: completions.complete,
         CHAT: completions.complete,
@@ -99,7 +101,8 @@ def create_app(
         api.router.routes += store_routes(settings.store_networks, control_plane).routes
         exempt |= STORE_PATHS
     if settings.admin_key:
-        admin = admin_routes(view, control_plane, Keys([settings.admin_key]), handler.refusals)
+        keys = Keys([settings.admin_key])
+        admin = admin_routes(view, control_plane, workers, keys, handler.refusals)
         api.router.routes += admin.routes
         exempt |= ADMIN_PATHS  # they have a key of their own
 
@@ -143,7 +146,7 @@ def _state_routes(view: ClusterView, control_plane: ControlPlane) -> APIRouter:
     @routes.head("/health", include_in_schema=False)
     @routes.get("/health", response_class=Response, openapi_extra=openapi.MAY_FAIL)
     async def health() -> Response:
-        """200 while each role has enough healthy workers, and 503 once shutdown has begun."""
+        """200 while some model has enough healthy workers, and 503 once shutdown has begun."""
         if readiness.draining:
             raise ApiError(503, "The server is shutting down.", code="shutting_down")
         readiness.check()

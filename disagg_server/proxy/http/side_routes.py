@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple
 
 import httpx
+from starlette.datastructures import QueryParams
 from starlette.types import Scope
 
 from disagg_server.common.config.models import Config
@@ -17,10 +18,14 @@ from disagg_server.common.core.open_files import OUT_OF_FILES, ShortageLog
 from disagg_server.common.core.reply import read_refusal
 from disagg_server.common.core.request import check_chat_template, client_fields
 from disagg_server.common.net.upstream.exchange import errno_of
-from disagg_server.proxy.admission.readiness import Readiness
 from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.http.client import JSON, Client
 from disagg_server.proxy.http.relayed_stream import relay_stream
+from disagg_server.proxy.models import dispatch
+from disagg_server.proxy.models.names import Resolved
+from disagg_server.proxy.models.pool import ModelPool
+from disagg_server.proxy.models.revisions import choose_revision
+from disagg_server.proxy.models.table import ModelTable
 from disagg_server.proxy.routing.plugins import pick_headers
 from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.router import Router
@@ -38,21 +43,21 @@ class _Reply(NamedTuple):
 
 
 class SideRoutes:
-    """Relays such a request to a healthy worker, and tries others if it cannot be reached."""
+    """Relays such a request to a healthy worker of its model, or to another if that one fails."""
 
     def __init__(
         self,
         config: Config,
-        router: Router,
-        readiness: Readiness,
+        models: ModelTable,
+        header_names: Collection[str],
         http: httpx.AsyncClient,
         refusals: Refusals,
         redact: Callable[[ApiError], None],
     ) -> None:
         self._settings = config.proxy
         self._allows_template = config.allow_request_chat_template
-        self._router = router
-        self._readiness = readiness
+        self._models = models
+        self._header_names = header_names
         self._http = http
         self._refusals = refusals
         self._redact = redact
@@ -61,7 +66,6 @@ class SideRoutes:
 
     async def relay(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
         """GET `path` from a worker, or POST `body` to it."""
-        self._readiness.check()
         is_post = scope["method"] == "POST"
         fields = client_fields(body, self._settings.max_json_depth) if is_post else None
         if whole := await self._ask_any(path, fields, scope, client, streams=True):
@@ -69,23 +73,42 @@ class SideRoutes:
 
     async def ask(self, path: str, fields: Fields | None, scope: Scope, client: Client) -> bytes:
         """As `relay`, but return the reply. Without `fields`, the request is a GET."""
-        self._readiness.check()
         whole = await self._ask_any(path, fields, scope, client, streams=False)
         assert whole is not None
         return whole.body
+
+    def tokenize_path(self, fields: Fields) -> str | None:
+        """The route on which the workers of the request's model tokenize, if they have one."""
+        return self._pool(_model(fields), fields)[1].dialect.tokenize_path
+
+    def _pool(self, name: str | None, fields: Fields) -> tuple[Resolved, ModelPool]:
+        found = dispatch.resolve(self._models, name, fields)
+        pools = dispatch.serving_pools(self._models, found)
+        return found, choose_revision(pools, self._models.settings.revision_weights, None)
 
     async def _ask_any(
         self, path: str, fields: Fields | None, scope: Scope, client: Client, *, streams: bool
     ) -> _Reply | None:
         """None if the reply was an event stream, and went to the client because it `streams`."""
         seconds = self._settings.request_timeout
-        content, pools = None, [self._router.context.usable, self._router.generation.usable]
+        name = (
+            _model(fields)
+            if fields is not None
+            else QueryParams(scope["query_string"]).get("model")
+        )
+        found, pool = self._pool(name, fields or {})
+        client.record.model, client.record.revision = pool.id.model, pool.id.revision
+        content, pools = None, [pool.router.context.usable, pool.router.generation.usable]
         if fields is not None:
             if not self._allows_template:
                 check_chat_template(fields)
-            content = encode(fields)
-            if self._router.filtered:  # the body has a client's text, as a completion's does
-                pools = self._eligible(fields, len(content), scope)
+            content = encode(dispatch.for_workers(fields, found, pool))
+            # The body has a client's text, as a completion's does, so the filters apply.
+            headers = pick_headers(self._header_names, scope["headers"])
+            request = RoutingRequest(
+                len(content), model=name, headers=headers, required_model=found.required
+            )
+            pools = _eligible(pool.router, request)
         try:
             async with asyncio.timeout(seconds) as deadline:
                 for url in self._candidates(pools):
@@ -131,18 +154,6 @@ class SideRoutes:
         # Its text may quote what the worker sent, and so a prompt.
         log.warning("The worker %s failed a request for %s: %s", url, path, type(error).__name__)
 
-    def _eligible(self, fields: Fields, size: int, scope: Scope) -> _Pools:
-        """The workers that the routing filters allow. Raises a 503 if they refuse the request."""
-        router = self._router
-        model = value(fields, "model") if len(fields.get("model", b"")) <= SMALL_BYTES else None
-        request = RoutingRequest(
-            size,
-            model=model if isinstance(model, str) else None,
-            headers=pick_headers(router.header_names, scope["headers"]),
-        )
-        router.check_filters(request)
-        return [router.context.eligible(request), router.generation.eligible(request)]
-
     def _candidates(self, pools: _Pools) -> list[str]:
         """Round robin, with context workers first, since they tokenize the real prompts."""
         self._turn += 1
@@ -151,6 +162,17 @@ class SideRoutes:
             for workers in pools
             for i in range(min(len(workers), _MAX_WORKERS_TRIED))
         ]
+
+
+def _model(fields: Fields) -> str | None:
+    name = value(fields, "model") if len(fields.get("model", b"")) <= SMALL_BYTES else None
+    return name if isinstance(name, str) else None
+
+
+def _eligible(router: Router, request: RoutingRequest) -> _Pools:
+    """The workers that may have the request. Raises a 503 if the filters refuse it."""
+    router.check_filters(request)
+    return [router.context.eligible(request), router.generation.eligible(request)]
 
 
 def _is_event_stream(reply: httpx.Response) -> bool:

@@ -33,8 +33,7 @@ class Translator:
         self._completions = completions
 
     def split(self, body: bytes) -> Fields:
-        """A request's top-level fields. Raises a 503 while the proxy is not ready."""
-        self._completions.ready_pipeline()
+        """A request's top-level fields."""
         return client_fields(body, self._settings.max_json_depth, MAX_PARTS)
 
     async def serve(
@@ -70,11 +69,11 @@ class Translator:
     ) -> tuple[bytes, Ending]:
         """Run the chat. Returns the events that have not been sent yet, and the ending."""
         request = self._request(translation, translation.chat, scope)
-        pipeline, settings = self._completions.ready_pipeline(), self._settings
+        settings = self._settings
         reader = AnswerReader(writer, settings.max_reply_bytes)
         recipient = TranslatedClient(client, reader, writer, settings.heartbeat_interval)
         try:
-            await pipeline.complete(request, recipient)
+            await self._completions.run(request, recipient, scope)
         except ApiError as error:
             if error.status == 400 and _CONTINUE in translation.chat and _CONTINUE in error.message:
                 problem = "The workers cannot continue a last assistant message"
@@ -87,7 +86,7 @@ class Translator:
             # exactly what is left, which its refusal does not always tell us.
             drop_tracebacks(error)
             request = self._request(translation, without(translation.chat, _LIMIT), scope)
-            await pipeline.complete(request, recipient)
+            await self._completions.run(request, recipient, scope)
         return recipient.unsent, reader.ending(request.max_tokens, translation.parallel_calls)
 
     def _request(self, translation: Translation, chat: Fields, scope: Scope) -> Request:

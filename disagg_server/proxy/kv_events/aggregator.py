@@ -37,6 +37,10 @@ class KvEventAggregator:
         # For each block, a bit mask of the caches that hold it. Empty if there is only one cache.
         self._holders: dict[Label, int] = {}
 
+    def of_rank(self, rank: int) -> "KvEventAggregator":
+        """One that keeps a rank's blocks apart. This one still has the state of the reader."""
+        return KvEventAggregator(f"{self._url}, rank {rank}", self._listener.of_rank(rank))
+
     def mark_live(self) -> None:
         """The worker's events are being read."""
         self._down = False

@@ -1,4 +1,4 @@
-"""Turns the ZMQ endpoints that a vLLM worker advertises into addresses that the proxy can use."""
+"""Turns the ZMQ endpoints that a worker advertises into addresses that the proxy can use."""
 
 import asyncio
 import ipaddress

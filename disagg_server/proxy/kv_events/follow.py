@@ -7,7 +7,8 @@ from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
 from disagg_server.proxy.kv_events.intervals import Intervals
 from disagg_server.proxy.kv_events.listener import Listener
 from disagg_server.proxy.kv_events.trtllm import TrtllmReader
-from disagg_server.proxy.kv_events.vllm import VllmReader
+from disagg_server.proxy.kv_events.zmq_reader import ZmqReader
+from disagg_server.proxy.kv_events.zmq_sources import DIRECTORIES
 
 __all__ = ["Listener", "follow"]
 
@@ -19,17 +20,15 @@ async def follow(
     transport: Transport,
     listener: Listener,
     *,
+    by_rank: bool = False,
     intervals: Intervals | None = None,
 ) -> None:
     """Runs until cancelled, or returns once it is clear that the events cannot be read.
 
     Run only one for each worker: TensorRT-LLM gives each event to a single reader.
     """
-    if dialect == "trtllm":
-        await TrtllmReader(
-            url, transport, KvEventAggregator(url, listener), intervals or Intervals()
-        ).run()
-    elif dialect == "vllm":
-        await VllmReader(
-            url, http, KvEventAggregator(url, listener), intervals or Intervals()
-        ).run()
+    aggregator, intervals = KvEventAggregator(url, listener), intervals or Intervals()
+    if directory := DIRECTORIES.get(dialect):
+        await ZmqReader(url, directory, http, aggregator, intervals, by_rank=by_rank).run()
+    else:
+        await TrtllmReader(url, transport, aggregator, intervals).run()

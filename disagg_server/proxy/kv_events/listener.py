@@ -19,6 +19,9 @@ class Listener(Protocol):
         reliable only where `parent` is None; other blocks inherit their parent's.
         """
 
+    def of_rank(self, rank: int) -> "Listener":
+        """A listener for one rank's cache. This one's `Cleared` is for every rank."""
+
     def gap(self, reason: GapReason) -> None:
         """Events were missed. `Cleared` follows, unless a replay makes up for them."""
 

@@ -1,10 +1,11 @@
-"""Probes each desired worker until it is healthy and compatible, and then lets it join."""
+"""Probes each desired worker until it is healthy, and then lets it join its model's pool."""
 
 import asyncio
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import httpx
@@ -12,10 +13,12 @@ import httpx
 from disagg_server.common.background import Background
 from disagg_server.common.clock import Clock
 from disagg_server.common.config.models import Config
-from disagg_server.common.core.errors import StartupError
-from disagg_server.common.core.roles import ROLES
-from disagg_server.proxy.membership import compatibility
+from disagg_server.common.core.labels import Labels
+from disagg_server.common.core.roles import ROLES, Role
+from disagg_server.common.registry.members import Member
 from disagg_server.proxy.membership.desired import WorkerKey
+from disagg_server.proxy.membership.grouping import Grouping, Placement
+from disagg_server.proxy.membership.messages import PoolId
 from disagg_server.proxy.membership.probes import (
     Description,
     NotReady,
@@ -26,8 +29,8 @@ from disagg_server.proxy.membership.startup import StartupWait
 
 log = logging.getLogger(__name__)
 
-_INCOMPATIBLE_RETRY_SECONDS = 5.0  # between probes of a healthy worker that may not join
 _STARTUP_TICK_SECONDS = 0.25  # between checks of the start-up deadlines
+_NO_TRAFFIC = "The %s worker %s gets no traffic yet: %s"
 
 
 @dataclass(eq=False)
@@ -35,18 +38,16 @@ class WorkerState:
     """What is known of one desired worker."""
 
     ids: set[str]  # its registration ids. A new one means that it has restarted
-    description: Description | None = None  # None until it has joined
+    labels: Labels
+    description: Description | None = None  # None until it has answered
+    pool: PoolId | None = None  # None until it has joined
     problem: str | None = "no answer yet"  # why it has not joined
-    pending: Description | None = None  # its answer, held back while start-up waits for others
     restarts: int = 0
     probe: asyncio.Task[None] | None = field(default=None, repr=False)
 
 
 class JoinListener(Protocol):
     """Is told what the probes find."""
-
-    def on_dialect(self, name: str) -> None:
-        """The first workers have decided the dialect. Called once, before any of them joins."""
 
     def on_joined(self, url: str) -> None:
         """A worker has joined, or has joined again after a restart."""
@@ -70,7 +71,8 @@ class ActualWorkers:
     ) -> None:
         """If `starting`, no worker joins until `finish_startup` lets the first join together."""
         self.states: dict[WorkerKey, WorkerState] = {}
-        self.dialect: str | None = None
+        self.grouping = Grouping(config)
+        self.placement = Placement()
         self.starting = starting
         self._config = config
         self._http = http
@@ -79,21 +81,43 @@ class ActualWorkers:
         self._clock = clock
         self._answered = asyncio.Event()  # set by each worker that answers during start-up
 
-    def joined(self) -> dict[WorkerKey, Description]:
-        return {key: state.description for key, state in self.states.items() if state.description}
+    def joined(self) -> dict[WorkerKey, PoolId]:
+        return {key: state.pool for key, state in self.states.items() if state.pool}
 
-    def update(self, desired: Mapping[WorkerKey, set[str]], *, probe: bool) -> None:
+    def update(
+        self, desired: Mapping[WorkerKey, set[str]], labels: Mapping[str, Labels], *, probe: bool
+    ) -> None:
         """Drop the workers that are no longer desired, and probe the new and restarted ones."""
         for url, role in self.states.keys() - desired.keys():
             log.info("The %s worker %s has left", role, url)
             if task := self.states.pop((url, role)).probe:
                 task.cancel()
         for key, ids in desired.items():
-            state = self.states.get(key) or self.states.setdefault(key, WorkerState(ids))
+            state = self.states.setdefault(key, WorkerState(ids, labels[key[0]]))
             restarted, state.ids = bool(ids - state.ids), ids
+            state.labels = labels[key[0]]
             state.restarts += restarted
             if probe and state.probe is None and (restarted or state.description is None):
                 state.probe = self._tasks.start(self._probe_new_worker(key, state))
+
+    def regroup(self, *, at_start: bool = False) -> None:
+        """Put each worker that has answered in its pool. Only `at_start` raises `StartupError`."""
+        if self.starting:
+            return
+        states = self.states
+        found = {key: state.description for key, state in states.items() if state.description}
+        revisions = {url: state.labels.revision for (url, _), state in states.items()}
+        self.placement = placement = self.grouping.place(
+            found, revisions, complete=len(found) == len(states), at_start=at_start
+        )
+        for key in found:
+            (url, role), state, problem = key, states[key], placement.problems.get(key)
+            if problem is not None and problem != state.problem:
+                log.warning(_NO_TRAFFIC, role, url, problem)
+            before, state.pool, state.problem = state.pool, placement.pools.get(key), problem
+            if state.pool is not None and before is None:
+                log.info("The %s worker %s has joined", role, url)
+                self._listener.on_joined(url)
 
     async def finish_startup(self) -> None:
         """Wait for the first workers, and let them join together.
@@ -101,74 +125,49 @@ class ActualWorkers:
         Raises `StartupError` if a role stays empty or a worker is incompatible, so that a mistake
         in the config stops the proxy.
         """
-        wait, states = StartupWait(self._config.proxy.server_start_timeout), self.states
+        optional: set[Role] = {"context"} if self._config.context_is_optional else set()
+        wait, states = StartupWait(self._config.proxy.server_start_timeout, optional), self.states
         while not wait.is_over(
-            {key: None if state.pending else state.problem for key, state in states.items()},
+            {key: None if state.description else state.problem for key, state in states.items()},
             self._clock.time(),
         ):
             await wait_and_clear(self._answered, _STARTUP_TICK_SECONDS)
         self.starting = False
-        first = {key: state.pending for key, state in states.items() if state.pending}
-        # It is empty if an admin has removed them all. The next worker then decides the dialect.
-        if first:
-            self._check_compatible(first)
-        for key, description in first.items():
-            self._join(key, description)
+        self.regroup(at_start=True)
 
     async def refresh(self, url: str) -> None:
-        """Describe a worker again: after a restart it may have a new KV endpoint, or model."""
-        with suppress(NotReady):
-            new = await describe(self._http, url)
-            for state in (self.states.get((url, role)) for role in ROLES):
-                if state is not None and (old := state.description) is not None:
-                    state.description = old._replace(
-                        server_info=new.server_info or old.server_info,
-                        model=new.model if new.model.names else old.model,
-                    )
+        """Describe a worker again: it may have a new KV endpoint, model or adapter."""
+        for key in ((url, role) for role in ROLES):
+            if (state := self.states.get(key)) is None or state.description is None:
+                continue
+            with suppress(NotReady):
+                new = await self._describe(key, state)
+                # A worker that is starting up may answer some routes with an error.
+                if (old := state.description) and (new.listing.names or not old.listing.names):
+                    state.description = new._replace(server_info=new.server_info or old.server_info)
+
+    async def _describe(self, key: WorkerKey, state: WorkerState) -> Description:
+        return await describe(self._http, self._config, Member(*key, labels=state.labels))
 
     async def _probe_new_worker(self, key: WorkerKey, state: WorkerState) -> None:
         url, role = key
 
-        def note(problem: str, level: int = logging.INFO) -> None:
+        def note(problem: str) -> None:
             if problem != state.problem:
-                log.log(level, "The %s worker %s gets no traffic yet: %s", role, url, problem)
+                log.info(_NO_TRAFFIC, role, url, problem)
                 # After a restart the old description, with its KV endpoint, no longer holds.
-                state.description, state.problem = None, problem
+                state.description, state.pool, state.problem = None, None, problem
                 self._listener.on_changed()
 
-        while True:
-            description = await wait_until_healthy(self._http, url, note)
-            if self.starting:
-                state.pending, state.problem = description, "healthy, but start-up waits for others"
-                self._answered.set()
-                break
-            try:
-                self._check_compatible({key: description})
-            except StartupError as error:
-                note(str(error), logging.WARNING)
-                await asyncio.sleep(_INCOMPATIBLE_RETRY_SECONDS)
-            else:
-                self._join(key, description)
-                break
+        found = await wait_until_healthy(self._http, url, partial(self._describe, key, state), note)
+        state.description, state.probe = found, None
+        if self.starting:
+            state.problem = "healthy, but start-up waits for others"
+            self._answered.set()
+        elif state.pool is not None:
+            log.info("The %s worker %s has restarted", role, url)
+            self._listener.on_joined(url)
         self._listener.on_changed()
-
-    def _check_compatible(self, workers: Mapping[WorkerKey, Description]) -> None:
-        """Raises `StartupError`. The first workers to be checked decide the dialect."""
-        for (url, role), description in workers.items():
-            compatibility.check_role(url, role, description)
-        if self.dialect is None:
-            by_url = {url: description for (url, _), description in workers.items()}
-            self.dialect = compatibility.choose_dialect(self._config, by_url)
-            self._listener.on_dialect(self.dialect)
-        for description in workers.values():
-            compatibility.check_engine(self._config, self.dialect, description)
-
-    def _join(self, key: WorkerKey, description: Description) -> None:
-        (url, role), state = key, self.states[key]
-        change = "restarted" if state.description else "joined"
-        log.info("The %s worker %s has %s", role, url, change)
-        state.description, state.problem, state.probe = description, None, None
-        self._listener.on_joined(url)
 
 
 async def wait_and_clear(event: asyncio.Event, seconds: float | None) -> None:

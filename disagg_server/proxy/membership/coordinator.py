@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from disagg_server.common.background import Background
 from disagg_server.common.clock import LoopClock
 from disagg_server.common.config.models import Config
+from disagg_server.common.config.reload import reloaded
 from disagg_server.common.core.errors import StartupError
+from disagg_server.common.core.roles import ROLES
 from disagg_server.common.net.upstream.clients import WorkerClients
 from disagg_server.common.registry.members import Member, Source
 from disagg_server.proxy.dialects.choose import make_dialect
 from disagg_server.proxy.membership.actual import ActualWorkers, wait_and_clear
 from disagg_server.proxy.membership.desired import DesiredWorkers
 from disagg_server.proxy.membership.kv_readers import KvReaders
+from disagg_server.proxy.membership.listings import follow_listings
 from disagg_server.proxy.membership.messages import (
     Command,
     ControlEvent,
@@ -22,8 +25,10 @@ from disagg_server.proxy.membership.messages import (
     JoinTimings,
     MembershipSnapshot,
     Refresh,
+    Reloaded,
 )
 from disagg_server.proxy.membership.perf_metrics import PerfMetrics
+from disagg_server.proxy.membership.probes import Listing
 from disagg_server.proxy.membership.snapshot import take_snapshot
 from disagg_server.proxy.membership.sources.choose import make_sources
 from disagg_server.proxy.membership.sources.store import HttpStore
@@ -56,7 +61,7 @@ class Coordinator:
             config, clients.http, self._tasks, self, self._clock, starting=self._is_static(config)
         )
         self._snapshot = MembershipSnapshot()
-        self._kv_readers: KvReaders | None = None
+        self._kv_readers = KvReaders(config, clients, self._tasks, publish)
         self._perf_metrics = PerfMetrics(clients.http, config.perf_metrics_max_requests)
         self._changed = asyncio.Event()
         self._running = False
@@ -76,7 +81,15 @@ class Coordinator:
         try:
             self._running = True
             self._reconcile()
-            loops.append(asyncio.create_task(self._reconcile_forever()))
+            polls = follow_listings(
+                self._config.proxy,
+                self._clients.transport,
+                self._tasks,
+                self._listings,
+                self._refresh,
+            )
+            for loop in (self._reconcile_forever(), self._refresh_forever(), polls):
+                loops.append(asyncio.create_task(loop))
             if self._actual.starting:
                 await self._actual.finish_startup()
                 self._reconcile()
@@ -89,15 +102,18 @@ class Coordinator:
 
     def current_state(self) -> list[ControlEvent]:
         """The events that bring a newly started serving process up to date."""
-        return [self._snapshot, *(self._kv_readers.statuses() if self._kv_readers else ())]
+        return [Reloaded(self._config), self._snapshot, *self._kv_readers.statuses()]
 
     def reload(self, config: Config) -> None:
-        """Take the lists of workers from `config`. On a `StartupError`, nothing has changed."""
+        """Take what can be reloaded from `config`. On a `StartupError`, nothing has changed."""
+        config = reloaded(self._config, config)
         self._check_lists(config)
         # Apply pending discovery changes first, so that they do not count as the reload's.
         self._reconcile()
+        self._config = config
+        self._publish(Reloaded(config))
         self._desired.load(config)
-        self._reconcile(reloaded=True)
+        self._reconcile(by_reload=True)
         self._changed.set()
 
     def wind_down(self) -> None:
@@ -123,11 +139,6 @@ class Coordinator:
         return None
 
     # The `JoinListener` of the actual workers.
-
-    def on_dialect(self, name: str) -> None:
-        self._kv_readers = KvReaders(self._config, name, self._clients, self._tasks, self._publish)
-        if make_dialect(name, self._config).needs_server_info:
-            self._tasks.start(self._refresh_forever())
 
     def on_joined(self, url: str) -> None:
         self._sync_clock(url)
@@ -157,7 +168,8 @@ class Coordinator:
             or config.return_perf_metrics
             or config.perf_metrics_output_dir
         )
-        if reports_timings and self._actual.dialect == "trtllm":
+        states = (self._actual.states.get((url, role)) for role in ROLES)
+        if reports_timings and any(s and s.pool and s.pool.dialect == "trtllm" for s in states):
             self._tasks.start(self._perf_metrics.sync_clock(url))
 
     def _on_report(self, source: Source, members: frozenset[Member]) -> None:
@@ -171,10 +183,13 @@ class Coordinator:
             self._reconcile()
             await asyncio.sleep(_PUBLISH_GAP_SECONDS)
 
-    def _reconcile(self, reloaded: bool = False) -> None:
-        desired = self._desired.update(self._actual.joined().keys(), self._clock.time(), reloaded)
-        self._actual.update(desired, probe=self._running)
-        snapshot = take_snapshot(self._desired, self._actual)
+    def _reconcile(self, by_reload: bool = False) -> None:
+        desired, actual = self._desired, self._actual
+        actual.regroup()
+        wanted = desired.update(actual.joined().keys(), self._clock.time(), by_reload)
+        actual.update(wanted, desired.labels, probe=self._running)
+        actual.regroup()  # again, since workers may have left or changed their revision
+        snapshot = take_snapshot(self._config, desired, actual, self._snapshot)
         if snapshot == self._snapshot:
             return
         for warning in snapshot.warnings:
@@ -182,18 +197,33 @@ class Coordinator:
                 log.warning("%s", warning)
         self._snapshot = snapshot
         self._publish(snapshot)
-        if self._kv_readers is not None:
-            self._kv_readers.follow(snapshot.workers)
+        self._kv_readers.follow(snapshot.workers)
+
+    def _listings(self) -> dict[str, Listing]:
+        states = self._actual.states.items()
+        return {url: state.description.listing for (url, _), state in states if state.description}
+
+    async def _refresh(self, url: str) -> None:
+        await self._actual.refresh(url)
+        self._changed.set()
 
     async def _refresh_forever(self) -> None:
         while True:
             await asyncio.sleep(_REFRESH_SECONDS)
-            urls = [url for url, role in self._actual.joined() if role == "context"]
-            await asyncio.gather(*map(self._actual.refresh, urls))
-            self._changed.set()
+            await asyncio.gather(*map(self._refresh, set(self._due_a_refresh())))
+
+    def _due_a_refresh(self) -> Iterator[str]:
+        """The workers that were kept out, and those from whose server info we make hand-offs."""
+        for (url, role), state in self._actual.states.items():
+            if state.pool is None:
+                yield url
+            elif role == "context" and state.description is not None:
+                names = state.description.listing.names
+                if make_dialect(state.pool.dialect, self._config, names).needs_server_info:
+                    yield url
 
 
 def _empty_role(config: Config) -> str | None:
-    if not config.context.urls and not config.gen_only:
+    if not (config.context.urls or config.gen_only or config.aggregated):
         return "context"
     return None if config.generation.urls else "generation"

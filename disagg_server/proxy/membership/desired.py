@@ -1,11 +1,13 @@
 """The workers that the proxy should have, by its config, discovery and the admin API. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
+from itertools import chain
 
 from disagg_server.common.config.models import Config, MinimalInstances
 from disagg_server.common.core.errors import ApiError
+from disagg_server.common.core.labels import NO_LABELS, Labels
 from disagg_server.common.core.roles import ROLES, Role
 from disagg_server.common.registry.members import Member, Source
 from disagg_server.proxy.membership.messages import Edit
@@ -19,7 +21,7 @@ _REPLACEMENT_SECONDS = 5.0
 def minimal_workers(config: Config) -> dict[Role, int]:
     """How many usable workers each role needs for the proxy to be ready."""
     least = config.disagg_cluster.minimal_instances if config.disagg_cluster else MinimalInstances()
-    context = 0 if config.gen_only else least.context_servers
+    context = 0 if config.gen_only or config.aggregated else least.context_servers
     return {"context": context, "generation": least.generation_servers}
 
 
@@ -43,6 +45,8 @@ class DesiredWorkers:
         self._desired: set[WorkerKey] = set()  # as of the last `update`
         self.static: list[Member] = []
         self.draining: set[WorkerKey] = set()
+        self.labels: dict[str, Labels] = {}  # by url, as of the last `update`
+        self._edited_labels: dict[str, Labels] = {}
         self._discovered: dict[Source, frozenset[Member]] = {}
         self._added: dict[WorkerKey, None] = {}
         self._moved: dict[WorkerKey, None] = {}  # by new role; listed under the old one
@@ -51,9 +55,12 @@ class DesiredWorkers:
 
     def load(self, config: Config) -> None:
         """Take the config's lists. Their order is kept, because round robin follows it."""
-        context = () if config.gen_only else config.context.urls
-        self.static = [Member(url, "context") for url in context]
-        self.static += [Member(url, "generation") for url in config.generation.urls]
+        roles: tuple[Role, ...] = ("generation",) if config.gen_only else ROLES
+        self.static = [
+            Member(url, role, labels=getattr(config, role).labels.get(url, NO_LABELS))
+            for role in roles
+            for url in getattr(config, role).urls
+        ]
 
     def report(self, source: Source, members: frozenset[Member]) -> None:
         self._discovered[source] = members
@@ -67,6 +74,7 @@ class DesiredWorkers:
         that a change of workers never leaves a role empty.
         """
         listed, serving = self._listed(), joined - self.draining
+        self._update_labels({url for url, _ in listed})
         for key in self._desired - listed.keys():
             self.retiring.setdefault(key, Retirement(now, by_reload=reloaded))
         for role in ROLES:
@@ -74,9 +82,9 @@ class DesiredWorkers:
             joining, too_few = peers - joined, len(peers & serving) < self._minimal[role]
             for key, old in [item for item in self.retiring.items() if item[0][1] == role]:
                 if reloaded and old.by_reload:
-                    old.added |= peers - self._desired
-                old.added &= joining
-                old.waits_for = joining if too_few else old.added
+                    old.added |= self._replacements(key, listed.keys() - self._desired)
+                old.added &= listed.keys() - joined
+                old.waits_for = joining | old.added if too_few else old.added
                 old.overdue = now - old.since >= _REPLACEMENT_SECONDS
                 # A worker that discovery drops is probably stopping, and its address may be reused.
                 expired = old.overdue and not old.by_reload
@@ -85,18 +93,34 @@ class DesiredWorkers:
         desired = listed | {key: set[str]() for key in self.retiring}
         self._desired = set(desired)
         self.draining &= self._desired
+        self.labels = {url: self.labels[url] for url, _ in desired}
         return desired
+
+    def _replacements(self, old: WorkerKey, new: Set[WorkerKey]) -> set[WorkerKey]:
+        """The new workers of its role, and those of another revision, which needs both roles."""
+        revision = self.labels[old[0]].revision
+        return {key for key in new if key[1] == old[1] or self.labels[key[0]].revision != revision}
+
+    def _members(self) -> Iterator[Member]:
+        replaced = any(source.replaces_static for source in self._discovered)
+        return chain(() if replaced else self.static, *map(sorted, self._discovered.values()))
+
+    def _update_labels(self, urls: Set[str]) -> None:
+        """A worker that is no longer listed keeps its labels until it has left."""
+        edited = self._edited_labels = {
+            u: its for u, its in self._edited_labels.items() if u in urls
+        }
+        given = {each.url: each.labels for each in self._members() if each.labels != NO_LABELS}
+        self.labels |= {url: edited.get(url) or given.get(url, NO_LABELS) for url in urls}
 
     def _listed(self) -> dict[WorkerKey, set[str]]:
         """The configured and discovered workers, with the admin API's edits applied.
 
         A removal or a move is forgotten once no source lists its worker.
         """
-        replaced = any(source.replaces_static for source in self._discovered)
         listed: defaultdict[WorkerKey, set[str]] = defaultdict(set)
-        for members in (() if replaced else self.static, *map(sorted, self._discovered.values())):
-            for url, role, id in members:
-                listed[url, role].update(filter(None, [id]))
+        for member in self._members():
+            listed[member.url, member.role].update(filter(None, [member.id]))
         self._removed &= listed.keys()
         desired = {key: ids for key, ids in listed.items() if key not in self._removed}
         for key in list(self._moved):
@@ -113,6 +137,8 @@ class DesiredWorkers:
         if edit.action == "add":
             assert edit.role is not None
             self._add((edit.url, edit.role), self._added)
+            if edit.labels is not None:
+                self._edited_labels[edit.url] = edit.labels
             return
         keys = [key for key in self._listed() | self.retiring if key[0] == edit.url]
         if edit.action != "move" and edit.role is not None:

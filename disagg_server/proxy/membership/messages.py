@@ -1,13 +1,23 @@
 """The coordinator's events for the serving processes, and their commands to it."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+from disagg_server.common.config.models import Config
 from disagg_server.common.core.kv_events import KvEvent
+from disagg_server.common.core.labels import Labels
 from disagg_server.common.core.roles import Role
 from disagg_server.proxy.membership.sources.store import StoreCall
 from disagg_server.proxy.telemetry.timings import Entry
+
+
+class PoolId(NamedTuple):
+    """The workers that may serve one request together."""
+
+    model: str  # empty if the workers do not name theirs
+    revision: str
+    dialect: str
 
 
 class WorkerStatus(Struct, frozen=True):
@@ -19,17 +29,38 @@ class WorkerStatus(Struct, frozen=True):
     problem: str | None  # why it is still joining, or why it stays although it is no longer listed
     ids: frozenset[str]  # its registration ids
     restarts: int
-    model: str | None
-    server_info: dict[str, Any]
+    revision: str
+    # The rest is known once it has joined.
+    pool: PoolId | None = None
+    model: str | None = None  # what it calls its base model
+    names: frozenset[str] = frozenset()  # by which it serves its base model
+    adapters: frozenset[str] = frozenset()
+    server_info: dict[str, Any] = {}
+    version: str | None = None
+    ranks: int = 1
 
 
 class MembershipSnapshot(Struct, frozen=True):
     """All workers at one moment. Each snapshot replaces the one before."""
 
-    dialect: str | None = None  # None until the first workers have joined
     workers: tuple[WorkerStatus, ...] = ()
-    base_models: frozenset[str] = frozenset()
+    strict: bool = False  # whether a request's `model` must be a known name
+    # Every name and adapter that is expected or has been seen, whether or not it has workers now.
+    known_names: frozenset[str] = frozenset()
+    known_adapters: frozenset[str] = frozenset()
+    cards: tuple[dict[str, Any], ...] = ()  # the union of the workers' /v1/models
     warnings: tuple[str, ...] = ()  # what the operator should correct, for as long as it holds
+
+    @property
+    def dialect(self) -> str | None:
+        """The dialects in use, with commas between. None until the first workers have joined."""
+        return ",".join(sorted({one.pool.dialect for one in self.workers if one.pool})) or None
+
+
+class Reloaded(Struct, frozen=True):
+    """The config has been read again. Only the settings that may change differ from before."""
+
+    config: Config
 
 
 class CacheUpdate(Struct, frozen=True, gc=False):
@@ -37,6 +68,7 @@ class CacheUpdate(Struct, frozen=True, gc=False):
 
     url: str
     event: KvEvent
+    rank: int | None = None  # None: the worker has one rank, or this is for all of them
 
 
 class KvReaderStatus(Struct, frozen=True):
@@ -47,7 +79,7 @@ class KvReaderStatus(Struct, frozen=True):
     gaps: dict[str, int]  # by reason
 
 
-ControlEvent = MembershipSnapshot | CacheUpdate | KvReaderStatus
+ControlEvent = MembershipSnapshot | Reloaded | CacheUpdate | KvReaderStatus
 
 
 Action = Literal["add", "drain", "remove", "move"]
@@ -59,10 +91,11 @@ class Edit(Struct, frozen=True):
     action: Action
     url: str
     role: Role | None  # None means any role. For a move, it is the new role
+    labels: Labels | None = None  # for an add. None leaves them as they are
 
 
 class Refresh(Struct, frozen=True):
-    """Describe an ejected worker again before it is readmitted, since it may have restarted.
+    """Describe a worker again, since it may have restarted or loaded an adapter.
 
     The new snapshot is published before the command returns.
     """

@@ -1,55 +1,114 @@
 """Turns the desired and actual workers into the snapshot that is published. No I/O."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
+from disagg_server.common.config.models import Config
+from disagg_server.common.core.fields import without
 from disagg_server.common.core.roles import ROLES
+from disagg_server.proxy.dialects.choose import make_dialect
 from disagg_server.proxy.membership.actual import ActualWorkers, WorkerState
 from disagg_server.proxy.membership.desired import DesiredWorkers, WorkerKey
 from disagg_server.proxy.membership.messages import MembershipSnapshot, WorkerStatus
-from disagg_server.proxy.membership.mixed_models import mixed_models_warning
-from disagg_server.proxy.membership.probes import Model
+from disagg_server.proxy.membership.probes import Card
+
+_NEW_IN_EACH_REPLY = ("created", "permission")
 
 
-def take_snapshot(desired: DesiredWorkers, actual: ActualWorkers) -> MembershipSnapshot:
-    models = {key: description.model for key, description in actual.joined().items()}
+def take_snapshot(
+    config: Config, desired: DesiredWorkers, actual: ActualWorkers, previous: MembershipSnapshot
+) -> MembershipSnapshot:
+    grouping, placement = actual.grouping, actual.placement
+    # Where the roles differ in their name for the model, each takes the other's too.
+    shared = frozenset(grouping.known_names) if placement.roles_differ else frozenset()
+    workers = tuple(_status(key, state, desired, shared) for key, state in actual.states.items())
     return MembershipSnapshot(
-        actual.dialect,
-        tuple(_status(key, state, desired) for key, state in actual.states.items()),
-        frozenset(name for model in models.values() for name in model.names),
-        tuple(_warnings(models, desired)),
+        workers,
+        grouping.strict,
+        frozenset(grouping.known_names),
+        frozenset(grouping.known_adapters),
+        _cards(actual, previous.cards),
+        (*placement.warnings, *_late_replacements(desired), *_config_warnings(config, workers)),
     )
 
 
-def _status(key: WorkerKey, state: WorkerState, desired: DesiredWorkers) -> WorkerStatus:
-    description, ids = state.description, frozenset(state.ids)
-    if description is None:
-        return WorkerStatus(*key, "joining", state.problem, ids, state.restarts, None, {})
+def _status(
+    key: WorkerKey, state: WorkerState, desired: DesiredWorkers, shared: frozenset[str]
+) -> WorkerStatus:
+    description, known = state.description, (frozenset(state.ids), state.restarts)
+    if description is None or state.pool is None:
+        return WorkerStatus(*key, "joining", state.problem, *known, state.labels.revision)
     problem = None
     if retirement := desired.retiring.get(key):
         problem = f"no longer listed, and leaves once these join: {_urls(retirement.waits_for)}"
+    listing = description.listing
     return WorkerStatus(
         *key,
         "draining" if key in desired.draining else "serving",
         problem,
-        ids,
-        state.restarts,
-        min(description.model.names, default=None),
-        description.server_info,
+        *known,
+        state.labels.revision,
+        state.pool,
+        min(listing.names, default=None),
+        listing.names | shared,
+        listing.adapters,
+        dict(description.server_info),
+        description.version,
+        description.ranks,
     )
 
 
-def _warnings(models: dict[WorkerKey, Model], desired: DesiredWorkers) -> Iterator[str]:
-    serving = {key[0]: model for key, model in models.items() if key not in desired.draining}
-    if warning := mixed_models_warning(serving):
-        yield warning
+def _cards(actual: ActualWorkers, previous: Sequence[Card]) -> tuple[Card, ...]:
+    """One for each name. An unchanged card stays as it was, or each refresh would be a change."""
+    before = {card["id"]: card for card in previous}
+    cards: dict[str, Card] = {}
+    for state in actual.states.values():
+        for card in state.description.cards if state.description and state.pool else ():
+            if isinstance(name := card.get("id"), str) and name not in cards:
+                old = before.get(name, {})
+                same = without(old, *_NEW_IN_EACH_REPLY) == without(card, *_NEW_IN_EACH_REPLY)
+                cards[name] = old if same else card
+    return tuple(cards.values())
+
+
+def _late_replacements(desired: DesiredWorkers) -> Iterator[str]:
     for role in ROLES:
         late = {key: old for key, old in desired.retiring.items() if key[1] == role and old.overdue}
         if late:
             awaited = {key for old in late.values() for key in old.waits_for}
+            roles = " and ".join(sorted({key[1] for key in awaited}))
             yield (
-                f"New {role} workers have not joined: {_urls(awaited)}. Until they do, or are "
+                f"New {roles} workers have not joined: {_urls(awaited)}. Until they do, or are "
                 f"taken off the list, the old ones stay: {_urls(late)}."
             )
+
+
+def _config_warnings(config: Config, workers: Sequence[WorkerStatus]) -> Iterator[str]:
+    """Settings that these workers keep from having their effect."""
+    settings = config.proxy
+    revisions: defaultdict[str, set[str]] = defaultdict(set)
+    cannot_fall_back = set()
+    for worker in workers:
+        if worker.pool is not None and worker.state == "serving":
+            revisions[worker.pool.model].add(worker.revision)
+            if settings.fallback_to_aggregated and not make_dialect(
+                worker.pool.dialect, config
+            ).serves_whole(worker.server_info):
+                cannot_fall_back.add(worker.pool.model)
+    for model, names in revisions.items():
+        unlisted = sorted(names - settings.revision_weights.keys())
+        if settings.revision_weights and len(names) > 1 and unlisted:
+            some_listed = len(unlisted) < len(names)
+            effect = "it is only a last resort" if some_listed else "traffic follows capacity"
+            yield (
+                f"proxy.revision_weights has no weight for the revision {unlisted[0]} of "
+                f"{model[:200]!r}, so {effect}."
+            )
+    for model in sorted(cannot_fall_back):
+        yield (
+            f"proxy.fallback_to_aggregated has no effect for {model[:200]!r}: an SGLang decode "
+            "worker cannot prefill for itself."
+        )
 
 
 def _urls(keys: Iterable[WorkerKey]) -> str:

@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from disagg_server.common.core.errors import StartupError
+from disagg_server.common.core.roles import Role
 from disagg_server.proxy.membership.desired import WorkerKey
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,9 @@ class StartupWait:
     It ends when all are healthy, or a few seconds after each role has a healthy one.
     """
 
-    def __init__(self, limit: float) -> None:
+    def __init__(self, limit: float, optional: Set[Role] = frozenset()) -> None:
+        """It does not fail for want of a worker in an `optional` role."""
+        self._optional = optional
         self._limit = limit
         self._keys: set[WorkerKey] = set()
         self._deadline = self._serve_at = self._report_at = math.inf
@@ -41,7 +44,7 @@ class StartupWait:
         names = ", ".join(f"{url} ({problem})" for url, problem in missing.items())
         count = f"{len(missing)} of {len({url for url, _ in problems})} workers"
         healthy_roles = {role for (_, role), problem in problems.items() if not problem}
-        if empty_roles := sorted({role for _, role in problems} - healthy_roles):
+        if empty_roles := sorted({role for _, role in problems} - healthy_roles - self._optional):
             self._serve_at = math.inf
             if now >= self._deadline:
                 raise StartupError(

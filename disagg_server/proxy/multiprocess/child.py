@@ -6,14 +6,17 @@ import socket
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from typing import Any, Protocol
 
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError
-from disagg_server.proxy.health.monitor import Monitor
+from disagg_server.common.core.roles import ROLES
 from disagg_server.proxy.health.worker_health import HealthStatus
-from disagg_server.proxy.membership.members import Members
-from disagg_server.proxy.membership.messages import Command, ControlEvent
+from disagg_server.proxy.membership.messages import Command, ControlEvent, PoolId
+from disagg_server.proxy.models.pool import ModelPool
+from disagg_server.proxy.models.table import ModelTable
 from disagg_server.proxy.multiprocess.control_plane import ControlPlane
 from disagg_server.proxy.multiprocess.link import Link
 from disagg_server.proxy.multiprocess.messages import (
@@ -28,7 +31,6 @@ from disagg_server.proxy.multiprocess.mirror import Mirror
 from disagg_server.proxy.multiprocess.remote_store import RemoteStore
 from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Statistics
 from disagg_server.proxy.pipeline.poison.quarantine import Suspect
-from disagg_server.proxy.routing.router import Router
 
 # How long a new lease may wait to be published. Round robin ignores load, so it can wait longer.
 _PUBLISH_SECONDS, _ROUND_ROBIN_PUBLISH_SECONDS = 0.01, 0.25
@@ -37,10 +39,8 @@ _PUBLISH_SECONDS, _ROUND_ROBIN_PUBLISH_SECONDS = 0.01, 0.25
 class Process(Protocol):
     """The parts of a serving process that the supervisor's messages are for."""
 
-    router: Router
+    models: ModelTable
     statistics: Statistics
-    health: Monitor | None
-    members: Members | None
 
     def on_event(self, event: ControlEvent | HealthStatus | Suspect) -> None: ...
 
@@ -57,8 +57,8 @@ class ChildProcess(ControlPlane):
         self._link = Link(self._on_message, self._answer)
         self.responses = RemoteStore(self._link)
         self._welcomed = asyncio.Event()
-        self._mirrors: list[Mirror] = []
-        self._publish_scheduled = False
+        self._mirrors: dict[PoolId, list[Mirror]] = {}  # one for each role
+        self._unpublished: set[PoolId] = set()
 
     async def connect(self, link: socket.socket) -> bool:
         """Wait until `build` has run. False if the supervisor has gone before that."""
@@ -96,15 +96,14 @@ class ChildProcess(ControlPlane):
 
     def _on_message(self, message: Any) -> None:
         if isinstance(message, Leases):
-            if members := self._process.members:
-                for mirror, changes in zip(
-                    self._mirrors, pickle.loads(message.pickled), strict=True
-                ):
-                    mirror.apply(message.number, changes, members.workers)
+            for id, by_role in pickle.loads(message.pickled).items():
+                if pool := self._process.models.pools.get(id):
+                    for mirror, changes in zip(self._mirrors[id], by_role, strict=True):
+                        mirror.apply(message.number, changes, pool.members.workers)
         elif isinstance(message, Welcome):
             self._start(message)
         elif isinstance(message, Replaced):
-            for mirror in self._mirrors:
+            for mirror in chain.from_iterable(self._mirrors.values()):
                 mirror.replaced(message.number)
         elif isinstance(message, Stop):
             self._stop(message)
@@ -117,17 +116,15 @@ class ChildProcess(ControlPlane):
             return process.statistics.counts()
         if isinstance(question, Collect):
             return process.statistics.collect(question)
-        return process.health is not None and process.health.answers(question.address)
+        pool = process.models.pool_of(question.address.url)
+        return pool is not None and pool.health.answers(question.address)
 
     def _start(self, welcome: Welcome) -> None:
         config = welcome.config
         self._number, self._process_count = welcome.number, config.num_workers
         self.is_log_leader = welcome.number == 0
         self._process = self._build(welcome)
-        router = self._process.router
-        self._mirrors = [
-            Mirror(pool, self._schedule_publish) for pool in (router.context, router.generation)
-        ]
+        self._process.models.on_new_pool = self._mirror
         routers = (config.context.router, config.generation.router)
         ignores_load = all(each.type == "round_robin" and not each.has_plugins for each in routers)
         self._publish_delay = _ROUND_ROBIN_PUBLISH_SECONDS if ignores_load else _PUBLISH_SECONDS
@@ -135,13 +132,18 @@ class ChildProcess(ControlPlane):
             self._process.on_event(event)
         self._welcomed.set()
 
-    def _schedule_publish(self) -> None:
-        if not self._publish_scheduled:
-            self._publish_scheduled = True
+    def _mirror(self, pool: ModelPool) -> None:
+        live, changed = self._process.models.pools, partial(self._schedule_publish, pool.id)
+        self._mirrors = {id: mirrors for id, mirrors in self._mirrors.items() if id in live}
+        self._mirrors[pool.id] = [Mirror(pool.router.pool(role), changed) for role in ROLES]
+
+    def _schedule_publish(self, id: PoolId) -> None:
+        if not self._unpublished:
             asyncio.get_running_loop().call_later(self._publish_delay, self._publish_leases)
+        self._unpublished.add(id)
 
     def _publish_leases(self) -> None:
-        self._publish_scheduled = False
-        changes = [mirror.take() for mirror in self._mirrors]
-        if any(map(any, changes)):
+        ids, self._unpublished = self._unpublished, set()
+        taken = {id: [mirror.take() for mirror in self._mirrors.get(id, ())] for id in ids}
+        if changes := {id: by_role for id, by_role in taken.items() if any(map(any, by_role))}:
             self._link.send(Leases(self._number, pickle.dumps(changes, pickle.HIGHEST_PROTOCOL)))

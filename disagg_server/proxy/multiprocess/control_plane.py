@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from disagg_server.common.core.address import Address
@@ -61,7 +62,10 @@ class SingleProcess(ControlPlane):
     is_log_leader = True
 
     def __init__(
-        self, coordinator: Coordinator, statistics: Statistics, responses: ResponseStore
+        self,
+        coordinator: Coordinator,
+        statistics: Callable[[], Statistics],
+        responses: ResponseStore,
     ) -> None:
         self.responses = responses
         self.coordinator = coordinator
@@ -84,7 +88,7 @@ class SingleProcess(ControlPlane):
         return False
 
     async def counts(self) -> Counts:
-        return self._statistics.counts()
+        return self._statistics().counts()
 
     async def collect(self, query: Collect) -> list[Any]:
-        return self._statistics.collect(query)
+        return self._statistics().collect(query)

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from disagg_server.proxy.membership.desired import WorkerKey
+from disagg_server.proxy.models.members import RankKey
 from disagg_server.proxy.routing.lease import Lease
 from disagg_server.proxy.routing.pool import Pool
 from disagg_server.proxy.routing.request import RequestFacts, RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
 # Plain tuples, which pickle several times faster than named ones.
-_Opened = tuple[int, str, tuple[Any, ...]]  # id, url, the fields of `RequestFacts`
+_Opened = tuple[
+    int, str, int | None, tuple[Any, ...]
+]  # id, url, rank, the fields of `RequestFacts`
 _Closed = tuple[int, bool, int | None, int | None]  # id, finished, prompt tokens, cached tokens
 
 _facts = attrgetter(*RequestFacts.__struct_fields__)
@@ -61,10 +63,10 @@ class Mirror:
             [(id(one), one.finished, one.prompt_tokens, one.cached_tokens) for one in closed],
         )
 
-    def apply(self, number: int, changes: Changes, workers: Mapping[WorkerKey, Worker]) -> None:
+    def apply(self, number: int, changes: Changes, workers: Mapping[RankKey, Worker]) -> None:
         pool, leases = self._pool, self._mirrored.setdefault(number, {})
-        for key, url, facts in changes.opened:
-            worker = workers.get((url, pool.role))
+        for key, url, rank, facts in changes.opened:
+            worker = workers.get((url, pool.role, rank))
             if worker is not None and key not in leases:
                 leases[key] = pool.mirror(worker, RoutingRequest(*facts))
         for key, finished, prompt_tokens, cached_tokens in changes.closed:
@@ -84,4 +86,4 @@ class Mirror:
         request = lease.request
         if request.prompt is not None and not self._indexed:
             request = replace(request, prompt=None)  # it is large, and only an index reads it
-        return id(lease), lease.worker.address.url, _facts(request)
+        return id(lease), lease.worker.address.url, lease.worker.rank, _facts(request)

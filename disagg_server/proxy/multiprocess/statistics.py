@@ -8,7 +8,7 @@ from disagg_server.common.core.roles import ROLES
 from disagg_server.proxy.admission.bodies import Bodies
 from disagg_server.proxy.admission.queue import Admission
 from disagg_server.proxy.admission.refusals import Refusals
-from disagg_server.proxy.routing.router import Router
+from disagg_server.proxy.models.table import ModelTable
 from disagg_server.proxy.telemetry.metrics import MetricTotals
 from disagg_server.proxy.telemetry.recorder import Recorder
 from disagg_server.proxy.telemetry.waterfall import waterfall
@@ -52,30 +52,30 @@ class Statistics:
     def __init__(
         self,
         config: Config,
-        router: Router,
+        models: ModelTable,
         recorder: Recorder,
         admission: Admission,
         bodies: Bodies,
         refusals: Refusals,
     ) -> None:
         self._policies: dict[str, str] = {r: getattr(config, r).router.type for r in ROLES}
-        self._router = router
+        self._models = models
         self._recorder = recorder
         self._admission = admission
         self._bodies = bodies
         self._refusals = refusals
 
     def counts(self) -> Counts:
-        router = self._router
+        in_flight: dict[str, dict[str, int]] = {role: {} for role in ROLES}
+        for worker in self._models.workers():
+            loads, url = in_flight[worker.role], worker.address.url
+            loads[url] = loads.get(url, 0) + worker.in_flight - worker.mirrored
         return {
             "totals": {**self._recorder.metrics.totals(), "refusals": dict(self._refusals.counts)},
             "now": {
                 "processes": 1,
-                "in_flight": {
-                    pool.role: {w.address.url: w.in_flight - w.mirrored for w in pool.workers}
-                    for pool in (router.context, router.generation)
-                },
-                "queued_prefills": router.queued,
+                "in_flight": in_flight,
+                "queued_prefills": sum(pool.router.queued for pool in self._models.pools.values()),
                 "admitted_requests": self._admission.in_flight,
                 "queued_requests": self._admission.queued,
                 "buffered_bytes": self._bodies.buffered,

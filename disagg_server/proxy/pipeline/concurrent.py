@@ -73,8 +73,7 @@ class ConcurrentFlow:
         # The prefill queue needs prefill times, and these replies also wait for generation.
         lease = self._router.context_lease_now(attempt)
         try:
-            worker = lease.worker
-            context_leg, leg = self._dialect.requests(request, worker.address, worker.server_info)
+            context_leg, leg = self._dialect.requests(request, lease.worker)
             generation = self._router.generation_lease(attempt)
             with generation:
                 if only_collect:

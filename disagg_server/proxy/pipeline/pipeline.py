@@ -16,13 +16,12 @@ from disagg_server.proxy.dialects.base import (
     ConcurrentDialect,
     Dialect,
     GenerationOnly,
-    Leg,
     SequentialDialect,
 )
 from disagg_server.proxy.health.failure import Kind, LegFailed
 from disagg_server.proxy.health.monitor import Monitor
 from disagg_server.proxy.pipeline.concurrent import ConcurrentFlow
-from disagg_server.proxy.pipeline.decode_only import DecodeOnlyFlow
+from disagg_server.proxy.pipeline.decode_only import AggregatedFlow, DecodeOnlyFlow
 from disagg_server.proxy.pipeline.dispatcher import LegDispatcher
 from disagg_server.proxy.pipeline.downstream import Recipient, Sink
 from disagg_server.proxy.pipeline.fan_out import fan_out, samples_per_prompt
@@ -40,6 +39,7 @@ from disagg_server.proxy.pipeline.retries import Retries, RetryBudget
 from disagg_server.proxy.pipeline.sequential import SequentialFlow
 from disagg_server.proxy.pipeline.state import Attempt, RequestState
 from disagg_server.proxy.pipeline.watchdog import Watchdogs
+from disagg_server.proxy.routing.pool import NO_WORKER
 from disagg_server.proxy.routing.prompt import Prompt
 from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.telemetry.record import Note, RequestRecord
@@ -55,7 +55,7 @@ class Flow(Protocol):
 
 
 class RequestPipeline:
-    """Serves completions on one fleet, with retries and resumes."""
+    """Serves completions on the workers of one model and revision, with retries and resumes."""
 
     def __init__(
         self,
@@ -74,7 +74,6 @@ class RequestPipeline:
     ) -> None:
         self._settings = settings = config.proxy
         self._dialect = dialect
-        self.tokenize_path = dialect.tokenize_path
         self._router = router
         self._prompts = prompts
         self._monitor = monitor
@@ -90,7 +89,8 @@ class RequestPipeline:
         self._watchdogs = Watchdogs(settings.request_timeout, settings.heartbeat_interval, clock)
         self._dispatcher = LegDispatcher(config, transport, dialect, router, monitor)
         legs = LegRouter(router, prompts), self._dispatcher
-        self._unsplit = DecodeOnlyFlow(*legs, lambda request: Leg(request.path, request.fields))
+        self._unsplit = DecodeOnlyFlow(*legs)
+        self._aggregated = ResumingFlow(AggregatedFlow(*legs, dialect))
         self._split: Flow
         if isinstance(dialect, SequentialDialect):
             pool, timeout = router.generation, settings.kv_lease_duration
@@ -157,6 +157,7 @@ class RequestPipeline:
                 attempt = Attempt.begin(state, attempt.handoff, unique_id=unique_id)
         except ApiError as error:
             self._redact(error)
+            state.record.delivered |= attempt.delivered or state.resumption is not None
             if state.resumption is None or error.code == "resume_failed":
                 raise
             raise _not_resumed("A generation worker was lost.", error.message) from None
@@ -170,7 +171,15 @@ class RequestPipeline:
         if self._router.filtered:
             self._router.check_filters(attempt.state.routing_request())
         try:
-            await self._choose_flow(flow, attempt).run(attempt)
+            chosen = self._choose_flow(flow, attempt)
+            try:
+                await chosen.run(attempt)
+            except ApiError as error:
+                # The last context worker may have been lost while the prompt waited for it.
+                waited = error.code == NO_WORKER and chosen is self._split
+                if not (waited and self._router.lacks_context(attempt.state.failed)):
+                    raise
+                await self._aggregated.run(attempt)
         except LegFailed as failure:
             drop_tracebacks(failure)
             return failure
@@ -201,9 +210,13 @@ class RequestPipeline:
         state.resumes_left -= 1
 
     def _choose_flow(self, flow: Flow, attempt: Attempt) -> Flow:
-        """Conditional disaggregation: pick the generation worker first, and perhaps only it."""
+        """The request's flow, unless its context leg cannot be sent or would not pay."""
         router, state = self._router, attempt.state
-        if flow is self._unsplit or not router.reserves or attempt.handoff.prefill is not None:
+        if flow is self._unsplit or attempt.handoff.prefill is not None:
+            return flow
+        if router.context.optional and router.lacks_context(state.failed):
+            return self._aggregated
+        if not router.reserves:
             return flow
         if state.resumption is not None:
             return flow  # its limits come from the context worker's count
@@ -236,7 +249,10 @@ class RequestPipeline:
             await self._run(self._split, state)
             client.active = True  # a worker has answered, although the client may not see it yet
 
-        await run_parts(parts, run, self._slots)
+        try:
+            await run_parts(parts, run, self._slots)
+        finally:
+            client.record.delivered |= client.streaming
         merge.finish()
 
     def _note_unsplit(self, record: RequestRecord, reason: str) -> None:

@@ -90,6 +90,8 @@ class Retries:
             return False  # the proxy itself raised it, or the stream has begun
         pool, failed = self._router.pool(worker.role), state.failed | {worker.address}
         untried = pool.has_untried(state.routing_request(), failed)
+        if error.status == 404 and state.request.required_model is not None:
+            return untried  # it may have unloaded the adapter since we last read its list
         of_request = _blames_request(error)
         # Two refusals settle it, unless a context worker has accepted what these two refuse.
         if state.refused and (of_request or worker.role == "context" or not untried):
@@ -162,7 +164,7 @@ class Retries:
     def _may_retry(self, attempt: Attempt, failure: LegFailed, pair: Pair | None) -> bool:
         state, kind, worker = attempt.state, failure.kind, failure.worker
         pool = self._router.pool(worker.role)
-        untried = pool.has_untried(state.routing_request(), state.failed)
+        untried = pool.optional or pool.has_untried(state.routing_request(), state.failed)
         if kind is Kind.UNREACHABLE and untried:
             return True  # it cost no worker any work
         choice = untried or (pair is not None and self._has_untried_pair(state))
@@ -172,7 +174,7 @@ class Retries:
             return False
         state.retries_left -= 1
         if not untried:  # then at least not the one that has just failed
-            state.failed -= {each.address for each in pool.workers if each is not worker}
+            state.failed -= {each.address for each in pool.workers} - {worker.address}
         if self._is_known_fault(failure, pair) or self._budget.take():
             return True
         state.note("retry_denied", "over_budget", worker.role)

@@ -65,8 +65,7 @@ class SequentialFlow:
             handoff = attempt.handoff
         prefill = handoff.prefill
         if prefill is None:
-            leg = dialect.context_request(state.request)
-            prefill = await self._prefill(attempt, leg)
+            leg, prefill = await self._prefill(attempt)
             if state.resumption is not None:
                 state.request = state.resumption.limited(prefill.reply)
                 # Again, because a request with one token left is a special case.
@@ -100,9 +99,10 @@ class SequentialFlow:
                 self._end_generation(handoff, call, lease)
         deliver(attempt, answer, prefill.reply)
 
-    async def _prefill(self, attempt: Attempt, leg: Leg) -> Prefill:
+    async def _prefill(self, attempt: Attempt) -> tuple[Leg, Prefill]:
         lease = await self._router.context_lease(attempt)
         try:
+            leg = self._dialect.context_request(attempt.state.request, lease.worker)
             call = self._dispatcher.call(attempt, lease, leg)
             call.lingers = True
             try:
@@ -116,7 +116,7 @@ class SequentialFlow:
         self._router.computed(lease, call, reply)
         lease.release()
         try:
-            return self._verify(attempt.handoff, leg, reply)
+            return leg, self._verify(attempt.handoff, leg, reply)
         except ApiError as error:
             raise call.bad_reply(error) from None
 
@@ -129,10 +129,9 @@ class SequentialFlow:
             fields = state.record.log_fields()
             log.warning("%s (%s)", error.message, handoff.address.url, extra=fields)
             raise
-        handoff.reply = reply
+        handoff.reply, handoff.expires_at = reply, monotonic() + self._usable
         if prefill.handoff is not None:
             handoff.prefill, handoff.on_release = prefill, self._releases.start
-            handoff.expires_at = monotonic() + self._usable
         return prefill
 
     def _may_be_untaken(self, attempt: Attempt, call: UpstreamCall) -> bool:

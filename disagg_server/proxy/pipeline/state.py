@@ -54,6 +54,7 @@ class RequestState(Struct, eq=False):
     crashes: Crashes | None = None  # shared by a request's samples. Made when first needed
     trial: Trial | None = None  # set while it is retried after a crash
     resumption: Resumption | None = None  # set once its stream has been cut
+    is_auxiliary: bool = False
     last_worker: Address | None = None  # the one to test if the request times out
 
     def routing_request(self, other_leg: Address | None = None) -> RoutingRequest:
@@ -64,6 +65,7 @@ class RequestState(Struct, eq=False):
             request.conversation,
             request.model,
             request.headers,
+            required_model=request.required_model,
             failed=self.failed,
             other_leg=other_leg,
             failed_pairs=self.failed_pairs,
@@ -82,6 +84,7 @@ class RequestState(Struct, eq=False):
             strikes=(),
             trial=None,
             resumption=None,
+            is_auxiliary=True,
         )
 
     def note(self, kind: NoteKind, reason: str, role: str = "generation") -> None:

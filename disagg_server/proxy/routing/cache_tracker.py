@@ -18,12 +18,16 @@ class CacheTracker(PoolObserver):
     """Records each routed prompt in the prefix index, and predicts cache hits from it."""
 
     def __init__(
-        self, index: PrefixIndex, affinity: Affinity | None = None, *, track_routed: bool = True
+        self, index: PrefixIndex, affinity: Affinity | None, *, track_routed: bool, prefills: bool
     ) -> None:
-        """Without `track_routed`, the index holds only what workers announce in KV events."""
+        """Without `track_routed`, the index holds only what workers announce in KV events.
+
+        `prefills` says whether the pool's workers compute their prompts themselves.
+        """
         self.index = index
         self._affinity = affinity
         self._track_routed = track_routed
+        self.prefills = prefills
 
     def match(self, request: RoutingRequest) -> None:
         """Fill in the request's `matches` and `affinity`."""
@@ -46,7 +50,7 @@ class CacheTracker(PoolObserver):
         if self._affinity is not None:
             self._affinity.learn(request, request.prompt)
         # Index it before it is computed, so that prompts with the same prefix follow it.
-        if worker.role == "context" and self._track_routed:
+        if self.prefills and self._track_routed:
             lease.claim = view, view.claim(request.prompt, request.matches.get(worker, 0))
 
     def on_released(self, lease: Lease) -> None:

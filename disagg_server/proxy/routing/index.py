@@ -21,7 +21,7 @@ class PrefixIndex:
 
     def __init__(self, workers: Sequence[Worker], block_tokens: int, max_blocks: int) -> None:
         self._block_tokens = block_tokens
-        self._max_blocks = max_blocks
+        self.max_blocks = max_blocks  # a change applies from the next `set_workers`
         self._worker_blocks = 0
         self._holders = Holders()
         self._views: dict[Worker, CacheView] = {}
@@ -36,7 +36,7 @@ class PrefixIndex:
 
     def set_workers(self, workers: Sequence[Worker]) -> None:
         """A view that is over its new share evicts the excess gradually, as it is used."""
-        share = min(self._max_blocks // max(len(workers), 1), _MAX_WORKER_BLOCKS)
+        share = min(self.max_blocks // max(len(workers), 1), _MAX_WORKER_BLOCKS)
         self._worker_blocks = share
         for worker in self._views.keys() - set(workers):
             self._retire(self._views.pop(worker))

@@ -30,6 +30,7 @@ class WorkerView(Struct, frozen=True, kw_only=True):
 
     url: str
     role: Role = "context"
+    rank: int | None = None  # a worker with several data-parallel ranks has a view for each
     model: str | None = None  # the name that the worker gives its base model
     requests_in_flight: int = 0  # from all processes of this proxy
     bytes_in_flight: int = 0  # the size of those requests' bodies

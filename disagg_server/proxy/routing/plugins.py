@@ -219,6 +219,7 @@ def _worker_view(worker: Worker, hit: int) -> WorkerView:
     return WorkerView(
         url=worker.address.url,
         role=worker.role,
+        rank=worker.rank,
         model=worker.model,
         requests_in_flight=worker.in_flight,
         bytes_in_flight=worker.bytes_in_flight,

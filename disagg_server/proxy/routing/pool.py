@@ -1,6 +1,6 @@
 """The workers of one role, and the load that the proxy has put on each."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from math import inf
 
 from disagg_server.common.core.address import Address
@@ -14,10 +14,12 @@ from disagg_server.proxy.routing.policies import Policy
 from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
+NO_WORKER = "no_healthy_worker"
 
-def no_worker(role: Role) -> ApiError:
-    problem = f"No {role} worker is healthy."
-    return ApiError(503, problem, code="no_healthy_worker", headers=((b"retry-after", b"1"),))
+
+def no_worker(role: Role, model: str | None = None) -> ApiError:
+    problem = f"No {role} worker{f' that has {model!r}' if model else ''} is healthy."
+    return ApiError(503, problem, code=NO_WORKER, headers=((b"retry-after", b"1"),))
 
 
 class Pool:
@@ -43,6 +45,8 @@ class Pool:
         self.shortlist = shortlist
         self.workers: Sequence[Worker] = ()
         self.usable: Sequence[Worker] = ()  # those that are neither ejected nor draining
+        self.addresses: Mapping[Address, str | None] = {}  # of the usable, with engine versions
+        self.optional = False  # the other pool can serve requests without this one
         self.journal: Journal | None = None
         # A `Router` joins its two pools, so that each can avoid the pairs that fail.
         self.partners: Pool | None = None
@@ -52,7 +56,7 @@ class Pool:
             part for part in parts if isinstance(part, PoolObserver)
         ]
         self._max_in_flight = max_in_flight
-        self._addresses: Set[Address] = frozenset()  # of the usable
+        self._versions: Set[str | None] = frozenset()  # of the usable
         self._ejected: set[Worker] = set()
         self._concurrency_limits: dict[Worker, int] = {}  # of workers whose health is in doubt
         self.set_workers(workers)
@@ -72,7 +76,11 @@ class Pool:
 
     def has_other_than(self, addresses: Set[Address]) -> bool:
         """Whether any other worker is usable. For a request's retry, use `has_untried`."""
-        return not self._addresses <= addresses
+        return not self.addresses.keys() <= addresses
+
+    def can_spare(self, address: Address) -> bool:
+        """Whether requests would still be served without this worker."""
+        return self.optional or self.has_other_than({address})
 
     def sound(self) -> list[Worker]:
         """The usable workers that the health checks are not holding requests back from."""
@@ -106,7 +114,8 @@ class Pool:
 
     def _workers_changed(self) -> None:
         self.usable = list(filter(self.can_use, self.workers))
-        self._addresses = {worker.address for worker in self.usable}
+        self.addresses = {worker.address: worker.version for worker in self.usable}
+        self._versions = set(self.addresses.values())
         for observer in self.observers:
             observer.on_workers(self.workers, self.usable)
 
@@ -124,11 +133,17 @@ class Pool:
             self.cache.match(request)
 
     def eligible(self, request: RoutingRequest) -> Sequence[Worker]:
-        """The usable workers that the user's filters allow. Raises a 503 if they allow none."""
-        if not self.plugins.filters or not self.usable:
-            return self.usable
+        """The usable workers that have the request's model, and that the user's filters allow.
+
+        Raises a 503 if those two rules leave none.
+        """
+        workers = self.usable
+        if request.required_model is not None and workers:
+            workers = self._listing(request.required_model, workers)
+        if not self.plugins.filters or not workers:
+            return workers
         self.match(request)
-        return self.plugins.keep(request, self.usable)
+        return self.plugins.keep(request, workers)
 
     def has_untried(self, request: RoutingRequest, failed: Set[Address]) -> bool:
         """Whether a retry could go to a worker other than those that have `failed` it."""
@@ -140,22 +155,29 @@ class Pool:
     def candidates(self, request: RoutingRequest) -> Sequence[Worker]:
         """The filter step. Every choice of a worker starts here, so none bypasses a filter.
 
-        The user's filters are strict. Each rule after them is a preference, which is waived if it
-        would leave no worker.
+        The model and the user's filters are strict. Each rule after them is a preference, which is
+        waived if it would leave no worker.
         """
         workers = self.usable or self.workers
         if not workers:
             raise no_worker(self.role)
         pairs_fail = self.pairs.avoiding or request.failed_pairs
+        versions_differ = len(self._versions) > 1
+        if request.required_model is not None:
+            workers = self._listing(request.required_model, workers)
         if self.plugins.filters:
             workers = self.plugins.keep(request, workers)
-        elif request.shortlisted and not request.constraints and not pairs_fail:
+        elif request.shortlisted and not (
+            request.constraints or request.required_model or pairs_fail or versions_differ
+        ):
             workers = list(filter(self.can_use, request.matches)) or workers
         if pairs_fail:
             workers = self._pairable(request, workers) or workers
         if failed := request.failed:
             workers = [found for found in workers if found.address not in failed] or workers
-        if request.other_leg in self._addresses:
+        if versions_differ:
+            workers = self._of_partners_version(request, workers) or workers
+        if request.other_leg in self.addresses:
             workers = [found for found in workers if found.address != request.other_leg] or workers
         for constraint in request.constraints:
             workers = constraint.keep(workers) or workers
@@ -164,6 +186,23 @@ class Pool:
         if (limit := self._max_in_flight) < inf:
             workers = [found for found in workers if found.in_flight < limit] or workers
         return workers
+
+    def _listing(self, model: str, workers: Sequence[Worker]) -> list[Worker]:
+        if found := [worker for worker in workers if model in worker.listed]:
+            return found
+        raise no_worker(self.role, model)
+
+    def _of_partners_version(
+        self, request: RoutingRequest, workers: Sequence[Worker]
+    ) -> list[Worker]:
+        """An engine's hand-off may not work across its versions, and vLLM's never does."""
+        other = self.partners
+        if other is None:
+            return []
+        wanted = other._versions
+        if request.other_leg is not None and request.other_leg in other.addresses:
+            wanted = {other.addresses[request.other_leg]}
+        return [worker for worker in workers if worker.version in wanted]
 
     def _is_under_limit(self, worker: Worker) -> bool:
         return worker.in_flight < self._concurrency_limits.get(worker, inf)

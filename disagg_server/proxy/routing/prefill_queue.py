@@ -190,12 +190,13 @@ class PrefillQueue(PoolObserver):
         """Whether to send a prompt to its busy worker anyway, to avoid head-of-line blocking.
 
         Prompts beyond the lookahead might have an idle worker. That is likely if the lookahead is
-        short, or if affinity or a user's plugin ties the prompts ahead of them to a few workers.
+        short, or if affinity, an adapter or a plugin ties the prompts ahead to a few workers.
         """
         if len(self._waiters) <= self._lookahead:
             return False
         target, plugins = waiter.request.affinity, self._pool.plugins
         tied = plugins.filters or plugins.scorers or (target and target.worker is worker)
+        tied = tied or waiter.request.required_model is not None
         if not tied and self._lookahead == _MAX_LOOKAHEAD:
             return False
         if not waiter.request.shortlisted:  # a shortlist is current already, and has this worker

@@ -13,7 +13,7 @@ from disagg_server.proxy.routing import policies
 from disagg_server.proxy.routing.cache_tracker import CacheTracker, Shortlist
 from disagg_server.proxy.routing.earliest_prefill import EarliestPrefill
 from disagg_server.proxy.routing.index import PrefixIndex
-from disagg_server.proxy.routing.plugins import load_plugins
+from disagg_server.proxy.routing.plugins import Plugins, load_plugins
 from disagg_server.proxy.routing.policies import Policy
 from disagg_server.proxy.routing.pool import Pool
 from disagg_server.proxy.routing.replicas.affinity import Affinity
@@ -34,7 +34,9 @@ class PoolBuilder:
         urls: Sequence[str],
         clock: Clock,
         block_size: int | None = None,
+        plugins: Plugins | None = None,
     ) -> None:
+        """Pools may share `plugins`. Without them, the config's are loaded."""
         self.router: Router = getattr(config, role).router
         self.args: Mapping[str, Any] = self.router.args
         self.role = role
@@ -42,6 +44,8 @@ class PoolBuilder:
         self.replicas = config.proxy.replicas
         self._workers = [Worker(Address.parse(url), role) for url in urls]
         self._block_size = block_size or block_tokens(config)
+        self._plugins = plugins
+        self._prefills = role == "context" or config.aggregated
         self._max_blocks = config.proxy.max_index_blocks
 
     def pool(
@@ -54,13 +58,13 @@ class PoolBuilder:
         max_in_flight: float = inf,
     ) -> Pool:
         """With `affinity`, replicas agree on a worker for each prompt."""
-        plugins = load_plugins(self.router, self.role)
+        plugins = self._plugins or load_plugins(self.router, self.role)
         policy.scorers = [scorer.add_costs for scorer in plugins.scorers]
         cache = few = None
         if self.router.indexed:
             index = PrefixIndex(self._workers, self._block_size, self._max_blocks)
             targets = Affinity(index) if affinity and self.replicas > 1 else None
-            cache = CacheTracker(index, targets, track_routed=track_routed)
+            cache = CacheTracker(index, targets, track_routed=track_routed, prefills=self._prefills)
             if shortlist and not self.router.has_plugins:  # a plugin must see every worker
                 few = Shortlist(index, targets)
         return Pool(
@@ -112,17 +116,21 @@ POOL_FACTORIES: Mapping[str, Callable[[PoolBuilder], Pool]] = {
 
 
 def make_pool(
-    config: Config, role: Role, urls: Sequence[str], clock: Clock, block_size: int | None = None
+    config: Config,
+    role: Role,
+    urls: Sequence[str],
+    clock: Clock,
+    block_size: int | None = None,
+    plugins: Plugins | None = None,
 ) -> Pool:
     """Raises `ConfigError` if a plugin cannot be loaded."""
-    build = PoolBuilder(config, role, urls, clock, block_size)
+    build = PoolBuilder(config, role, urls, clock, block_size, plugins)
     return POOL_FACTORIES[build.router.built_in_type](build)
 
 
-def check_plugins(config: Config) -> None:
+def load_all_plugins(config: Config) -> dict[Role, Plugins]:
     """Raises `ConfigError` unless every filter and scorer can be imported and constructed."""
-    for role in ROLES:
-        load_plugins(getattr(config, role).router, role)
+    return {role: load_plugins(getattr(config, role).router, role) for role in ROLES}
 
 
 def block_tokens(config: Config) -> int:

@@ -1,12 +1,14 @@
 """Both pools as a config describes them, and the decision whether a prompt needs a context leg."""
 
 from collections import Counter
+from collections.abc import Set
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from disagg_server.common.clock import Clock
 from disagg_server.common.config.models import Config
+from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.roles import Role
 from disagg_server.proxy.routing.earliest_prefill import EarliestPrefill
@@ -42,7 +44,6 @@ class Router:
         sections = ((context, config.context), (generation, config.generation))
         self.fed_by_events = [pool for pool, section in sections if section.router.reads_kv_events]
         self.filtered = [pool for pool in (context, generation) if pool.plugins.filters]
-        self.header_names = context.plugins.headers | generation.plugins.headers
         self.skipped: Counter[str] = Counter()  # prefills, by reason
         conditional = config.conditional_disagg_config
         self._max_local = conditional.max_local_prefill_length if conditional else None
@@ -57,6 +58,10 @@ class Router:
 
     def pool(self, role: Role) -> Pool:
         return self.context if role == "context" else self.generation
+
+    def lacks_context(self, failed: Set[Address]) -> bool:
+        """Whether a request that these workers have failed must be served with no context leg."""
+        return self.context.optional and not self.context.has_other_than(failed)
 
     def check_filters(self, request: RoutingRequest) -> None:
         """Raise a 503 if the filters of either pool refuse the request. Call it before any leg.

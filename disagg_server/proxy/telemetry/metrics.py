@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Set
+from functools import partial
 from typing import TypedDict
 
 from disagg_server.proxy.telemetry.record import (
@@ -38,6 +39,8 @@ class MetricTotals(TypedDict):
     legs: dict[tuple[str, str, str], int]  # by role, worker and outcome
     tokens: dict[tuple[str, str, str], int]  # by role, worker and kind
     output_tokens: int
+    model_requests: dict[tuple[str, str, str], int]  # by model, revision and outcome
+    model_first_token: dict[tuple[str, str], dict[int | str, float]]  # by model and revision
     seconds: dict[str, dict[int | str, float]]  # each histogram's `totals`, by its name
 
 
@@ -71,10 +74,17 @@ class Metrics:
         self._legs: defaultdict[tuple[str, str, str], int] = defaultdict(int)
         self._tokens: defaultdict[tuple[str, str, str], int] = defaultdict(int)
         self._output_tokens = 0
+        self._model_requests: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+        self._model_first_token: defaultdict[tuple[str, str], Histogram] = defaultdict(
+            partial(Histogram, BOUNDS["first_token"])
+        )
 
     def add(self, record: RequestRecord) -> None:
         outcome = OK if record.status == 200 else _outcome(record)
         self._requests[record.route, record.stream, outcome, record.status] += 1
+        model = record.model
+        if model is not None and record.route is not RELAYED:
+            self._model_requests[model, record.revision, outcome] += 1
         if not record.legs and not record.notes:
             return
         histograms, arrived_at = self._histograms, record.arrived_at
@@ -90,6 +100,9 @@ class Metrics:
             histograms["queue"].observe(record.legs[0].started_at - arrived_at)
         if record.stream and (first_token_at := record.first_token_at):
             histograms["first_token"].observe(first_token_at - arrived_at)
+            self._model_first_token[model or "", record.revision].observe(
+                first_token_at - arrived_at
+            )
         if outcome is OK:
             histograms["request"].observe(record.ended_at - arrived_at)
 
@@ -107,6 +120,8 @@ class Metrics:
             "legs": dict(self._legs),
             "tokens": dict(self._tokens),
             "output_tokens": self._output_tokens,
+            "model_requests": dict(self._model_requests),
+            "model_first_token": {key: it.totals() for key, it in self._model_first_token.items()},
             "seconds": {name: each.totals() for name, each in self._histograms.items()},
         }
 

@@ -33,6 +33,7 @@ class LegRecord(Struct, gc=False):
     avoided: int  # workers that had failed this request
     by_name: bool  # chosen by conversation id, or by the hash that replicas share
 
+    rank: int | None = None  # the data-parallel rank, if the worker has several
     outcome: str = CANCELLED
     first_output_at: float = 0  # only in a stream
     ended_at: float = 0
@@ -75,7 +76,10 @@ class RequestRecord(Struct, gc=False):
     trace: Trace | None = None
 
     stream: bool | None = None  # None until the body has been understood
+    model: str | None = None  # as its workers name it, and so never a client's text
+    revision: str = ""  # empty until one is chosen
     attempts: int = 0
+    delivered: bool = False  # set when it fails after the client has had part of the answer
     usage: object = None  # as the client got it, until the record is closed
     output_tokens: int = 0
     status: int = CLIENT_LEFT  # for a stream, the status of its last event

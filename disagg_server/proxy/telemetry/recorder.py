@@ -12,6 +12,7 @@ import msgspec
 
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.fields import BAD_JSON
+from disagg_server.common.core.labels import DEFAULT_REVISION
 from disagg_server.common.core.request import (
     _CONVERSATION_HEADERS,
     CHAT,
@@ -138,6 +139,8 @@ def _log(record: RequestRecord) -> None:
         "seconds": round(seconds, 4),
         "output_tokens": record.output_tokens,
         "attempts": record.attempts,
+        **({"model": record.model} if record.model else {}),
+        **({"revision": record.revision} if record.revision not in ("", DEFAULT_REVISION) else {}),
         **{f"{role}_worker": leg.worker for role, leg in workers.items() if leg},
     }
     log.info("Request ended", extra=record.log_fields() | {"fields": fields})

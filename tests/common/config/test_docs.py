@@ -124,7 +124,7 @@ def test_the_readme_lists_every_page():
     "page",
     [
         *("configuration.md", "membership.md", "observability.md"),
-        *("get-started.md", "deploy.md", "operate.md"),
+        *("get-started.md", "deploy.md", "operate.md", "models.md"),
     ],
 )
 def test_the_manuals_examples_load_cleanly(page):

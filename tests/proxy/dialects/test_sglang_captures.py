@@ -90,7 +90,7 @@ def all_logprobs(result):
 
 
 def decode_has_output(fleet):
-    vitals = fleet.proxy.app.health.workers.values()
+    vitals = fleet.proxy.pool.health.workers.values()
     return any(call.owner.relay.produced for each in vitals for call in each.traffic.calls)
 
 

@@ -20,7 +20,7 @@ each_timeout = pytest.mark.parametrize("limit", [0.2, 1])
 
 
 def vitals(fleet, worker):
-    return fleet.proxy.app.health.workers[Address.parse(worker.url)]
+    return fleet.proxy.pool.health.workers[Address.parse(worker.url)]
 
 
 @pytest.mark.slow

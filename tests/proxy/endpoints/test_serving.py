@@ -167,7 +167,7 @@ async def test_a_client_can_ask_for_one_call_at_a_time(start, connect, parallel)
 
 async def test_agents_name_their_conversations(start):
     fleet = await start("vllm", context=2, router={"type": "conversation"})
-    pool, seen = fleet.proxy.app.router.context, []
+    pool, seen = fleet.proxy.pool.router.context, []
     lease = pool.lease
     pool.lease = lambda request: seen.append(request.conversation) or lease(request)
     session = {"x-claude-code-session-id": "s"}

@@ -81,7 +81,7 @@ async def test_a_hung_worker_is_ejected_and_its_requests_move(
 async def test_it_is_avoided_long_before_that(start, clock):
     fleet = await start(context=3, proxy={"health_interval": 0.2, "stall_timeout": 80})
     fleet.p.serve = hangs
-    pool = fleet.proxy.app.router.context
+    pool = fleet.proxy.pool.router.context
     posts = await send_until(fleet, clock, lambda: len(pool.sound()) < 3)
     await until(lambda: sum(map(len, map(legs, fleet.context))) == len(posts))
     before = len(legs(fleet.p))
@@ -245,7 +245,7 @@ def in_racks(fleet, fails):
 
 def shift_round_robin(fleet, rng=random.Random(0)):  # noqa: B008
     """In step, the two pools' round robins would only ever form some of the pairs."""
-    pool = fleet.proxy.app.router.generation
+    pool = fleet.proxy.pool.router.generation
     for _ in range(rng.randrange(len(fleet.generation))):
         pool.lease(RoutingRequest(0)).release()
 
@@ -310,7 +310,7 @@ async def test_and_are_tried_again(start, clock):
     fleet = await start("trtllm", 2, 2, proxy=QUICK)
     in_racks(fleet, replies(engine_error("KV cache transfer failed"), 400))
     await serve_until(fleet, clock, lambda: shift_round_robin(fleet) or fleet.crossings > 3)
-    fleet.split, pairs = False, fleet.proxy.app.router.pairs
+    fleet.split, pairs = False, fleet.proxy.pool.router.pairs
     await serve_until(fleet, clock, lambda: shift_round_robin(fleet) or not pairs.breakers)
 
 

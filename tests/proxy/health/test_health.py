@@ -19,7 +19,8 @@ def handoffs(worker):
 @every_stack
 @pytest.mark.parametrize("role", ["context", "generation"])
 async def test_a_dead_worker_is_ejected_with_no_traffic_and_comes_back(start, role):
-    fleet = await start(context=2, generation=2, proxy=QUICK)
+    # With the usual timeout, so that a late probe on a busy machine cannot shift the traffic.
+    fleet = await start(context=2, generation=2, proxy=QUICK | {"health_timeout": 3})
     worker = getattr(fleet, role)[0]
     await worker.stop()
     await until(lambda: fleet.proxy.ejected() == {worker.url: "it refuses connections"})

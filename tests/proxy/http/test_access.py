@@ -117,7 +117,7 @@ async def test_a_relayed_error_names_no_worker(start):
 async def test_a_side_route_skips_an_ejected_worker(start):
     fleet = await start("vllm", context=2, proxy={"health_interval": 0.02})
     fleet.p.pages["/health"] = (503, b"")
-    await until(lambda: len(fleet.proxy.app.router.context.usable) == 1)
+    await until(lambda: len(fleet.proxy.pool.router.context.usable) == 1)
     fleet.context[1].script.extend([replies({})] * 2)
     for _ in range(2):
         assert (await fleet.proxy.http.post("/tokenize", json={})).status_code == 200

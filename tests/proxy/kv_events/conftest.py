@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from disagg_server.common.net.upstream.fast import FastTransport
-from disagg_server.proxy.kv_events import intervals, trtllm, vllm
+from disagg_server.proxy.kv_events import intervals, trtllm, zmq_reader
 from disagg_server.proxy.kv_events.follow import follow
 from tests.proxy.kv_events.mirror import FAST, Mirror
 
@@ -20,7 +20,7 @@ def pauses(monkeypatch):
         pauses.append(seconds)
         await intervals.pause(seconds)
 
-    for reader in (trtllm, vllm):
+    for reader in (trtllm, zmq_reader):
         monkeypatch.setattr(reader, "pause", recorded)
     return pauses
 

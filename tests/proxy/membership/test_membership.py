@@ -155,7 +155,7 @@ async def test_a_worker_whose_key_expires_finishes_its_stream_and_gets_nothing_n
     go.set()
     assert (await post).ok().text == expected_text(PROMPT)
     assert len(fleet.d.calls) == 1
-    await until(lambda: len(fleet.proxy.app.health.workers) == 2)
+    await until(lambda: len(fleet.proxy.pool.health.workers) == 2)
 
 
 async def test_a_restart_clears_the_index_and_outlives_the_old_key(discovering):
@@ -164,7 +164,7 @@ async def test_a_restart_clears_the_index_and_outlives_the_old_key(discovering):
     await register(fleet, fleet.d)
     await fleet.proxy.ready()
     (await fleet.post(PROMPT | {"prompt": "word " * 100})).ok()
-    index = fleet.proxy.app.router.context.index
+    index = fleet.proxy.pool.router.context.index
     assert len(index) > 0
     await register(fleet, fleet.p, "new")
     await until(lambda: len(index) == 0)

@@ -57,7 +57,7 @@ class Leaver:
 
 def assert_idle(fleet):
     assert not any(worker.bytes_in_flight for worker in fleet.proxy.workers())
-    assert (fleet.proxy.app.router.queued, fleet.proxy.ejected()) == (0, {})
+    assert (fleet.proxy.pool.router.queued, fleet.proxy.ejected()) == (0, {})
 
 
 @every_engine

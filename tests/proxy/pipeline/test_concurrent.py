@@ -62,7 +62,7 @@ async def test_a_restarted_context_worker_is_found_at_its_new_endpoint(start, mo
     fleet = await start("generation_first")
     info = {"disaggregated_params": {"ctx_info_endpoint": ["tcp://127.0.0.1:2"]}}
     fleet.p.pages["/server_info"] = (200, info)
-    await until(lambda: fleet.proxy.app.router.context.workers[0].server_info == info)
+    await until(lambda: fleet.proxy.pool.router.context.workers[0].server_info == info)
     (await fleet.post(PROMPT)).ok()
     assert fleet.d.bodies[0]["disaggregated_params"]["ctx_info_endpoint"] == "tcp://127.0.0.1:2"
 

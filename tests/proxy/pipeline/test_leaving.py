@@ -77,7 +77,7 @@ async def test_a_handoff_that_was_only_partly_written_is_released(start, engine)
     fleet.d.script.append(stops_reading)
     (await fleet.post(PROMPT)).ok()
     async with fleet.proxy.leaving(PROMPT | {"cache_salt": "x" * 30_000_000}):
-        await until(lambda: fleet.proxy.app.router.generation.workers[0].in_flight)
+        await until(lambda: fleet.proxy.pool.router.generation.workers[0].in_flight)
     await until(lambda: len(fleet.kv.released + fleet.kv.claimed) == 2)
     paused[0].resume_reading()
 

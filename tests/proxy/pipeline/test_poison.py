@@ -166,7 +166,7 @@ async def test_nor_do_workers_that_were_frozen_before_they_died(start):
     fleet = await start(context=3, proxy={"health_interval": 0.05, "health_timeout": 1})
     for worker in fleet.context[:2]:
         worker.thawed.clear()
-    vitals = fleet.proxy.app.health.workers
+    vitals = fleet.proxy.pool.health.workers
     posts = asyncio.gather(*(fleet.post(PROMPT) for _ in range(2)))
     await until(lambda: sum(each.doubtful or bool(each.down) for each in vitals.values()) >= 2)
     for worker in fleet.context[:2]:

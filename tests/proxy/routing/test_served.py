@@ -78,7 +78,7 @@ async def test_two_hundred_requests_with_one_system_prompt_use_every_worker(star
 
 async def test_workers_get_the_clients_own_messages_and_tools(start):
     fleet = await start(router=KV | {"tokenizer_dir": "HuggingFaceTB/SmolLM2-135M-Instruct"})
-    await until(lambda: fleet.proxy.app.prompts.tokenizer, within=100)
+    await until(lambda: fleet.proxy.pool.prompts.tokenizer, within=100)
     body = chat("Hello", tools=TOOLS)
     (await fleet.post(body)).ok()
     assert fleet.p.bodies[0].pop("disaggregated_params")
@@ -146,7 +146,7 @@ async def test_the_reservation_is_held_during_prefill_and_always_released(start,
         return await (replies(engine_error("no"), 400) if end == "refusal" else hangs)(call)
 
     fleet, reserved = await start(**conditional()), []
-    generation = fleet.proxy.app.router.generation.workers[0]
+    generation = fleet.proxy.pool.router.generation.workers[0]
     fleet.p.script.append(prefill)
     body = PROMPT | {"prompt": [5] * 64}
     if end == "leaving":
@@ -173,7 +173,7 @@ async def test_a_worker_that_went_away_is_not_trusted_with_its_cache(start):
 @pytest.mark.parametrize("then", ["removed", "gap", "restart"])
 async def test_events_steer_and_are_never_outlived(start, worker_block, then):
     fleet = await start(generation=3, **conditional())
-    index, tokens, owner = fleet.proxy.app.router.generation.index, list(range(256)), 2
+    index, tokens, owner = fleet.proxy.pool.router.generation.index, list(range(256)), 2
     body = PROMPT | {"prompt": [*tokens, 1]}
     fleet.generation[owner].events += [stored(900, tokens, worker_block)] * 2
     await until(lambda: len(index))
@@ -215,7 +215,7 @@ async def test_a_shared_opening_is_not_a_conversation(start):
 
 async def test_a_client_that_leaves_the_prefill_queue(start):
     fleet = await start(router=KV)
-    queue = fleet.proxy.app.router.queue
+    queue = fleet.proxy.pool.router.queue
     queue.backlog.concurrency = 1
     fleet.p.script.append(hangs)
     async with fleet.proxy.leaving(PROMPT | {"prompt": [1] * 100_000}):

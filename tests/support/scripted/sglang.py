@@ -53,6 +53,9 @@ class Worker(Server):
     async def serve(self, call):
         if call.path == "/tokenize":
             await call.reply({"tokens": tokenize(call.body["prompt"])})
+        elif self.mode == "null":
+            body = call.body
+            await Answer(body, words(prompt_ids(body), limit(body), body.get("seed"))).send(call)
         elif not call.body.get("bootstrap_room"):
             await abort(call, "Invalid request: Disaggregated request received without a room", 400)
         elif call.body.get("n", 1) > 1:

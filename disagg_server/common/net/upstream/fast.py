@@ -55,10 +55,11 @@ class FastTransport:
         connect_timeout: float,
         receiver: Receiver | None = None,
     ) -> Exchange:
+        target = (address.prefix + path).encode()
         if body is None:
-            head, body = _GET % (path.encode(), address.authority), b""
+            head, body = _GET % (target, address.authority), b""
         else:
-            head = _HEAD % (path.encode(), address.authority, len(body))
+            head = _HEAD % (target, address.authority, len(body))
         for header in headers:
             head += b"%b: %b\r\n" % header
         message = (head + self._last_lines, body)

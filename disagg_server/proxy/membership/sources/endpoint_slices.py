@@ -19,6 +19,7 @@ class Metadata(msgspec.Struct, rename="camel"):
 
     resource_version: str
     name: str = ""
+    uid: str = ""
     labels: dict[str, str] | None = None
 
 

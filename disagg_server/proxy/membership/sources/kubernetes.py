@@ -8,8 +8,8 @@ endpoints, and some releases refuse the slice of a Service that has no pods.
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from importlib import import_module
 from pathlib import Path
 from time import monotonic
@@ -21,6 +21,7 @@ from disagg_server.common.backoff import Backoff
 from disagg_server.common.config.kubernetes import KubernetesSettings
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.core.extras import install_line
+from disagg_server.common.core.labels import NO_LABELS, Labels
 from disagg_server.common.registry.members import Member, Report
 from disagg_server.proxy.membership.sources.endpoint_slices import (
     SERVICE_LABEL,
@@ -45,6 +46,14 @@ _FIRST_PAUSE_SECONDS, _PAUSE_SECONDS = 0.2, 5.0
 class _List(msgspec.Struct):
     metadata: Metadata
     items: list[Slice] | None = None
+
+
+class _Pod(msgspec.Struct):
+    metadata: Metadata
+
+
+class _Pods(msgspec.Struct):
+    items: list[_Pod] | None = None
 
 
 class _Event(msgspec.Struct):
@@ -85,6 +94,8 @@ class KubernetesSource:
         self._slices: dict[str, Slice] = {}
         self._version = ""  # the resourceVersion to watch from; empty when a list is due
         self._reported: frozenset[Member] | None = None
+        self._labels: dict[str, Labels] = {}  # by pod uid, read once for each pod
+        self._may_list_pods = True
         self._outage: str | None = None
         self._warnings: set[str] = set()
 
@@ -106,14 +117,15 @@ class KubernetesSource:
             await asyncio.sleep(backoff.next_delay(_PAUSE_SECONDS))
 
     async def _list(self, report: Report) -> None:
-        async with self._get(_ANSWER_SECONDS) as response:
+        async with self._get_slices(_ANSWER_SECONDS) as response:
             found = msgspec.json.decode(await response.read(), type=_List)
         self._slices = {one.metadata.name: one for one in found.items or ()}
         self._version = found.metadata.resource_version
-        self._publish(report)
+        self._may_list_pods = True  # the Role may have been corrected
+        await self._publish(report)
 
     async def _follow(self, report: Report) -> None:
-        async with self._get(
+        async with self._get_slices(
             _WATCH_SECONDS + _ANSWER_SECONDS,
             watch=True,
             allow_watch_bookmarks=True,
@@ -128,7 +140,7 @@ class KubernetesSource:
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in lines:
                     self._apply(msgspec.json.decode(line, type=_Event))
-                    self._publish(report)
+                    await self._publish(report)
 
     def _apply(self, event: _Event) -> None:
         if event.type == "ERROR":
@@ -140,14 +152,49 @@ class KubernetesSource:
             self._slices[changed.metadata.name] = changed
         self._version = changed.metadata.resource_version
 
-    def _publish(self, report: Report) -> None:
+    async def _publish(self, report: Report) -> None:
         members, warnings = read_members(self._slices.values(), self._settings)
         for warning in sorted(warnings - self._warnings):
             log.warning("In the namespace %s, %s", self._namespace, warning)
         self._warnings = warnings
+        uids = {member.id for member in members if member.id}
+        if uids - self._labels.keys():  # a pod gets no traffic until its revision is known
+            found = await self._pod_labels()
+            self._labels = {uid: self._labels.get(uid) or found.get(uid, NO_LABELS) for uid in uids}
+        members = frozenset(m._replace(labels=self._labels.get(m.id, NO_LABELS)) for m in members)
         if members != self._reported:
             self._reported = members
             report(members)
+
+    async def _pod_labels(self) -> dict[str, Labels]:
+        """By uid, for the pods that have a revision. EndpointSlices lack the pods' labels."""
+        from kubernetes_asyncio.client import CoreV1Api
+
+        label = self._settings.revision_label
+        if not self._may_list_pods:
+            return {}
+        try:
+            async with self._get(
+                lambda client: CoreV1Api(client).list_namespaced_pod,
+                _ANSWER_SECONDS,
+                label_selector=label,
+            ) as response:
+                pods = msgspec.json.decode(await response.read(), type=_Pods).items or ()
+        except _Refused as error:
+            if error.code not in (403, 404):
+                raise
+            if not self._labels:
+                log.warning(
+                    "Pods cannot be listed in the namespace %s, so their label %s is ignored: %s. "
+                    "To use revisions, allow it as deploy/kubernetes/rbac.yaml does.",
+                    self._namespace,
+                    label,
+                    error,
+                )
+            self._may_list_pods = False
+            return {}
+        named = ((pod.metadata.uid, (pod.metadata.labels or {}).get(label)) for pod in pods)
+        return {uid: Labels(revision) for uid, revision in named if revision}
 
     def _note(self, error: Exception) -> None:
         code = error.code if isinstance(error, _Refused) else None
@@ -167,21 +214,31 @@ class KubernetesSource:
             self._outage = cause
             log.warning("Kubernetes cannot be watched, so the workers stay as they are: %s.", cause)
 
-    @asynccontextmanager
-    async def _get(self, limit: float, **query: Any) -> AsyncIterator["ClientResponse"]:
-        from kubernetes_asyncio.client import ApiClient, DiscoveryV1Api
+    def _get_slices(
+        self, limit: float, **query: Any
+    ) -> AbstractAsyncContextManager["ClientResponse"]:
+        from kubernetes_asyncio.client import DiscoveryV1Api
 
         services = sorted({self._settings.context_service, self._settings.generation_service})
+        return self._get(
+            lambda client: DiscoveryV1Api(client).list_namespaced_endpoint_slice,
+            limit,
+            label_selector=f"{SERVICE_LABEL} in ({','.join(services)})",
+            **query,
+        )
+
+    @asynccontextmanager
+    async def _get(
+        self, method_of: Callable[[Any], Any], limit: float, **query: Any
+    ) -> AsyncIterator["ClientResponse"]:
+        """`method_of` gives the listing method of an `ApiClient`."""
+        from kubernetes_asyncio.client import ApiClient
+
         # Sign in for each call, because tokens and certificates are rotated.
         configuration, _ = await self._sign_in()
         async with ApiClient(configuration) as client, asyncio.timeout(limit):
             async with asyncio.timeout(_ANSWER_SECONDS):
-                response: Any = await DiscoveryV1Api(client).list_namespaced_endpoint_slice(
-                    self._namespace,
-                    label_selector=f"{SERVICE_LABEL} in ({','.join(services)})",
-                    _preload_content=False,
-                    **query,
-                )
+                response = await method_of(client)(self._namespace, _preload_content=False, **query)
             async with response:
                 if response.status != 200:
                     raise _Refused(response.status, await response.read())

@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from disagg_server.common.core.errors import ApiError, drop_tracebacks
 from disagg_server.proxy.health.failure import LegFailed
 from disagg_server.proxy.pipeline.concurrent import ConcurrentFlow
+from disagg_server.proxy.pipeline.decode_only import AggregatedFlow
 from disagg_server.proxy.pipeline.resume.plan import DIVERGED
 from disagg_server.proxy.pipeline.resume.resumption import Resumption
 from disagg_server.proxy.pipeline.sequential import SequentialFlow
@@ -12,9 +13,9 @@ from disagg_server.proxy.pipeline.state import Attempt
 
 
 class ResumingFlow:
-    """Wraps a flow of two legs. A request that has not been cut passes straight through."""
+    """Wraps another flow. A request that has not been cut passes straight through."""
 
-    def __init__(self, flow: SequentialFlow | ConcurrentFlow) -> None:
+    def __init__(self, flow: SequentialFlow | ConcurrentFlow | AggregatedFlow) -> None:
         self._flow = flow
 
     def run(self, attempt: Attempt) -> Awaitable[None]:

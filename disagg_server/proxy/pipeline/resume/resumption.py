@@ -109,6 +109,13 @@ class Resumption:
             fields["min_tokens"] = minimum if left is None else min(minimum, left)
         return replace(self._made_of(plan), fields=fields, max_tokens=left)
 
+    async def limited_without_context_leg(self, request: Request) -> Request:
+        """`limited`, for the latest continuation, if a sequential dialect has to send it whole."""
+        plan = self._splice.plan
+        if plan.replay or not isinstance(self._dialect, SequentialDialect):
+            return request
+        return self.limited(await self._workers.prefill(self._made_of(plan)))
+
     async def _next(self, why_not: str) -> tuple[Request, Splice]:
         while self._ways:
             if (plan := await self._ways.pop(0)()) is None:

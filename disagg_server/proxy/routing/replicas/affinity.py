@@ -24,7 +24,10 @@ def rendezvous(key: int, workers: Sequence[Worker]) -> Worker:
 
 def _names(workers: Sequence[Worker]) -> list[bytes]:
     # With the role, or a mixed worker would be first for both legs of a request.
-    return [f"{worker.role} {worker.address.url}".encode() for worker in workers]
+    return [
+        f"{worker.role} {worker.address.url}{f' {worker.rank}' if worker.rank else ''}".encode()
+        for worker in workers
+    ]
 
 
 def _highest(key: int, workers: Sequence[Worker], names: Sequence[bytes]) -> Worker:

@@ -68,6 +68,8 @@ class Reply(ABC):
         if params and params.request_type == "context_only":
             choices[0]["disaggregated_params"] = _handoff(params, self._collected[0][0])
             reply |= self._prompt_ids(params, self._parsed.requests[0].prompt)
+        elif self._parsed.body.return_prompt_token_ids:
+            reply["prompt_token_ids"] = self._parsed.requests[0].prompt
         return msgspec.json.encode(reply)
 
     def stream(self, index: int, delta: TextDelta) -> bytes:

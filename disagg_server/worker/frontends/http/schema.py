@@ -106,6 +106,7 @@ class Body(Strict, kw_only=True):
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
     cache_salt: str | None = None
+    return_prompt_token_ids: bool | None = None  # ours: a proxy needs them to resume a chat
     conversation_params: dict[str, Any] | None = None  # a hint for routers
     disaggregated_params: DisaggregatedParams | None = None
     response_format: ResponseFormat | None = None

@@ -29,6 +29,7 @@ class KubeApi:
         self.namespace = "serving"
         self.calls = []  # (verb, resourceVersion)
         self.mute = False  # takes a call, and says nothing
+        self.revisions = {}  # the label of each pod, by its uid. None forbids listing pods
         self._folder = folder
         self._slices = {}
         self._history = []
@@ -64,6 +65,7 @@ class KubeApi:
     async def start(self):
         app = web.Application()
         app.router.add_get(PATH, self._serve)
+        app.router.add_get("/api/v1/namespaces/{namespace}/pods", self._list_pods)
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=self._tls).start()
@@ -139,6 +141,16 @@ class KubeApi:
         ]
         metadata = {"resourceVersion": str(self._version)}
         return web.json_response({"metadata": metadata, "items": items})
+
+    async def _list_pods(self, request):
+        if self.revisions is None:
+            return web.json_response(status(403, "User cannot list resource pods"), status=403)
+        label = request.query["labelSelector"]
+        pods = [
+            {"metadata": {"resourceVersion": "1", "uid": uid, "labels": {label: revision}}}
+            for uid, revision in self.revisions.items()
+        ]
+        return web.json_response({"items": pods})
 
     async def _watch(self, request, since):
         queue = asyncio.Queue()

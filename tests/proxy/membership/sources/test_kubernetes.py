@@ -352,3 +352,22 @@ async def test_the_proxy_serves_from_what_it_finds(api, tmp_path):
             assert (await answers(200)).json()["usage"]["completion_tokens"] == 16
             api.delete("gen-1")
             assert "generation" in (await answers(503)).text
+
+
+@pytest.mark.usefixtures("in_a_pod")
+async def test_a_pod_is_reported_with_the_revision_of_its_label(api):
+    api.put("ctx-1", "ctx", A)
+    async with watching() as reports:
+        await until(lambda: reports and api.watched)
+        api.revisions["b"] = "v2"
+        api.put("ctx-1", "ctx", A, B)
+        await until(lambda: len(reports) == 2)
+    assert {each.id: each.labels.revision for each in reports[1]} == {"a": "default", "b": "v2"}
+
+
+@pytest.mark.usefixtures("in_a_pod")
+async def test_a_role_that_cannot_list_pods_still_finds_workers(api, caplog):
+    api.revisions = None
+    api.put("ctx-1", "ctx", A)
+    assert [member.labels.revision for member in await first_report()] == ["default"]
+    assert caplog.text.count("Pods cannot be listed") == 1

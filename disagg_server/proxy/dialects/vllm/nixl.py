@@ -10,24 +10,25 @@ used once, with the prompt that made it, and within its lease.
 
 import re
 import secrets
-from collections.abc import Mapping
-from typing import Any
 
 from msgspec import Raw
 
-from disagg_server.common.core.fields import BAD_JSON, NULL, Fields, is_set, split_object, value
+from disagg_server.common.core.fields import BAD_JSON, NULL, Fields, is_set, split_object
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.dialects.base import (
     Leg,
     Prefill,
-    SequentialDialect,
+    Target,
     bad_context_reply,
     only_choice,
-    unstreamed,
 )
-from disagg_server.proxy.dialects.continuing import only_text
-
-PARAMS = "kv_transfer_params"
+from disagg_server.proxy.dialects.vllm.engine import (
+    PARAMS,
+    Vllm,
+    limited,
+    refuses_limits,
+    with_params,
+)
 
 _TRANSFER_ID = "transfer_id"
 _PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
@@ -38,32 +39,15 @@ _WHERE = ("remote_engine_id", "remote_host", "remote_port", "remote_request_id")
 _lists_blocks = re.compile(rb"\[[\s\[\],]*[^\s\[\],]").match
 # Longer than any model's context, and still a 32-bit integer.
 _IMPOSSIBLE_LENGTH = 2**31 - 1
-# Refusals of the limits on length, which the context leg replaces and so cannot check.
-_refuses_limits = re.compile(rb"m(?:ax|in)_(?:completion_)?tokens").search
 
 
-class Vllm(SequentialDialect):
+class Nixl(Vllm):
     """vLLM servers with NixlConnector (pull mode) or NixlPushConnector (push mode)."""
 
-    name = "vllm"
-    token_ids_field = "return_token_ids"
-
-    def why_unsplit(self, request: Request) -> str | None:
-        """A request with `best_of` is split, since vLLM ignores that field."""
-        if request.beam_search:
-            return "beam_search"  # it runs as many engine requests, and none gets the parameters
-        if is_set(request.fields, "prompt_embeds"):
-            return "prompt_embeds"  # each one is a prompt of its own
-        if is_set(request.fields, "prompt_logprobs") or (
-            request.echo and _wants_logprobs(request.fields)
-        ):
-            return "prompt_logprobs"  # the generation worker must compute the whole prompt for them
-        return None
-
-    def context_request(self, request: Request) -> Leg:
+    def context_request(self, request: Request, worker: Target) -> Leg:
         """Always send a `transfer_id`: only the reply shows the mode, and pull mode ignores it."""
         params = {**_PREFILL, _TRANSFER_ID: secrets.token_hex(16)}
-        return Leg(request.path, _with_params(_limited(request, 1), params))
+        return Leg(request.path, with_params(limited(request, 1), params))
 
     def verify(self, request: Request, leg: Leg, reply: Fields) -> Prefill:
         """The worker holds KV even if its one token ended the answer, so generation always runs."""
@@ -72,7 +56,8 @@ class Vllm(SequentialDialect):
             params = split_object(reply[PARAMS])
         except (KeyError, *BAD_JSON):
             raise bad_context_reply(
-                f"has no `{PARAMS}`. Start it with NixlConnector in --kv-transfer-config"
+                f"has no `{PARAMS}`. Start it with NixlConnector in --kv-transfer-config, "
+                "or set proxy.kv_connector to the one that it runs"
             ) from None
         if params.get("do_remote_prefill") != _TRUE:
             raise bad_context_reply(f"does not set `do_remote_prefill` in its `{PARAMS}`")
@@ -90,53 +75,21 @@ class Vllm(SequentialDialect):
                 raise bad_context_reply(f"has no `{name}` in its `{PARAMS}`")
         return Prefill(reply, params)
 
-    def generation_request(self, request: Request, prefill: Prefill) -> Leg:
-        return Leg(request.path, _with_params(dict(request.fields), prefill.handoff))
-
     def release_request(self, request: Request, prefill: Prefill) -> Leg:
         """A generation worker that rejects a request tells the context worker to free its KV.
 
         In push mode it does not, so it must collect the KV, for one token.
         """
-        fields = _limited(request, 1 if _pushes(prefill.handoff or {}) else _IMPOSSIBLE_LENGTH)
-        return Leg(request.path, _with_params(fields, prefill.handoff))
+        fields = limited(request, 1 if _pushes(prefill.handoff or {}) else _IMPOSSIBLE_LENGTH)
+        return Leg(request.path, with_params(fields, prefill.handoff))
 
     def left_unclaimed(self, leg: Leg, status: int, body: bytes) -> bool:
         """True only for a refusal of the length limits in push mode.
 
         A wrong guess is costly: a worker that asks for KV that is gone waits for it forever.
         """
-        return status == 400 and _pushes(leg.fields[PARAMS]) and _refuses_limits(body) is not None
-
-    def continue_chat(self, request: Request, text: str, ids: Raw | None) -> Fields | None:
-        """Send both messages and ids: an older server reads the first, a newer one the second.
-
-        A chat with media gets no ids, since the server would use them and drop the media.
-        """
-        fields = super().continue_chat(request, text, ids)
-        if fields is not None and ids is not None and only_text(request):
-            fields[PARAMS] = {"prompt_token_ids": ids}
-        return fields
+        return status == 400 and _pushes(leg.fields[PARAMS]) and refuses_limits(body) is not None
 
 
 def _pushes(params: Fields) -> bool:
     return bool(params.get("transfer_mode") == _PUSH)
-
-
-def _with_params(fields: Fields, params: Fields | None) -> Fields:
-    """Add `params` to any that `continue_chat` has set. A client's own were dropped earlier."""
-    fields[PARAMS] = fields[PARAMS] | params if PARAMS in fields else params
-    return fields
-
-
-def _limited(request: Request, max_tokens: int) -> Fields:
-    fields = unstreamed(request)
-    fields["max_tokens"] = max_tokens
-    fields.pop("max_completion_tokens", None)  # it would win over `max_tokens`
-    fields.pop("min_tokens", None)  # above `max_tokens` it is a 400
-    return fields
-
-
-def _wants_logprobs(fields: Mapping[str, Any]) -> bool:
-    logprobs = value(fields, "logprobs")
-    return logprobs is not None and logprobs is not False

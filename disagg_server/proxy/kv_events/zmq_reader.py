@@ -1,13 +1,11 @@
-"""Finds a vLLM worker's publishers, and subscribes to them for as long as they last."""
+"""Finds a vLLM or SGLang worker's publishers, and subscribes to them for as long as they last."""
 
 import asyncio
 import logging
 from contextlib import ExitStack, suppress
 from importlib import import_module
-from typing import Annotated
 
 import httpx
-import msgspec
 
 from disagg_server.common.backoff import Backoff
 from disagg_server.common.core.extras import install_line
@@ -15,29 +13,27 @@ from disagg_server.common.kv_events.polling import MALFORMED, UNANSWERED, ask
 from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
 from disagg_server.proxy.kv_events.endpoints import UnusableEndpoint, locate
 from disagg_server.proxy.kv_events.intervals import Intervals, pause
+from disagg_server.proxy.kv_events.zmq_sources import Directory, Source
 
 log = logging.getLogger(__name__)
 
-RankNumber = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
 
-
-class Source(msgspec.Struct, frozen=True):
-    """One rank's publisher, as /kv_event_sources describes it."""
-
-    endpoint: str
-    enable_kv_cache_events: bool = True
-    publisher: str = "zmq"
-    replay_endpoint: str | None = None
-    buffer_steps: int = 1
-    topic: str = ""
-
-
-class VllmReader:
+class ZmqReader:
     """Runs a reader for each rank of one worker, and reconnects when a publisher is lost."""
 
     def __init__(
-        self, url: str, http: httpx.AsyncClient, aggregator: KvEventAggregator, intervals: Intervals
+        self,
+        url: str,
+        directory: Directory,
+        http: httpx.AsyncClient,
+        aggregator: KvEventAggregator,
+        intervals: Intervals,
+        *,
+        by_rank: bool,
     ) -> None:
+        """`by_rank` keeps the ranks' caches apart, for a worker whose ranks we route to."""
+        self._directory = directory
+        self._by_rank = by_rank
         self._url = url
         self._http = http
         self._aggregator = aggregator
@@ -56,7 +52,7 @@ class VllmReader:
         except httpx.HTTPStatusError as error:
             status = error.response.status_code
             self._aggregator.mark_stopped(
-                f"/kv_event_sources answered {status}", level=logging.INFO
+                f"{self._directory.path} answered {status}", level=logging.INFO
             )
             if status >= 500:
                 return self._backoff.next_delay(intervals.rare)
@@ -66,7 +62,7 @@ class VllmReader:
             self._aggregator.mark_stopped("the worker does not answer", down=True)
             return self._backoff.next_delay(intervals.quiet)
         except MALFORMED:
-            self._aggregator.mark_stopped("the reply of /kv_event_sources is malformed")
+            self._aggregator.mark_stopped(f"the reply of {self._directory.path} is malformed")
             return intervals.rare
         if not sources:
             self._aggregator.mark_stopped("the worker publishes none", level=logging.INFO)
@@ -85,29 +81,25 @@ class VllmReader:
         return self._backoff.next_delay(intervals.rare)
 
     async def _sources(self) -> dict[int, Source]:
-        url = self._url + "/kv_event_sources"
+        url = self._url + self._directory.path
         async with ask(self._http, "GET", url, self._intervals.read) as response:
             body = await response.raise_for_status().aread()
-        return {
-            rank: source
-            for rank, source in msgspec.json.decode(body, type=dict[RankNumber, Source]).items()
-            if source.enable_kv_cache_events and source.publisher == "zmq"
-        }
+        return self._directory.read(body)
 
     async def _subscribe(self, sources: dict[int, Source]) -> None:
         """Ends only by raising `UnusableEndpoint`, after which the endpoints are looked up anew."""
         from disagg_server.proxy.kv_events.sockets import Subscription
-        from disagg_server.proxy.kv_events.vllm_rank import RankReader
+        from disagg_server.proxy.kv_events.zmq_rank import RankReader
 
         with ExitStack() as stack:
             subscriptions, ranks = [], []
-            for number, source in sources.items():
+            # A server that has only some of a deployment's ranks counts them from 0 in requests.
+            for position, (number, source) in enumerate(sorted(sources.items())):
                 live = Subscription(stack, await locate(source.endpoint, self._url), source.topic)
                 replay_address = await self._replay_address(source)
                 subscriptions.append(live)
-                ranks.append(
-                    RankReader(number, live, replay_address, self._aggregator, self._intervals)
-                )
+                events = self._aggregator.of_rank(position) if self._by_rank else self._aggregator
+                ranks.append(RankReader(number, live, replay_address, events, self._intervals))
             async with asyncio.TaskGroup() as tasks:
                 for live in subscriptions:
                     tasks.create_task(live.established(self._intervals.connect))

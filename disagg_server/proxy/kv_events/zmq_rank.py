@@ -1,4 +1,4 @@
-"""Reads one vLLM rank's KV events: its live batches, and replays of those that we missed."""
+"""Reads one rank's KV events: its live batches, and replays of those that we missed."""
 
 import asyncio
 from contextlib import aclosing, suppress
@@ -7,7 +7,7 @@ from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
 from disagg_server.proxy.kv_events.cursor import Cursor, Order
 from disagg_server.proxy.kv_events.intervals import Intervals
 from disagg_server.proxy.kv_events.sockets import Subscription, replay
-from disagg_server.proxy.kv_events.vllm_wire import BatchDecoder
+from disagg_server.proxy.kv_events.zmq_wire import BatchDecoder
 
 
 class RankReader:

@@ -1,4 +1,4 @@
-"""Decodes the msgpack batches in which vLLM publishes KV events."""
+"""Decodes the msgpack batches in which vLLM and SGLang publish KV events."""
 
 import asyncio
 import math
@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from disagg_server.common.kv_events.polling import MALFORMED
 from disagg_server.proxy.kv_events.aggregator import KvEventAggregator
 
 # Other tiers are shared between workers or slow, and need not report what they evict.
-MEDIUMS = ("GPU", "CPU")
+MEDIUMS = ("GPU", "CPU", "CPU_PINNED")
 FULL_ATTENTION = ("full_attention", "mla_attention", "sink_full_attention")
 
 
@@ -28,7 +28,7 @@ class _Event(Struct, gc=False):
     type: str
     block_hashes: list[int | bytes] = []
     parent_block_hash: int | bytes | None = None
-    token_ids: list[int] = []
+    token_ids: list[int | tuple[int, int]] = []  # with EAGLE, SGLang pairs each with the next
     block_size: int = 0
     lora_id: int | None = None
     medium: str | None = None
@@ -38,6 +38,10 @@ class _Event(Struct, gc=False):
     kv_cache_spec_kind: str | None = None
     kv_cache_spec_sliding_window: Annotated[int, Meta(ge=0)] | None = None
     locality: str | None = None
+    # SGLang's.
+    cache_salt: str | None = None
+    request_cache_salt: str | UnsetType | None = UNSET  # set if `cache_salt` covers more than it
+    ownership: str | None = None  # set if the blocks are not this rank's own
 
 
 class BatchDecoder:
@@ -84,7 +88,7 @@ class BatchDecoder:
         medium, window = event.medium or "GPU", self._windows.get(event.group_idx)
         if event.group_idx is None and window is None:
             window = max(self._windows.values(), default=None)
-        if medium not in MEDIUMS or event.locality == "REMOTE":
+        if medium not in MEDIUMS or event.locality == "REMOTE" or event.ownership:
             return
         if window is None or not self._aggregator.tracks_window(window):
             return
@@ -110,7 +114,7 @@ def _decode(raw: Raw) -> _Event:
     values = msgspec.msgpack.decode(raw, type=list[Any])
     names: tuple[str, ...] = ("type",)
     if values[:1] == ["BlockStored"]:
-        names = _Event.__struct_fields__
+        names = _Event.__struct_fields__[: _Event.__struct_fields__.index("cache_salt")]
     elif values[:1] == ["BlockRemoved"]:
         names = ("type", "block_hashes", "medium", "group_idx")
     return msgspec.convert(dict(zip(names, values, strict=False)), _Event)
@@ -124,7 +128,9 @@ def _keys(event: _Event, index: int) -> list[Any]:
 
 
 def _salt(event: _Event) -> str | None:
-    # Extra keys are untagged. Images are pairs and embeddings are bytes, so a string is the salt.
+    if event.cache_salt is not None:
+        return event.cache_salt if event.request_cache_salt is UNSET else event.request_cache_salt
+    # vLLM's keys are untagged. Images are pairs and embeddings are bytes, so a string is the salt.
     match _keys(event, 0):
         case [str(salt)] if event.parent_block_hash is None:
             return salt
@@ -139,4 +145,5 @@ def _text_blocks(event: _Event) -> Iterator[tuple[int | bytes, list[int]]]:
     for index, label in enumerate(event.block_hashes):
         if _keys(event, index) and (index > 0 or _salt(event) is None):
             return
-        yield label, event.token_ids[index * size : (index + 1) * size]
+        tokens: list[Any] = event.token_ids[index * size : (index + 1) * size]
+        yield label, [pair[0] for pair in tokens] if tuple in map(type, tokens[:1]) else tokens
