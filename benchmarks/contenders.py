@@ -31,6 +31,7 @@ class Contender(ABC):
     version: str | None = None
     dialect = "vllm"
     fleet_size = 1  # workers of each role
+    num_models = 1
     ours = False
     held_to_targets = False
     single_hop = False

@@ -50,7 +50,7 @@ async def deploy(contender: Contender, core: int) -> AsyncIterator[Deployment]:
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="disagg-bench-")))
         workers = await stack.enter_async_context(
-            Workers(contender.dialect).serving(contender.fleet_size)
+            Workers(contender.dialect).serving(contender.fleet_size, contender.num_models)
         )
         launch = contender.launch(workers, folder)
         # Made ahead of the clock, because making a client takes tens of milliseconds.

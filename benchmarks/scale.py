@@ -4,6 +4,7 @@ import asyncio
 import os
 import statistics
 import time
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 import click
@@ -18,37 +19,40 @@ from benchmarks.scorecard import Scorecard, scored
 from benchmarks.verdict import Verdict
 
 _ROUTERS = ("round_robin", "kv_cache_aware")
+_PARTS = ("workers", "processes", "models")
 _FLEETS = (2, 100, 1000)
 _IDLE_SECONDS = 6
 _SETTLE_SECONDS = 2  # one process may have been ready before the other
 _ROUNDS = 9
-_MAX_RATIO = 1.15
+_MAX_PROCESSES_RATIO, _MAX_MODELS_RATIO = 1.15, 1.10
 _SMALL = workloads.chat(1024)
 
 
 @click.command()
-@click.argument("parts", nargs=-1, type=click.Choice(["workers", "processes"]))
+@click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
 @scored
 def scale(card: Scorecard, parts: tuple[str, ...]) -> None:
-    """Measure the proxy as a fleet grows: both parts, or the one named.
+    """Measure the proxy as a fleet grows: every part, or those named.
 
     \b
     workers    CPU and memory with up to 1,000 scripted workers
     processes  CPU for a request with `num_workers: 2`, beside one process
+    models     CPU for a request with 100 models on 1,000 workers, beside one model on as many
 
     Needs Linux and two idle cores. Exits with 1 if an answer was wrong.
     """
     load_core, proxy_core = two_cores()
-    allow_open_files(8000)
+    allow_open_files(12000)
     os.sched_setaffinity(0, {load_core})
-    for part in parts or ("workers", "processes"):
+    for part in parts or _PARTS:
+        measure = {"workers": _workers, "processes": _processes, "models": _models}[part]
         try:
-            uvloop.run(_workers(proxy_core) if part == "workers" else _processes(card, proxy_core))
+            uvloop.run(measure(card, proxy_core))
         except Failed as failure:
             card.add(Failed(f"{part}: {failure}"))
 
 
-async def _workers(core: int) -> None:
+async def _workers(card: Scorecard, core: int) -> None:
     click.echo("| Workers | Router | Ready (s) | Idle CPU | Memory (MB) | CPU a request (µs) |")
     click.echo("|---:|---|---:|---:|---:|---:|")
     for size in _FLEETS:
@@ -69,22 +73,36 @@ async def _workers(core: int) -> None:
 async def _processes(card: Scorecard, core: int) -> None:
     """All of a proxy's processes share one core, and the supervisor's CPU counts."""
     for router in _ROUTERS:
-        async with AsyncExitStack() as stack:
-            pair = []
-            for count in (1, 2):
-                contender = Ours("fast", "vllm", router=router, num_workers=count)
-                contender.fleet_size = 4
-                pair.append(await stack.enter_async_context(deploy(contender, core)))
-            await asyncio.sleep(_SETTLE_SECONDS)
-            rounds = [[await _request_cpu(each) for each in pair] for _ in range(_ROUNDS)]
-        one, two = map(statistics.median, zip(*rounds, strict=True))
-        ratio = statistics.median(second / first for first, second in rounds)
+        pair = [Ours("fast", "vllm", router=router, num_workers=count) for count in (1, 2)]
+        for contender in pair:
+            contender.fleet_size = 4
+        one, two, ratio = await _compare(pair, core)
         figure = f"{one:.0f} µs in one process and {two:.0f} µs in two, {ratio:.2f}x"
-        card.add(Verdict(router, figure, f"{_MAX_RATIO}x", ratio <= _MAX_RATIO))
+        card.add(Verdict(router, figure, f"{_MAX_PROCESSES_RATIO}x", ratio <= _MAX_PROCESSES_RATIO))
+
+
+async def _models(card: Scorecard, core: int) -> None:
+    for router in _ROUTERS:
+        pair = [Ours("fast", "vllm", router=router) for _ in range(2)]
+        for contender, count in zip(pair, (1, 100), strict=True):
+            contender.fleet_size, contender.num_models = _FLEETS[-1] // 2, count
+        one, many, ratio = await _compare(pair, core)
+        figure = f"{one:.0f} µs with one model and {many:.0f} µs with 100, {ratio:.2f}x"
+        card.add(Verdict(router, figure, f"{_MAX_MODELS_RATIO}x", ratio <= _MAX_MODELS_RATIO))
+
+
+async def _compare(pair: Sequence[Ours], core: int) -> tuple[float, float, float]:
+    """Each one's median CPU for a request, and the median of the second's ratio to the first's."""
+    async with AsyncExitStack() as stack:
+        deployed = [await stack.enter_async_context(deploy(each, core)) for each in pair]
+        await asyncio.sleep(_SETTLE_SECONDS)
+        rounds = [[await _request_cpu(each) for each in deployed] for _ in range(_ROUNDS)]
+    first, second = map(statistics.median, zip(*rounds, strict=True))
+    return first, second, statistics.median(b / a for a, b in rounds)
 
 
 async def _request_cpu(deployment: Deployment) -> float:
-    with deployment.load(_SMALL) as load:
+    with deployment.load(workloads.across_models(_SMALL, deployment.contender.num_models)) as load:
         await load.closed_loop(64, 0.2)
         before = deployment.process.cpu_seconds()
         answered = len(await load.closed_loop(64, 1))

@@ -79,6 +79,21 @@ def chat(size: int, *, num_tokens: int = 16, stream: bool = False) -> Workload:
     return _workload(b"/v1/chat/completions", {"messages": messages}, num_tokens, stream)
 
 
+@dataclass(frozen=True)
+class _AcrossModels(Workload):
+    heads: tuple[bytes, ...]  # `before_serial`, for each model
+
+    def body(self, serial: int) -> bytes:
+        return b"%b%d%b" % (self.heads[serial % len(self.heads)], serial, self.after_serial)
+
+
+def across_models(workload: Workload, count: int) -> Workload:
+    """The same requests, for each of `count` models in turn."""
+    names = (script.model_name(number).encode() for number in range(count))
+    heads = tuple(workload.before_serial.replace(script.MODEL.encode(), name) for name in names)
+    return _AcrossModels(**vars(workload), heads=heads)
+
+
 def token_ids(count: int, *, num_tokens: int = 16, stream: bool = False) -> Workload:
     """A completion whose prompt is `count` token ids."""
     prompt = msgspec.Raw(script.token_ids(0, count).replace(b"0", SERIAL.encode(), 1))

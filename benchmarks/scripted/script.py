@@ -46,3 +46,8 @@ def serial_of(prompt: bytes) -> int | None:
 
 def answer_tokens(serial: int, count: int) -> list[str]:
     return [str(serial), *islice(cycle(_ANSWER), count - 1)]
+
+
+def model_name(number: int) -> str:
+    """Of a fleet with several models. The first is `MODEL`."""
+    return f"{MODEL}-{number}" if number else MODEL

@@ -37,21 +37,16 @@ class Workers:
         self._connections: set[_Connection] = set()
         self._hold_after: int | None = None
         self._held: list[_Stream] = []
-        model = {"id": script.MODEL, "object": "model", "owned_by": self._dialect.owned_by}
-        self._pages = {
-            b"/health": _response(HTTPStatus.OK),
-            b"/version": _response(HTTPStatus.OK, {"version": self._dialect.version}),
-            b"/v1/models": _response(HTTPStatus.OK, {"object": "list", "data": [model]}),
-        }
 
     @asynccontextmanager
-    async def serving(self, count: int = 1) -> AsyncIterator["Workers"]:
-        """With `count` addresses for each role."""
+    async def serving(self, count: int = 1, models: int = 1) -> AsyncIterator["Workers"]:
+        """With `count` addresses for each role, which are split between so many `models`."""
         async with AsyncExitStack() as stack:
             enter = stack.enter_async_context
-            for _ in range(count):
-                self.context_urls.append(await enter(self._listening(self._prefill)))
-                self.generation_urls.append(await enter(self._listening(self._generate)))
+            for number in range(count):
+                pages = self._pages(script.model_name(number % models))
+                self.context_urls.append(await enter(self._listening(self._prefill, pages)))
+                self.generation_urls.append(await enter(self._listening(self._generate, pages)))
             yield self
 
     def hold_streams(self, after_tokens: int) -> None:
@@ -75,12 +70,20 @@ class Workers:
             if connection.carried_requests:
                 connection.abort()
 
+    def _pages(self, name: str) -> dict[bytes, bytes]:
+        model = {"id": name, "object": "model", "owned_by": self._dialect.owned_by}
+        return {
+            b"/health": _response(HTTPStatus.OK),
+            b"/version": _response(HTTPStatus.OK, {"version": self._dialect.version}),
+            b"/v1/models": _response(HTTPStatus.OK, {"object": "list", "data": [model]}),
+        }
+
     @asynccontextmanager
-    async def _listening(self, handler: Handler) -> AsyncIterator[str]:
+    async def _listening(self, handler: Handler, pages: dict[bytes, bytes]) -> AsyncIterator[str]:
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(*RESET_ON_CLOSE)
         server = await asyncio.get_running_loop().create_server(
-            lambda: _Connection(handler, self._pages, self._connections),
+            lambda: _Connection(handler, pages, self._connections),
             sock=listener,
             backlog=4096,
         )
