@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from disagg_server.common.core.errors import ApiError, Headers
+from disagg_server.common.core.tenant import NO_TENANT, Tenant
 
 OK, CANCELLED = "ok", "cancelled"  # any other outcome of a leg is a kind of failure
 CLIENT_LEFT = 499  # nginx's status for it
@@ -74,6 +75,7 @@ class RequestRecord(Struct, gc=False):
     wants_timing: bool = False  # the client asked for timing headers
     asks_timing: bool = False  # we ask the workers for their timing headers
     trace: Trace | None = None
+    tenant: Tenant = NO_TENANT
 
     stream: bool | None = None  # None until the body has been understood
     model: str | None = None  # as its workers name it, and so never a client's text
