@@ -41,7 +41,7 @@ STORIES = {
     "not before all have answered": "a / b ? = ! !; a / b b = b b b; a ? / b b = b b b",
     "the last to answer tells them apart": "a / b ? = ! !; a / b a = a b a strict",
     "a later worker tells them apart": "a / b = b b; a b / b = a b b strict",
-    "the roles join one after the other": "a / = a; a / b = b b",
+    "the roles join one after the other": "a / = a; a / b = a a",
     "a name that both roles have had": "a / a = a a; a / b = a b strict",
     "one model after the other": "a / a = a a; b / b = b b strict",
     "strict for good": "a b / a b = a b a b strict; a / a = a a strict",
