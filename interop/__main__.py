@@ -10,11 +10,26 @@ from interop.fuzz import fuzz
 from interop.kubernetes_check import kubernetes
 from interop.openapi_check import schemathesis
 from interop.sglang_check import sglang
+from interop.sglang_ranks import sglang_ranks
 from interop.smg_check import smg
 from interop.vllm_check import vllm
+from interop.vllm_connectors import vllm_connectors
 
 interop = click.Group(
-    commands=[agents, aiperf, compose, dynamo, fuzz, kubernetes, schemathesis, sglang, smg, vllm],
+    commands=[
+        agents,
+        aiperf,
+        compose,
+        dynamo,
+        fuzz,
+        kubernetes,
+        schemathesis,
+        sglang,
+        sglang_ranks,
+        smg,
+        vllm,
+        vllm_connectors,
+    ],
     help="Check the proxy and the worker against outside software.",
 )
 

@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,17 @@ def wait_for(condition: Callable[[], object], seconds: float) -> bool:
             return False
         time.sleep(0.2)
     return True
+
+
+def download(model: str) -> str:
+    """The folder of a model from the hub.
+
+    A download leaves threads behind, and a process with threads cannot enter a user namespace.
+    """
+    from disagg_server.worker.engines.cpu.download import fetch_model
+
+    with ProcessPoolExecutor(1) as child:
+        return str(child.submit(fetch_model, model).result())
 
 
 @dataclass

@@ -3,20 +3,18 @@
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import click
 import httpx
 
-from benchmarks.envs import InstallError
 from benchmarks.outcome import Json
 from disagg_server.common.core.request import COMPLETIONS
 from interop import matrix, sglang_faults, sglang_matrix
 from interop.comparison import Comparison
 from interop.namespace import isolated, require
 from interop.servers import Launcher, wait_for
-from interop.sglang_servers import MODEL, VERSION, Engines, install, start
+from interop.sglang_servers import MODEL, VERSION, Engines, prepare, start
 
 # Keys and values, for 30 layers of 3 heads of 64 float32s.
 _TOKEN_BYTES = 2 * 30 * 3 * 64 * 4
@@ -40,18 +38,10 @@ _HELD = (
 )
 def sglang(kinds: tuple[str, ...]) -> None:
     """Compare the proxy over an SGLang prefill and decode server with one plain SGLang server."""
-    from disagg_server.worker.engines.cpu.download import fetch_model
-
     require(ip="iproute2")
     logs = Path(tempfile.mkdtemp(prefix="interop-sglang-"))
     click.echo(f"SGLang {VERSION}, {MODEL}; logs in {logs}")
-    try:
-        env = install()
-    except InstallError as error:
-        raise click.ClickException(str(error)) from error
-    # A download leaves threads behind, and a process with threads cannot enter a user namespace.
-    with ProcessPoolExecutor(1) as child:
-        model = str(child.submit(fetch_model, MODEL).result())
+    env, model = prepare()
     with (
         isolated(),
         httpx.Client(timeout=300, trust_env=False) as http,

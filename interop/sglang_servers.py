@@ -4,8 +4,10 @@ import ctypes.util
 from dataclasses import dataclass
 from pathlib import Path
 
+import click
+
 from benchmarks.envs import InstallError, ensure_env
-from interop.servers import Launcher, Server
+from interop.servers import Launcher, Server, download
 
 VERSION = "1.0.1"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,28 +64,43 @@ def install() -> Path:
     return ensure_env(f"sglang-{VERSION}", *(["--no-compile", *each] for each in installs))
 
 
+def prepare() -> tuple[Path, str]:
+    """SGLang's environment, and the model's folder. Call this before leaving the network."""
+    try:
+        return install(), download(MODEL)
+    except InstallError as error:
+        raise click.ClickException(str(error)) from error
+
+
+class SglangServers:
+    """Starts SGLang servers. Each call returns at once, so that they load together."""
+
+    def __init__(self, launcher: Launcher, env: Path, model: str) -> None:
+        self._launcher = launcher
+        script = str(Path(__file__).with_name("sglang_launcher.py"))
+        self._command = [str(env / "bin/python"), "-P", script, *_FLAGS, "--model-path", model]
+
+    def plain(self, name: str, *flags: str, **environ: str) -> Server:
+        port = self._launcher.port()
+        command = [*self._command, "--port", str(port), *flags]
+        return self._launcher.start(name, port, command, _ENV | environ)
+
+    def prefill(self, bootstrap_port: int, *flags: str, **environ: str) -> Server:
+        bootstrap = ("--disaggregation-bootstrap-port", str(bootstrap_port))
+        return self.plain("prefill", *_mode("prefill"), *bootstrap, *flags, **environ)
+
+    def decode(self) -> Server:
+        backup = ("--disaggregation-decode-retraction-backup", "cpu_tensor")
+        return self.plain("decode", *_mode("decode"), *backup)
+
+
 def start(launcher: Launcher, env: Path, model: str) -> Engines:
-    def server(name: str, *flags: str) -> Server:
-        port = launcher.port()
-        command = [
-            str(env / "bin/python"),
-            "-P",
-            str(Path(__file__).with_name("sglang_launcher.py")),
-        ]
-        command += [*_FLAGS, "--model-path", model, "--port", str(port), *flags]
-        return launcher.start(name, port, command, _ENV)
-
-    def disaggregated(mode: str, *flags: str) -> Server:
-        backend = ("--disaggregation-transfer-backend", "mooncake_tcp")
-        return server(mode, "--disaggregation-mode", mode, *backend, *flags)
-
-    bootstrap_port = launcher.port()
-    engines = Engines(
-        disaggregated("prefill", "--disaggregation-bootstrap-port", str(bootstrap_port)),
-        disaggregated("decode", "--disaggregation-decode-retraction-backup", "cpu_tensor"),
-        server("plain"),
-        bootstrap_port,
-    )
+    servers, port = SglangServers(launcher, env, model), launcher.port()
+    engines = Engines(servers.prefill(port), servers.decode(), servers.plain("plain"), port)
     for each in (engines.prefill, engines.decode, engines.plain):
         each.wait_until_ready()
     return engines
+
+
+def _mode(role: str) -> tuple[str, ...]:
+    return "--disaggregation-mode", role, "--disaggregation-transfer-backend", "mooncake_tcp"

@@ -12,9 +12,9 @@ from interop.vllm_routing import RoutingCheck
 from interop.vllm_servers import CONNECTORS, MODEL, VERSIONS, VllmLauncher
 
 # vLLM refuses to stream these.
-_REFUSED = ("prompt logprobs, streamed", "beam search, streamed")
+REFUSED = ("prompt logprobs, streamed", "beam search, streamed")
 # With this reasoning parser, vLLM itself streams a tool call as plain text.
-_UNPROVEN = ("named tool, streamed",)
+UNPROVEN = ("named tool, streamed",)
 
 
 @click.command()
@@ -30,7 +30,7 @@ def vllm(kinds: tuple[str, ...], mode: str | None, version: str) -> None:
         VllmLauncher(http, logs, version) as outer,
     ):
         plain = outer.vllm("plain")
-        comparison = Comparison(http, plain.url, refused=_REFUSED, unproven=_UNPROVEN)
+        comparison = Comparison(http, plain.url, refused=REFUSED, unproven=UNPROVEN)
         for each in [mode] if mode else CONNECTORS:
             click.echo(f"\n== {CONNECTORS[each]} ==")
             with VllmLauncher(http, logs, version) as launcher:

@@ -167,6 +167,8 @@ def _check_config(
         check(config)
 
 
+# MooncakeConnector asks which accelerator it is on.
+torch.accelerator.current_device_index = lambda: 0
 CpuPlatform.check_and_update_config = classmethod(_check_config)
 CpuPlatform.uses_standalone_cpu_model_runner = classmethod(lambda cls: True)
 

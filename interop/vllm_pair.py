@@ -9,10 +9,12 @@ import click
 import httpx
 
 from benchmarks.outcome import Json
+from disagg_server.common.core.address import Address
 from disagg_server.common.core.reply import split_reply
 from disagg_server.common.core.request import COMPLETIONS, parse_request
 from disagg_server.proxy.dialects.base import Leg
-from disagg_server.proxy.dialects.vllm import Vllm
+from disagg_server.proxy.dialects.vllm.nixl import Nixl
+from disagg_server.proxy.routing.worker import Worker
 from interop import matrix
 from interop.comparison import RESUMABLE, Comparison, streams
 from interop.servers import Server, wait_for
@@ -91,14 +93,14 @@ class PairCheck:
 
     def _release(self) -> None:
         """The request with which the proxy frees a hand-off, when no client can time that gap."""
-        dialect, pair = Vllm(), self._pair
+        dialect, pair = Nixl(), self._pair
         headers = {"content-type": "application/json", "x-request-id": uuid.uuid4().hex}
 
         def send(server: Server, leg: Leg) -> httpx.Response:
             return self._http.post(server.url + leg.path, content=leg.body(), headers=headers)
 
         request = parse_request(COMPLETIONS, b'{"prompt": "Nobody wants this", "min_tokens": 2}')
-        leg = dialect.context_request(request)
+        leg = dialect.context_request(request, Worker(Address.parse(pair.prefill.url), "context"))
         prefill = dialect.verify(request, leg, split_reply(send(pair.prefill, leg).content))
         time.sleep(1)
         self._expect(self._held() > 0, "a prefill held no KV, so a release proves nothing")
