@@ -170,7 +170,9 @@ def _models(view: ClusterView, totals: Totals) -> Iterator[Metric]:
     yield _counter("disagg_model_requests", meaning, labels + " outcome", requests)
     name = "disagg_model_first_token_seconds"
     times = HistogramMetricFamily(name, _TIMES["first_token"], labels=labels.split())
-    for key, found in totals["model_first_token"].items():
+    zeros = Histogram(BOUNDS["first_token"]).totals()
+    observed = {(id.model, id.revision): zeros for id in view.models.pools}
+    for key, found in (observed | totals["model_first_token"]).items():
         times.add_metric(key, _buckets(BOUNDS["first_token"], found), found["sum"])
     yield times
     workers = {

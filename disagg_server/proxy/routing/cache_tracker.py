@@ -27,7 +27,7 @@ class CacheTracker(PoolObserver):
         self.index = index
         self._affinity = affinity
         self._track_routed = track_routed
-        self.prefills = prefills
+        self._prefills = prefills
 
     def match(self, request: RoutingRequest) -> None:
         """Fill in the request's `matches` and `affinity`."""
@@ -50,7 +50,7 @@ class CacheTracker(PoolObserver):
         if self._affinity is not None:
             self._affinity.learn(request, request.prompt)
         # Index it before it is computed, so that prompts with the same prefix follow it.
-        if self.prefills and self._track_routed:
+        if self._prefills and self._track_routed:
             lease.claim = view, view.claim(request.prompt, request.matches.get(worker, 0))
 
     def on_released(self, lease: Lease) -> None:

@@ -57,8 +57,10 @@ async def test_we_send_what_sglang_accepted_and_relay_what_decode_said(fleet, na
     fleet.d.script.append(replay(recorded["decode"]))
     assert (await fleet.post(client_body(recorded))).ok().parts == parts(recorded["decode"])
     await until(lambda: fleet.p.calls)
-    assert fleet.p.bodies == fleet.d.bodies
-    assert without(fleet.d.bodies[0], "bootstrap_room") == without(
+    [prefill], [decode] = fleet.p.bodies, fleet.d.bodies
+    # The captured prefill server has two ranks.
+    assert prefill == decode | {"routed_dp_rank": decode["disagg_prefill_dp_rank"]}
+    assert without(decode, "bootstrap_room", "disagg_prefill_dp_rank") == without(
         recorded["request"], "bootstrap_room"
     )
 

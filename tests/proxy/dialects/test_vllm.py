@@ -79,7 +79,8 @@ async def test_a_prefill_server_without_a_connector_is_told_what_it_lacks(start)
     fleet.p.script.append(replies(Answer(PROMPT, ["a"]).whole()))
     assert (await fleet.post(PROMPT)).refused(502) == (
         "The context worker's reply has no `kv_transfer_params`. "
-        "Start it with NixlConnector in --kv-transfer-config."
+        "Start it with NixlConnector in --kv-transfer-config, or set proxy.kv_connector to the one "
+        "that it runs."
     )
 
 

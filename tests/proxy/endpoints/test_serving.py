@@ -197,9 +197,12 @@ async def test_tokens_are_counted_by_a_tokenizer_or_else_by_a_prefill(start, con
 
 
 async def test_models_in_both_shapes(start, connect):
-    fleet = await start("vllm")
+    fleet = await start("vllm", run=False)
     card = {"id": "org/m", "object": "model", "created": 86400, "owned_by": "vllm"}
-    fleet.p.pages["/v1/models"] = (200, {"data": [card]})
+    for worker in fleet.workers:
+        worker.pages["/v1/models"] = (200, {"data": [card]})
+        await worker.start()
+    await fleet.launch().ready()
     ours, theirs = connect(ResponsesAgent, fleet).sdk, connect(MessagesAgent, fleet).sdk
     assert (await ours.models.retrieve("org/m")).to_dict() == card
     [listed] = [model async for model in theirs.models.list(limit=1000)]

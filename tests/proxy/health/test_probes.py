@@ -5,11 +5,14 @@ import logging
 import httpx
 import pytest
 
+from disagg_server.common.config.load import parse_config
 from disagg_server.common.core.errors import StartupError
+from disagg_server.common.registry.members import Member
 from disagg_server.proxy.membership.probes import NotReady, describe
 from tests.support.harness import PROMPT
 
 URL = "http://worker.test:1"
+CONFIG = parse_config({}).config
 
 
 @pytest.mark.parametrize(
@@ -30,7 +33,7 @@ async def test_what_gives_an_engine_away(respx_mock, models, info, dialect):
     for path, page in [("/v1/models", models), ("/server_info", info)]:
         respx_mock.get(URL + path).respond(404 if page is None else 200, json=page)
     async with httpx.AsyncClient() as http:
-        assert (await describe(http, URL)).dialect == dialect
+        assert (await describe(http, CONFIG, Member(URL, "context"))).dialect == dialect
 
 
 async def test_a_probe_that_breaks_is_tried_again_rather_than_guessed_at(respx_mock):
@@ -38,7 +41,7 @@ async def test_a_probe_that_breaks_is_tried_again_rather_than_guessed_at(respx_m
     respx_mock.get(URL + "/v1/models").mock(side_effect=httpx.ReadTimeout(""))
     async with httpx.AsyncClient() as http:
         with pytest.raises(NotReady, match="ReadTimeout"):
-            await describe(http, URL)
+            await describe(http, CONFIG, Member(URL, "context"))
 
 
 async def launch(fleet):

@@ -82,7 +82,7 @@ async def test_events_steer_a_prompt_to_the_rank_that_announced_it(start, publis
     for publisher, ids in zip(ranks, prompts, strict=True):
         await publisher.subscribed()
         await publisher.publish(PLAIN | {"block_hashes": ids, "token_ids": ids})
-    await until(lambda: len(fleet.proxy.pool.router.context.index) == 6)
+    await until(lambda: len(fleet.proxy.pool.router.context.index) == 200)
     for rank in (1, 1, 0, 0, 1):
         (await fleet.post(PROMPT | {"prompt": prompts[rank]})).ok()
         assert fleet.p.bodies[-1]["routed_dp_rank"] == rank

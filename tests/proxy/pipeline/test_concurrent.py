@@ -7,6 +7,7 @@ import pytest
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.request import parse_request
 from disagg_server.proxy.dialects.sglang import Sglang
+from disagg_server.proxy.routing.worker import Worker
 from tests.support.harness import COMPLETIONS, MESSAGES, PROMPT, STREAM, every_stack
 from tests.support.scripted.model import Answer, expected_text
 from tests.support.scripted.server import hangs
@@ -35,7 +36,7 @@ async def test_sglang_workers_get_the_same_body_under_a_fresh_room(start, body):
 
 def test_an_ipv6_bootstrap_host_has_brackets_and_the_port_a_default():
     request = parse_request(COMPLETIONS, b'{"prompt": "x"}')
-    leg, _ = Sglang().requests(request, Address.parse("http://[::1]:30000"), {})
+    leg, _ = Sglang().requests(request, Worker(Address.parse("http://[::1]:30000"), "context"))
     assert (leg.fields["bootstrap_host"], leg.fields["bootstrap_port"]) == ("[::1]", 8998)
 
 

@@ -34,7 +34,10 @@ class One:
     def __init__(self, role="context", max_blocks=10**6, block=BLOCK, **options):
         self.worker = Worker(Address.parse("http://w:1"), role)
         self.index = PrefixIndex([self.worker], block, max_blocks)
-        self.pool = Pool(role, [self.worker], RoundRobin(), CacheTracker(self.index, **options))
+        options = {"track_routed": True, "prefills": role == "context"} | options
+        self.pool = Pool(
+            role, [self.worker], RoundRobin(), CacheTracker(self.index, None, **options)
+        )
         self.block = block
 
     def lease(self, tokens, scope=BASE_SCOPE):

@@ -207,7 +207,9 @@ async def test_a_folder_that_cannot_be_made_is_an_error_at_start(start, tmp_path
 
 def test_a_handoff_that_is_sent_again_keeps_its_context_worker():
     def leg(role, worker, attempt, outcome=OK, id=None):
-        return LegRecord(role, worker, attempt, 1, 1, 0, 8, None, 0, False, outcome, handoff_id=id)
+        return LegRecord(
+            role, worker, attempt, 1, 1, 0, 8, None, 0, False, outcome=outcome, handoff_id=id
+        )
 
     legs = [leg("context", "p1", 1), leg("context", "p2", 2)]  # two samples
     legs += [leg("generation", "d1", 1, "unreachable", 71), leg("generation", "d2", 2, id=72)]

@@ -34,11 +34,13 @@ async def test_a_killed_worker_then_a_pool_then_the_proxy(start, page):
     await page.shows("#banner", "cannot be reached")
 
 
-async def test_a_missing_worker_and_a_second_model_are_shown(start, page, monkeypatch):
+async def test_a_missing_worker_and_a_second_checkpoint_are_shown(start, page, monkeypatch):
     monkeypatch.setattr("disagg_server.proxy.membership.startup._WAIT_FOR_REST_SECONDS", 0)
     fleet = await start(run=False, generation=2)
     late = fleet.generation[1]
-    late.pages["/v1/models"] = (200, {"data": [{"id": HOSTILE}]})
+    root = HOSTILE.partition("/")[2]  # a checkpoint is known by the last part of its path
+    fleet.d.pages["/v1/models"] = (200, {"data": [{"id": "m", "root": "good"}]})
+    late.pages["/v1/models"] = (200, {"data": [{"id": "m", "root": root}]})
     await fleet.p.start()
     await fleet.d.start()
     await page.open((await fleet.launch().ready()).port)
@@ -46,7 +48,7 @@ async def test_a_missing_worker_and_a_second_model_are_shown(start, page, monkey
     assert await page.texts("#state, #banner") == ["Ready, 1 worker joining"]
 
     await late.start()
-    await page.shows("#banner", f"'{HOSTILE}' at {late.url}")
+    await page.shows("#banner", f"{root!r} at {late.url}")
     assert await page.texts("#state") == ["Ready, 1 warning"]
 
 
