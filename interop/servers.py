@@ -2,10 +2,10 @@
 
 import json
 import re
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,10 +35,9 @@ def download(model: str) -> str:
 
     A download leaves threads behind, and a process with threads cannot enter a user namespace.
     """
-    from disagg_server.worker.engines.cpu.download import fetch_model
-
-    with ProcessPoolExecutor(1) as child:
-        return str(child.submit(fetch_model, model).result())
+    module = "disagg_server.worker.engines.cpu.download"
+    script = f"from {module} import fetch_model; print(fetch_model({model!r}))"
+    return subprocess.check_output([sys.executable, "-c", script], text=True).strip()
 
 
 @dataclass

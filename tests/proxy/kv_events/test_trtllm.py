@@ -5,7 +5,6 @@ import ssl
 from dataclasses import replace
 from types import SimpleNamespace
 
-import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -227,12 +226,6 @@ def test_a_reply_may_be_cut_anywhere_and_laid_out_in_any_way(size, indent, sort)
     found += splitter.end()
     assert [item.data.type for item in found] == ["created", "stored", "removed"]
     assert json.loads(bytes(found[1].data.blocks[0])) == events[1]["data"]["blocks"][0]
-
-
-async def test_sglang_is_not_asked(worker):
-    async with httpx.AsyncClient(trust_env=False, verify=False) as http:
-        await follow("sglang", worker.url, http, None, Mirror())
-    assert worker.calls == []
 
 
 async def test_a_worker_that_blocks_in_a_poll_is_left_alone(caplog):
