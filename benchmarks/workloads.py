@@ -79,7 +79,7 @@ def chat(size: int, *, num_tokens: int = 16, stream: bool = False) -> Workload:
     return _workload(b"/v1/chat/completions", {"messages": messages}, num_tokens, stream)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _AcrossModels(Workload):
     heads: tuple[bytes, ...]  # `before_serial`, for each model
 

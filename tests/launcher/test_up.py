@@ -38,6 +38,13 @@ def test_a_config_with_a_cluster_store_runs_too(up):
     assert "generation-0: received the KV cache" in launcher.stdout
 
 
+def test_an_aggregated_cluster_has_no_context_worker(up):
+    launcher = up(SIM | {"context_servers": {"num_instances": 0}}, "--once")
+    assert launcher.finish() == 0, launcher.stderr
+    assert re.search(r"^generation-0: .*computed [1-9]\d* prompt tokens", launcher.stdout, re.M)
+    assert "context-0" not in launcher.stdout
+
+
 def test_it_serves_until_interrupted(up):
     launcher = up(SIM | {"port": 1, "served_model_name": "it's mine"}, "--port", "0")
     url = launcher.ready()

@@ -2,7 +2,6 @@
 
 import json
 import random
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -33,8 +32,9 @@ def batching(max_num_tokens=None, **worker):
 
 
 def timeline(model, *requests, aggregated=False, **config):
+    config |= {"context_servers": {"num_instances": 0}} if aggregated else {}
     scenario = Scenario.of(parse_config(config).config, profiles=[model])
-    return Simulator(replace(scenario, aggregated=aggregated), trace(*requests)).timeline(1)
+    return Simulator(scenario, trace(*requests)).timeline(1)
 
 
 @pytest.mark.parametrize("tokens", [100, 500, 1000, 2500])

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from disagg_server.common.config.load import load_config
 from disagg_server.planner.manifest import Manifest
 from disagg_server.planner.sizing import load
 from tests.planner.planning import counts, data, invoke, plan, steady
@@ -160,6 +161,18 @@ def test_aggregated_serving_pays_for_its_prefills():
     assert lax["aggregated"]["workers"] == 1
     assert lax["aggregated"]["expected"]["inter_token_seconds"] > 0.1
     assert "would be cheaper" in lax["findings"][-1]
+
+
+def test_a_plan_that_recommends_aggregated_serving_writes_that_config():
+    rows = [(1.05 * n, 1000, 11) for n in range(5)]
+    assert (
+        "for aggregated serving" in plan(saved(), "--itl_ms", "500", "-o", "out", rows=rows).stderr
+    )
+    aggregated, split = (
+        load_config(Path("out", f"{name}.yaml")).config for name in ("config", "disaggregated")
+    )
+    assert (aggregated.aggregated, aggregated.generation.num_instances) == (True, 1)
+    assert (split.aggregated, split.context.num_instances) == (False, 1)
 
 
 def test_what_the_profile_does_not_cover_is_said():

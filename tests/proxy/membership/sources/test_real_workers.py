@@ -97,6 +97,19 @@ async def streaming(fleet, oracle, lanes=6):
     assert [got for got, wanted in answers if got != wanted] == [], fleet.logs()
 
 
+async def test_a_worker_registers_under_its_revision(fleet):
+    cluster = {"cluster_uri": fleet.proxy.url} | LASTING
+    await fleet.start_proxy(disagg_cluster=cluster)
+    context, generation = await asyncio.gather(
+        fleet.worker("context-0", "--served_revision", "v2", disagg_cluster=cluster),
+        fleet.worker("generation-0", disagg_cluster=cluster),
+    )
+    [model] = (await fleet.reach(context, generation))["models"].values()
+    assert model["revisions"]["v2"]["context"] == [context.url]
+    assert model["revisions"]["default"]["generation"] == [generation.url]
+    assert model["problem"] == "no revision has healthy workers in both roles"
+
+
 async def test_workers_join_expire_and_return_and_etcd_restarts_under_load(fleet):
     async def has_served(worker, counter):
         return (await fleet.http.get(worker.url + "/stats")).json()[counter]
