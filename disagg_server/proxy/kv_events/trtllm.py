@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 _PATH = "/kv_cache_events"
 _MAX_REPLY_BYTES = 1 << 30  # a token takes about 70 bytes
-_BLOCKED_POLLS = 2  # one slow reply may only mean that the worker, or this process, was busy
+# One slow reply may only mean that the worker, or this process, was busy. So polling stops after
+# two slow, empty polls, or after eight that were slow to bring a few events.
+_EMPTY_EVIDENCE, _FEW_EVIDENCE, _FEW_BYTES = 1 / 2, 1 / 8, 1 << 18
 
 
 class _Refused(Exception):
@@ -46,17 +48,17 @@ class TrtllmReader:
         self._started: set[int] = set()  # ranks that are past their `created` events
         self._last_event = time.monotonic()
         self._backoff = Backoff(intervals.idle)
-        self._blocked = 0  # empty polls in a row that were slow
+        self._evidence = 0.0  # that polls block, since the last quick and empty one. 1 is enough
 
     async def run(self) -> None:
-        """Poll until cancelled, or until empty polls prove slow.
+        """Poll until cancelled, or until polls prove to block.
 
-        TensorRT-LLM 1.2 waits for events on its HTTP server's event loop, so each empty poll
-        stalls all of that worker's requests.
+        TensorRT-LLM 1.2 waits for events on its HTTP server's event loop, so a poll stalls all of
+        that worker's requests until the next event.
         """
         while True:
             wait = await self._poll()
-            if self._blocked >= _BLOCKED_POLLS:
+            if self._evidence >= 1:
                 break
             await pause(wait)
         self._aggregator.mark_stopped(
@@ -70,7 +72,7 @@ class TrtllmReader:
         # The worker sends each event only once. A failed poll may have lost a removal, so every
         # failure clears the blocks that were reported.
         try:
-            await self._read()
+            size, seconds = await self._read()
         except _Refused as refused:
             status = refused.status
             self._aggregator.mark_stopped(f"/kv_cache_events answered {status}", level=logging.INFO)
@@ -89,13 +91,16 @@ class TrtllmReader:
             return self._backoff.next_delay(intervals.rare)
         self._backoff.reset()
         if self._last_event >= began:
+            if size < _FEW_BYTES and seconds >= intervals.blocking / 4:
+                self._evidence += _FEW_EVIDENCE
             return intervals.busy
-        self._blocked = self._blocked + 1 if time.monotonic() - began >= intervals.blocking else 0
+        self._evidence = self._evidence + _EMPTY_EVIDENCE if seconds >= intervals.blocking else 0
         return intervals.after_silence(time.monotonic() - self._last_event)
 
-    async def _read(self) -> None:
+    async def _read(self) -> tuple[int, float]:
+        """Returns the reply's size, and the seconds that it took to come."""
         chunks: deque[bytes] = deque()
-        size = 0
+        size, began = 0, time.monotonic()
 
         def receive(data: bytes) -> bool:
             nonlocal size
@@ -116,12 +121,13 @@ class TrtllmReader:
         if exchange.status != 200:
             raise _Refused(exchange.status)
 
-        splitter = Splitter()
+        splitter, seconds = Splitter(), time.monotonic() - began
         while chunks:
             await self._process(splitter.add(chunks.popleft()))
             await asyncio.sleep(0)
         await self._process(splitter.end())
         self._aggregator.mark_reachable()
+        return size, seconds
 
     async def _process(self, events: list[Event]) -> None:
         for event in events:

@@ -1,5 +1,6 @@
 """The TensorRT-LLM reader, against a worker whose every reply a test decides."""
 
+import asyncio
 import json
 import ssl
 from dataclasses import replace
@@ -17,7 +18,7 @@ from tests.proxy.kv_events.mirror import FAST, Mirror
 from tests.support.scripted import trtllm
 from tests.support.scripted.kv import Kv
 from tests.support.scripted.server import Server, hangs, replies, resets
-from tests.support.waiting import until
+from tests.support.waiting import TIMEOUT_SECONDS, until
 
 
 class Worker(Server):
@@ -240,6 +241,22 @@ async def test_a_worker_that_blocks_in_a_poll_is_left_alone(caplog):
     assert worker.polls == 3
     assert (mirror.states, mirror.labels) == ([True, False], set())
     assert "a poll blocks" in caplog.text
+
+
+async def test_a_busy_worker_that_blocks_until_each_event_is_left_alone(worker, monkeypatch):
+    async def waits_for_an_event(call):
+        clock.now += 0.5
+        await call.reply([stored(len(worker.calls), len(worker.calls))])
+
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("disagg_server.proxy.kv_events.trtllm.time", clock)
+    worker.script += [waits_for_an_event] * 8
+    transport = FastTransport(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), (), 1 << 20)
+    intervals = replace(FAST, blocking=1)
+    async with asyncio.timeout(TIMEOUT_SECONDS):
+        await follow("trtllm", worker.url, None, transport, Mirror(), intervals=intervals)
+    await transport.close()
+    assert len(worker.calls) == 8
 
 
 async def test_slow_polls_among_quick_ones_do_not_count(worker, following, monkeypatch):

@@ -64,6 +64,10 @@ _UNSOUND: dict[str, tuple[str, tuple[Any, ...]]] = {
     "prompt_embeds": ("its prompt is embeddings", ()),
     "prompt_logprobs": ("it asks for the prompt's logprobs", ()),
     "truncate_prompt_tokens": ("its prompt is truncated", ()),
+    **dict.fromkeys(
+        ("return_cached_tokens_details", "return_output_ids_in_sglext"),
+        ("its `sglext` would describe only the rest of the answer", (False,)),
+    ),
     "suffix": ("it has a suffix", ("",)),
     "detokenize": ("its answer is not text", (True,)),
     "modalities": ("its answer is not text", (["text"],)),
