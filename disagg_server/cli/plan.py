@@ -128,9 +128,8 @@ def plan(
         if answer.roles:
             texts[folder.CONFIG] = outputs.proxy_config(answer)
             if answer.recommends_aggregated:
-                folder.check_free(output, [folder.DISAGGREGATED], manifest_file)
-                texts[folder.DISAGGREGATED] = texts[folder.CONFIG]
-                texts[folder.CONFIG] = outputs.aggregated_config(answer)
+                folder.check_free(output, [folder.AGGREGATED], manifest_file)
+                texts[folder.AGGREGATED] = outputs.aggregated_config(answer)
             texts[folder.REPORT] = page.as_html(answer, profiles)
     click.echo(
         json.dumps(summary.as_data(answer), indent=2) if as_json else summary.as_text(answer)
@@ -142,9 +141,8 @@ def plan(
             for mismatch in outputs.mismatches(answer, manifest):
                 click.echo(f"Warning: {mismatch}", err=True)
         click.echo(f"Wrote {', '.join(map(str, folder.save(output, texts, manifest)))}", err=True)
-        if folder.DISAGGREGATED in texts:
-            which = f"{folder.CONFIG} is for aggregated serving, and the other files are not."
-            click.echo(which, err=True)
+        if folder.AGGREGATED in texts:
+            click.echo(f"For aggregated serving, use {output / folder.AGGREGATED}.", err=True)
     if not answer.meets:
         raise SystemExit(TARGETS_MISSED)
 

@@ -10,7 +10,7 @@ from disagg_server.planner import atomic
 from disagg_server.planner.manifest import Manifest
 
 CONFIG, REPORT, MANIFEST = "config.yaml", "report.html", "manifest.yaml"
-DISAGGREGATED = "disaggregated.yaml"  # the alternative, where CONFIG is for aggregated serving
+AGGREGATED = "aggregated.yaml"  # a second config, where aggregated serving is cheaper
 
 _RECORD = ".plan.sha256"  # as `sha256sum` would write it
 
@@ -39,7 +39,7 @@ def save(folder: Path, texts: Mapping[str, str], manifest: Manifest | None) -> l
         if manifest:
             manifest.save(folder / MANIFEST)
             paths.append(folder / MANIFEST)
-        for path in (folder / MANIFEST, folder / DISAGGREGATED):
+        for path in (folder / MANIFEST, folder / AGGREGATED):
             if path not in paths and _is_as_written(path):  # it has an earlier plan's counts
                 path.unlink()
         atomic.write_text(folder / _RECORD, "".join(f"{_entry(path)}\n" for path in paths))

@@ -131,11 +131,11 @@ def test_variables_are_filled_in_except_in_worker_arguments():
         ({"internal_request_auth_key": "${KEY}"}, "s3${cret}"),
         ({"internal_request_auth_key": "a$b$${c}"}, "a$b${c}"),
         ({"generation_servers": {"internal_request_auth_key": "${KEY}"}}, "s3${cret}"),
-        ({}, "fallback"),
+        ({}, "from-environ"),
     ],
 )
 def test_where_the_auth_key_comes_from(data, key):
-    environ = {"KEY": "s3${cret}", "DISAGG_INTERNAL_REQUEST_AUTH_KEY": "fallback"}
+    environ = {"KEY": "s3${cret}", "DISAGG_INTERNAL_REQUEST_AUTH_KEY": "from-environ"}
     config = parse_config(data, environ).config
     assert config.internal_request_auth_key.get_secret_value() == key
     assert config.generation.worker_args == {}

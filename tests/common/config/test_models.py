@@ -32,7 +32,7 @@ def test_the_ways_to_list_a_model(models):
             "context_servers: {urls: [{url: 'a:1', revision: 1.10}]}",
             "urls[0].revision: must be in quotes",
         ),
-        ("context_servers: {urls: [{url: 'a:1', revison: v1}]}", "revision"),
+        ("context_servers: {urls: [{url: 'a:1', revison: v1}]}", "Did you mean revision"),
         ("context_servers: {urls: [{revision: v1}]}", "urls[0].url"),
         ("context_servers: {urls: ['a:1', {url: 'a:1', revision: v2}]}", "twice"),
         ("context_servers: {urls: ['http://a:1/pool/v1']}", "Write http://a:1/pool"),
@@ -43,7 +43,7 @@ def test_the_ways_to_list_a_model(models):
         ("proxy: {revision_weights: {v1: .inf}}", "revision_weights.v1"),
         ("proxy: {model_aliases: {a: b, b: c}}", "an alias too"),
         ("proxy: {models: [{name: a}]}", "must be a list of names"),
-        ("proxy: {models: {a: {tokeniser: x}}}", "tokenizer"),
+        ("proxy: {models: {a: {tokeniser: x}}}", "Did you mean tokenizer"),
         ("proxy: {kv_connector: lmcache}", "shared_store"),
     ],
 )

@@ -172,7 +172,7 @@ def test_a_read_only_folder_is_found_before_the_work(monkeypatch):
         ("--trace absent", {}, "absent: cannot read the file"),
         ("--trace_block_size 16", {}, "trace: line 1: has 2 hash_ids for 1024 tokens"),
         ("", {"trace": mooncake(ROWS) + "\n{"}, "trace: line 4: is not valid JSON"),
-        ("", {"config": "context_servers: {num_instances: 0}"}, "nothing to simulate"),
+        ("", {"config": "generation_servers: {num_instances: 0}"}, "nothing to simulate"),
         ("", {"config": CONFIG.replace("1024", "1.0e-320")}, "prefill_tokens_per_second: must be"),
         ("", {"config": CONFIG.replace("prefill", "prefil")}, "Did you mean prefill_tokens"),
     ],

@@ -166,10 +166,10 @@ def test_aggregated_serving_pays_for_its_prefills():
 def test_a_plan_that_recommends_aggregated_serving_writes_that_config():
     rows = [(1.05 * n, 1000, 11) for n in range(5)]
     assert (
-        "for aggregated serving" in plan(saved(), "--itl_ms", "500", "-o", "out", rows=rows).stderr
+        "use out/aggregated.yaml" in plan(saved(), "--itl_ms", "500", "-o", "out", rows=rows).stderr
     )
     aggregated, split = (
-        load_config(Path("out", f"{name}.yaml")).config for name in ("config", "disaggregated")
+        load_config(Path("out", f"{name}.yaml")).config for name in ("aggregated", "config")
     )
     assert (aggregated.aggregated, aggregated.generation.num_instances) == (True, 1)
     assert (split.aggregated, split.context.num_instances) == (False, 1)
