@@ -1,5 +1,6 @@
 """`scripts/interop vllm-connectors`: real vLLM with Mooncake, a shared store, and no connector."""
 
+import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -54,6 +55,7 @@ class ConnectorCheck:
     def __init__(self, launcher: VllmLauncher, kinds: Sequence[str]) -> None:
         self._launcher = launcher
         self._kinds = kinds
+        self._store = launcher.logs / "store"
         self._plain = plain = launcher.vllm("plain")
         self.comparison = Comparison(plain.http, plain.url, refused=REFUSED, unproven=UNPROVEN)
 
@@ -66,13 +68,17 @@ class ConnectorCheck:
 
     def shared_store(self) -> None:
         """vLLM's own connector of this kind, which keeps whole blocks in files."""
-        store = {"shared_storage_path": str(self._launcher.logs / "store")}
+        store = {"shared_storage_path": str(self._store)}
         prefill, decode = self._pair("ExampleConnector", store, {})
         context = {"urls": [prefill.url]}
         self._compare("store", context, [prefill, decode], kv_connector="shared_store")
 
     def aggregated(self) -> None:
         self._compare("aggregated", {"num_instances": 0}, [self._launcher.vllm("aggregated")])
+
+    def _empty_store(self) -> None:
+        """ExampleConnector ignores `cache_salt`, so a request would find an earlier one's KV."""
+        shutil.rmtree(self._store, ignore_errors=True)
 
     def _pair(self, connector: str, settings: Json, environ: dict[str, str]) -> list[Server]:
         transfer = {"kv_connector": connector, "kv_connector_extra_config": settings}
@@ -90,6 +96,7 @@ class ConnectorCheck:
         proxy = launcher.proxy(f"{name}-proxy", context, {"urls": [cutter.url]}, proxy=settings)
 
         def request(kind: str, body: Json) -> str:
+            self._empty_store()
             before = decode.metric(*_RECEIVED)
             if (got := comparison.answer(proxy.url, kind, body)) is None:
                 return "FAILED"
@@ -102,7 +109,9 @@ class ConnectorCheck:
             return f"same, {received:g} tokens transferred"
 
         comparison.table(self._kinds, MODEL, request)
-        comparison.cut_streams(proxy, cutter, streams(RESUMABLE, MODEL))
+        for kind in RESUMABLE:
+            self._empty_store()
+            comparison.cut_streams(proxy, cutter, streams([kind], MODEL))
         freed = wait_for(lambda: not _held(servers), _FREE_SECONDS)
         comparison.expect(freed, f"{name}: {_held(servers):.1%} of the KV cache is held")
         click.echo(f"KV held afterwards: {_held(servers):.1%}")
