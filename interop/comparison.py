@@ -76,9 +76,18 @@ class Comparison:
         return got if self.expect(not problem, f"{name}: {problem}") else None
 
     def cut_streams(
-        self, proxy: Server, cutter: Cutter, cases: Mapping[str, Json], after: int = 4
+        self,
+        proxy: Server,
+        cutter: Cutter,
+        cases: Mapping[str, Json],
+        after: int = 4,
+        *,
+        split: bool = True,
     ) -> None:
-        """Break each stream after so many events. `proxy` reaches generation through `cutter`."""
+        """Break each stream after so many events. `proxy` reaches generation through `cutter`.
+
+        If it is not `split`, the cut loses the count of cached tokens, so that is not compared.
+        """
         same = 0
         for name, body in cases.items():
             wanted = matrix.ask(self._http, self._plain_url, body)
@@ -86,6 +95,8 @@ class Comparison:
             cutter.events_left = after
             got = matrix.ask(self._http, proxy.url, body)
             cutter.events_left = None
+            if not split and got.usage and wanted.usage:
+                got.usage = (*got.usage[:3], wanted.usage[3])
             resumed = proxy.cluster_info()["resumed_streams"] - before
             same += self.expect(
                 got == wanted and _answered(got) and resumed == 1,

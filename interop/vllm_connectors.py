@@ -111,7 +111,7 @@ class ConnectorCheck:
         comparison.table(self._kinds, MODEL, request)
         for kind in RESUMABLE:
             self._empty_store()
-            comparison.cut_streams(proxy, cutter, streams([kind], MODEL))
+            comparison.cut_streams(proxy, cutter, streams([kind], MODEL), split=len(servers) > 1)
         freed = wait_for(lambda: not _held(servers), _FREE_SECONDS)
         comparison.expect(freed, f"{name}: {_held(servers):.1%} of the KV cache is held")
         click.echo(f"KV held afterwards: {_held(servers):.1%}")

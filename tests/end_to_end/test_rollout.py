@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 
 from tests.end_to_end.proxy_process import proxy_process
+from tests.support.harness import Result
 from tests.support.tiny_models import write_model
 from tests.support.waiting import until_sync
 from tests.support.worker_legs import streamed_text
@@ -46,8 +47,8 @@ def test_a_rollout_of_both_roles_fails_no_request(tmp_path):
                 with httpx.Client(trust_env=False, timeout=60) as http:
                     while not done.is_set():
                         reply = http.post(url + "/v1/completions", json=BODIES[number])
-                        asked, revision = answers[streamed_text(reply)]
-                        assert (asked, reply.text.rstrip()[-6:]) == (number, "[DONE]")
+                        asked, revision = answers[Result(reply).ok().text]
+                        assert asked == number
                         served[revision] += 1
 
             def step(wanted, **config):

@@ -60,7 +60,6 @@ def test_a_generation_only_benchmark_needs_no_context_worker():
     ("data", "message"),
     [
         ({"engine": "vllm"}, "engine: must be one of trtllm, torch, cpu, sim"),
-        ({"context_servers": {"num_instances": 0}}, "context_servers.num_instances: is 0"),
         ({"generation_servers": {"num_instances": 0}}, "generation_servers.num_instances: is 0"),
         ({"urls": ["a:1"], "context_servers": {"model": "m"}}, "http://a:1 is in both sections"),
         # This range is reserved for examples, and the check only tries to bind it.

@@ -30,8 +30,9 @@ CONFIG = parse_config({}).config
 )
 async def test_what_gives_an_engine_away(respx_mock, models, info, dialect):
     respx_mock.get(URL + "/health").respond(200)
-    for path, page in [("/v1/models", models), ("/server_info", info), ("/version", None)]:
+    for path, page in [("/v1/models", models), ("/server_info", info)]:
         respx_mock.get(URL + path).respond(404 if page is None else 200, json=page)
+    respx_mock.get().respond(404)
     async with httpx.AsyncClient() as http:
         assert (await describe(http, CONFIG, Member(URL, "context"))).dialect == dialect
 
