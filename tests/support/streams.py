@@ -19,6 +19,9 @@ def dies(worker, after, how="reset", edit=None):
             await worker.serve(call)
             return
         answer = await worker.collect(call)
+        if answer is None:  # SGLang's other leg failed, so this stream never started
+            worker.script.appendleft(handler)
+            return
         chunks = answer.chunks()[: after + answer.chat]
         await call.start_stream()
         for chunk in edit(chunks) if edit else chunks:
