@@ -44,6 +44,12 @@ class ClusterView:
     def model_cards(self) -> list[dict[str, Any]]:
         """The entries of /v1/models. An alias has a copy of its model's."""
         cards = {card["id"]: card for card in self.membership.cards}
+        for adapter in sorted(self.models.names.ambiguous):  # list the names that a request can use
+            card = cards.pop(adapter, {})
+            for model in self.models.models.values():
+                if adapter in model.adapters:
+                    id = f"{model.name}:{adapter}"
+                    cards[id] = card | {"id": id, "parent": model.name}
         for alias, target in self.models.settings.model_aliases.items():
             if target in cards:
                 cards[alias] = cards[target] | {"id": alias}

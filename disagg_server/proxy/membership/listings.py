@@ -34,9 +34,11 @@ async def follow_listings(
 
     interval = _PROBES_PER_POLL * settings.health_interval
     while True:
-        workers = [(url, listing) for url, listing in known().items() if listing.names]
-        starts = range(0, max(len(workers), 1), _WORKERS_AT_ONCE)
+        urls = list(known())
+        starts = range(0, max(len(urls), 1), _WORKERS_AT_ONCE)
         for start in starts:
             await asyncio.sleep(interval / len(starts))
-            for url, listing in workers[start : start + _WORKERS_AT_ONCE]:
-                tasks.start(poll(url, listing))
+            listings = known()  # read anew, since a refresh may have changed one meanwhile
+            for url in urls[start : start + _WORKERS_AT_ONCE]:
+                if url in listings:
+                    tasks.start(poll(url, listings[url]))

@@ -29,7 +29,7 @@ class ModelNames:
         self._snapshot = snapshot
         self._aliases = aliases
         # Adapters that several models have. A request must say which it means.
-        self._ambiguous: set[str] = set()
+        self.ambiguous: set[str] = set()
         workers: dict[str, list[WorkerStatus]] = {name: [] for name in models}
         for worker in snapshot.workers:
             if worker.pool is not None:
@@ -58,7 +58,7 @@ class ModelNames:
         if name is None:
             problem = "`model` is required, since this server has several. See /v1/models."
             raise ApiError(400, problem, param="model")
-        if self._aliases.get(name, name) in self._ambiguous:
+        if self._aliases.get(name, name) in self.ambiguous:
             problem = (
                 f"Several models have the adapter {name[:_MAX_SHOWN]!r}. Ask for MODEL:ADAPTER."
             )
@@ -75,8 +75,8 @@ class ModelNames:
             found = Resolved(model, adapter, is_adapter=True)
             self.known |= {f"{base}:{adapter}": found for base in model.names}
             if self.known.pop(adapter, None):
-                self._ambiguous.add(adapter)
-            elif adapter not in self._ambiguous:
+                self.ambiguous.add(adapter)
+            elif adapter not in self.ambiguous:
                 self.known[adapter] = found
 
     def _add_base_names(self, model: Model, workers: Sequence[WorkerStatus]) -> None:

@@ -89,6 +89,9 @@ async def test_one_name_on_two_models_must_be_qualified(cluster):
     assert "MODEL:ADAPTER" in (await fleet.post(model="sql")).refused(400)
     await fleet.answers(model="b:sql")
     assert (calls(a), calls(b)) == ([0, 0], [1, 1])
+    cards = (await fleet.http.get("/v1/models")).json()["data"]
+    parents = {card["id"]: card.get("parent") for card in cards}
+    assert parents == {"a": None, "b": None, "a:sql": "a", "b:sql": "b"}
 
 
 @pytest.mark.parametrize(("engine", "prefix"), [("vllm", "/v1"), ("sglang", "")])
@@ -129,3 +132,13 @@ async def test_the_admin_api_loads_and_unloads_it_everywhere(cluster, engine, pr
     assert (await admin("unload", model="c")).status_code == 404
     assert (await admin("load")).status_code == 400
     assert (await fleet.http.post("/admin/adapters/load", json={})).status_code == 401
+
+
+async def test_a_worker_that_listed_nothing_when_it_joined_is_asked_again(cluster):
+    group = Group("base")
+    group.p.pages["/v1/models"] = (503, {})
+    fleet = await cluster(group, proxy=QUICK)
+    for worker in group.workers:
+        group.lists(worker, "sql")
+    await until(lambda: fleet.proxy.pool.serves("sql"))
+    await fleet.answers(model="sql")
