@@ -115,7 +115,7 @@ def _warning(name: str, known: Sequence[str]) -> str | None:
     if known is _IN_ROUTER:
         hint = f"Did you mean {meant}?" if meant else right_place(name)
         return f"is ignored. {hint or 'No router has such an argument.'}"
-    meant = _SYNONYMS.get(name, meant)
+    meant = None if name in ProxySettings.model_fields else _SYNONYMS.get(name, meant)
     hint = f"Did you mean {meant}?" if meant else right_place(name)
     return hint and f"is taken as a worker argument. {hint}"
 

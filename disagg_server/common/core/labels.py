@@ -1,6 +1,7 @@
 """What an operator can say about a worker, beside its address and role."""
 
 import re
+from datetime import date
 from typing import NamedTuple
 
 DEFAULT_REVISION = "default"
@@ -17,9 +18,11 @@ NO_LABELS = Labels()
 
 
 def revision_name(name: object) -> str:
-    """Raises `ValueError`. A number will do, since YAML reads `revision: 2` as one."""
+    """Raises `ValueError`. A number or a date will do, since YAML reads some names as those."""
     if isinstance(name, float):
         raise ValueError("must be in quotes, since YAML reads 1.1 and 1.10 as the same number")
-    if type(name) not in (str, int) or not re.fullmatch(r"[\w.+-]{1,63}", str(name), re.ASCII):
+    if type(name) not in (str, int, date) or not re.fullmatch(
+        r"[\w.+-]{1,63}", str(name), re.ASCII
+    ):
         raise ValueError("must be up to 63 letters, digits, dots, hyphens and underscores")
     return str(name)

@@ -50,3 +50,17 @@ def test_the_ways_to_list_a_model(models):
 def test_a_mistake_is_named(text, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         load(text)
+
+
+def test_a_date_names_a_revision():
+    urls = "[{url: 'a:1', revision: 2025-01-31}]"
+    config = load(
+        f"context_servers: {{urls: {urls}}}\nproxy: {{revision_weights: {{2025-01-31: 1}}}}"
+    )
+    assert config.context.labels["http://a:1"] == Labels("2025-01-31")
+    assert config.proxy.revision_weights == {"2025-01-31": 1}
+
+
+def test_models_at_the_top_level_is_pointed_to_its_block():
+    [warning] = parse_config({"models": ["a"], "context_servers": {"urls": ["a:1"]}}).warnings
+    assert "The right key is proxy.models" in warning
