@@ -1,6 +1,7 @@
 // Polls the proxy, says how it is, and asks for a key when it wants one.
 
 const POLL_MS = 1000;
+const MODELS_NAMED = 5;
 
 const timeline = new Timeline();
 const elapsed = () => performance.now() / 1000;
@@ -21,19 +22,28 @@ function drawStatus(status) {
     const { size } = new Set(status.workers.filter((w) => w.state === state).map((w) => w.url));
     return size && `${plural(size, "worker")} ${label}`;
   };
+  const models = Object.entries(status.models);
+  // While no model is ready, `notReady` has the reasons.
+  const down = notReady ? [] : models.filter(([, state]) => !state.is_ready);
   const notes = [
+    down.length && `${plural(down.length, "model")} not ready`,
     count("ejected", "unhealthy"),
     count("joining", "joining"),
     warnings.length && plural(warnings.length, "warning"),
   ].filter(Boolean);
-  const banner = [notReady && `The proxy is not ready: ${notReady}.`, ...warnings]
+  const banner = [
+    notReady && `The proxy is not ready: ${notReady}.`,
+    ...down.slice(0, MODELS_NAMED).map(([name, { problem }]) => `${name} is not ready: ${problem}.`),
+    ...warnings,
+  ]
     .filter(Boolean)
     .join("\n");
   if (notReady) drawState("Not ready", "bad", banner);
   else drawState(["Ready", ...notes].join(", "), notes.length ? "warn" : "good", banner);
 
   const processes = status.processes > 1 && `${status.processes} processes`;
-  const about = [status.model, status.dialect, processes, `v${status.version}`];
+  const served = models.length > 1 ? plural(models.length, "model") : status.model;
+  const about = [served, status.dialect, processes, `v${status.version}`];
   setText($("#about"), about.filter(Boolean).join(" · "));
   const figures = {
     "In flight": status.in_flight,

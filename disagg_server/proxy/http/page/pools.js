@@ -21,7 +21,7 @@ function drawPools(status) {
 
 function pool(role, title, phase) {
   const [summary, rows, count] = [el("span", "muted"), el("tbody"), el("span", "muted")];
-  const search = assign(el("input"), { type: "search", placeholder: "Address or state" });
+  const search = assign(el("input"), { type: "search", placeholder: "Address, model or state" });
   search.ariaLabel = `Find ${role} workers`;
   const more = el("button", "", "Show more");
   const controls = el("div", "controls", search, count, more);
@@ -52,13 +52,13 @@ function pool(role, title, phase) {
 
   function draw(latest) {
     status = latest;
-    const all = status.workers.filter((worker) => worker.role === role);
+    const all = labelled(status).filter((worker) => worker.role === role);
     const large = all.length > FIRST_ROWS;
     const wanted = large ? search.value.trim().toLowerCase() : "";
     const found = all
       .filter(
-        ({ url, state }) =>
-          url.toLowerCase().includes(wanted) || STATES[state][0].startsWith(wanted),
+        ({ url, state, group }) =>
+          `${url} ${group}`.toLowerCase().includes(wanted) || STATES[state][0].startsWith(wanted),
       )
       .sort((a, b) => (large ? urgency(a) - urgency(b) || b.in_flight - a.in_flight : 0));
     const loads = all.map((worker) => worker.in_flight);
@@ -89,6 +89,18 @@ function pool(role, title, phase) {
   }
 }
 
+// The workers, each with its model and revision as `group`, where there are several.
+function labelled({ workers, models }) {
+  const manyModels = Object.keys(models).length > 1;
+  const manyRevisions = new Set(workers.map((worker) => worker.revision)).size > 1;
+  return workers.map((worker) => ({
+    ...worker,
+    group: [manyModels && worker.model, manyRevisions && worker.revision]
+      .filter(Boolean)
+      .join(" · "),
+  }));
+}
+
 function workerRow(worker, phase, fullBar, predicts) {
   const [label, tone] = STATES[worker.state];
   const share = (tokens) =>
@@ -115,6 +127,7 @@ function workerRow(worker, phase, fullBar, predicts) {
       "td",
       "",
       el("code", "", address(worker.url)),
+      worker.group ? el("div", "muted", worker.group) : null,
       worker.problem && el("div", "error", worker.problem),
     ),
     el("td", "", el("span", `badge ${tone}`, label)),

@@ -141,3 +141,19 @@ async def test_the_page_asks_for_a_key_and_keeps_it_to_the_tab(start, page):
     await page.click("#forget-key")
     await page.shows("#state", "Needs a key")
     assert await page.run("return sessionStorage.length") == 0
+
+
+async def test_a_model_that_is_down_is_named_and_each_worker_shows_its_model(start, page):
+    fleet = await start("vllm", run=False, context=2, generation=2, proxy={"health_interval": 0.05})
+    for workers in (fleet.context, fleet.generation):
+        for worker, name in zip(workers, ("a", "b"), strict=True):
+            worker.pages["/v1/models"] = (200, {"data": [{"id": name, "owned_by": "vllm"}]})
+            await worker.start()
+    fleet.check_after = False
+    await page.open((await fleet.launch().ready()).port)
+    await page.shows("#about", "2 models")
+    assert await page.texts("#context td:first-child .muted") == ["a", "b"]
+
+    await fleet.generation[1].stop()
+    await page.shows("#banner", "b is not ready: 0 generation workers are healthy")
+    assert await page.texts("#state") == ["Ready, 1 model not ready, 1 worker unhealthy"]
