@@ -9,6 +9,7 @@ from disagg_server.common.core.roles import ROLES
 from disagg_server.proxy.dialects.choose import make_dialect
 from disagg_server.proxy.membership.actual import ActualWorkers, WorkerState
 from disagg_server.proxy.membership.desired import DesiredWorkers, WorkerKey
+from disagg_server.proxy.membership.grouping import Grouping
 from disagg_server.proxy.membership.messages import MembershipSnapshot, WorkerStatus
 from disagg_server.proxy.membership.probes import Card
 
@@ -28,7 +29,12 @@ def take_snapshot(
         frozenset(grouping.known_names),
         frozenset(grouping.known_adapters),
         _cards(actual, previous.cards),
-        (*placement.warnings, *_late_replacements(desired), *_config_warnings(config, workers)),
+        (
+            *placement.warnings,
+            *_late_replacements(desired),
+            *_config_warnings(config, workers),
+            *_name_warnings(config, grouping, workers),
+        ),
     )
 
 
@@ -108,6 +114,30 @@ def _config_warnings(config: Config, workers: Sequence[WorkerStatus]) -> Iterato
         yield (
             f"proxy.fallback_to_aggregated has no effect for {model[:200]!r}: an SGLang decode "
             "worker cannot prefill for itself."
+        )
+
+
+def _name_warnings(
+    config: Config, grouping: Grouping, workers: Sequence[WorkerStatus]
+) -> Iterator[str]:
+    """Names that no worker lists, and that are probably misspelt or out of date."""
+    if not grouping.strict or not workers or any(each.pool is None for each in workers):
+        return  # a worker that is joining may yet bring the name
+    aliases, expected = config.proxy.model_aliases, config.proxy.models
+    served = {name for each in workers for name in each.names}
+    for alias, target in aliases.items():
+        if target not in grouping.known_names and grouping.known_adapters.isdisjoint(
+            (target, target.rpartition(":")[2])
+        ):
+            yield f"proxy.model_aliases leads {alias!r} to {target!r}, which no worker lists."
+    # With `proxy.models`, a listed model with no workers is normal unless a stranger has some.
+    missing = sorted((expected.keys() or grouping.known_names) - served - aliases.keys())
+    others = sorted({each.pool.model for each in workers if each.pool} - expected.keys())
+    if missing and others and (expected or len(others) == 1):
+        yield (
+            f"No worker lists the model {missing[0][:200]!r}, so its requests get 503, and an "
+            f"unknown name gets 404. If {others[0][:200]!r} is the same model, add an alias in "
+            "proxy.model_aliases."
         )
 
 

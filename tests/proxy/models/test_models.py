@@ -178,3 +178,35 @@ async def test_the_pools_share_the_limit_on_the_prefix_index(cluster):
     fleet = await cluster(*groups, router="kv_cache_aware", proxy={"max_index_blocks": 4000})
     pools = fleet.proxy.app.models.pools.values()
     assert [pool.router.context.index.max_blocks for pool in pools] == [3000, 1000]
+
+
+def warnings(fleet):
+    return " ".join(fleet.proxy.app.view.membership.warnings)
+
+
+async def test_an_alias_that_leads_nowhere_gets_a_warning(cluster):
+    a, b = Group("a"), Group("b")
+    a.lists(a.p, "sql")
+    aliases = {"x": "a", "y": "sql", "z": "a:sql"}
+    fleet = await cluster(a, b, proxy={"model_aliases": aliases})
+    assert warnings(fleet) == ""
+    fleet.reload(model_aliases=aliases | {"gpt-4o": "B"})
+    assert "leads 'gpt-4o' to 'B', which no worker lists" in warnings(fleet)
+
+
+@pytest.mark.parametrize(("listed", "warned"), [(["lama"], True), (["llama", "qwen"], False)])
+async def test_a_misspelt_name_in_the_list_of_models_gets_a_warning(cluster, listed, warned):
+    fleet = await cluster(Group("llama"), proxy={"models": listed})
+    assert ("No worker lists the model" in warnings(fleet)) == warned
+
+
+async def test_a_renamed_model_gets_a_warning_and_an_alias_restores_its_name(cluster):
+    fleet = await cluster(group := Group("ckpt-1"), proxy=QUICK)
+    for worker in group.workers:
+        group.lists(worker, names=["ckpt-2"])
+    await until(lambda: "'ckpt-1', so its requests get 503" in warnings(fleet))
+    await fleet.ready("ckpt-2")
+    (await fleet.post(model="ckpt-1")).refused(503)
+    fleet.reload(model_aliases={"ckpt-1": "ckpt-2"})
+    await fleet.answers(model="ckpt-1")
+    assert warnings(fleet) == ""
