@@ -24,6 +24,7 @@ from disagg_server.common.config.served_models import (
     ModelSettings,
     RevisionWeights,
 )
+from disagg_server.common.config.tenants import Tenants
 
 Seconds = Annotated[Number, Field(gt=0)]
 
@@ -87,6 +88,7 @@ class ProxySettings(Block):
     max_queued_requests: Count = 1024
     queue_timeout: Seconds = 30
     api_keys: ApiKeys = ()
+    tenants: Tenants = Field(default={})
     tls_cert_file: FilePath | None = None
     tls_key_file: FilePath | None = None
     shutdown_grace: Number = 5
