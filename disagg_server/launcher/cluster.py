@@ -53,8 +53,8 @@ class LocalCluster:
         self._config = override(config, internal_request_auth_key=key, proxy=proxy)
         self.scheme = "https" if proxy.tls_cert_file else "http"
         self.proxy_headers: dict[str, str] = {}
-        if proxy.api_keys:
-            self.proxy_headers["authorization"] = f"Bearer {proxy.api_keys[0].get_secret_value()}"
+        if keys := sum((each.api_keys for each in proxy.tenants.values()), proxy.api_keys):
+            self.proxy_headers["authorization"] = f"Bearer {keys[0].get_secret_value()}"
         self._environ = {**os.environ, AUTH_KEY_VARIABLE: key.get_secret_value()}
         if any(plan.engine == "trtllm" for plan in plans):
             require_trtllm()

@@ -38,6 +38,7 @@ from disagg_server.proxy.pipeline.poison.quarantine import Quarantine, Suspect
 from disagg_server.proxy.pipeline.redact import hide_addresses
 from disagg_server.proxy.routing.registry import load_all_plugins
 from disagg_server.proxy.telemetry.recorder import Recorder
+from disagg_server.proxy.tenants.keys import Keyring
 
 _RELEASE_GRACE_SECONDS = 2.0
 
@@ -55,6 +56,9 @@ class ProxyApp:
         self._tokenizers = Tokenizers(config)
         self._worker_hosts: set[str] = set()
         self.handler = handler = RequestHandler(config.proxy, self._recorder)
+        self.quotas = handler.quotas
+        self._keyring = Keyring(config.proxy, handler.refusals)
+        self._server: ProxyServer | None = None
         self.control_plane = control_plane = control_plane or SingleProcess(
             Coordinator(config, self.clients, self.on_event),
             lambda: self.statistics,
@@ -89,7 +93,14 @@ class ProxyApp:
         )
         completions = Completions(config, header_names, self.models)
         self.asgi = create_app(
-            config, handler, completions, side_routes, self.view, control_plane, self.clients.http
+            config,
+            handler,
+            self._keyring,
+            completions,
+            side_routes,
+            self.view,
+            control_plane,
+            self.clients.http,
         )
 
     @asynccontextmanager
@@ -111,9 +122,10 @@ class ProxyApp:
 
     def make_server(self, *, direct: bool = True) -> ProxyServer:
         """Raises `StartupError` if the TLS certificate cannot be used."""
-        return ProxyServer(
+        self._server = ProxyServer(
             self._config, self.asgi, self.handler, self.readiness, self._share_files, direct=direct
         )
+        return self._server
 
     async def serve(self, server: ProxyServer, sockets: list[socket.socket]) -> None:
         """Run until `server` has shut down. Raises `StartupError`."""
@@ -132,11 +144,22 @@ class ProxyApp:
         elif isinstance(event, MembershipSnapshot):
             self._on_membership(event)
         elif isinstance(event, Reloaded):
-            self.models.reload(event.config)
+            self._reload(event.config)
         elif isinstance(event, Suspect):
             self.quarantine.adopt(event)
         else:
             self.models.adopt(event)
+
+    def _reload(self, config: Config) -> None:
+        self._config, settings = config, config.proxy
+        self.models.reload(config)
+        self._keyring.configure(settings)
+        self.quotas.configure(settings.tenants)
+        self.handler.bodies.configure(settings)
+        self.handler.admission.configure(settings)
+        self._share_files()
+        if self._server is not None:
+            self._server.reload_certificate(settings)
 
     def _on_membership(self, snapshot: MembershipSnapshot) -> None:
         self.models.update(snapshot)

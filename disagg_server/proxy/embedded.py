@@ -29,6 +29,7 @@ _SERVER_SETTINGS = {
     "server_keep_alive_timeout": "set your server's keep-alive timeout",
     "proxy.tls_cert_file": "give the certificate to your server",
     "proxy.tls_key_file": "give the key to your server",
+    "proxy.root_path": "mount the proxy under that prefix",
     "proxy.max_header_bytes": "limit the size of headers in your server or load balancer",
     "proxy.receive_timeout": "limit slow senders in your server or load balancer",
     "proxy.min_receive_rate": "limit slow senders in your server or load balancer",

@@ -81,6 +81,8 @@ def run(
 def _reload(coordinator: Coordinator, running: Config, reread: Callable[[], Config]) -> None:
     try:
         config = reread()
+        if running.proxy.tls_cert_file and config.proxy.tls_cert_file:
+            server_tls(config.proxy.tls_cert_file, config.proxy.tls_key_file)
         coordinator.reload(config)
     except StartupError as error:
         log.error("The config was not reloaded, and nothing has changed: %s", error)

@@ -39,7 +39,9 @@ def as_text(config: Config) -> str:
         if key not in ("context", "generation", "hostname", "port", "proxy"):
             lines += _changed(key, value, defaults[key])
     for key, value in data["proxy"].items():
-        lines += _changed(key, value, defaults["proxy"][key])
+        if key != "tenants":
+            lines += _changed(key, value, defaults["proxy"][key])
+    lines += [_tenant_line(name, each) for name, each in data["proxy"]["tenants"].items()]
     for role in ("context", "generation"):
         if role == "context" and config.aggregated:
             lines.append("context: no workers, so generation workers serve whole requests")
@@ -50,6 +52,13 @@ def as_text(config: Config) -> str:
 
 def _changed(key: str, value: object, default: object) -> list[str]:
     return [] if value == default else [f"  {key}: {_show(value)}"]
+
+
+def _tenant_line(name: str, tenant: dict[str, Any]) -> str:
+    count = len(tenant["api_keys"])
+    shown = (key for key in tenant if key != "api_keys" and tenant[key] is not None)
+    settings = ", ".join(f"{key}={_show(tenant[key])}" for key in shown)
+    return f"  tenant {name}: {count or 'no'} key{'' if count == 1 else 's'}, {settings}"
 
 
 def _without_urls(config: Config) -> str:

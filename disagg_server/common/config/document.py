@@ -23,10 +23,7 @@ def read_document(
     path: Path, needs: str = "context_servers and generation_servers"
 ) -> dict[Any, Any]:
     """Read the file's mapping. Errors never quote a line, because it may hold a secret."""
-    try:
-        text = _decode(path.read_bytes())
-    except OSError as error:
-        raise ConfigError(f"cannot read the file: {error.strerror}. Check the path.") from None
+    text = read_text(path)
     try:
         documents = [found for found in yaml.load_all(text, _Loader) if found is not None]
     except yaml.MarkedYAMLError as error:
@@ -44,6 +41,13 @@ def read_document(
             "with a space after each colon."
         )
     return documents[0]
+
+
+def read_text(path: Path) -> str:
+    try:
+        return _decode(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read the file: {error.strerror}. Check the path.") from None
 
 
 def _decode(raw: bytes) -> str:

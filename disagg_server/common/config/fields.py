@@ -50,8 +50,20 @@ def fits_header(secret: SecretStr) -> SecretStr:
     return SecretStr(key)
 
 
-def _split_at_commas(value: object) -> object:
-    return value.split(",") if isinstance(value, str) else value
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _split_keys(value: object) -> object:
+    """A variable has commas between its keys, and a file has a line for each."""
+    items = value.split(",") if isinstance(value, str) else value
+    if not isinstance(items, list):
+        return items
+    return [
+        key
+        for item in items
+        for key in (item.strip().split("\n") if isinstance(item, str) else [item])
+    ]
 
 
 AnyCase = BeforeValidator(canonical_name)
@@ -60,9 +72,8 @@ Count = Annotated[Integer, Field(ge=0)]
 Size = Annotated[Integer, Field(ge=1)]
 Number = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Secret = Annotated[SecretStr, AfterValidator(_not_empty)]
-ApiKeys = Annotated[
-    tuple[Annotated[Secret, AfterValidator(fits_header)], ...], BeforeValidator(_split_at_commas)
-]
+ApiKey = Annotated[Secret, AfterValidator(fits_header)]
+ApiKeys = Annotated[tuple[ApiKey, ...], BeforeValidator(_split_keys)]
 Host = Annotated[str, AfterValidator(normalise_host)]
 Port = Annotated[Size, Field(le=65535)]
 Revision = Annotated[str, BeforeValidator(revision_name)]

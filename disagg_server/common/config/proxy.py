@@ -4,18 +4,18 @@ from collections.abc import Iterable
 from ipaddress import IPv4Network, IPv6Network
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, FilePath, IPvAnyNetwork, model_validator
+from pydantic import ConfigDict, Field, FilePath, IPvAnyNetwork, model_validator
 
 from disagg_server.common.config.fields import (
     AnyCase,
+    ApiKey,
     ApiKeys,
     Block,
     Count,
     Number,
-    Secret,
     Size,
-    fits_header,
 )
+from disagg_server.common.config.gateway import HeaderName, Origins, PassedHeaders, RootPath
 from disagg_server.common.config.kubernetes import KubernetesSettings
 from disagg_server.common.config.served_models import (
     KvConnector,
@@ -27,6 +27,8 @@ from disagg_server.common.config.served_models import (
 from disagg_server.common.config.tenants import Tenants
 
 Seconds = Annotated[Number, Field(gt=0)]
+
+_OPERATORS_KEYS = ("api_keys", "monitor_key")
 
 
 class ProxySettings(Block):
@@ -63,7 +65,7 @@ class ProxySettings(Block):
     response_store_bytes: Count = 256 << 20
     response_store_ttl: Seconds = 3600
     worker_ca_file: FilePath | None = None
-    worker_api_key: Annotated[Secret, AfterValidator(fits_header)] | None = None
+    worker_api_key: ApiKey | None = None
 
     health_interval: Seconds = 2
     health_timeout: Seconds = 3
@@ -89,16 +91,29 @@ class ProxySettings(Block):
     queue_timeout: Seconds = 30
     api_keys: ApiKeys = ()
     tenants: Tenants = Field(default={})
+    monitor_key: ApiKey | None = None
     tls_cert_file: FilePath | None = None
     tls_key_file: FilePath | None = None
     shutdown_grace: Number = 5
     drain_timeout: Number = 20
 
-    admin_key: Annotated[Secret, AfterValidator(fits_header)] | None = None
+    gateway_key: ApiKey | None = None
+    tenant_header: HeaderName = "x-tenant"
+    root_path: RootPath = ""
+    cors_origins: Origins = ()
+    forward_headers: PassedHeaders = ()
+    return_headers: PassedHeaders = ()
+
+    admin_key: ApiKey | None = None
     store_networks: tuple[IPvAnyNetwork, ...] = (IPv4Network("127.0.0.0/8"), IPv6Network("::1/128"))
     replicas: Size = 1
     access_log: bool = False
     kubernetes: KubernetesSettings | None = None
+
+    @property
+    def needs_key(self) -> bool:
+        """Whether inference does. A `monitor_key` alone closes only the operators' pages."""
+        return bool(self.api_keys or self.tenants)
 
     def model_settings(self, names: Iterable[str]) -> ModelSettings:
         """The settings of the model that has these names."""
@@ -109,4 +124,33 @@ class ProxySettings(Block):
     def _key_needs_certificate(self) -> Self:
         if self.tls_key_file and not self.tls_cert_file:
             raise ValueError("has tls_key_file, which needs tls_cert_file too")
+        return self
+
+    @model_validator(mode="after")
+    def _gateway_needs_tenants(self) -> Self:
+        if self.gateway_key and not self.tenants:
+            raise ValueError("has gateway_key, which needs tenants for the gateway to name")
+        if self.gateway_key and self.tenant_header in self.forward_headers:
+            raise ValueError(
+                "has tenant_header among forward_headers, so any client could give the workers "
+                "another tenant's name. Remove it there"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _each_key_has_one_holder(self) -> Self:
+        holders = {
+            "api_keys": self.api_keys,
+            "monitor_key": [self.monitor_key],
+            "gateway_key": [self.gateway_key],
+            **{f"tenants.{name}.api_keys": each.api_keys for name, each in self.tenants.items()},
+        }
+        # The admin key may be an operator's other key too.
+        found = {} if self.admin_key is None else {self.admin_key: "admin_key"}
+        for place, keys in holders.items():
+            for key in filter(None, keys):
+                first = found.get(key, place)
+                if first != place and (first != "admin_key" or place not in _OPERATORS_KEYS):
+                    raise ValueError(f"has one key in both {first} and {place}. Give each its own")
+                found[key] = place
         return self

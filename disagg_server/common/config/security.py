@@ -49,6 +49,13 @@ _SETTINGS = (
     AUTH_KEY,
     CHAT_TEMPLATES,
     SecuritySetting("proxy.admin_key", f"admin{_KEY}", "the admin API is off"),
+    SecuritySetting("proxy.tenants", "tenants?", "their keys, quotas and model lists do not count"),
+    SecuritySetting(
+        "proxy.monitor_key",
+        f"(monitor(ing)?|metrics){_KEY}",
+        "this key does not protect the metrics and the status",
+    ),
+    SecuritySetting("proxy.gateway_key", f"gateway{_KEY}", "no gateway can name a tenant"),
     SecuritySetting(
         "proxy.worker_api_key",
         f"(workers?|upstream|backend){_KEY}",

@@ -5,14 +5,18 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
-from disagg_server.common.config.fields import ApiKeys, Block, Integer, Number, Secret, Size
+from disagg_server.common.config.fields import (
+    ApiKeys,
+    Block,
+    Integer,
+    Number,
+    Secret,
+    Size,
+    as_list,
+)
 from disagg_server.common.config.served_models import ModelName
 
 MAX_PRIORITY = 100  # in either direction, so that it maps onto an engine's range from 0 to 1
-
-
-def _as_list(names: object) -> object:
-    return [names] if isinstance(names, str) else names
 
 
 class TenantSettings(Block):
@@ -26,7 +30,7 @@ class TenantSettings(Block):
     requests_per_minute: Size | None = None
     tokens_per_minute: Size | None = None
     max_concurrent_requests: Size | None = None
-    models: Annotated[tuple[ModelName, ...], BeforeValidator(_as_list)] | None = None
+    models: Annotated[tuple[ModelName, ...], BeforeValidator(as_list)] | None = None
     cache_salt: Secret | None = None
 
 

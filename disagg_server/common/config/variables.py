@@ -1,9 +1,11 @@
-"""`${NAME}` in a value stands for an environment variable, so that secrets stay out of files."""
+"""`${NAME}` and `${file:PATH}` in a value, which keep secrets out of the config file."""
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from disagg_server.common.config.document import read_text
 from disagg_server.common.config.errors import ConfigError, key_path
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>[^}]*)\}")
@@ -16,10 +18,12 @@ def expand(value: Any, environ: Mapping[str, str], *where: object) -> Any:
         name = reference["name"]
         if name is None:
             return "${"
+        if name.startswith("file:"):
+            return _content(name.removeprefix("file:").strip(), key_path(*where))
         if not name.isidentifier():
             raise ConfigError(
                 f"{key_path(*where)}: a variable is written ${{NAME}}, with no default. "
-                "For the characters themselves, write $${."
+                "A file is ${file:PATH}. For the characters themselves, write $${."
             )
         if not environ.get(name):
             raise ConfigError(
@@ -34,3 +38,14 @@ def expand(value: Any, environ: Mapping[str, str], *where: object) -> Any:
     if isinstance(value, list):
         return [expand(item, environ, *where, index) for index, item in enumerate(value)]
     return value
+
+
+def _content(path: str, key: str) -> str:
+    """The file's lines, without blank ones and comments."""
+    try:
+        lines = map(str.strip, read_text(Path(path)).split("\n"))
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {path}: {error}") from None
+    if content := "\n".join(line for line in lines if line and not line.startswith("#")):
+        return content
+    raise ConfigError(f"{key}: {path} is empty, or has only comments. Fill it, or remove this key.")

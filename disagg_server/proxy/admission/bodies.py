@@ -1,6 +1,7 @@
 """Reading requests' bodies, within a limit for each and a limit for all together."""
 
 import asyncio
+import sys
 from collections.abc import Iterable
 
 from starlette.types import Receive
@@ -18,10 +19,13 @@ class Bodies:
 
     def __init__(self, settings: ProxySettings, refusals: Refusals) -> None:
         self.buffered = 0
-        self._max_buffered = settings.max_buffered_bytes
-        self._max_size = min(settings.max_body_bytes, settings.max_buffered_bytes)
         self._refusals = refusals
         self._large_body_lock = asyncio.Lock()
+        self.configure(settings)
+
+    def configure(self, settings: ProxySettings) -> None:
+        self._max_buffered = settings.max_buffered_bytes
+        self._max_size = min(settings.max_body_bytes, settings.max_buffered_bytes)
 
     async def read(self, headers: Iterable[tuple[bytes, bytes]], receive: Receive) -> bytes | None:
         """None if the client left. The caller must `release` a body when its request ends."""
@@ -58,7 +62,7 @@ class Bodies:
         body = await self._gunzip(gzipped, _LARGE_BYTES)
         if body is None:
             async with self._large_body_lock:
-                body = await self._gunzip(gzipped, self._max_size)
+                body = await self._gunzip(gzipped, sys.maxsize)
         assert body is not None
         self.buffered += len(body) - len(gzipped)
         return body

@@ -24,6 +24,11 @@ class Admission:
     def queued(self) -> int:
         return len(self._queue)
 
+    def configure(self, settings: ProxySettings) -> None:
+        """Take the limits of a reloaded config. Follow this with `resize`."""
+        self._configured_limit = settings.max_concurrent_requests
+        self._timeout = min(settings.queue_timeout, settings.request_timeout)
+
     def resize(self, limit: int, max_queued: int) -> None:
         """Set both limits to what the open files allow."""
         self._limit, self._max_queued = limit, max_queued

@@ -12,11 +12,13 @@ _CLOSE = (b"connection", b"close")
 _ANSWERS: dict[str, tuple[int, Headers]] = {
     "malformed_http": (400, (_CLOSE,)),
     "invalid_api_key": (401, ((b"www-authenticate", b"Bearer"), _CLOSE)),
+    "forbidden": (403, ()),
     "slow_sender": (408, (_CLOSE,)),
     "body_too_large": (413, (_CLOSE,)),
     "buffers_full": (429, (_RETRY,)),
     "queue_full": (429, (_RETRY,)),
     "queue_timeout": (429, (_RETRY,)),
+    "rate_limit_exceeded": (429, ()),  # its Retry-After depends on the quota
     "too_many_open_files": (429, (_RETRY, _CLOSE)),
     "headers_too_large": (431, (_CLOSE,)),
     "shutting_down": (503, (_RETRY,)),
@@ -37,6 +39,10 @@ class Refusals:
         self.counts[reason] += 1
         status, headers = _ANSWERS[reason]
         return ApiError(status, message, code=reason, headers=headers)
+
+    def wrong_key(self, kind: str) -> ApiError:
+        message = f"The {kind} key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        return self.refuse("invalid_api_key", message)
 
     def out_of_files(self) -> ApiError:
         message = "The server is at its limit on open files. Try again shortly."

@@ -28,12 +28,15 @@ class Leg(msgspec.Struct, frozen=True, gc=False):
     headers: Headers = ()
     handoff_field: str | None = None  # the object in `fields` that `body` may leave keys out of
     handoff: Fields | None = None  # of a context leg, where the proxy and not the worker makes it
+    optional: tuple[str, ...] = ()  # the proxy's own fields that `body` may leave out
 
     def body(self, omit: frozenset[str] = frozenset()) -> bytes:
-        name = self.handoff_field
-        if omit and name:
-            return encode({**self.fields, name: without(self.fields[name], *omit)})
-        return encode(self.fields)
+        if not omit:
+            return encode(self.fields)
+        fields = without(self.fields, *omit.intersection(self.optional))
+        if name := self.handoff_field:
+            fields[name] = without(fields[name], *omit)
+        return encode(fields)
 
 
 class Prefill(msgspec.Struct, frozen=True, gc=False):
@@ -54,6 +57,9 @@ class Target(Protocol):
     @property
     def rank(self) -> int | None:
         """Its data-parallel rank, or None if it has only one."""
+
+    @property
+    def version(self) -> str | None: ...
 
     @property
     def server_info(self) -> Mapping[str, Any]: ...
@@ -106,6 +112,10 @@ class Dialect(ABC):
         """The leg, addressed to one of the ranks that `inspect` has counted."""
         return leg
 
+    def with_priority(self, leg: Leg, priority: int, worker: Target) -> Leg:
+        """The leg with a tenant's priority, in the engine's sign and range, if it accepts one."""
+        return leg
+
     def serves_whole(self, server_info: Mapping[str, Any]) -> bool:
         """Whether this generation worker takes a request that has had no context leg."""
         return True
@@ -138,7 +148,7 @@ class Dialect(ABC):
         """
 
     def rejected_fields(self, leg: Leg, status: int, body: bytes) -> frozenset[str]:
-        """The hand-off fields that a refusal names as unknown, if the leg can do without them."""
+        """The proxy's fields that a refusal names as unknown, if the leg can do without them."""
         return frozenset()
 
     def transfer_failed(self, leg: Leg, error: ApiError, body: bytes) -> bool:

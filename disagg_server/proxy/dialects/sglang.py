@@ -15,7 +15,7 @@ from disagg_server.proxy.dialects.base import Candidate, ConcurrentDialect, Insp
 from disagg_server.proxy.dialects.continuing import last_message
 
 _DEFAULT_BOOTSTRAP_PORT = 8998
-_RANKS = "ranks"
+_RANKS, _PRIORITY_SIGN = "ranks", "priority_sign"
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # between the seeds of one request's samples
 # How the message of a 500 starts when the KV did not get across. Either worker may be the cause.
 _TRANSFER_FAILURES = (
@@ -40,10 +40,20 @@ class Sglang(ConcurrentDialect):
     async def inspect(self, worker: Candidate) -> Inspection:
         sizes = (worker.server_info.get(name) for name in ("dp_size", "attn_dp_size"))
         ranks = math.prod(size for size in sizes if isinstance(size, int) and size > 1)
-        return Inspection(ranks, {_RANKS: ranks})
+        found = {_RANKS: ranks}
+        if worker.server_info.get("enable_priority_scheduling"):
+            low_first = worker.server_info.get("schedule_low_priority_values_first")
+            found[_PRIORITY_SIGN] = -1 if low_first else 1
+        return Inspection(ranks, found)
 
     def on_rank(self, leg: Leg, rank: int) -> Leg:
         return replace(leg, fields={**leg.fields, "routed_dp_rank": rank})
+
+    def with_priority(self, leg: Leg, priority: int, worker: Target) -> Leg:
+        """A worker without priority scheduling may be set to abort a request that has one."""
+        if (sign := worker.server_info.get(_PRIORITY_SIGN)) is None:
+            return leg
+        return replace(leg, fields={**leg.fields, "priority": sign * priority})
 
     def serves_whole(self, server_info: Mapping[str, Any]) -> bool:
         return server_info.get("disaggregation_mode") != "decode"

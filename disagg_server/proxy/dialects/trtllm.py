@@ -9,11 +9,13 @@ import base64
 import re
 import struct
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Raw, Struct, json
+from msgspec.structs import replace
 
 from disagg_server.common.config.models import Config
+from disagg_server.common.config.tenants import MAX_PRIORITY
 from disagg_server.common.core.bounded import split_items
 from disagg_server.common.core.errors import ApiError, Headers
 from disagg_server.common.core.fields import (
@@ -90,6 +92,7 @@ class _Trtllm(Dialect):
     adopts_request_id = False
     tokenize_path = None
     continues_chat_by_ids = True
+    dispensable: ClassVar[frozenset[str]] = frozenset()  # of the hand-off's fields
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -99,6 +102,19 @@ class _Trtllm(Dialect):
     def why_unsplit(self, request: Request) -> str | None:
         # The best of several samples is known only to a worker that made them all.
         return "best_of" if request.best_of != request.n and not request.beam_search else None
+
+    def with_priority(self, leg: Leg, priority: int, worker: Target) -> Leg:
+        """From 0 to 1, and 0.5 by default. Only a refusal shows that a worker is too old for it."""
+        if not priority or _is_our_worker(worker.server_info):
+            return leg
+        fields = {**leg.fields, "priority": 0.5 + priority / (2 * MAX_PRIORITY)}
+        return replace(leg, fields=fields, optional=("priority",))
+
+    def rejected_fields(self, leg: Leg, status: int, body: bytes) -> frozenset[str]:
+        if status != 400 or not (_failed_validation(body) or _says_unknown(body)):
+            return frozenset()
+        sent = self.dispensable.intersection(leg.fields.get(PARAMS, ())).union(leg.optional)
+        return frozenset(name for name in sent if name.encode() in body)
 
     def transfer_failed(self, leg: Leg, error: ApiError, body: bytes) -> bool:
         """A failed transfer is a 400, like a client's mistake, so only its message identifies it.
@@ -165,6 +181,8 @@ class _Trtllm(Dialect):
 class ContextFirst(_Trtllm, SequentialDialect):
     """TensorRT-LLM's default order: the generation leg follows the context worker's reply."""
 
+    dispensable = _DISPENSABLE
+
     def context_request(self, request: Request, worker: Target) -> Leg:
         request_id = new_disagg_request_id(self._config.node_id)
         params = {"request_type": "context_only", "disagg_request_id": request_id}
@@ -220,12 +238,6 @@ class ContextFirst(_Trtllm, SequentialDialect):
         And a generation worker that drops a queued request does not tell the context worker.
         """
         return not _is_our_worker(server_info)
-
-    def rejected_fields(self, leg: Leg, status: int, body: bytes) -> frozenset[str]:
-        if status != 400 or not (_failed_validation(body) or _says_unknown(body)):
-            return frozenset()
-        sent = _DISPENSABLE.intersection(leg.fields.get(PARAMS, ()))
-        return frozenset(name for name in sent if name.encode() in body)
 
     def _use_token_ids(self, request: Request, fields: Fields, reply: Fields) -> None:
         """Spare the generation worker a second tokenisation, where the reply has the ids."""

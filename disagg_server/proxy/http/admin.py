@@ -11,13 +11,12 @@ from disagg_server.common.config.urls import normalise_url
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.labels import DEFAULT_REVISION, Labels, revision_name
 from disagg_server.common.core.roles import ROLE_ALIASES, parse_role
-from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.http.admin_adapters import ADAPTER_PATHS, add_adapter_routes
-from disagg_server.proxy.http.api_keys import Keys
 from disagg_server.proxy.http.cluster_view import ClusterView
 from disagg_server.proxy.http.small_body import small_body
 from disagg_server.proxy.membership.messages import Action, Edit
 from disagg_server.proxy.multiprocess.control_plane import ControlPlane
+from disagg_server.proxy.tenants.keys import Keyring
 
 _PREFIX = "/admin/workers"
 _ACTIONS: tuple[Action, ...] = get_args(Action)
@@ -46,13 +45,10 @@ def admin_routes(
     view: ClusterView,
     control_plane: ControlPlane,
     workers: httpx.AsyncClient,
-    keys: Keys,
-    refusals: Refusals,
+    keyring: Keyring,
 ) -> APIRouter:
     async def authorise(request: Request) -> None:
-        if not keys.admit(request.scope):
-            message = "The admin key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise refusals.refuse("invalid_api_key", message)
+        keyring.check_admin(request.scope["headers"])
 
     routes = APIRouter(tags=["admin"], dependencies=[Depends(authorise)])
     add_adapter_routes(routes, view.models, control_plane, workers)

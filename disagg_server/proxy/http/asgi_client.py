@@ -76,7 +76,7 @@ class AsgiClient(Client):
         self._body(events, more=more)
 
     def _start(self, status: int, headers: Headers) -> None:
-        headers = (*headers, (b"x-request-id", self.record.id))
+        headers = (*headers, (b"x-request-id", self.record.id), *self.record.headers_for_client())
         message = {"type": "http.response.start", "status": status, "headers": list(headers)}
         self._queue.put_nowait(message)
 

@@ -14,11 +14,13 @@ from disagg_server.common.core.request import (
     client_fields,
     request_of,
 )
+from disagg_server.proxy.http.access import CALLER
 from disagg_server.proxy.http.client import Client
 from disagg_server.proxy.models import dispatch
 from disagg_server.proxy.models.table import ModelTable
 from disagg_server.proxy.pipeline.downstream import Recipient
 from disagg_server.proxy.routing.plugins import pick_headers
+from disagg_server.proxy.tenants.rules import asking_for_usage
 
 
 class Completions:
@@ -36,6 +38,8 @@ class Completions:
 
     def complete(self, path: str, scope: Scope, body: bytes, client: Client) -> Awaitable[None]:
         request = self.request(path, client_fields(body, self._max_depth), len(body), scope)
+        if request.stream and not request.include_usage and client.record.answers is not None:
+            request, client.record.hides_usage = asking_for_usage(request), True
         return dispatch.complete(self._models, request, client, scope["headers"])
 
     def run(self, request: Request, client: Recipient, scope: Scope) -> Awaitable[None]:
@@ -53,4 +57,7 @@ class Completions:
             request = replace(request, headers=pick_headers(self._header_names, scope["headers"]))
         if not self._allows_template:
             check_chat_template(fields)
+        if (caller := scope.get(CALLER)) is not None and (rules := caller.rules) is not None:
+            rules.check_model(self._models, request.model, fields)
+            request = replace(request, fields=rules.edited(fields))
         return request

@@ -9,18 +9,21 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from disagg_server.common.clock import LoopClock
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.errors import ApiError, drop_tracebacks
 from disagg_server.proxy.admission.bodies import Bodies
 from disagg_server.proxy.admission.content_encoding import is_gzipped
 from disagg_server.proxy.admission.queue import Admission
 from disagg_server.proxy.admission.refusals import BAD_BODY, Refusals
+from disagg_server.proxy.http.access import CALLER
 from disagg_server.proxy.http.asgi_client import AsgiClient, respond_to_nobody
 from disagg_server.proxy.http.client import Client, internal_error
 from disagg_server.proxy.http.errors import error_response, id_header, route_path
 from disagg_server.proxy.http.server.direct_client import SCOPE_KEY, DirectClient
 from disagg_server.proxy.telemetry.record import RequestRecord
 from disagg_server.proxy.telemetry.recorder import Recorder
+from disagg_server.proxy.tenants.quotas import Quotas
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,7 @@ Handler = Callable[[str, Scope, bytes, Client], Awaitable[None]]
 def _early_refusal(error: ApiError, record: RequestRecord, scope: Scope) -> Response:
     """The response to a request whose body has not been read."""
     error.headers += ((b"x-request-id", record.id), *id_header(record.id, scope))
+    error.headers += record.reply_headers
     return error_response(error, scope)
 
 
@@ -45,6 +49,8 @@ class RequestHandler:
         self.refusals = Refusals()
         self.admission = Admission(settings, self.refusals)
         self.bodies = Bodies(settings, self.refusals)
+        self.quotas = Quotas(LoopClock(), self.refusals)
+        self.quotas.configure(settings.tenants)
         self._drain_timeout = settings.drain_timeout
         self._tasks: set[asyncio.Task[Any]] = set()
         self._ended = False
@@ -56,10 +62,15 @@ class RequestHandler:
         assert task is not None
         client: Client | None = None
         direct: DirectClient | None = scope.pop(SCOPE_KEY, None)
-        body, failure = None, None
+        body, failure, permit = None, None, None
         record = self._recorder.open(path, scope["headers"])
         self._tasks.add(task)
         try:
+            if (caller := scope.get(CALLER)) is not None:
+                caller.mark(record)
+                permit = self.quotas.open(record, scope["headers"])
+                if permit is not None and not permit.is_taken:
+                    await self.quotas.confirm(permit, record)
             self.admission.check_room()
             # Read the body before admission, so that a slow upload takes no concurrency slot and
             # we notice a disconnect.
@@ -108,6 +119,8 @@ class RequestHandler:
             if client is not None and failure is not None:
                 client.fail(failure, scope)
             self._recorder.close(record)
+            if permit is not None:
+                self.quotas.close(permit, record)
             if client is not None:
                 await client.close()
             elif failure is not None:

@@ -48,7 +48,7 @@ class MessagesHandlers:
 
     async def _tokenize(self, prompt: Fields, scope: Scope, client: Client) -> int | None:
         """None if the workers have no route that tokenizes a chat."""
-        if (path := self._side_routes.tokenize_path(prompt)) is None:
+        if (path := self._side_routes.tokenize_path(prompt, scope)) is None:
             return None
         try:
             reply = await self._side_routes.ask(path, prompt, scope, client)

@@ -9,6 +9,7 @@ from starlette.types import Scope
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import BAD_JSON, Fields, encode
 from disagg_server.common.core.request import MODELS
+from disagg_server.proxy.http.access import rules_of
 from disagg_server.proxy.http.client import Client
 from disagg_server.proxy.http.cluster_view import ClusterView
 from disagg_server.proxy.http.errors import speaks_anthropic
@@ -52,7 +53,11 @@ class ModelsHandlers:
 
     async def _listing(self, scope: Scope, client: Client) -> bytes:
         self._view.readiness.check()
-        if cards := self._view.model_cards():
+        cards, rules = self._view.model_cards(), rules_of(scope)
+        if rules is not None and rules.models is not None:
+            own = [card for card in cards if rules.allows(self._view.models, str(card["id"]))]
+            return encode({"object": "list", "data": own})
+        if cards:
             return encode({"object": "list", "data": cards})
         # The workers named no model when they joined, so pass on whatever they say.
         return await self._side_routes.ask(MODELS, None, scope, client)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -45,6 +45,12 @@ _TOKENS = {
     "cached": "Of those, the tokens that it reported as cached",
     "predicted": "Of those, the tokens that routing thought cached",
 }
+_TENANT_TOKENS = {
+    "prompt": "Tokens of a tenant's prompts, once for each request",
+    "cached": "Of those, the tokens that were cached",
+    "output": "Tokens of a tenant's answers",
+}
+_MAX_ZEROED_PAIRS = 2000  # of a tenant and a model. With more, a series starts at its first use
 _MODES = {True: "stream", False: "whole", None: "unknown"}
 _RETRIED = [kind.value for kind in Kind if kind is not Kind.REFUSED]
 # Prometheus sees no increase in a series' first sample, so all that are expected start at 0.
@@ -80,6 +86,7 @@ def snapshot(view: ClusterView, counts: Counts) -> CollectorRegistry:
         *_faults(view, totals),
         *_workers(view, counts),
         *_models(view, totals),
+        *_tenants(view, totals),
         *_state(view, counts["now"]),
         *_as_tensorrt_llm(totals),
     ]
@@ -182,6 +189,21 @@ def _models(view: ClusterView, totals: Totals) -> Iterator[Metric]:
     }
     meaning = "Always 1. It joins a worker's series to its model"
     yield _gauge("disagg_worker_info", meaning, f"role worker {labels} version", workers)
+
+
+def _tenants(view: ClusterView, totals: Totals) -> Iterator[Metric]:
+    tenants, models = view.models.settings.tenants, view.models.models
+    if not (tenants or totals["tenant_requests"]):
+        return
+    few = len(tenants) * len(models) <= _MAX_ZEROED_PAIRS
+    pairs = list(product(tenants, models)) if few else []
+    requests = {(*pair, OK): 0 for pair in pairs} | totals["tenant_requests"]
+    meaning = "A tenant's requests that have ended"
+    yield _counter("disagg_tenant_requests", meaning, "tenant model outcome", requests)
+    for kind, meaning in _TENANT_TOKENS.items():
+        used = {key[:2]: count for key, count in totals["tenant_tokens"].items() if key[2] == kind}
+        rows = dict.fromkeys(pairs, 0) | used
+        yield _counter(f"disagg_tenant_{kind}_tokens", meaning, "tenant model", rows)
 
 
 def _state(view: ClusterView, now: Gauges) -> Iterator[Metric]:

@@ -16,9 +16,10 @@ from disagg_server.proxy.endpoints.responses.history import History
 from disagg_server.proxy.endpoints.responses.items import Item, as_item_list, decode_items
 from disagg_server.proxy.endpoints.responses.request import check_supported, to_chat
 from disagg_server.proxy.endpoints.responses.store import ResponseStore
-from disagg_server.proxy.http.api_keys import Keys
+from disagg_server.proxy.http.access import CALLER
 from disagg_server.proxy.http.client import Client
 from disagg_server.proxy.http.translator import MAX_PARTS, Translator
+from disagg_server.proxy.tenants.keys import owner_of
 
 _NO_ITEMS = Raw(b"[]")
 
@@ -32,7 +33,6 @@ class ResponsesHandlers:
         self._translator = translator
         self._store = store if settings.response_store_bytes else None
         self._bodies = bodies
-        self._keys = Keys(settings.api_keys)
         self._max_depth = settings.max_json_depth
 
     async def create(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
@@ -87,4 +87,4 @@ class ResponsesHandlers:
         await self._translator.serve(translation, writer, scope, client, save if stored else None)
 
     def _history(self, scope: Scope) -> History:
-        return History(self._store, self._keys.owner(scope))
+        return History(self._store, owner_of(scope.get(CALLER), scope["headers"]))

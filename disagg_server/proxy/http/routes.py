@@ -8,19 +8,20 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
-from starlette.routing import Match
+from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from disagg_server import __version__
 from disagg_server.common.config.models import Config
-from disagg_server.common.core.errors import ApiError
+from disagg_server.common.core.errors import ApiError, drop_tracebacks
 from disagg_server.common.core.request import CHAT, COMPLETIONS, MESSAGES, MODELS, RESPONSES
 from disagg_server.proxy.http import openapi
+from disagg_server.proxy.http.access import OPEN_PATHS, Access
 from disagg_server.proxy.http.admin import ADMIN_PATHS, admin_routes
-from disagg_server.proxy.http.api_keys import OPEN_PATHS, Keys, require_key
 from disagg_server.proxy.http.cluster_view import ClusterView
 from disagg_server.proxy.http.completions import Completions
 from disagg_server.proxy.http.errors import error_response, route_path
+from disagg_server.proxy.http.gateway import with_cors, with_root_path
 from disagg_server.proxy.http.handler import Handler, RequestHandler
 from disagg_server.proxy.http.messages import MessagesHandlers
 from disagg_server.proxy.http.models import ModelsHandlers
@@ -32,6 +33,7 @@ from disagg_server.proxy.http.store_routes import STORE_PATHS, store_routes
 from disagg_server.proxy.http.translator import Translator
 from disagg_server.proxy.membership.sources.choose import serves_store
 from disagg_server.proxy.multiprocess.control_plane import ControlPlane
+from disagg_server.proxy.tenants.keys import Keyring
 
 _COUNT_TOKENS = MESSAGES + "/count_tokens"
 
@@ -39,6 +41,7 @@ _COUNT_TOKENS = MESSAGES + "/count_tokens"
 def create_app(
     config: Config,
     handler: RequestHandler,
+    keyring: Keyring,
     completions: Completions,
     side_routes: SideRoutes,
     view: ClusterView,
@@ -83,8 +86,9 @@ def create_app(
     add("POST", _COUNT_TOKENS, messages.count_tokens, "count_tokens", openapi.COUNT_TOKENS)
     add("GET", MODELS, models.list_all, "models", openapi.MODELS)
     add("GET", MODELS + "/{id:path}", models.retrieve, "model", openapi.MODEL)
-    api.router.routes += _state_routes(view, control_plane).routes
-    api.router.routes += observe_routes(config, view, control_plane).routes
+    routers = _state_routes(view, control_plane), observe_routes(config, view, control_plane)
+    for_operators = [route for each in routers for route in each.routes if isinstance(route, Route)]
+    api.router.routes += for_operators
     taken = {route.path for route in api.routes if isinstance(route, APIRoute)}
     for path in dict.fromkeys(settings.relay_paths):
         if path not in taken or path in (RESPONSES, MESSAGES, _COUNT_TOKENS):  # ours are POSTs
@@ -92,28 +96,41 @@ def create_app(
         if path not in taken:
             add("POST", path, relay, "relay", openapi.RELAYED_POST)
     add("POST", RESPONSES + "/compact", responses.compact, "compact", None)
-    if settings.api_keys:
-        # On demand, since FastAPI learns a mount's prefix from the first request for the schema.
-        api.openapi = partial(openapi.with_bearer, api.openapi, OPEN_PATHS)  # type: ignore[method-assign]
+    open_spec = api.openapi
+
+    def spec() -> dict[str, Any]:
+        """On demand, since FastAPI learns a mount's prefix from the first request for it."""
+        return openapi.with_bearer(open_spec, OPEN_PATHS) if keyring.needs_key else open_spec()
+
+    api.openapi = spec  # type: ignore[method-assign]
 
     exempt = {*OPEN_PATHS, PAGE_PATH}
     if serves_store(config):
         api.router.routes += store_routes(settings.store_networks, control_plane).routes
         exempt |= STORE_PATHS
     if settings.admin_key:
-        keys = Keys([settings.admin_key])
-        admin = admin_routes(view, control_plane, workers, keys, handler.refusals)
-        api.router.routes += admin.routes
+        api.router.routes += admin_routes(view, control_plane, workers, keyring).routes
         exempt |= ADMIN_PATHS  # they have a key of their own
+    access = Access(keyring, handler.refusals, exempt, for_operators)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        path = route_path(scope)
+        serve = generating.get(path) if scope["method"] == "POST" else None
+        if not keyring.is_empty:
+            try:
+                access.check(scope, path, is_completion=serve is not None)
+            except ApiError as error:
+                drop_tracebacks(error)
+                await handler.refuse(error, scope, receive, send)
+                return
         # Completions bypass FastAPI, whose own work would cost more than all of ours.
-        if scope.get("method") == "POST" and (path := route_path(scope)) in generating:
-            await handler.serve(generating[path], path, scope, receive, send)
+        if serve is not None:
+            await handler.serve(serve, path, scope, receive, send)
         else:
             await api(scope, receive, send)
 
-    return require_key(app, Keys(settings.api_keys), exempt, handler) if settings.api_keys else app
+    outer = with_root_path(app, settings.root_path) if settings.root_path else app
+    return with_cors(outer, settings) if settings.cors_origins else outer
 
 
 class _Delegated(Response):

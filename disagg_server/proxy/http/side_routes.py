@@ -11,6 +11,7 @@ from starlette.datastructures import QueryParams
 from starlette.types import Scope
 
 from disagg_server.common.config.models import Config
+from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.bounded import SMALL_BYTES
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import Fields, encode, value
@@ -19,8 +20,9 @@ from disagg_server.common.core.reply import read_refusal
 from disagg_server.common.core.request import check_chat_template, client_fields
 from disagg_server.common.net.upstream.exchange import errno_of
 from disagg_server.proxy.admission.refusals import Refusals
+from disagg_server.proxy.http.access import rules_of
 from disagg_server.proxy.http.client import JSON, Client
-from disagg_server.proxy.http.relayed_stream import relay_stream
+from disagg_server.proxy.http.relayed_stream import note_usage, relay_stream
 from disagg_server.proxy.models import dispatch
 from disagg_server.proxy.models.names import Resolved
 from disagg_server.proxy.models.pool import ModelPool
@@ -30,10 +32,13 @@ from disagg_server.proxy.routing.plugins import pick_headers
 from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.routing.worker import Worker
+from disagg_server.proxy.telemetry.record import RequestRecord
 
 log = logging.getLogger(__name__)
 
 _MAX_WORKERS_TRIED = 3
+# These use no KV cache, and a worker may refuse a `cache_salt` on them.
+_TOKENIZING_PATHS = frozenset(ProxySettings().relay_paths)
 _Pools = list[Sequence[Worker]]  # context workers, then generation workers
 
 
@@ -61,6 +66,7 @@ class SideRoutes:
         self._http = http
         self._refusals = refusals
         self._redact = redact
+        self._forwarded = {name.encode() for name in config.proxy.forward_headers}
         self._turn = -1
         self._shortage = ShortageLog()
 
@@ -69,6 +75,7 @@ class SideRoutes:
         is_post = scope["method"] == "POST"
         fields = client_fields(body, self._settings.max_json_depth) if is_post else None
         if whole := await self._ask_any(path, fields, scope, client, streams=True):
+            note_usage(client.record, whole.body)
             client.respond(200, whole.body, content_type=whole.content_type)
 
     async def ask(self, path: str, fields: Fields | None, scope: Scope, client: Client) -> bytes:
@@ -77,11 +84,13 @@ class SideRoutes:
         assert whole is not None
         return whole.body
 
-    def tokenize_path(self, fields: Fields) -> str | None:
+    def tokenize_path(self, fields: Fields, scope: Scope) -> str | None:
         """The route on which the workers of the request's model tokenize, if they have one."""
-        return self._pool(_model(fields), fields)[1].dialect.tokenize_path
+        return self._pool(_model(fields), fields, scope)[1].dialect.tokenize_path
 
-    def _pool(self, name: str | None, fields: Fields) -> tuple[Resolved, ModelPool]:
+    def _pool(self, name: str | None, fields: Fields, scope: Scope) -> tuple[Resolved, ModelPool]:
+        if (rules := rules_of(scope)) is not None:
+            rules.check_model(self._models, name, fields)
         found = dispatch.resolve(self._models, name, fields)
         pools = dispatch.serving_pools(self._models, found)
         return found, choose_revision(pools, self._models.settings.revision_weights, None)
@@ -96,12 +105,14 @@ class SideRoutes:
             if fields is not None
             else QueryParams(scope["query_string"]).get("model")
         )
-        found, pool = self._pool(name, fields or {})
+        found, pool = self._pool(name, fields or {}, scope)
         client.record.model, client.record.revision = pool.id.model, pool.id.revision
         content, pools = None, [pool.router.context.usable, pool.router.generation.usable]
         if fields is not None:
             if not self._allows_template:
                 check_chat_template(fields)
+            if (rules := rules_of(scope)) is not None:
+                fields = rules.edited(fields, salted=path not in _TOKENIZING_PATHS)
             content = encode(dispatch.for_workers(fields, found, pool))
             # The body has a client's text, as a completion's does, so the filters apply.
             headers = pick_headers(self._header_names, scope["headers"])
@@ -109,11 +120,13 @@ class SideRoutes:
                 len(content), model=name, headers=headers, required_model=found.required
             )
             pools = _eligible(pool.router, request)
+        record, own_headers = client.record, client.record.reply_headers
         try:
             async with asyncio.timeout(seconds) as deadline:
                 for url in self._candidates(pools):
                     try:
-                        async with self._send(url + path, content, client.record.id) as got:
+                        async with self._send(url + path, content, record) as got:
+                            record.reply_headers = own_headers + record.pick_returned(got.headers)
                             if not (streams and _is_event_stream(got)):
                                 return await self._read(got)
                             await relay_stream(got, client, self._settings, deadline)
@@ -125,10 +138,11 @@ class SideRoutes:
         raise ApiError(503, "No worker could be reached.", code="worker_unreachable")
 
     def _send(
-        self, url: str, content: bytes | None, id: bytes
+        self, url: str, content: bytes | None, record: RequestRecord
     ) -> AbstractAsyncContextManager[httpx.Response]:
         headers = {b"accept-encoding": b"identity"}  # or a small reply could unpack to any size
-        headers[b"x-request-id"] = id
+        headers[b"x-request-id"] = record.id
+        headers.update(each for each in record.passed_on if each[0] in self._forwarded)
         if content is not None:
             headers[b"content-type"] = JSON
         method = "GET" if content is None else "POST"

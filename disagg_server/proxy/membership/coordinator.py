@@ -151,7 +151,7 @@ class Coordinator:
 
         With an admin key a role may start empty, and get its workers from the admin API.
         """
-        has_admin = self._config.proxy.admin_key  # a reload cannot change the key
+        has_admin = self._config.proxy.admin_key  # a reload cannot add or remove it
         return not self._sources and not (has_admin and _empty_role(config))
 
     def _check_lists(self, config: Config) -> None:

@@ -23,14 +23,18 @@ from disagg_server.proxy.multiprocess.messages import (
     AskAnswers,
     AskCounts,
     Leases,
+    Relayed,
     Replaced,
+    Spending,
     Stop,
     Welcome,
 )
 from disagg_server.proxy.multiprocess.mirror import Mirror
+from disagg_server.proxy.multiprocess.quota_peers import QuotaPeers
 from disagg_server.proxy.multiprocess.remote_store import RemoteStore
 from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Statistics
 from disagg_server.proxy.pipeline.poison.quarantine import Suspect
+from disagg_server.proxy.tenants.quotas import Quotas
 
 # How long a new lease may wait to be published. Round robin ignores load, so it can wait longer.
 _PUBLISH_SECONDS, _ROUND_ROBIN_PUBLISH_SECONDS = 0.01, 0.25
@@ -40,6 +44,7 @@ class Process(Protocol):
     """The parts of a serving process that the supervisor's messages are for."""
 
     models: ModelTable
+    quotas: Quotas
     statistics: Statistics
 
     def on_event(self, event: ControlEvent | HealthStatus | Suspect) -> None: ...
@@ -100,9 +105,14 @@ class ChildProcess(ControlPlane):
                 if pool := self._process.models.pools.get(id):
                     for mirror, changes in zip(self._mirrors[id], by_role, strict=True):
                         mirror.apply(message.number, changes, pool.members.workers)
+        elif isinstance(message, Spending):
+            self._process.quotas.merge(message.number, message.totals)
+        elif isinstance(message, Relayed):
+            self._quota_peers.on_relayed()
         elif isinstance(message, Welcome):
             self._start(message)
         elif isinstance(message, Replaced):
+            self._process.quotas.forget(message.number)
             for mirror in chain.from_iterable(self._mirrors.values()):
                 mirror.replaced(message.number)
         elif isinstance(message, Stop):
@@ -125,6 +135,12 @@ class ChildProcess(ControlPlane):
         self.is_log_leader = welcome.number == 0
         self._process = self._build(welcome)
         self._process.models.on_new_pool = self._mirror
+        quotas = self._process.quotas
+        quotas.accounts = welcome.accounts
+        quotas.configure(config.proxy.tenants)
+        quotas.peers = self._quota_peers = QuotaPeers(
+            quotas, self._link, welcome.number, config.num_workers
+        )
         routers = (config.context.router, config.generation.router)
         ignores_load = all(each.type == "round_robin" and not each.has_plugins for each in routers)
         self._publish_delay = _ROUND_ROBIN_PUBLISH_SECONDS if ignores_load else _PUBLISH_SECONDS

@@ -6,6 +6,7 @@ from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
 from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.membership.messages import ControlEvent
+from disagg_server.proxy.tenants.quotas import Account, Totals
 
 
 class Welcome(NamedTuple):
@@ -15,6 +16,7 @@ class Welcome(NamedTuple):
     number: int  # from 0. A replacement has the number of the process that it replaces
     log_level: int
     past_events: list[ControlEvent | HealthStatus]
+    accounts: dict[str, Account]  # what each tenant has spent of its quotas
 
 
 class Leases(NamedTuple):
@@ -24,8 +26,20 @@ class Leases(NamedTuple):
     pickled: bytes
 
 
+class Spending(NamedTuple):
+    """What one process has taken of the quotas, by tenant. The supervisor relays it."""
+
+    number: int
+    totals: dict[str, Totals]
+    wants_receipt: bool
+
+
+class Relayed(NamedTuple):
+    """The receipt for a `Spending`. Its sender has by now been sent all that came before that."""
+
+
 class Replaced(NamedTuple):
-    """That process died or is new: drop its leases, and publish all of yours again."""
+    """That process died or is new: drop its leases and requests, and publish all of yours again."""
 
     number: int
 

@@ -19,22 +19,26 @@ from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.net.upstream.clients import WorkerClients
+from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.endpoints.responses.store import MemoryStore
 from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.membership.coordinator import Coordinator
-from disagg_server.proxy.membership.messages import ControlEvent, MembershipSnapshot
+from disagg_server.proxy.membership.messages import ControlEvent, MembershipSnapshot, Reloaded
 from disagg_server.proxy.multiprocess.link import Link, frame
 from disagg_server.proxy.multiprocess.messages import (
     AskAnswers,
     AskCounts,
     Leases,
+    Relayed,
     Replaced,
+    Spending,
     Stop,
     StoreCall,
     Welcome,
 )
 from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Totals, add
 from disagg_server.proxy.pipeline.poison.quarantine import Suspect
+from disagg_server.proxy.tenants.quotas import Quotas
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +66,9 @@ class Supervisor:
         self._clients = WorkerClients(config.proxy)
         self.coordinator = Coordinator(config, self._clients, self._publish)
         self._responses = MemoryStore(config.proxy, LoopClock())
+        # It admits nothing. A new child starts from its accounts, and so not with full quotas.
+        self._quotas = Quotas(LoopClock(), Refusals())
+        self._quotas.configure(config.proxy.tenants)
         self._children: dict[int, _Child] = {}
         self._sockets: Sequence[list[socket.socket]] = ()
         self._members: set[str] = set()  # the urls that have joined
@@ -120,6 +127,7 @@ class Supervisor:
         del self._children[number]
         if child.counts is not None:
             self._exited_totals = self._with_exited(child.counts["totals"])
+        self._quotas.forget(number)
         self._broadcast(Replaced(number))
         status = await _reap(child.process)
         if not self._stopping:
@@ -139,7 +147,7 @@ class Supervisor:
         await link.connect(ours)
         level = logging.getLogger("disagg_server").getEffectiveLevel()
         past_events = [*self.coordinator.current_state(), *self._ejected.values()]
-        link.send(Welcome(self._config, number, level, past_events))
+        link.send(Welcome(self._config, number, level, past_events, self._quotas.accounts))
         child = self._children[number] = _Child(link, process)
         self._broadcast(Replaced(number), but=number)
         if self._stopping:
@@ -151,9 +159,15 @@ class Supervisor:
         if isinstance(event, MembershipSnapshot):
             urls = self._members = {one.url for one in event.workers if one.state != "joining"}
             self._ejected = {at: one for at, one in self._ejected.items() if at.url in urls}
+        elif isinstance(event, Reloaded):
+            self._config = event.config
+            self._quotas.configure(event.config.proxy.tenants)
         self._broadcast(event)
 
-    def _on_message(self, number: int, message: Leases | Suspect | HealthStatus) -> None:
+    def _on_message(self, number: int, message: Leases | Spending | Suspect | HealthStatus) -> None:
+        if isinstance(message, Spending):
+            self._relay_spending(message)
+            return
         if isinstance(message, Leases | Suspect):
             self._broadcast(message, but=number)
             return
@@ -162,6 +176,13 @@ class Supervisor:
             self._ejected[message.address] = message
         # Echo it to its sender too, so that all processes apply concurrent changes in one order.
         self._broadcast(message)
+
+    def _relay_spending(self, spending: Spending) -> None:
+        if spending.totals:
+            self._quotas.merge(spending.number, spending.totals)
+            self._broadcast(spending, but=spending.number)
+        if spending.wants_receipt and (sender := self._children.get(spending.number)):
+            sender.link.send(Relayed())
 
     async def _answer(self, question: Any) -> object:
         if isinstance(question, StoreCall):

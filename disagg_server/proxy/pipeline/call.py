@@ -170,7 +170,7 @@ class UpstreamCall:
         self.worker.unknown_fields = self._omit
         if record is not None:
             record.outcome = OK
-            if self.exchange.headers:
+            if record.timing is not None and self.exchange.headers:
                 record.timing = timings.from_headers(self.exchange.headers)
         return body
 
@@ -260,8 +260,11 @@ class UpstreamCall:
             connect_timeout=self._connect_timeout,
             receiver=self._receiver,
         )
-        if self.record is not None and self.record.timing is not None:
-            exchange.headers = {}
+        if (record := self.record) is not None:
+            if record.headers is not None:
+                exchange.headers = record.headers = {}
+            elif record.timing is not None:
+                exchange.headers = {}
         return exchange
 
     def _broken(self, cause: TransportError) -> LegFailed:

@@ -63,6 +63,10 @@ class LegDispatcher:
             headers += record.trace.leg(entry)
         if self._records_handoff_ids and worker.role == "generation":
             entry.handoff_id = value({"id": self._dialect.handoff_id(leg)}, "id")
+        if record.returned:
+            entry.headers = {}
+        if record.priority is not None and "priority" not in leg.fields:
+            leg = self._dialect.with_priority(leg, record.priority, worker)
         if worker.rank is not None:
             leg, entry.rank = self._dialect.on_rank(leg, worker.rank), worker.rank
         return self._send(worker, attempt, leg, headers, within, receiver, entry)

@@ -84,7 +84,8 @@ class Downstream(ABC):
         record = self.record
         if usage_chunk is not None:
             record.usage = usage_chunk.get("usage")
-            events += sse.event(encode(usage_chunk))
+            if not record.hides_usage:
+                events += sse.event(encode(usage_chunk))
         self.finish(events + sse.DONE + (timings.as_event(record) if record.wants_timing else b""))
 
     def heartbeat(self) -> None:

@@ -164,6 +164,8 @@ class RequestPipeline:
         finally:
             attempt.handoff.release()
             state.end_trial()
+            if state.record.answers is not None and not state.is_auxiliary:
+                state.record.answers.append(attempt)
         self._monitor.served(attempt.handoff.address, attempt.generation_address, state.strikes)
         return attempt
 

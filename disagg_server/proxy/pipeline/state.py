@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import Headers
 from disagg_server.common.core.fields import Fields
+from disagg_server.common.core.reply import prompt_counts
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.dialects.base import Prefill
 from disagg_server.proxy.health.strikes import PendingStrike
@@ -27,6 +28,7 @@ from disagg_server.proxy.routing.pairs import Pair
 from disagg_server.proxy.routing.prompt import Prompt
 from disagg_server.proxy.routing.request import Constraint, RoutingRequest
 from disagg_server.proxy.telemetry.record import Note, NoteKind, RequestRecord
+from disagg_server.proxy.telemetry.usage import Tokens
 
 
 class RequestState(Struct, eq=False):
@@ -176,6 +178,25 @@ class Attempt(Struct, eq=False):
         if not self.relay.showed_output and self.state.resumption is None:
             return None  # the client has only the role, so the answer can simply start again
         return self.relay.why_unsound()
+
+    # The last attempt is the `Answer` by which a request that has no usage is counted.
+
+    def prompt_key(self) -> int:
+        resumption = self.state.resumption
+        request = self.state.request if resumption is None else resumption.request
+        return id(request.fields.get("messages" if request.chat else "prompt"))
+
+    def tokens(self) -> Tokens:
+        """If output came with no count of its prompt, routing's estimate stands in."""
+        state, relay, context, output = self.state, self.relay, self.handoff.reply, 0
+        if state.resumption is not None:
+            context, output = state.resumption.context, state.resumption.said.tokens
+        elif relay is not None and relay.delivered:
+            output = relay.transcript().tokens
+        prompt, cached = prompt_counts(context or {})
+        if prompt is None and output:
+            prompt = state.routing_request().tokens
+        return Tokens(prompt or 0, cached or 0, output)
 
 
 def _new_handoff(state: RequestState, *, unique_id: bool) -> Handoff:

@@ -41,6 +41,8 @@ class MetricTotals(TypedDict):
     output_tokens: int
     model_requests: dict[tuple[str, str, str], int]  # by model, revision and outcome
     model_first_token: dict[tuple[str, str], dict[int | str, float]]  # by model and revision
+    tenant_requests: dict[tuple[str, str, str], int]  # by tenant, model and outcome
+    tenant_tokens: dict[tuple[str, str, str], int]  # by tenant, model and kind
     seconds: dict[str, dict[int | str, float]]  # each histogram's `totals`, by its name
 
 
@@ -78,6 +80,8 @@ class Metrics:
         self._model_first_token: defaultdict[tuple[str, str], Histogram] = defaultdict(
             partial(Histogram, BOUNDS["first_token"])
         )
+        self._tenant_requests: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+        self._tenant_tokens: defaultdict[tuple[str, str, str], int] = defaultdict(int)
 
     def add(self, record: RequestRecord) -> None:
         outcome = OK if record.status == 200 else _outcome(record)
@@ -106,6 +110,14 @@ class Metrics:
         if outcome is OK:
             histograms["request"].observe(record.ended_at - arrived_at)
 
+    def add_tenant(self, record: RequestRecord) -> None:
+        tenant, model, tokens = record.tenant.name, record.model or "", self._tenant_tokens
+        self._tenant_requests[tenant, model, OK if record.status == 200 else _outcome(record)] += 1
+        if record.prompt_tokens or record.output_tokens:
+            tokens[tenant, model, "prompt"] += record.prompt_tokens
+            tokens[tenant, model, "cached"] += record.cached_tokens
+            tokens[tenant, model, "output"] += record.output_tokens
+
     def keep_only(self, workers: Set[str]) -> None:
         """Fold all other workers' counts into `GONE`, so that churn cannot grow the labels."""
         for counter in (self._legs, self._tokens):
@@ -122,6 +134,8 @@ class Metrics:
             "output_tokens": self._output_tokens,
             "model_requests": dict(self._model_requests),
             "model_first_token": {key: it.totals() for key, it in self._model_first_token.items()},
+            "tenant_requests": dict(self._tenant_requests),
+            "tenant_tokens": dict(self._tenant_tokens),
             "seconds": {name: each.totals() for name, each in self._histograms.items()},
         }
 

@@ -4,17 +4,20 @@ Times are on the monotonic clock, and 0 for what never happened.
 """
 
 import re
+from collections.abc import Mapping
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
 from disagg_server.common.core.errors import ApiError, Headers
 from disagg_server.common.core.tenant import NO_TENANT, Tenant
+from disagg_server.proxy.telemetry.usage import Answer
 
 OK, CANCELLED = "ok", "cancelled"  # any other outcome of a leg is a kind of failure
 CLIENT_LEFT = 499  # nginx's status for it
 
 _is_name = re.compile(r"\w{1,40}", re.ASCII).fullmatch
+_is_text = re.compile(r"[ -~]{1,8192}").fullmatch
 
 NoteKind = Literal["retry", "retry_denied", "resume", "skipped_prefill", "unsplit"]
 
@@ -43,6 +46,7 @@ class LegRecord(Struct, gc=False):
     cached_tokens: int | None = None
     handoff_id: object = None
     timing: dict[str, str] | None = None  # the worker's own timing headers, if it was asked
+    headers: dict[str, str] | None = None  # all of the reply's, if some may go to the client
 
 
 class Note(Struct, frozen=True, gc=False):
@@ -76,6 +80,11 @@ class RequestRecord(Struct, gc=False):
     asks_timing: bool = False  # we ask the workers for their timing headers
     trace: Trace | None = None
     tenant: Tenant = NO_TENANT
+    priority: int | None = None  # for the engines, if the body has none
+    answers: list[Answer] | None = None  # kept only for a tenant, until the record is closed
+    hides_usage: bool = False  # we asked for the stream's usage, and the client did not
+    reply_headers: Headers = ()  # for the client, whatever the response
+    returned: tuple[str, ...] = ()  # the names of the workers' headers that go with them
 
     stream: bool | None = None  # None until the body has been understood
     model: str | None = None  # as its workers name it, and so never a client's text
@@ -83,6 +92,8 @@ class RequestRecord(Struct, gc=False):
     attempts: int = 0
     delivered: bool = False  # set when it fails after the client has had part of the answer
     usage: object = None  # as the client got it, until the record is closed
+    prompt_tokens: int = 0  # these two only for a tenant
+    cached_tokens: int = 0
     output_tokens: int = 0
     status: int = CLIENT_LEFT  # for a stream, the status of its last event
     code: str | None = None
@@ -101,6 +112,20 @@ class RequestRecord(Struct, gc=False):
 
     def last_leg(self, role: str) -> LegRecord | None:
         return next((leg for leg in reversed(self.legs) if leg.role == role), None)
+
+    def headers_for_client(self) -> Headers:
+        """Where both legs have a header, the generation worker's is taken."""
+        if not self.returned:
+            return self.reply_headers
+        legs = [leg for leg in self.legs if leg.outcome in (OK, CANCELLED)] or self.legs[-1:]
+        found: dict[str, str] = {}
+        for leg in sorted(legs, key=lambda leg: leg.role == "generation"):
+            found |= leg.headers or {}
+        return self.reply_headers + self.pick_returned(found)
+
+    def pick_returned(self, headers: Mapping[str, str]) -> Headers:
+        values = ((name, headers.get(name, "").strip()) for name in self.returned)
+        return tuple((name.encode(), text.encode()) for name, text in values if _is_text(text))
 
     def log_fields(self) -> dict[str, str]:
         return {"request_id": self.id.decode()}

@@ -20,9 +20,9 @@ from disagg_server.common.core.request import (
     MESSAGES,
     RESPONSES,
 )
-from disagg_server.proxy.telemetry import timings
+from disagg_server.proxy.telemetry import timings, usage
 from disagg_server.proxy.telemetry.metrics import RELAYED, Metrics
-from disagg_server.proxy.telemetry.record import RequestRecord
+from disagg_server.proxy.telemetry.record import CLIENT_LEFT, RequestRecord
 from disagg_server.proxy.telemetry.timing_files import TimingFile
 from disagg_server.proxy.telemetry.traces import make_tracer
 
@@ -38,6 +38,7 @@ _is_tracestate = re.compile(rb"[ -~]{1,512}").fullmatch
 # Workers pick a data-parallel rank by these, or schedule a conversation's turns together.
 _CONVERSATION = frozenset({*_CONVERSATION_HEADERS, b"x-sgl-routing-key"})
 _is_conversation_id = re.compile(rb"[ -~\x80-\xff]{1,1024}").fullmatch
+_is_header_value = re.compile(rb"[ -~\x80-\xff]+").fullmatch
 
 
 class _Usage(msgspec.Struct, gc=False):
@@ -59,6 +60,9 @@ class Recorder:
         self.unclaimed: deque[timings.Entry] = deque(maxlen=config.perf_metrics_max_requests)
         self._returns_timing = config.return_perf_metrics
         self._access_log = config.proxy.access_log
+        self._forwarded = [name.encode() for name in dict.fromkeys(config.proxy.forward_headers)]
+        self._returned = tuple(dict.fromkeys(config.proxy.return_headers))
+        self._passes_headers = bool(self._forwarded or self._returned)
         folder = config.perf_metrics_output_dir
         self._file = TimingFile(folder) if folder else None
         endpoint = config.otlp_config and config.otlp_config.otlp_traces_endpoint
@@ -81,6 +85,13 @@ class Recorder:
         if not _CONVERSATION.isdisjoint(headers):
             ids = ((name, text.strip()) for name, text in headers.items() if name in _CONVERSATION)
             record.passed_on += tuple(each for each in ids if _is_conversation_id(each[1]))
+        if self._passes_headers:
+            record.returned, passed = self._returned, dict(record.passed_on)
+            record.passed_on += tuple(
+                (name, headers[name])
+                for name in self._forwarded
+                if name not in passed and _is_header_value(headers.get(name, b""))
+            )
         if self._returns_timing or self._file is not None:
             record.wants_timing = self._returns_timing and headers.get(timings.ASK[0]) == b"1"
             record.asks_timing = record.wants_timing or self._file is not None
@@ -90,7 +101,13 @@ class Recorder:
 
     def close(self, record: RequestRecord) -> None:
         record.ended_at = monotonic()
-        record.output_tokens = _output_tokens(record)
+        if record.answers is None:
+            record.output_tokens = _output_tokens(record)
+        else:
+            tokens = _tenants_tokens(record, record.answers)
+            record.prompt_tokens, record.cached_tokens, record.output_tokens = tokens
+            record.answers = None  # they refer to the record
+            self.metrics.add_tenant(record)
         record.usage = None  # it may keep a whole reply alive
         self.metrics.add(record)
         if self._access_log:
@@ -113,6 +130,15 @@ class Recorder:
             await self._file.close()
         if self._tracer is not None:
             await self._tracer.close()
+
+
+def _tenants_tokens(record: RequestRecord, answers: list[usage.Answer]) -> usage.Tokens:
+    """A request that fails before its client has had any of the answer counts for nothing."""
+    if record.usage is not None and (tokens := usage.reported(record.usage)):
+        return tokens
+    if record.status in (200, CLIENT_LEFT) or record.delivered:
+        return usage.counted(answers)
+    return usage.Tokens()
 
 
 def _output_tokens(record: RequestRecord) -> int:
@@ -143,4 +169,10 @@ def _log(record: RequestRecord) -> None:
         **({"revision": record.revision} if record.revision not in ("", DEFAULT_REVISION) else {}),
         **{f"{role}_worker": leg.worker for role, leg in workers.items() if leg},
     }
+    if name := record.tenant.name:
+        fields |= {
+            "tenant": name,
+            "prompt_tokens": record.prompt_tokens,
+            "cached_tokens": record.cached_tokens,
+        }
     log.info("Request ended", extra=record.log_fields() | {"fields": fields})

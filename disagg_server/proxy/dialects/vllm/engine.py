@@ -15,6 +15,7 @@ from disagg_server.proxy.dialects.base import (
     Leg,
     Prefill,
     SequentialDialect,
+    Target,
     unstreamed,
 )
 from disagg_server.proxy.dialects.continuing import only_text
@@ -22,6 +23,8 @@ from disagg_server.proxy.dialects.continuing import only_text
 PARAMS = "kv_transfer_params"
 
 _find_engines = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.M).findall
+# Releases before 0.10 may refuse a priority. A build from source calls itself 0.1.dev.
+_refuses_priority = re.compile(r"0\.\d\.\d").match
 # Refusals of the limits on length, which the context leg replaces and so cannot check.
 refuses_limits = re.compile(rb"m(?:ax|in)_(?:completion_)?tokens").search
 
@@ -40,6 +43,12 @@ class Vllm(SequentialDialect):
 
     def on_rank(self, leg: Leg, rank: int) -> Leg:
         return replace(leg, headers=(*leg.headers, (b"x-data-parallel-rank", b"%d" % rank)))
+
+    def with_priority(self, leg: Leg, priority: int, worker: Target) -> Leg:
+        """Lower goes first. A worker with another scheduling policy ignores it."""
+        if not priority or _refuses_priority(worker.version or ""):
+            return leg
+        return replace(leg, fields={**leg.fields, "priority": -priority})
 
     def why_unsplit(self, request: Request) -> str | None:
         """A request with `best_of` is split, since vLLM ignores that field."""

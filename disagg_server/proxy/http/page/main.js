@@ -107,7 +107,7 @@ async function poll() {
     const failed = status instanceof Error;
     if (failed) {
       timeline.interrupt(elapsed());
-      if (status.status === 401) {
+      if (status.status === 401 || status.status === 403) {
         await askForKey();
         continue;
       }

@@ -47,8 +47,10 @@ class DirectClient(Client):
     def respond(
         self, status: int, body: bytes, headers: Headers = (), content_type: bytes = JSON
     ) -> None:
-        exchange = self._exchange
-        lines = _WHOLE_LINES % (content_type, len(body), self.record.id)
+        exchange, record = self._exchange, self.record
+        lines = _WHOLE_LINES % (content_type, len(body), record.id)
+        if record.reply_headers or record.returned:
+            lines += header_lines(record.headers_for_client())
         if headers:
             lines += exchange.header_lines(headers)
         exchange.end_response(exchange.start_response(status, lines) + body)
@@ -77,6 +79,8 @@ class DirectClient(Client):
             events = chunk(events)
         if self.streaming:
             return events
-        self.streaming = True
-        lines = _STREAM_LINES % self.record.id + (CHUNKED if self._chunked else b"")
+        self.streaming, record = True, self.record
+        lines = _STREAM_LINES % record.id + (CHUNKED if self._chunked else b"")
+        if record.reply_headers or record.returned:
+            lines += header_lines(record.headers_for_client())
         return self._exchange.start_response(200, lines) + events

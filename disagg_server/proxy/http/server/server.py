@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from email.utils import formatdate
 from functools import partial
 from time import monotonic
@@ -11,6 +11,8 @@ from time import monotonic
 from starlette.types import ASGIApp
 
 from disagg_server.common.config.models import Config
+from disagg_server.common.config.proxy import ProxySettings
+from disagg_server.common.core.errors import StartupError
 from disagg_server.common.net.listener import server_tls
 from disagg_server.proxy.admission.readiness import Readiness
 from disagg_server.proxy.http.handler import RequestHandler
@@ -57,17 +59,9 @@ class ProxyServer:
 
     async def serve(self, sockets: list[socket.socket]) -> None:
         """Returns once the sockets are closed and every request has ended."""
-        settings, tls = self._settings, self._tls
-        connect = partial(
-            asyncio.get_running_loop().connect_accepted_socket,
-            partial(HttpConnection, self._state),
-            ssl=tls,
-            ssl_handshake_timeout=settings.receive_timeout if tls else None,
-            ssl_shutdown_timeout=settings.send_timeout if tls else None,
-        )
-        warn_of_few_files(settings)
+        warn_of_few_files(self._settings)
         self._sweep()
-        self.acceptor.start(sockets, connect)
+        self.acceptor.start(sockets, self._connect)
         sweeping = asyncio.create_task(self._sweep_forever())
         sweeping.add_done_callback(lambda _: self.begin_shutdown())
         try:
@@ -77,6 +71,14 @@ class ProxyServer:
             sweeping.cancel()
         if sweeping.done():
             sweeping.result()
+
+    def reload_certificate(self, settings: ProxySettings) -> None:
+        """For new connections. If the files cannot be used, the old certificate stays."""
+        if settings.tls_cert_file:
+            try:
+                self._tls = server_tls(settings.tls_cert_file, settings.tls_key_file)
+            except StartupError as error:
+                log.error("The TLS certificate was not reloaded: %s", error)
 
     def drain(self) -> None:
         """Fail /health, serve on while load balancers notice, then go on as `stop` does."""
@@ -99,6 +101,16 @@ class ProxyServer:
             connection.transport.abort()
         if self.tasks:  # their clients are gone, so they end at once
             await asyncio.wait(self.tasks.values(), timeout=1)
+
+    def _connect(self, client: socket.socket) -> Awaitable[object]:
+        settings, tls = self._settings, self._tls
+        return asyncio.get_running_loop().connect_accepted_socket(
+            partial(HttpConnection, self._state),
+            client,
+            ssl=tls,
+            ssl_handshake_timeout=settings.receive_timeout if tls else None,
+            ssl_shutdown_timeout=settings.send_timeout if tls else None,
+        )
 
     def _end(self, grace: float) -> None:
         if self._readiness.draining:

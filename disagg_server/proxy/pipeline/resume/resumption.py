@@ -35,31 +35,31 @@ class Resumption:
     ) -> None:
         """`default` is the first worker's limit for a text completion that names none."""
         assert first.first_chunk is not None
-        self._request = request
+        self.request = request
         self._sink = sink
         self._dialect = dialect
         self._default = default
         self._identity = first.first_chunk
-        self._context = first.context or {}  # a context worker's reply to the original request
-        self._said = first.transcript()  # each splice adds what it passes on
+        self.context = first.context or {}  # a context worker's reply to the original request
+        self.said = first.transcript()  # each splice adds what it passes on
         self._sampled = False  # a replay has differed
 
     async def continuation(self, workers: Workers) -> tuple[Request, Splice]:
         """The first request to try after a cut, and its sink. Raises `ApiError` if none."""
-        if self._dialect.why_unsplit(self._request):
+        if self._dialect.why_unsplit(self.request):
             raise ApiError(502, "a continuation has two legs, and this request cannot be split")
-        request = self._request
+        request = self.request
         if request.chat and may_have_more_values(request.fields["messages"], _MAX_CHAT_VALUES):
             raise ApiError(
                 502, f"its messages have more than {_MAX_CHAT_VALUES} commas and brackets"
             )
-        if why := self._said.unsound:
+        if why := self.said.unsound:
             raise ApiError(502, why)
         # The prefill may have been skipped, or its reply may have been late or without usage.
-        if prompt_counts(self._context)[0] is None:
-            self._context = await workers.prefill(self._request)
+        if prompt_counts(self.context)[0] is None:
+            self.context = await workers.prefill(self.request)
         self._workers = workers
-        planner = Planner(self._request, self._said, self._context, self._dialect, workers)
+        planner = Planner(self.request, self.said, self.context, self._dialect, workers)
         self._planner, self._ways = planner, planner.approximate_ways()
         if not self._sampled:
             self._ways[:0] = [*planner.exact_ways(), planner.replay]
@@ -78,8 +78,8 @@ class Resumption:
 
         Raises `ApiError` if that shows another prompt than the plan needs.
         """
-        request, splice, plan = self._request, self._splice, self._splice.plan
-        spent = _prompt_tokens(context) - _prompt_tokens(self._context)
+        request, splice, plan = self.request, self._splice, self._splice.plan
+        spent = _prompt_tokens(context) - _prompt_tokens(self.context)
         if plan.replay:
             return self._made_of(plan)
         check_prompt_ids(plan, context)
@@ -95,10 +95,10 @@ class Resumption:
             if limit is None and "max_tokens" not in fields and spent <= (self._default or -1):
                 limit = self._default
         left = None if limit is None else limit - spent
-        finished = self._said.finish_reason is not None
+        finished = self.said.finish_reason is not None
         if finished or (left is not None and left <= 0):
             if finished and plan.approximate:  # its last token may have had no text
-                spent = max(spent, self._said.events)
+                spent = max(spent, self.said.events)
             splice.total_tokens, left = spent if limit is None else min(spent, limit), 1
         if left is not None:
             # Only those that the client set: TensorRT-LLM refuses the two together.
@@ -120,8 +120,8 @@ class Resumption:
         while self._ways:
             if (plan := await self._ways.pop(0)()) is None:
                 continue
-            shows_ids = bool(value(self._request.fields, "return_token_ids"))
-            splice = Splice(self._sink, self._said, plan, self._identity, self._usage(), shows_ids)
+            shows_ids = bool(value(self.request.fields, "return_token_ids"))
+            splice = Splice(self._sink, self.said, plan, self._identity, self._usage(), shows_ids)
             self._splice, request = splice, self._made_of(plan)
             if plan.replay or isinstance(self._dialect, SequentialDialect):
                 return request, splice  # `limited` follows between its legs
@@ -134,14 +134,14 @@ class Resumption:
         raise ApiError(502, why_not)
 
     def _usage(self) -> Fields:
-        usage: Fields = {"prompt_tokens": _prompt_tokens(self._context)}
-        details = (usage_of(self._context) or {}).get("prompt_tokens_details")
+        usage: Fields = {"prompt_tokens": _prompt_tokens(self.context)}
+        details = (usage_of(self.context) or {}).get("prompt_tokens_details")
         if isinstance(details, dict):
             usage["prompt_tokens_details"] = {k: v for k, v in details.items() if v is not None}
         return usage
 
     def _made_of(self, plan: Plan) -> Request:
-        request = self._request
+        request = self.request
         size = request.size + len(plan.text) + len(plan.reasoning)
         echo = request.echo and "echo" in plan.fields
         return replace(request, fields=plan.fields, size=size, echo=echo)

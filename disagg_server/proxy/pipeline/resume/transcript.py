@@ -73,6 +73,12 @@ class Transcript:
             return "a tool call was in progress"
         return self._unreadable
 
+    @property
+    def tokens(self) -> int:
+        """Exact where the stream has ids. Otherwise each event is taken for one token."""
+        events = self.events if self.called_tool else self.events_with_output
+        return max(len(self.ids or ()), events)
+
     def add(self, events: bytes | bytearray) -> None:
         """Takes many whole events at once, so that the parser is entered once for all of them."""
         if self._unreadable or not events:
