@@ -19,6 +19,13 @@ from benchmarks.envs import InstallError, ensure_env
 from benchmarks.process import free_ports
 from benchmarks.scripted.workers import Workers
 
+# Each is checked and reported for every request, and none is reached.
+_QUOTAS = {
+    "requests_per_minute": 10**6,
+    "tokens_per_minute": 10**9,
+    "max_concurrent_requests": 1000,
+}
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -37,10 +44,16 @@ class Contender(ABC):
     single_hop = False
     slow = False
     by_cache = False  # it routes by KV cache, and not round robin
+    keys: tuple[str, ...] = ()  # of its tenants. The load uses each in turn
 
     def routing_by_cache(self) -> Self:
         variant = copy.copy(self)
         variant.by_cache, variant.fleet_size = True, 8
+        return variant
+
+    def with_tenants(self, count: int) -> Self:
+        variant = copy.copy(self)
+        variant.keys = tuple(f"sk-{number:048}" for number in range(count))
         return variant
 
     @abstractmethod
@@ -72,12 +85,17 @@ class Ours(Contender):
 
     def launch(self, workers: Workers, folder: Path) -> Launch:
         config, address = folder / "config.yaml", folder / "address"
+        tenants = {
+            f"team-{number}": {"api_keys": [key], "priority": number % 3 - 1, "cache_salt": key}
+            | _QUOTAS
+            for number, key in enumerate(self.keys)
+        }
         settings = {
             "hostname": "127.0.0.1",
             "port": 0,
             "context_servers": {"urls": workers.context_urls},
             "generation_servers": {"urls": workers.generation_urls},
-            "proxy": {"transport": self.transport, "dialect": self.dialect},
+            "proxy": {"transport": self.transport, "dialect": self.dialect, "tenants": tenants},
         }
         if self.by_cache:
             settings["router"] = {"type": "kv_cache_aware"}

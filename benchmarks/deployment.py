@@ -27,6 +27,7 @@ class Deployment:
     process: Process
     port: int
     startup_seconds: float
+    core: int
 
     @contextmanager
     def load(self, workload: workloads.Workload) -> Iterator[Load]:
@@ -35,7 +36,7 @@ class Deployment:
         try:
             if obituary := self.process.obituary():  # Its port may be someone else's by now.
                 raise Failed(obituary)
-            with Load(self.port, workload) as load:
+            with Load(self.port, workload, self.contender.keys) as load:
                 yield load
         except Failed as failure:
             if obituary := self.process.obituary():
@@ -57,6 +58,8 @@ async def deploy(contender: Contender, core: int) -> AsyncIterator[Deployment]:
         proxy = await stack.enter_async_context(
             httpx.AsyncClient(trust_env=False, timeout=_START_TIMEOUT)
         )
+        if contender.keys:
+            proxy.headers["authorization"] = f"Bearer {contender.keys[0]}"
         started = time.perf_counter()
         process = Process(launch.command, core, folder / "log")
         stack.callback(process.kill)
@@ -74,7 +77,7 @@ async def deploy(contender: Contender, core: int) -> AsyncIterator[Deployment]:
         except (TimeoutError, httpx.HTTPError) as error:
             reason = process.obituary() or str(error) or f"not ready in {_START_TIMEOUT:.0f} s"
             raise Failed(f"did not start: {reason}") from error
-        yield Deployment(contender, workers, process, port, startup_seconds)
+        yield Deployment(contender, workers, process, port, startup_seconds, core)
 
 
 async def _own_port(process: Process, launch: Launch) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Sequence
 from itertools import count
 from typing import Self, cast
 
@@ -85,17 +85,19 @@ class Connection(asyncio.Protocol):
 class Load:
     """Sends one workload to a loopback port. The first bad reply raises `Failed`."""
 
-    def __init__(self, port: int, workload: Workload) -> None:
+    def __init__(self, port: int, workload: Workload, keys: Sequence[str] = ()) -> None:
+        """The requests carry each of `keys` in turn."""
         self.num_answered = 0
         self._port = port
         self._workload = workload
         self._serials = count(100_000)
         self._connections: list[Connection] = []
         self._streams: list[tuple[Connection, int]] = []
-        self._head = (
-            b"POST %b HTTP/1.1\r\nhost: 127.0.0.1:%d\r\naccept: */*\r\n"
-            b"content-type: application/json\r\ncontent-length: " % (workload.path, port)
-        )
+        self._heads = [
+            b"POST %b HTTP/1.1\r\nhost: 127.0.0.1:%d\r\naccept: */*\r\n%b"
+            b"content-type: application/json\r\ncontent-length: " % (workload.path, port, line)
+            for line in [b"authorization: Bearer %b\r\n" % key.encode() for key in keys] or [b""]
+        ]
 
     def __enter__(self) -> Self:
         return self
@@ -192,8 +194,8 @@ class Load:
 
     def _send(self, connection: Connection) -> int:
         serial = next(self._serials)
-        body = self._workload.body(serial)
-        connection.send(b"%b%d\r\n\r\n%b" % (self._head, len(body), body))
+        head, body = self._heads[serial % len(self._heads)], self._workload.body(serial)
+        connection.send(b"%b%d\r\n\r\n%b" % (head, len(body), body))
         return serial
 
     async def _finish(self, connection: Connection, serial: int) -> float:

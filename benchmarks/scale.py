@@ -19,12 +19,13 @@ from benchmarks.scorecard import Scorecard, scored
 from benchmarks.verdict import Verdict
 
 _ROUTERS = ("round_robin", "kv_cache_aware")
-_PARTS = ("workers", "processes", "models")
+_PARTS = ("workers", "processes", "models", "tenants")
 _FLEETS = (2, 100, 1000)
 _IDLE_SECONDS = 6
 _SETTLE_SECONDS = 2  # one process may have been ready before the other
 _ROUNDS = 9
 _MAX_PROCESSES_RATIO, _MAX_MODELS_RATIO = 1.15, 1.10
+_MAX_TENANTS_RATIO = 1.15
 _SMALL = workloads.chat(1024)
 
 
@@ -38,16 +39,17 @@ def scale(card: Scorecard, parts: tuple[str, ...]) -> None:
     workers    CPU and memory with up to 1,000 scripted workers
     processes  CPU for a request with `num_workers: 2`, beside one process
     models     CPU for a request with 100 models on 1,000 workers, beside one model on as many
+    tenants    CPU for a request with 1,000 tenants and `num_workers: 2`, beside no tenants
 
     Needs Linux and two idle cores. Exits with 1 if an answer was wrong.
     """
     load_core, proxy_core = two_cores()
     allow_open_files(12000)
     os.sched_setaffinity(0, {load_core})
+    measures = dict(zip(_PARTS, (_workers, _processes, _models, _tenants), strict=True))
     for part in parts or _PARTS:
-        measure = {"workers": _workers, "processes": _processes, "models": _models}[part]
         try:
-            uvloop.run(measure(card, proxy_core))
+            uvloop.run(measures[part](card, proxy_core))
         except Failed as failure:
             card.add(Failed(f"{part}: {failure}"))
 
@@ -89,6 +91,14 @@ async def _models(card: Scorecard, core: int) -> None:
         one, many, ratio = await _compare(pair, core)
         figure = f"{one:.0f} µs with one model and {many:.0f} µs with 100, {ratio:.2f}x"
         card.add(Verdict(router, figure, f"{_MAX_MODELS_RATIO}x", ratio <= _MAX_MODELS_RATIO))
+
+
+async def _tenants(card: Scorecard, core: int) -> None:
+    """The processes share each tenant's quotas. `overhead` has the figure for one process."""
+    plain = Ours("fast", "vllm", num_workers=2)
+    none, many, ratio = await _compare([plain, plain.with_tenants(1000)], core)
+    figure = f"{none:.0f} µs with no tenants and {many:.0f} µs with 1,000, {ratio:.2f}x"
+    card.add(Verdict("tenants", figure, f"{_MAX_TENANTS_RATIO}x", ratio <= _MAX_TENANTS_RATIO))
 
 
 async def _compare(pair: Sequence[Ours], core: int) -> tuple[float, float, float]:

@@ -33,7 +33,8 @@ def chaos(card: Scorecard, requests: int, rate: float, seed: int, **options: obj
     those are killed, frozen, restarted, hung, made to fail, split into racks and sent poison.
 
     Needs Linux. Exits with 1 if more than 1 request in 10,000 failed, if an answer differs from a
-    single worker's, if a poison request crashed more than two workers, or if anything is left.
+    single worker's, if a poison request crashed more than two workers, if a tenant's usage is not
+    what its clients saw, or if anything is left.
     """
     settings = {key: value for key, value in options.items() if value is not None}
     allow_open_files(4000)
@@ -44,6 +45,7 @@ def chaos(card: Scorecard, requests: int, rate: float, seed: int, **options: obj
     click.echo(f"Workers: {dict(report.faults)}")
     click.echo(f"Retries: {report.info['retries']}")
     click.echo(f"Streams resumed: {report.info['resumed_streams']}")
+    click.echo(f"Usage that clients saw: {dict(report.usage)}")
     click.echo(
         f"Seconds: median {cuts[49]:.2f}, p99 {cuts[98]:.1f}, max {max(report.latencies):.1f}"
     )
@@ -51,6 +53,7 @@ def chaos(card: Scorecard, requests: int, rate: float, seed: int, **options: obj
         ("Failed", report.failed, requests // _ONE_FAILURE_IN),
         ("Wrong", report.wrong, 0),
         ("Poison not stopped", report.escaped, 0),
+        ("Usage miscounted", report.miscounted, 0),
         ("Left behind", report.left_over, 0),
     ):
         line = "\n  ".join([f"{kind}: {len(found)}", *found[:_SHOWN]])

@@ -9,6 +9,7 @@ from itertools import combinations, cycle
 
 from benchmarks.chaos import traffic
 from benchmarks.chaos.fleet import Fleet, Server
+from benchmarks.chaos.usage import POISONING
 
 # A worker that is back counts as up once the proxy has had this long to find out.
 _SETTLE_SECONDS = 1.5
@@ -124,7 +125,7 @@ class Havoc:
         )
         self.faults["poison requests"] += 1
         body = traffic.poison(role, serial, self._chance)
-        outcomes = [await traffic.ask(self._fleet.proxy.port, body) for _ in range(3)]
+        outcomes = [await traffic.ask(self._fleet.proxy.port, body, POISONING) for _ in range(3)]
         dead = [server for server in servers if server.process.obituary()]
         self.faults["crashed by poison"] += len(dead)
         if len(dead) > _MAX_POISONED or outcomes[-1].status != 422:

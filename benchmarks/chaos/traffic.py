@@ -4,7 +4,7 @@ import asyncio
 import json
 import random
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from dataclasses import replace
 
 from benchmarks.failures import Failed
 from benchmarks.load import Connection
@@ -49,25 +49,32 @@ def poison(role: str, serial: int, chance: random.Random) -> Json:
     return {"model": "sim", "prompt": f"Poison {serial}", "stop": [poison_marker(role)], **extra}
 
 
-async def ask(port: int, body: Json) -> Outcome:
-    connection = await _send(port, body)
+async def ask(port: int, body: Json, key: str = "none") -> Outcome:
+    connection = await _send(port, body, key)
     try:
         status, reply = await connection.reply()
     except Failed as failure:
         return Outcome(0, str(failure))
     finally:
         connection.close()
-    outcome = read_outcome(status, reply.decode())
-    if outcome.usage is not None:
-        outcome.usage = (*outcome.usage[:3], 0)  # what is cached depends on who was asked
-    return outcome
+    return read_outcome(status, reply.decode())
 
 
-async def leave(port: int, body: Json, after: float) -> None:
-    connection = await _send(port, body)
-    with suppress(TimeoutError, Failed):
-        await asyncio.wait_for(connection.reply(), after)
-    connection.close()
+def uncached(outcome: Outcome) -> Outcome:
+    """What is cached depends on who was asked."""
+    return replace(outcome, usage=outcome.usage and (*outcome.usage[:3], 0))
+
+
+async def leave(port: int, body: Json, key: str, after: float) -> Outcome | None:
+    """None unless the answer came in time."""
+    connection = await _send(port, body, key)
+    try:
+        status, reply = await asyncio.wait_for(connection.reply(), after)
+    except (TimeoutError, Failed):
+        return None
+    finally:
+        connection.close()
+    return read_outcome(status, reply.decode())
 
 
 async def each(items: Iterable[int], work: Callable[[int], Awaitable[None]], lanes: int) -> None:
@@ -80,10 +87,10 @@ async def each(items: Iterable[int], work: Callable[[int], Awaitable[None]], lan
     await asyncio.gather(*(lane() for _ in range(lanes)))
 
 
-async def _send(port: int, body: Json) -> Connection:
+async def _send(port: int, body: Json, key: str) -> Connection:
     loop, data = asyncio.get_running_loop(), json.dumps(body).encode()
     _, connection = await loop.create_connection(Connection, "127.0.0.1", port)
     path = b"/v1/chat/completions" if "messages" in body else b"/v1/completions"
-    head = b"POST %b HTTP/1.1\r\nhost: chaos\r\ncontent-length: %d\r\n\r\n" % (path, len(data))
-    connection.send(head + data)
+    head = b"POST %b HTTP/1.1\r\nhost: chaos\r\nx-api-key: %b\r\n" % (path, key.encode())
+    connection.send(b"%bcontent-length: %d\r\n\r\n%b" % (head, len(data), data))
     return connection

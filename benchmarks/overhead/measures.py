@@ -4,12 +4,12 @@ import asyncio
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from benchmarks import workloads
 from benchmarks.contenders import CONTENDERS, Contender
-from benchmarks.deployment import Deployment
+from benchmarks.deployment import Deployment, deploy
 from benchmarks.failures import PeakTooLow, TooSlow
 from benchmarks.overhead import agent_workloads
 from benchmarks.overhead.agent_workloads import Conversation
@@ -20,6 +20,7 @@ NUM_HELD_STREAMS = 5000
 
 _SMALL = workloads.chat(1024)
 _LARGE = workloads.chat(128 * 1024)
+_NUM_TENANTS, _TENANT_TURNS = 1000, 7
 _INDEX_FILLING = 2500  # requests
 _WARM_UP_SECONDS = 0.1
 _OPENING_SECONDS = 5  # For each fifth of the held streams.
@@ -80,6 +81,17 @@ async def _routed_cpu(trial: Trial) -> Sample:
         while load.num_answered < _INDEX_FILLING * trial.scale**2:
             await load.closed_loop(16, _WARM_UP_SECONDS)
     return await _request_cpu(_LARGE, 16, trial)
+
+
+async def _tenants_cpu(trial: Trial) -> Sample:
+    """A second proxy has the tenants, and the two take turns on one core."""
+    plain = trial.deployment
+    async with deploy(plain.contender.with_tenants(_NUM_TENANTS), plain.core) as deployment:
+        pair, ratios = (trial, replace(trial, deployment=deployment)), []
+        for _ in range(_TENANT_TURNS):
+            none, many = [await _request_cpu(_SMALL, 64, each) for each in pair]
+            ratios.append(many.value / none.value)
+    return Sample(statistics.median(ratios))
 
 
 async def _chunk_cpu(make: _MakeWorkload, trial: Trial) -> Sample:
@@ -248,6 +260,15 @@ MEASURES = {
             max_ratio=1.0,
             fresh_process=True,
             by_cache=True,
+        ),
+        Measure(
+            "cpu-tenants",
+            f"CPU, 1 KB request, {_NUM_TENANTS:,} tenants",
+            "x none",
+            _tenants_cpu,
+            max_value=1.15,
+            fresh_process=True,
+            ours_only=True,
         ),
         Measure(
             "startup",

@@ -112,6 +112,7 @@ def test_routing_without_a_readable_trace(tmp_path):
         ({"wrong": ["text"]}, FAILS),
         ({"escaped": ["poison"]}, FAILS),
         ({"left_over": ["KV"]}, FAILS),
+        ({"miscounted": ["odd has 1 requests"]}, FAILS),
         ({"info": {"retries": {}, "resumed_streams": 0}}, UNMET),
     ],
 )

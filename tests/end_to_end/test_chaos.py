@@ -14,7 +14,7 @@ LEASE = 8
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds its processes in /proc")
-async def test_no_answer_is_lost_or_changed(tmp_path):
+async def test_no_answer_is_lost_changed_or_miscounted(tmp_path):
     settings = {"router": "kv_cache_aware", "proxy": QUICK | {"kv_lease_duration": LEASE}}
     pace = Pace(gap=(0.5, 1), length=(1, 4), recovery=3)
     plan = Plan(400, rate=20, seed=1, pace=pace, settings=settings, lease=LEASE)
@@ -24,5 +24,7 @@ async def test_no_answer_is_lost_or_changed(tmp_path):
     assert report.failed == stopped
     assert len(stopped) <= 3
     assert (report.wrong, report.escaped, report.left_over) == ([], [], [])
+    assert report.miscounted == []
+    assert min(report.usage[kind] for kind in ("cached_tokens", "output_tokens")) > 0
     assert len(report.faults) >= 3
     assert report.info["retries"]

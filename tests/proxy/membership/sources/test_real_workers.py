@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from benchmarks.chaos.fleet import Server
-from benchmarks.chaos.traffic import ask
+from benchmarks.chaos.traffic import ask, uncached
 from tests.proxy.membership.sources.etcd_server import etcd_server
 from tests.support.waiting import TIMEOUT_SECONDS, until
 
@@ -83,7 +83,7 @@ async def streaming(fleet, oracle, lanes=6):
 
     async def lane(body, wanted):
         while not done.is_set():
-            answers.append((await ask(fleet.proxy.port, body), wanted))
+            answers.append((uncached(await ask(fleet.proxy.port, body)), uncached(wanted)))
 
     async def more():
         goal = len(answers) + 2 * lanes
