@@ -6,7 +6,7 @@ from starlette.routing import Route
 from starlette.types import Scope
 
 from disagg_server.proxy.admission.refusals import Refusals
-from disagg_server.proxy.tenants.keys import Caller, Keyring
+from disagg_server.proxy.tenants.keys import Caller, Keyring, RawHeaders
 from disagg_server.proxy.tenants.rules import Rules
 
 OPEN_PATHS = frozenset({"/health", "/live"})
@@ -45,6 +45,15 @@ class Access:
             if not self._keyring.needs_key:
                 raise self._refusals.wrong_key("monitor")
             raise self._refusals.refuse("forbidden", "A tenant's key cannot read this page.")
+
+
+def plugin_headers(scope: Scope) -> RawHeaders:
+    """The request's headers, in which a tenant has its own name whatever it claims."""
+    caller: Caller | None = scope.get(CALLER)
+    headers: RawHeaders = scope["headers"]
+    if caller is None or caller.header is None:
+        return headers
+    return [*(each for each in headers if each[0] != caller.header[0]), caller.header]
 
 
 def rules_of(scope: Scope) -> Rules | None:

@@ -14,7 +14,7 @@ from disagg_server.common.core.request import (
     client_fields,
     request_of,
 )
-from disagg_server.proxy.http.access import CALLER
+from disagg_server.proxy.http.access import CALLER, plugin_headers
 from disagg_server.proxy.http.client import Client
 from disagg_server.proxy.models import dispatch
 from disagg_server.proxy.models.table import ModelTable
@@ -54,7 +54,8 @@ class Completions:
         if conversation and self._by_conversation and request.conversation is None:
             request = replace(request, conversation=conversation)
         if self._header_names:
-            request = replace(request, headers=pick_headers(self._header_names, scope["headers"]))
+            picked = pick_headers(self._header_names, plugin_headers(scope))
+            request = replace(request, headers=picked)
         if not self._allows_template:
             check_chat_template(fields)
         if (caller := scope.get(CALLER)) is not None and (rules := caller.rules) is not None:

@@ -20,7 +20,7 @@ from disagg_server.common.core.reply import read_refusal
 from disagg_server.common.core.request import check_chat_template, client_fields
 from disagg_server.common.net.upstream.exchange import errno_of
 from disagg_server.proxy.admission.refusals import Refusals
-from disagg_server.proxy.http.access import rules_of
+from disagg_server.proxy.http.access import plugin_headers, rules_of
 from disagg_server.proxy.http.client import JSON, Client
 from disagg_server.proxy.http.relayed_stream import note_usage, relay_stream
 from disagg_server.proxy.models import dispatch
@@ -115,7 +115,7 @@ class SideRoutes:
                 fields = rules.edited(fields, salted=path not in _TOKENIZING_PATHS)
             content = encode(dispatch.for_workers(fields, found, pool))
             # The body has a client's text, as a completion's does, so the filters apply.
-            headers = pick_headers(self._header_names, scope["headers"])
+            headers = pick_headers(self._header_names, plugin_headers(scope))
             request = RoutingRequest(
                 len(content), model=name, headers=headers, required_model=found.required
             )

@@ -1,6 +1,6 @@
 """Which key is whose."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 
 from msgspec import Struct
@@ -12,7 +12,7 @@ from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.telemetry.record import RequestRecord
 from disagg_server.proxy.tenants.rules import Rules
 
-RawHeaders = Iterable[tuple[bytes, bytes]]
+RawHeaders = Sequence[tuple[bytes, bytes]]
 
 
 class Caller(Struct, frozen=True, gc=False):
@@ -24,6 +24,7 @@ class Caller(Struct, frozen=True, gc=False):
     tenant: Tenant = NO_TENANT
     priority: int | None = None  # for the engines, if the body has none
     rules: Rules | None = None  # every tenant has them
+    header: tuple[bytes, bytes] | None = None  # the `tenant_header` that names it
 
     def mark(self, record: RequestRecord) -> None:
         record.tenant, record.priority = self.tenant, self.priority
@@ -55,13 +56,23 @@ class Keyring:
         self._by_digest: dict[bytes, Caller] = {}
         for name, each in settings.tenants.items():
             tenant = Tenant(name, each.priority, each.weight)
-            caller = Caller(True, False, f"tenant:{name}", tenant, each.priority, Rules(each))
+            caller = Caller(
+                may_infer=True,
+                may_monitor=False,
+                owner=f"tenant:{name}",
+                tenant=tenant,
+                priority=each.priority,
+                rules=Rules(each),
+                header=(self._tenant_header, name.encode()),
+            )
             self._by_name[name.encode()] = caller
             self._by_digest |= dict.fromkeys(map(_digest, each.api_keys), caller)
         # SGLang puts a request without a priority behind even the lowest tenant's.
         priority = NO_TENANT.priority if settings.tenants else None
         for digest in map(_digest, settings.api_keys):
-            self._by_digest[digest] = Caller(True, True, _owner(digest), priority=priority)
+            self._by_digest[digest] = Caller(
+                may_infer=True, may_monitor=True, owner=_owner(digest), priority=priority
+            )
         for key, caller in ((settings.monitor_key, _MONITOR), (settings.gateway_key, _GATEWAY)):
             if key is not None:
                 self._by_digest[_digest(key)] = caller

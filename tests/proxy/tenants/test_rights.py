@@ -85,6 +85,24 @@ async def test_only_the_gateway_names_a_tenant(shared):
     assert (await scrape(fleet)).by("disagg_tenant_requests_total", "tenant") == {"a": 1, "b": 1}
 
 
+class OnlyA:
+    """A routing filter."""
+
+    headers = ("x-tenant",)
+
+    def keep(self, request, workers):
+        return workers if request.headers.get("x-tenant") == "a" else []
+
+
+async def test_a_routing_plugin_sees_the_tenant_of_the_key(shared):
+    fleet = await shared(router={"filters": [f"{__name__}:OnlyA"]})
+    http = fleet.proxy.http
+    for path in ("/v1/completions", "/tokenize"):
+        for headers, status in ((A, 200), (B | {"x-tenant": "a"}, 503)):
+            assert (await http.post(path, json=PROMPT, headers=headers)).status_code == status
+    http.headers.update(A)
+
+
 @pytest.fixture
 async def two_models(cluster):
     own, other = Group("own", "sglang"), Group("other")
