@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from benchmarks.corpus import corpus_option, find_trace
 from benchmarks.failures import Failed
 from benchmarks.routing import capacity
 from benchmarks.routing.accuracy import accuracy
@@ -24,13 +25,7 @@ _MOONCAKE, _AZURE = "mooncake_conversation.jsonl", "azure_code.csv"
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
-@click.option(
-    "--corpus",
-    envvar="DISAGG_CORPUS",
-    show_envvar=True,
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help=f"A folder that has {_MOONCAKE} and {_AZURE}, in itself or in traces/.",
-)
+@corpus_option
 @click.option("--first-half", is_flag=True, help="Of the Mooncake trace: the half to tune on.")
 @click.option("--bursts", is_flag=True, help="Requests that share a timestamp come at once.")
 @scored
@@ -65,12 +60,8 @@ def _run(part: str, corpus: Path | None, first_half: bool, bursts: bool) -> Iter
         yield from measure()
         return
     name = _AZURE if part == "azure" else _MOONCAKE
-    if corpus is None:
-        yield Skipped(f"this needs {name}. Give its folder with --corpus or DISAGG_CORPUS.")
-        return
-    path = next((each for each in (corpus / name, corpus / "traces" / name) if each.exists()), None)
-    if path is None:
-        yield Skipped(f"there is no {name} in {corpus} or in its traces/.")
+    if isinstance(path := find_trace(corpus, name), Skipped):
+        yield path
         return
     trace = read_trace(path) if bursts else read_trace(path).spread()
     if part == "azure":

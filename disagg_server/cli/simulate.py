@@ -1,6 +1,7 @@
 """`disagg-server simulate`: replay a trace through the routing code, on simulated time."""
 
 import json
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
     type=click.Path(path_type=Path),
     metavar="FILE",
     required=True,
-    help="Mooncake or Bailian JSONL, or Azure CSV.",
+    help="Mooncake or Bailian JSONL, or Azure or VTC CSV.",
 )
 @click.option(
     "--policies",
@@ -40,6 +41,12 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
     "--target", type=FINITE, default=2.0, help="Seconds to the first token. By default, 2."
 )
 @click.option("--no_capacity", is_flag=True, help="Replay only at --speed, which is quicker.")
+@click.option(
+    "--client_timeout",
+    type=FINITE,
+    help="Clients give up after so many seconds with no output, and retry twice.",
+)
+@click.option("--unstreamed", is_flag=True, help="Clients wait for whole answers.")
 @click.option("--kv_events", is_flag=True, help="Workers publish KV events to the router.")
 @click.option(
     "--profile",
@@ -77,6 +84,8 @@ def simulate(
     speed: float,
     target: float,
     no_capacity: bool,
+    client_timeout: float | None,
+    unstreamed: bool,
     kv_events: bool,
     profile_files: Sequence[Path],
     bursts: bool,
@@ -92,7 +101,8 @@ def simulate(
     from disagg_server.common.config.load import load_config
     from disagg_server.planner.parallel import usable_cores
     from disagg_server.planner.profile.file import read_profile
-    from disagg_server.planner.simulator import report
+    from disagg_server.planner.simulator import report, tenant_report
+    from disagg_server.planner.simulator.admission import AdmissionReplay, Clients, is_scheduled
     from disagg_server.planner.simulator.cluster import Scenario, plugin_headers
     from disagg_server.planner.simulator.curves import Curves
     from disagg_server.planner.simulator.study import Study
@@ -112,13 +122,22 @@ def simulate(
     headers = plugin_headers(scenario.config, names)
     trace = load_trace(trace_file, part, bursts, time_unit, trace_block_size, headers)
 
+    if loaded.config.proxy.tenants and not any(each.tenant for each in trace.requests):
+        click.echo("Warning: the config has tenants, but the trace has no tenant column.", err=True)
+
     study = Study(scenario, trace, names, speed, None if no_capacity else target)
     with click.progressbar(length=study.steps, label="Simulating", file=sys.stderr) as bar:
         findings = study.run(jobs or usable_cores(), lambda: bar.update(1))
+    clients = Clients(client_timeout or math.inf, stream=not unstreamed)
+    scheduled = is_scheduled(scenario.config, trace, clients)
+    results = AdmissionReplay(scenario, trace, clients).run(speed) if scheduled else ()
     if as_json:
-        click.echo(json.dumps(report.as_data(study, findings), indent=2))
+        more = {"scheduler": tenant_report.as_data(results)} if scheduled else {}
+        click.echo(json.dumps(report.as_data(study, findings) | more, indent=2))
     else:
         click.echo(report.as_text(study, findings))
+        if scheduled:
+            click.echo("\n" + tenant_report.as_text(results, speed))
     if plot_file:
         from disagg_server.planner.simulator.plot import save_plot
 

@@ -89,6 +89,8 @@ class ProxySettings(Block):
     max_concurrent_requests: Size = 32768
     max_queued_requests: Count = 1024
     queue_timeout: Seconds = 30
+    ttft_target: Seconds | None = None
+    itl_target: Seconds | None = None
     api_keys: ApiKeys = ()
     tenants: Tenants = Field(default={})
     monitor_key: ApiKey | None = None

@@ -1,21 +1,17 @@
-"""One replay of a trace: the life of each request, as the proxy would lead it."""
+"""One replay of a trace in which every request starts at once: what routing alone achieves."""
 
 import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from disagg_server.common.core.errors import ApiError, StartupError
-from disagg_server.planner.simulator.baselines import SimRoutingRequest
 from disagg_server.planner.simulator.cluster import Scenario, SimCluster
+from disagg_server.planner.simulator.legs import Legs
 from disagg_server.planner.simulator.speeds import Speeds
 from disagg_server.planner.trace.model import Trace
-from disagg_server.proxy.routing.lease import Lease
 from disagg_server.proxy.routing.prompt import Prompt, block_hashes
 
 ON_TIME_PERCENT = 90
-_BYTES_PER_TOKEN = 4
 _BALANCER_SEED = 1
 
 
@@ -125,75 +121,26 @@ class _Run:
 
     def arrive(self, number: int) -> None:
         self.clock.run(self.arrivals[number])
-        try:
-            self._route(number)
-        except ApiError as error:
-            raise _refused(number, error) from None
-
-    def _route(self, number: int) -> None:
-        router, reserved = self._router_of[number], None
-        if router.filtered:
-            router.check_filters(self._routing_request(number))
-        if self._aggregated:
-            lease = router.generation.lease(self._routing_request(number))
-            self._prefill(number, lease, lease)
-            return
-        if router.reserves:
-            reserved, skip_prefill = router.reserve(self._routing_request(number))
-            if skip_prefill:
-                self._prefill(number, reserved, reserved)
-                return
-        request = self._routing_request(number)
-        if router.queue is None:
-            self._prefill(number, reserved, router.context.lease(request))
-        else:
-            router.queue.submit(request, partial(self._prefill, number, reserved))
-
-    def _routing_request(self, number: int) -> SimRoutingRequest:
-        request = self._requests[number]
-        size = _BYTES_PER_TOKEN * request.prompt_tokens
-        model, headers = request.model, request.headers
-        prompt = self._prompts[number]
-        return SimRoutingRequest(size, prompt, model=model, headers=headers, traced=request)
-
-    def _prefill(self, number: int, reserved: Lease | None, lease: Lease | ApiError) -> None:
-        if isinstance(lease, ApiError):
-            raise _refused(number, lease)
-        done = partial(self._prefilled, number, reserved, lease)
-        self.workers[lease.worker].prefill(self._requests[number], done)
-
-    def _prefilled(self, number: int, reserved: Lease | None, lease: Lease, cached: int) -> None:
-        self.first_token[number] = self.clock.time() - self.arrivals[number]
-        self.cached_tokens += cached
-        counts = (self._requests[number].prompt_tokens, cached)
-        if lease is reserved:
-            self._decode(number, lease, counts)
-            return
-        lease.finish(*counts)
-        if self._decodes:
-            generation = self._router_of[number].generation
-            try:
-                lease = reserved or generation.lease(self._routing_request(number))
-            except ApiError as error:
-                raise _refused(number, error) from None
-            self._decode(number, lease, ())
-
-    def _decode(self, number: int, lease: Lease, counts: tuple[int, ...]) -> None:
-        """`counts` are those that the reply will report, if this worker computed the prompt."""
-        request, worker = self._requests[number], self.workers[lease.worker]
-        steps, started = request.output_tokens - 1, self.clock.time()
-
-        def done() -> None:
-            if steps:
-                self.inter_token[number] = (self.clock.time() - started) / steps
-            lease.finish(*counts)
-
-        worker.batch.add(request, done)
+        router = self._router_of[number]
+        legs = _TimedLegs(
+            number, self._requests[number], self._prompts[number], router, self.workers
+        )
+        legs.run, legs.decodes = self, self._decodes
+        legs.start(aggregated=self._aggregated)
 
 
-def _refused(number: int, error: ApiError) -> StartupError:
-    """Latencies that left out the refused requests would flatter the policy, so we stop."""
-    return StartupError(
-        f"request {number} of the trace would get a 503: {error.message} A filter reads the model "
-        "and each header from the trace's column of that name."
-    )
+class _TimedLegs(Legs):
+    """Enters a request's latencies in its replay."""
+
+    run: _Run
+    _prefilled_at: float
+
+    def on_prefilled(self, cached: int) -> None:
+        run = self.run
+        self._prefilled_at = run.clock.time()
+        run.first_token[self.number] = self._prefilled_at - run.arrivals[self.number]
+        run.cached_tokens += cached
+
+    def on_done(self) -> None:
+        if steps := self.request.output_tokens - 1:
+            self.run.inter_token[self.number] = (self.run.clock.time() - self._prefilled_at) / steps

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from disagg_server.planner.simulator.cache import BlockCache
 from disagg_server.planner.simulator.clock import SimClock, Timer
@@ -15,10 +14,12 @@ from disagg_server.planner.simulator.speeds import Speeds
 from disagg_server.planner.trace.model import TraceRequest
 
 
-class _Sequence(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _Sequence:
     request: TraceRequest
     tokens: int  # its mean length while it decodes, which stands for its cost and its memory
     done: Callable[[], None]
+    joined: Callable[[], None] | None
 
 
 class DecodeBatch:
@@ -42,12 +43,30 @@ class DecodeBatch:
         self._stalled = False
         self._timer: Timer | None = None
 
-    def add(self, request: TraceRequest, done: Callable[[], None]) -> None:
-        """Decode all but the request's first token."""
+    def add(
+        self,
+        request: TraceRequest,
+        done: Callable[[], None],
+        joined: Callable[[], None] | None = None,
+    ) -> Callable[[], None]:
+        """Decode all but the request's first token. Returns a function that aborts it."""
         self._count_steps()
         tokens = request.prompt_tokens + request.output_tokens // 2
-        self.waiting.append(_Sequence(request, tokens, done))
+        self.waiting.append(sequence := _Sequence(request, tokens, done, joined))
         self._schedule()
+        return partial(self._abort, sequence)
+
+    def _abort(self, sequence: _Sequence) -> None:
+        self._count_steps()
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        else:
+            self._running = [each for each in self._running if each[2] is not sequence]
+            heapq.heapify(self._running)
+            self._tokens -= sequence.tokens
+            self._cache.release(sequence.request, sequence.tokens)
+        self._schedule()
+        self._freed()
 
     def stall(self, stalled: bool) -> None:
         if stalled != self._stalled:
@@ -65,7 +84,7 @@ class DecodeBatch:
     def _schedule(self) -> None:
         running, waiting, cache = self._running, self.waiting, self._cache
         while waiting and len(running) < self._max_size:
-            request, tokens, _ = waiting[0]
+            request, tokens, joined = waiting[0].request, waiting[0].tokens, waiting[0].joined
             if running and not cache.fits(request, tokens):
                 break
             cache.acquire(request, tokens)
@@ -73,6 +92,8 @@ class DecodeBatch:
             heapq.heappush(running, (last_step, next(self._order), waiting.popleft()))
             self._tokens += tokens
             self.peak_size = max(self.peak_size, len(running))
+            if joined is not None:
+                self._clock.call_at(self._clock.time(), joined)
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
@@ -82,21 +103,22 @@ class DecodeBatch:
             self._timer = self._clock.call_at(self._clock.time() + left, self._finish)
 
     def _finish(self) -> None:
-        self._steps, _, (request, tokens, done) = heapq.heappop(self._running)
-        self._tokens -= tokens
+        self._steps, _, sequence = heapq.heappop(self._running)
+        self._tokens -= sequence.tokens
         self._counted_at = self._clock.time()
-        self._cache.release(request, tokens)
+        self._cache.release(sequence.request, sequence.tokens)
         self._schedule()
         self._freed()
-        done()
+        sequence.done()
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Prefill:
     request: TraceRequest
     queued_tokens: int  # what was not cached when it came
     done: Callable[[int], None]
     # These are set when its first step starts.
+    begun: bool = False
     cached: int = 0
     tokens_left: int = 0
     seconds_left: float = 0.0
@@ -119,12 +141,21 @@ class SimWorker:
         self._prompts: deque[_Prefill] = deque()
         self._stepping = False
 
-    def prefill(self, request: TraceRequest, done: Callable[[int], None]) -> None:
-        """`done` is given the tokens that came from the cache."""
+    def prefill(self, request: TraceRequest, done: Callable[[int], None]) -> Callable[[], None]:
+        """`done` is given the tokens that came from the cache. Returns a function that aborts it.
+
+        A prompt that the worker has begun is computed all the same.
+        """
         uncached = request.prompt_tokens - self.cache.hit(request)
         self.queued_tokens += uncached
-        self._prompts.append(_Prefill(request, uncached, done))
+        self._prompts.append(prompt := _Prefill(request, uncached, done))
         self._start_step()
+        return partial(self._abort, prompt)
+
+    def _abort(self, prompt: _Prefill) -> None:
+        if not prompt.begun and prompt in self._prompts:
+            self._prompts.remove(prompt)
+            self.queued_tokens -= prompt.queued_tokens
 
     def _start_step(self) -> None:
         if self._stepping:
@@ -155,7 +186,7 @@ class SimWorker:
         if cache.holds_running and (self.batch.waiting or not cache.fits(request, tokens)):
             return False
         # The cache is read only now, so that a prompt finds what those ahead of it computed.
-        prompt.cached = cache.hit(request)
+        prompt.begun, prompt.cached = True, cache.hit(request)
         cache.acquire(request, tokens)
         prompt.tokens_left = tokens - prompt.cached
         prompt.seconds_left = self._model.prefill_seconds(tokens, prompt.cached)

@@ -25,19 +25,26 @@ AZURE = Format(
     {TIME: "TIMESTAMP", PROMPT: "ContextTokens", OUTPUT: "GeneratedTokens"},
     None,
 )
-FORMATS = (Format("Bailian", "parent_chat_id", _OUR_NAMES, "s", 16), MOONCAKE, AZURE)
+VTC = Format(
+    "VTC", "input_tokens", {TIME: "seconds", PROMPT: "input_tokens", OUTPUT: "output_tokens"}, "s"
+)
+FORMATS = (Format("Bailian", "parent_chat_id", _OUR_NAMES, "s", 16), MOONCAKE, AZURE, VTC)
 
 
 def _plain(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
-_COLUMNS = {_plain(name): ours for each in FORMATS for ours, name in each.columns.items()}
+_COLUMNS = {_plain(name): ours for each in FORMATS[:-1] for ours, name in each.columns.items()}
+# VTC's names are common words, which a file of another format may have as further columns.
+_VTC_COLUMNS = _COLUMNS | {_plain(name): ours for ours, name in VTC.columns.items()}
 
 
 def columns_of(names: Iterable[str]) -> list[str | None]:
     """Our name for each of a file's columns, or None for one that we do not read."""
-    return [_COLUMNS.get(_plain(name)) for name in names]
+    plain = list(map(_plain, names))
+    known = _COLUMNS if PROMPT in map(_COLUMNS.get, plain) else _VTC_COLUMNS
+    return list(map(known.get, plain))
 
 
 def format_of(names: Iterable[str]) -> Format:

@@ -25,6 +25,7 @@ class TraceRequest(NamedTuple):
     # Read only for routing plugins.
     model: str | None = None
     headers: Mapping[str, str] | None = None
+    tenant: str = ""  # from a column of that name
 
 
 @dataclass(frozen=True)

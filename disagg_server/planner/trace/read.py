@@ -66,7 +66,9 @@ def _parse(
             raise TraceError(f"line {row.line}: the prompt's length is 0. Remove that request.")
         blocks = _chained(_block_ids(row), chains)
         # A worker makes at least the first token.
-        request = TraceRequest(arrival, prompt_tokens, max(output_tokens, 1), blocks)
+        request = TraceRequest(
+            arrival, prompt_tokens, max(output_tokens, 1), blocks, tenant=_tenant(row)
+        )
         requests.append(request if headers is None else _with_headers(request, row, headers))
         lines.append(row.line)
     size = tokens_per_block or format.tokens_per_block
@@ -74,6 +76,11 @@ def _parse(
     block_size = f", and each of the {BLOCKS} covers {size} tokens" if chains else ""
     note = f"The trace is read in the {format.name} format: timestamps are {unit}{block_size}."
     return Trace(tuple(requests), size, (note, *warnings))
+
+
+def _tenant(row: Row) -> str:
+    given = (value for name, value in row.cells if name.strip().lower() == "tenant")
+    return next((str(value).strip() for value in given if value is not None), "")
 
 
 def _with_headers(request: TraceRequest, row: Row, names: Collection[str]) -> TraceRequest:

@@ -4,6 +4,7 @@ from disagg_server.common.core.bounded import TOO_COMPLEX
 from disagg_server.common.core.errors import ApiError, Headers
 from disagg_server.common.core.nesting import TOO_DEEP
 from disagg_server.proxy.admission.content_encoding import UNSUPPORTED_ENCODING
+from disagg_server.proxy.scheduling.scheduler import REFUSALS
 
 _RETRY = (b"retry-after", b"1")
 _CLOSE = (b"connection", b"close")
@@ -24,15 +25,15 @@ _ANSWERS: dict[str, tuple[int, Headers]] = {
     "shutting_down": (503, (_RETRY,)),
 }
 SLOW_READER = "slow_reader"  # gets no response, since it does not read
-# Codes of errors that are raised while a body is read, and counted by `RequestHandler`.
-BAD_BODY = (TOO_DEEP, TOO_COMPLEX, UNSUPPORTED_ENCODING)
+# Codes of errors that are raised elsewhere, and that `RequestHandler` counts.
+COUNTED_BY_HANDLER = (TOO_DEEP, TOO_COMPLEX, UNSUPPORTED_ENCODING, *REFUSALS)
 
 
 class Refusals:
     """Makes the error for each kind of refusal, and counts them by reason."""
 
     def __init__(self) -> None:
-        self.counts = dict.fromkeys([*_ANSWERS, *BAD_BODY, SLOW_READER], 0)
+        self.counts = dict.fromkeys([*_ANSWERS, *COUNTED_BY_HANDLER, SLOW_READER], 0)
 
     def refuse(self, reason: str, message: str) -> ApiError:
         """Count a refusal, and make its error."""

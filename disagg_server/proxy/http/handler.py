@@ -15,7 +15,7 @@ from disagg_server.common.core.errors import ApiError, drop_tracebacks
 from disagg_server.proxy.admission.bodies import Bodies
 from disagg_server.proxy.admission.content_encoding import is_gzipped
 from disagg_server.proxy.admission.queue import Admission
-from disagg_server.proxy.admission.refusals import BAD_BODY, Refusals
+from disagg_server.proxy.admission.refusals import COUNTED_BY_HANDLER, Refusals
 from disagg_server.proxy.http.access import CALLER
 from disagg_server.proxy.http.asgi_client import AsgiClient, respond_to_nobody
 from disagg_server.proxy.http.client import Client, internal_error
@@ -71,7 +71,7 @@ class RequestHandler:
                 permit = self.quotas.open(record, scope["headers"])
                 if permit is not None and not permit.is_taken:
                     await self.quotas.confirm(permit, record)
-            self.admission.check_room()
+            self.admission.check_room(record.tenant)
             # Read the body before admission, so that a slow upload takes no concurrency slot and
             # we notice a disconnect.
             if direct is not None and (arrived := direct.whole_body()) is not None:
@@ -85,7 +85,7 @@ class RequestHandler:
             if body and is_gzipped(scope["headers"]):
                 body = await self.bodies.decompress(body)
             if not self.admission.enter():
-                await self.admission.wait()
+                await self.admission.wait(record.tenant, len(body))
             try:
                 await handler(path, scope, body, client)
                 record.status = 200
@@ -93,7 +93,7 @@ class RequestHandler:
                 self.admission.leave()
         except ApiError as error:
             drop_tracebacks(failure := error)
-            if error.code in BAD_BODY:
+            if error.code in COUNTED_BY_HANDLER:
                 self.refusals.counts[error.code] += 1
         except asyncio.CancelledError as cancelled:
             gone = client is not None and client.gone
@@ -121,6 +121,7 @@ class RequestHandler:
             self._recorder.close(record)
             if permit is not None:
                 self.quotas.close(permit, record)
+            self.admission.charge_output(record.tenant, record.output_tokens)
             if client is not None:
                 await client.close()
             elif failure is not None:

@@ -222,6 +222,12 @@ def _state(view: ClusterView, now: Gauges) -> Iterator[Metric]:
         ("buffered_bytes", "Of requests' bodies", now["buffered_bytes"]),
     ):
         yield _gauge(f"disagg_{name}", meaning, "", {(): figure})
+    waiting = {(model,): count for model, count in now["waiting_requests"].items()}
+    yield _gauge(
+        "disagg_waiting_requests", "Requests that wait for a model's workers", "model", waiting
+    )
+    overloaded = {(model,): count > 0 for model, count in now["overloaded"].items()}
+    yield _gauge("disagg_overloaded", "Whether load is being shed", "model", overloaded)
 
 
 def _as_tensorrt_llm(totals: Totals) -> Iterator[Metric]:

@@ -23,6 +23,7 @@ from disagg_server.proxy.pipeline.prompts import PromptReader
 from disagg_server.proxy.routing.plugins import Plugins
 from disagg_server.proxy.routing.registry import block_tokens, make_pool
 from disagg_server.proxy.routing.router import Router
+from disagg_server.proxy.scheduling.scheduler import Scheduler
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class ModelPool:
             make_pool(config, role, (), clock, plugins=shared.plugins[role]) for role in ROLES
         )
         self.router = Router(config, context, generation, clock)
+        self.scheduler = Scheduler(config, self.router)
         indexed = context.index is not None or generation.index is not None
         self.prompts = PromptReader(block_tokens(config)) if indexed else None
         self.health = Monitor(
@@ -74,6 +76,7 @@ class ModelPool:
             dialect=self.dialect,
             transport=transport,
             router=self.router,
+            scheduler=self.scheduler,
             prompts=self.prompts,
             monitor=self.health,
             slots=shared.slots,

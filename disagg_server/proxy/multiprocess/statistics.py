@@ -1,5 +1,6 @@
 """One process's counters and request records, in a form that adds up across processes."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, cast
 
@@ -26,6 +27,8 @@ class Gauges(TypedDict):
     processes: int
     in_flight: dict[str, dict[str, int]]  # by role, then by worker URL
     queued_prefills: int
+    waiting_requests: dict[str, int]  # in the schedulers, by model
+    overloaded: dict[str, int]  # how many of a model's schedulers are
     admitted_requests: int
     queued_requests: int
     buffered_bytes: int
@@ -70,12 +73,18 @@ class Statistics:
         for worker in self._models.workers():
             loads, url = in_flight[worker.role], worker.address.url
             loads[url] = loads.get(url, 0) + worker.in_flight - worker.mirrored
+        waiting, overloaded = Counter[str](), Counter[str]()
+        for id, pool in self._models.pools.items():
+            waiting[id.model] += pool.scheduler.queued
+            overloaded[id.model] += pool.scheduler.is_overloaded()
         return {
             "totals": {**self._recorder.metrics.totals(), "refusals": dict(self._refusals.counts)},
             "now": {
                 "processes": 1,
                 "in_flight": in_flight,
                 "queued_prefills": sum(pool.router.queued for pool in self._models.pools.values()),
+                "waiting_requests": dict(waiting),
+                "overloaded": dict(overloaded),
                 "admitted_requests": self._admission.in_flight,
                 "queued_requests": self._admission.queued,
                 "buffered_bytes": self._bodies.buffered,

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Set
 from contextlib import asynccontextmanager
+from functools import partial
 from time import monotonic
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from disagg_server.common.core.errors import Headers
 from disagg_server.common.core.fields import Fields, value
 from disagg_server.common.core.request import Request
 from disagg_server.common.net.upstream.exchange import Receiver, Transport
-from disagg_server.proxy.dialects.base import Dialect, Leg
+from disagg_server.proxy.dialects.base import ConcurrentDialect, Dialect, Leg
 from disagg_server.proxy.health.failure import Kind, LegFailed
 from disagg_server.proxy.health.monitor import Monitor
 from disagg_server.proxy.pipeline.call import UpstreamCall
@@ -23,6 +24,7 @@ from disagg_server.proxy.pipeline.state import Attempt, Handoff, RequestState
 from disagg_server.proxy.routing.lease import Lease
 from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.routing.worker import Worker
+from disagg_server.proxy.scheduling.scheduler import Scheduler
 from disagg_server.proxy.telemetry.record import LegRecord
 
 
@@ -35,6 +37,7 @@ class LegDispatcher:
         transport: Transport,
         dialect: Dialect,
         router: Router,
+        scheduler: Scheduler,
         monitor: Monitor,
     ) -> None:
         self._settings = config.proxy
@@ -44,7 +47,9 @@ class LegDispatcher:
         self._transport = transport
         self._dialect = dialect
         self._router = router
+        self._scheduler = scheduler
         self._monitor = monitor
+        self._legs_overlap = isinstance(dialect, ConcurrentDialect)
 
     def call(
         self,
@@ -57,6 +62,9 @@ class LegDispatcher:
         worker, record, headers = lease.worker, attempt.state.record, attempt.handoff.headers
         entry = _leg_record(attempt, lease, self._router.pool(worker.role).index is not None)
         record.legs.append(entry)
+        if (ticket := attempt.state.ticket).request is not None:
+            shows_start = attempt.state.request.stream and not self._legs_overlap
+            self._scheduler.sent(ticket, lease, shows_start=shows_start)
         if record.asks_timing:
             entry.timing = {}
         if record.trace is not None:
@@ -93,6 +101,7 @@ class LegDispatcher:
             state.request, state.sink, context, limit, hide_ids=ask, safe=safe, hold_calls=hold
         )
         attempt.relay = relay
+        relay.on_output = partial(self._scheduler.first_output, state.ticket)
         receiver = relay.feed_to_the_end if state.record.asks_timing else relay.feed
         return self.call(attempt, lease, leg, receiver, within)
 

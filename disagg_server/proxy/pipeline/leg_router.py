@@ -80,10 +80,12 @@ class LegRouter:
         if call.record is not None:
             call.record.prompt_tokens, call.record.cached_tokens = tokens, cached
         prompt = lease.request.prompt
-        if prompt is not None and self._prompts is not None:
-            if tokens:
-                self._prompts.calibrate(prompt, tokens)
-            lease.finish(tokens, cached)
+        if prompt is None or self._prompts is None:
+            lease.finish()  # routing has only the body's size, so it learns the speed by that
+            return
+        if tokens:
+            self._prompts.calibrate(prompt, tokens)
+        lease.finish(tokens, cached)
 
     def _require_both(self) -> None:
         """A prefill with no generation worker to collect it would only strand its KV."""

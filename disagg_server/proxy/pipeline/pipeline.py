@@ -38,11 +38,15 @@ from disagg_server.proxy.pipeline.resume.resumption import Resumption
 from disagg_server.proxy.pipeline.retries import Retries, RetryBudget
 from disagg_server.proxy.pipeline.sequential import SequentialFlow
 from disagg_server.proxy.pipeline.state import Attempt, RequestState
-from disagg_server.proxy.pipeline.watchdog import Watchdogs
+from disagg_server.proxy.pipeline.watchdog import Watchdog, Watchdogs
 from disagg_server.proxy.routing.pool import NO_WORKER
 from disagg_server.proxy.routing.prompt import Prompt
+from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.router import Router
+from disagg_server.proxy.scheduling.scheduler import Scheduler
+from disagg_server.proxy.scheduling.ticket import Ticket, Usage
 from disagg_server.proxy.telemetry.record import Note, RequestRecord
+from disagg_server.proxy.telemetry.recorder import count_output
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +68,7 @@ class RequestPipeline:
         dialect: Dialect,
         transport: Transport,
         router: Router,
+        scheduler: Scheduler,
         prompts: PromptReader | None,  # None where no routing policy looks at prompts
         monitor: Monitor,
         slots: Slots,
@@ -75,6 +80,7 @@ class RequestPipeline:
         self._settings = settings = config.proxy
         self._dialect = dialect
         self._router = router
+        self._scheduler = scheduler
         self._prompts = prompts
         self._monitor = monitor
         self._slots = slots
@@ -87,7 +93,7 @@ class RequestPipeline:
         self._budget = RetryBudget(settings.retry_budget, clock)
         self._retries = Retries(router, monitor, self._budget, clock)
         self._watchdogs = Watchdogs(settings.request_timeout, settings.heartbeat_interval, clock)
-        self._dispatcher = LegDispatcher(config, transport, dialect, router, monitor)
+        self._dispatcher = LegDispatcher(config, transport, dialect, router, scheduler, monitor)
         legs = LegRouter(router, prompts), self._dispatcher
         self._unsplit = DecodeOnlyFlow(*legs)
         self._aggregated = ResumingFlow(AggregatedFlow(*legs, dialect))
@@ -112,32 +118,55 @@ class RequestPipeline:
         if request.size in self._quarantine.sizes:
             crashes = Crashes(self._monitor)
             self._quarantine.admit(request, record, crashes)
+        ticket, late = None, False
         try:
             with self._watchdogs.watch(client, request.stream) as watchdog:
-                if reason := self._dialect.why_unsplit(request):
-                    self._note_unsplit(record, reason)
-                if not reason and (request.n > 1 or request.prompts is not None):
-                    crashes = crashes or Crashes(self._monitor)
-                    await self._run_parts(request, client, crashes)
-                else:
-                    state = self._new_state(record, request, client, await self._prompt(request))
-                    state.crashes = crashes
-                    try:
+                try:
+                    if reason := self._dialect.why_unsplit(request):
+                        self._note_unsplit(record, reason)
+                    fans_out = not reason and (request.n > 1 or request.prompts is not None)
+                    prompt = None if fans_out else await self._prompt(request)
+                    describe = partial(_describe, request, prompt, record)
+                    ticket = self._scheduler.enter(record.tenant, describe, watchdog.abort)
+                    if ticket.started_at is None:
+                        await self._wait_in_queue(ticket, watchdog)
+                    if fans_out:
+                        crashes = crashes or Crashes(self._monitor)
+                        await self._run_parts(request, client, ticket, crashes)
+                    else:
+                        state = self._new_state(record, ticket, request, client, prompt)
+                        state.crashes = crashes
                         await self._run(self._unsplit if reason else self._split, state)
-                    except asyncio.CancelledError:
-                        if watchdog.expired and not client.paused:
-                            self._monitor.timed_out(state.last_worker)
-                        raise
+                except asyncio.CancelledError:
+                    late = not client.paused
+                    if watchdog.expired and late and state is not None:
+                        self._monitor.timed_out(state.last_worker)
+                    raise
             served = True
         finally:
+            if ticket is not None:
+                self._scheduler.close(ticket, partial(_usage, record), served=served, late=late)
             if crashes := state.crashes if state else crashes:
                 self._quarantine.conclude(request, record, crashes, served=served)
 
+    async def _wait_in_queue(self, ticket: Ticket, watchdog: Watchdog) -> None:
+        started = asyncio.Event()
+        ticket.wake = started.set
+        watchdog.suspend()
+        await started.wait()
+        self._watchdogs.resume(watchdog)
+
     def _new_state(
-        self, record: RequestRecord, request: Request, sink: Sink, prompt: Prompt | None
+        self,
+        record: RequestRecord,
+        ticket: Ticket,
+        request: Request,
+        sink: Sink,
+        prompt: Prompt | None,
     ) -> RequestState:
         self._budget.requests += 1
-        return RequestState(record, request, sink, prompt, self._max_retries, self._max_resumes)
+        limits = self._max_retries, self._max_resumes
+        return RequestState(record, ticket, request, sink, prompt, *limits)
 
     async def _run(self, flow: Flow, state: RequestState) -> Attempt:
         """The one retry loop. Once the client has part of the answer, a retry resumes it."""
@@ -231,7 +260,9 @@ class RequestPipeline:
     async def _prompt(self, request: Request) -> Prompt | None:
         return None if self._prompts is None else await self._prompts.read(request)
 
-    async def _run_parts(self, request: Request, client: Recipient, crashes: Crashes) -> None:
+    async def _run_parts(
+        self, request: Request, client: Recipient, ticket: Ticket, crashes: Crashes
+    ) -> None:
         parts = fan_out(request, self._dialect, self._settings.max_handoffs)
         merge = Merge(request, self._dialect, client, len(parts))
         crashes.parts = len(parts)
@@ -244,7 +275,7 @@ class RequestPipeline:
 
         async def run(index: int) -> None:
             state = self._new_state(
-                client.record, parts[index], merge.sink(index), prompts[index // samples]
+                client.record, ticket, parts[index], merge.sink(index), prompts[index // samples]
             )
             state.crashes, state.constraints = crashes, (crashes,)
             await crashes.probe()
@@ -262,6 +293,24 @@ class RequestPipeline:
         level = logging.DEBUG if reason in self._logged_unsplit_reasons else logging.INFO
         self._logged_unsplit_reasons.add(reason)
         log.log(level, "Requests with %s go whole to a generation worker, with no prefill", reason)
+
+
+def _describe(request: Request, prompt: Prompt | None, record: RequestRecord) -> RoutingRequest:
+    return RoutingRequest(
+        request.size,
+        prompt,
+        model=request.model,
+        headers=request.headers,
+        required_model=request.required_model,
+        priority=record.tenant.priority,
+    )
+
+
+def _usage(record: RequestRecord) -> Usage:
+    leg = next((leg for leg in record.legs if leg.prompt_tokens), None)
+    if leg is None:
+        return Usage(None, None, count_output(record))
+    return Usage(leg.prompt_tokens, leg.cached_tokens, count_output(record))
 
 
 def _final_error(attempt: Attempt, failure: LegFailed) -> ApiError:

@@ -6,6 +6,7 @@ search is skipped for an event that differs from an earlier one only in its toke
 """
 
 import re
+from collections.abc import Callable
 from time import monotonic
 
 from disagg_server.common.core import sse
@@ -76,6 +77,7 @@ class Relay:
         "finishes",
         "first_chunk",
         "holding",
+        "on_output",
         "produced",
         "produced_at",
         "tail",
@@ -103,6 +105,7 @@ class Relay:
         self.delivered = False  # the sink has had an event, so this attempt cannot be repeated
         self.produced = False  # an event has held generated output
         self.produced_at = 0.0
+        self.on_output: Callable[[], object] | None = None  # called when `produced` is set
         self.holding = False  # every event, until the prompt's logprobs have come
         self.tail = b""  # from `[DONE]` on, if that is read
         self.finishes = 0
@@ -283,6 +286,8 @@ class Relay:
 
         if output and not self.produced:
             self.produced, self.produced_at = True, monotonic()
+            if self.on_output is not None:
+                self.on_output()
         changed = drop_handoff(chunk)
         for part in (chunk, *choices) if self._hide_ids else ():
             for name in _ID_FIELDS:

@@ -27,6 +27,7 @@ from disagg_server.proxy.routing.lease import Lease
 from disagg_server.proxy.routing.pairs import Pair
 from disagg_server.proxy.routing.prompt import Prompt
 from disagg_server.proxy.routing.request import Constraint, RoutingRequest
+from disagg_server.proxy.scheduling.ticket import Ticket
 from disagg_server.proxy.telemetry.record import Note, NoteKind, RequestRecord
 from disagg_server.proxy.telemetry.usage import Tokens
 
@@ -38,6 +39,7 @@ class RequestState(Struct, eq=False):
     """
 
     record: RequestRecord
+    ticket: Ticket
     # What is being asked for. A resume replaces these three with its continuation's.
     request: Request
     sink: Sink
@@ -68,6 +70,7 @@ class RequestState(Struct, eq=False):
             request.model,
             request.headers,
             required_model=request.required_model,
+            priority=self.ticket.tenant.priority,
             failed=self.failed,
             other_leg=other_leg,
             failed_pairs=self.failed_pairs,

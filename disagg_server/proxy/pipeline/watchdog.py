@@ -25,6 +25,7 @@ class Watchdog(Struct, eq=False):
     _active_at: float
     _beat_at: float = 0.0
     expired: bool = False
+    _error: ApiError | None = None
 
     def __enter__(self) -> Self:
         self._watched.add(self)
@@ -32,18 +33,33 @@ class Watchdog(Struct, eq=False):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._watched.discard(self)
-        if self.expired and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
-            late = "The client read nothing" if self._client.paused else "No worker answered"
-            raise ApiError(504, f"{late} for {self._timeout:g} s.", code="timeout")
+        error, self._error = self._error, None
+        if error and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
+            raise error
+
+    def abort(self, error: ApiError) -> None:
+        """End the request with this error."""
+        self._watched.discard(self)
+        if self._error is None:
+            self._error = error
+            self._task.cancel()
+
+    def suspend(self) -> None:
+        """While the request is queued. A heartbeat would send the 200, and so rule out a 429."""
+        self._watched.discard(self)
+
+    def restart(self, now: float) -> None:
+        self._active_at = now
+        self._watched.add(self)
 
     def check(self, now: float) -> None:
         client, active_at = self._client, self._active_at
         if client.active:
             client.active, self._active_at = False, now
         elif now >= active_at + self._timeout:
-            self._watched.discard(self)
             self.expired = True
-            self._task.cancel()
+            late = "The client read nothing" if client.paused else "No worker answered"
+            self.abort(ApiError(504, f"{late} for {self._timeout:g} s.", code="timeout"))
         elif self._heartbeat and now >= max(active_at, self._beat_at) + self._heartbeat:
             self._beat_at = now
             if not client.paused:
@@ -71,6 +87,12 @@ class Watchdogs:
             self._tick_later()
         heartbeat = self._heartbeat if stream else None
         return Watchdog(self._watched, client, task, self._timeout, heartbeat, self._clock.time())
+
+    def resume(self, watchdog: Watchdog) -> None:
+        """Undo its `suspend`."""
+        if not self._ticking:
+            self._tick_later()
+        watchdog.restart(self._clock.time())
 
     def _tick_later(self) -> None:
         self._ticking = True

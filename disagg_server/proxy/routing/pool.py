@@ -1,6 +1,6 @@
 """The workers of one role, and the load that the proxy has put on each."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from math import inf
 
 from disagg_server.common.core.address import Address
@@ -48,6 +48,8 @@ class Pool:
         self.addresses: Mapping[Address, str | None] = {}  # of the usable, with engine versions
         self.optional = False  # the other pool can serve requests without this one
         self.journal: Journal | None = None
+        # The scheduler's last word on the candidates: those that have room.
+        self.prefer: Callable[[Sequence[Worker]], Sequence[Worker]] | None = None
         # A `Router` joins its two pools, so that each can avoid the pairs that fail.
         self.partners: Pool | None = None
         self.pairs = FailingPairs()
@@ -185,6 +187,8 @@ class Pool:
             workers = list(filter(self._is_under_limit, workers)) or workers
         if (limit := self._max_in_flight) < inf:
             workers = [found for found in workers if found.in_flight < limit] or workers
+        if self.prefer is not None:
+            workers = self.prefer(workers) or workers
         return workers
 
     def _listing(self, model: str, workers: Sequence[Worker]) -> list[Worker]:

@@ -10,7 +10,6 @@ faster the more of them it has. It is short if its prefill takes no longer than 
 from bisect import insort
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 
 from disagg_server.common.clock import Clock, Timer
 from disagg_server.common.core.errors import ApiError, drop_tracebacks
@@ -42,8 +41,12 @@ class _Waiter:
     matched_at: int  # the queue's `_version` when `request.matches` was filled in
 
 
+def _order(waiter: _Waiter) -> tuple[int, float]:
+    return -waiter.request.priority, waiter.rank
+
+
 class PrefillQueue(PoolObserver):
-    """Holds prompts back until a context worker has room, and sends the short ones first."""
+    """Holds prompts until a context worker has room. It sends by priority, then short first."""
 
     def __init__(self, pool: Pool, policy: EarliestPrefill, clock: Clock, *, hold: bool) -> None:
         """`policy` is the pool's. Without `hold`, the queue only estimates waits."""
@@ -75,14 +78,15 @@ class PrefillQueue(PoolObserver):
             return None
         rank, work = self._rank(request)
         waiter = _Waiter(rank, work, request, grant, self._version)
-        insort(self._waiters, waiter, key=attrgetter("rank"))
+        insort(self._waiters, waiter, key=_order)
         self._dispatch()
         return (lambda: self._withdraw(waiter)) if waiter in self._waiters else None
 
     def expected_seconds(self, request: RoutingRequest) -> float:
         """How long until this prompt's prefill would end, if it were submitted now."""
         rank, work = self._rank(request)
-        ahead = sum(waiter.work for waiter in self._waiters if waiter.rank <= rank)
+        place = (-request.priority, rank)
+        ahead = sum(waiter.work for waiter in self._waiters if _order(waiter) <= place)
         workers = self._pool.eligible(request) or self._pool.workers
         wait = min(self.backlog.waits(workers, self._clock.time()), default=0.0)
         # The prompts ahead are shared by all workers, including any that a filter denies this one.

@@ -68,6 +68,7 @@ class RoutingRequest(RequestFacts, kw_only=True):
     """One leg to be routed: the request's facts, and state that stays in this process."""
 
     required_model: str | None = None  # a name, such as an adapter's, that the worker must list
+    priority: int = 0  # its tenant's
     failed: Set[Address] = frozenset()  # workers that have failed this request
     other_leg: Address | None = None
     failed_pairs: Set[Pair] = frozenset()

@@ -102,7 +102,7 @@ class Recorder:
     def close(self, record: RequestRecord) -> None:
         record.ended_at = monotonic()
         if record.answers is None:
-            record.output_tokens = _output_tokens(record)
+            record.output_tokens = count_output(record)
         else:
             tokens = _tenants_tokens(record, record.answers)
             record.prompt_tokens, record.cached_tokens, record.output_tokens = tokens
@@ -141,7 +141,7 @@ def _tenants_tokens(record: RequestRecord, answers: list[usage.Answer]) -> usage
     return usage.Tokens()
 
 
-def _output_tokens(record: RequestRecord) -> int:
+def count_output(record: RequestRecord) -> int:
     """A stream without usage is taken to have had one token in each event."""
     usage = record.usage
     if usage is not None:

@@ -43,6 +43,21 @@ def rows(result):
     return [" ".join(line.split()) for line in result.stdout.splitlines()]
 
 
+def test_tenants_are_replayed_through_the_scheduler():
+    arrivals = [f"0.{n},batch,1024,3" for n in range(10)] + [f"{n}.5,Chat,1024,3" for n in (2, 5)]
+    trace = "\n".join(["seconds,tenant,input_tokens,output_tokens", *arrivals])
+    config = CONFIG + "proxy: {tenants: {Chat: {priority: 1}}}"
+    found = data(*ONE, "--no_capacity", config=config, trace=trace)["scheduler"]
+    assert (found["all"]["answered"], list(found["tenants"])) == (12, ["batch", "Chat"])
+    assert found["tenants"]["Chat"]["first_token_seconds"]["p50"] < 2
+    assert found["tenants"]["batch"]["first_token_seconds"]["p99"] > 10
+
+    lines = rows(simulate(*ONE, "--no_plot", "--client_timeout", "0.5", trace=trace))
+    assert "Chat 2 0 0 6 - - -" in lines
+    assert "scheduler" not in data(*ONE)
+    assert "no tenant column" in simulate(*ONE, "--no_plot", config=config).stderr
+
+
 def test_the_tables():
     lines = rows(simulate(*ONE, "--no_plot"))
     assert lines[:3] == [

@@ -1,0 +1,1 @@
+"""`scripts/bench overload`: goodput through a burst, and sharing between tenants."""

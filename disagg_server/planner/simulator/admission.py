@@ -1,0 +1,178 @@
+"""A replay through the proxy's scheduler, with tenants and with clients that give up."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from disagg_server.common.config.models import Config
+from disagg_server.common.core.errors import ApiError
+from disagg_server.common.core.tenant import NO_TENANT, Tenant
+from disagg_server.planner.simulator.cluster import Scenario, SimCluster
+from disagg_server.planner.simulator.legs import Legs
+from disagg_server.planner.simulator.replay import prompts_of
+from disagg_server.planner.simulator.speeds import Speeds
+from disagg_server.planner.trace.model import Trace, TraceRequest
+from disagg_server.proxy.routing.lease import Lease
+from disagg_server.proxy.scheduling.scheduler import Scheduler
+from disagg_server.proxy.scheduling.shares import Shares
+from disagg_server.proxy.scheduling.ticket import Ticket, Usage
+
+
+class Clients(NamedTuple):
+    """How the trace's clients behave. They wait for as long as `Retry-After` says."""
+
+    timeout: float = math.inf  # for the first token of a stream, or for a whole answer
+    retries: int = 2
+    stream: bool = True
+
+
+@dataclass(slots=True)
+class Result:
+    """What became of one request of the trace. The times are infinite if it was never answered."""
+
+    request: TraceRequest
+    arrived_at: float
+    first_token_at: float = math.inf  # of the try that was answered
+    ended_at: float = math.inf
+    cached_tokens: int = 0
+    refusals: int = 0
+    timeouts: int = 0
+
+
+def backoff(tries: int, draw: random.Random) -> float:
+    """The seconds that OpenAI's SDK waits after a timeout."""
+    return float(0.5 * 2 ** min(tries - 1, 4) * draw.uniform(0.75, 1))
+
+
+def is_scheduled(config: Config, trace: Trace, clients: Clients) -> bool:
+    """Whether the scheduler could do more than start each request at once."""
+    targets = config.proxy.ttft_target or config.proxy.itl_target
+    tenants = any(request.tenant for request in trace.requests)
+    return bool(targets or tenants or clients != Clients())
+
+
+def tenants_of(config: Config, trace: Trace) -> dict[str, Tenant]:
+    """By the trace's names. One that the config does not list has the default settings."""
+    tenants = {"": NO_TENANT}
+    for name in {request.tenant for request in trace.requests} - {""}:
+        known = config.proxy.tenants.get(name)
+        tenants[name] = Tenant(name, known.priority, known.weight) if known else Tenant(name)
+    return tenants
+
+
+class AdmissionReplay:
+    """One replay. A stream's first token counts once a generation worker has a place for it."""
+
+    def __init__(
+        self,
+        scenario: Scenario[Speeds],
+        trace: Trace,
+        clients: Clients,
+        shares: Callable[[], Shares] = Shares,
+    ) -> None:
+        self.cluster = SimCluster(scenario, trace.tokens_per_block)
+        self.clients = clients
+        self.aggregated = scenario.config.aggregated
+        self._trace = trace
+        self._prompts = prompts_of(trace)
+        self._tenants = tenants_of(scenario.config, trace)
+        self._proxies = [
+            (each, Scheduler(scenario.config, each, shares())) for each in self.cluster.routers
+        ]
+        self._random = random.Random(1)
+
+    def run(self, speed: float = 1.0, until: float = math.inf) -> Sequence[Result]:
+        results = [Result(each, each.arrival / speed) for each in self._trace.requests]
+        for number, result in enumerate(results):
+            self.cluster.clock.run(result.arrived_at)
+            self._send(number, result)
+        self.cluster.clock.run(until)
+        return results
+
+    def retry(self, number: int, result: Result, error: ApiError | None) -> None:
+        """After a 429, or with no `error` after a timeout."""
+        result.refusals += error is not None
+        result.timeouts += error is None
+        if (tries := result.refusals + result.timeouts) > self.clients.retries:
+            return
+        if error is None:
+            pause = backoff(tries, self._random)
+        else:
+            pause = float(dict(error.headers)[b"retry-after"])
+        clock = self.cluster.clock
+        clock.call_at(clock.time() + pause, partial(self._send, number, result))
+
+    def _send(self, number: int, result: Result) -> None:
+        router, scheduler = self._random.choice(self._proxies)
+        one = _Try(number, result.request, self._prompts[number], router, self.cluster.workers)
+        one.enter(self, scheduler, self._tenants[result.request.tenant], result)
+
+
+class _Try(Legs):
+    """One HTTP request: the first for an entry of the trace, or a retry."""
+
+    _ticket: Ticket
+    _cached = 0
+    _ended = False
+
+    def enter(
+        self, replay: AdmissionReplay, scheduler: Scheduler, tenant: Tenant, result: Result
+    ) -> None:
+        self._replay, self._scheduler, self._result = replay, scheduler, result
+        self._clock, self.priority = replay.cluster.clock, tenant.priority
+        self.on_joined = self._joined
+        try:
+            self._ticket = scheduler.enter(tenant, self.routing_request, self._soon(self._fail))
+        except ApiError as error:
+            replay.retry(self.number, result, error)
+            return
+        if replay.clients.timeout < math.inf:
+            self._clock.call_at(self._clock.time() + replay.clients.timeout, self._time_out)
+        if self._ticket.started_at is None:
+            self._ticket.wake = self._soon(self._start)
+        else:
+            self._start()
+
+    def on_sent(self, lease: Lease) -> None:
+        self._scheduler.sent(self._ticket, lease, shows_start=self._replay.clients.stream)
+
+    def on_prefilled(self, cached: int) -> None:
+        self._cached = cached
+
+    def on_done(self) -> None:
+        result, now = self._result, self._clock.time()
+        self._joined()  # an answer of one token is done before that is reported
+        result.first_token_at, result.ended_at = self._ticket.output_at or now, now
+        result.cached_tokens = self._cached
+        self._close(self.request.output_tokens, served=True, late=False)
+
+    def _soon(self, callback: Callable[..., None]) -> Callable[..., object]:
+        """As a task is woken: not inside the scheduler's own call."""
+        return lambda *args: self._clock.call_at(self._clock.time(), partial(callback, *args))
+
+    def _start(self) -> None:
+        if not self._ended:
+            self.start(aggregated=self._replay.aggregated)
+
+    def _joined(self) -> None:
+        if self._replay.clients.stream and not self._ended:
+            self._scheduler.first_output(self._ticket)
+            self._result.first_token_at = self._ticket.output_at or self._clock.time()
+
+    def _time_out(self) -> None:
+        if self._ticket.output_at is None:
+            self._fail(None)
+
+    def _fail(self, error: ApiError | None) -> None:
+        if not self._ended:
+            self.abort()
+            self._close(0, served=False, late=error is None)
+            self._replay.retry(self.number, self._result, error)
+
+    def _close(self, outputs: int, *, served: bool, late: bool) -> None:
+        self._ended = True
+        usage = Usage(self.request.prompt_tokens, self._cached, outputs)
+        self._scheduler.close(self._ticket, lambda: usage, served=served, late=late)
