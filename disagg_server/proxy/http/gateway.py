@@ -5,9 +5,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.proxy.http.server.direct_client import SCOPE_KEY
-from disagg_server.proxy.tenants.quotas import RATE_LIMIT_HEADERS
+from disagg_server.proxy.tenants.accounts import RATE_LIMIT_HEADERS
 
-_EXPOSED = ("x-request-id", "request-id", "retry-after", *map(bytes.decode, RATE_LIMIT_HEADERS))
+_EXPOSED = ("x-request-id", "request-id", "retry-after", *RATE_LIMIT_HEADERS)
 
 
 def with_root_path(app: ASGIApp, root: str) -> ASGIApp:

@@ -37,7 +37,7 @@ Handler = Callable[[str, Scope, bytes, Client], Awaitable[None]]
 def _early_refusal(error: ApiError, record: RequestRecord, scope: Scope) -> Response:
     """The response to a request whose body has not been read."""
     error.headers += ((b"x-request-id", record.id), *id_header(record.id, scope))
-    error.headers += record.reply_headers
+    error.headers += record.headers_for_client()
     return error_response(error, scope)
 
 

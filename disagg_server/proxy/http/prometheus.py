@@ -193,16 +193,18 @@ def _models(view: ClusterView, totals: Totals) -> Iterator[Metric]:
 
 def _tenants(view: ClusterView, totals: Totals) -> Iterator[Metric]:
     tenants, models = view.models.settings.tenants, view.models.models
-    if not (tenants or totals["tenant_requests"]):
+    if not (tenants or totals["tenants"]["requests"]):
         return
     few = len(tenants) * len(models) <= _MAX_ZEROED_PAIRS
     pairs = list(product(tenants, models)) if few else []
-    requests = {(*pair, OK): 0 for pair in pairs} | totals["tenant_requests"]
+    requests = {(*pair, OK): 0 for pair in pairs} | totals["tenants"]["requests"]
     meaning = "A tenant's requests that have ended"
     yield _counter("disagg_tenant_requests", meaning, "tenant model outcome", requests)
     for kind, meaning in _TENANT_TOKENS.items():
-        used = {key[:2]: count for key, count in totals["tenant_tokens"].items() if key[2] == kind}
-        rows = dict.fromkeys(pairs, 0) | used
+        rows = Counter(dict.fromkeys(pairs, 0))
+        for (tenant, model, _), count in totals["tenants"][kind].items():
+            if count:
+                rows[tenant, model] += count
         yield _counter(f"disagg_tenant_{kind}_tokens", meaning, "tenant model", rows)
 
 

@@ -120,13 +120,13 @@ class SideRoutes:
                 len(content), model=name, headers=headers, required_model=found.required
             )
             pools = _eligible(pool.router, request)
-        record, own_headers = client.record, client.record.reply_headers
+        record, own_lines = client.record, client.record.reply_lines
         try:
             async with asyncio.timeout(seconds) as deadline:
                 for url in self._candidates(pools):
                     try:
                         async with self._send(url + path, content, record) as got:
-                            record.reply_headers = own_headers + record.pick_returned(got.headers)
+                            record.reply_lines = own_lines + record.pick_returned(got.headers)
                             if not (streams and _is_event_stream(got)):
                                 return await self._read(got)
                             await relay_stream(got, client, self._settings, deadline)

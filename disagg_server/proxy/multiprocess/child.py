@@ -106,7 +106,7 @@ class ChildProcess(ControlPlane):
                     for mirror, changes in zip(self._mirrors[id], by_role, strict=True):
                         mirror.apply(message.number, changes, pool.members.workers)
         elif isinstance(message, Spending):
-            self._process.quotas.merge(message.number, message.totals)
+            self._process.quotas.merge(message.number, message.totals, urgent=message.wants_receipt)
         elif isinstance(message, Relayed):
             self._quota_peers.on_relayed()
         elif isinstance(message, Welcome):

@@ -6,7 +6,7 @@ from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
 from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.membership.messages import ControlEvent
-from disagg_server.proxy.tenants.quotas import Account, Totals
+from disagg_server.proxy.tenants.accounts import Account, Totals
 
 
 class Welcome(NamedTuple):
@@ -31,7 +31,7 @@ class Spending(NamedTuple):
 
     number: int
     totals: dict[str, Totals]
-    wants_receipt: bool
+    wants_receipt: bool  # a request waits for it, since its tenant is near a limit
 
 
 class Relayed(NamedTuple):

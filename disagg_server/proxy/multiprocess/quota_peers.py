@@ -11,7 +11,7 @@ from disagg_server.proxy.multiprocess.link import Link
 from disagg_server.proxy.multiprocess.messages import Spending
 from disagg_server.proxy.tenants.quotas import Quotas
 
-_REPORT_SECONDS = 0.01
+_REPORT_SECONDS = 0.25  # while no tenant is near a limit
 # If the supervisor is this slow, a process decides by what it knows.
 _SYNC_SECONDS = 1.0
 
@@ -32,7 +32,7 @@ class QuotaPeers:
         self._waiters: _Waiters = []  # for the next report
         self._sent: deque[tuple[_Waiters, asyncio.TimerHandle]] = deque()
 
-    def report(self, *, urgent: bool) -> None:
+    def report(self, urgent: bool) -> None:
         if urgent and not self._is_urgent:
             if self._due is not None:
                 self._due.cancel()
@@ -42,7 +42,7 @@ class QuotaPeers:
 
     def sync(self, done: Callable[[], None]) -> None:
         self._waiters.append(done)
-        self.report(urgent=True)
+        self.report(True)
 
     def on_relayed(self) -> None:
         waiters, timer = self._sent.popleft()

@@ -179,7 +179,7 @@ class Supervisor:
 
     def _relay_spending(self, spending: Spending) -> None:
         if spending.totals:
-            self._quotas.merge(spending.number, spending.totals)
+            self._quotas.merge(spending.number, spending.totals, urgent=False)
             self._broadcast(spending, but=spending.number)
         if spending.wants_receipt and (sender := self._children.get(spending.number)):
             sender.link.send(Relayed())

@@ -28,6 +28,7 @@ BOUNDS = {
     **dict.fromkeys(("context_leg", "generation_leg", "request"), LONG),
 }
 RELAYED = "relayed"  # the route of all that is not a completion
+TENANT_COUNTS = ("requests", "prompt", "cached", "output")
 GONE = ""  # stands for the workers that have left
 
 
@@ -41,8 +42,8 @@ class MetricTotals(TypedDict):
     output_tokens: int
     model_requests: dict[tuple[str, str, str], int]  # by model, revision and outcome
     model_first_token: dict[tuple[str, str], dict[int | str, float]]  # by model and revision
-    tenant_requests: dict[tuple[str, str, str], int]  # by tenant, model and outcome
-    tenant_tokens: dict[tuple[str, str, str], int]  # by tenant, model and kind
+    # By one of `TENANT_COUNTS`, and then by tenant, model and outcome.
+    tenants: dict[str, dict[tuple[str, str, str], int]]
     seconds: dict[str, dict[int | str, float]]  # each histogram's `totals`, by its name
 
 
@@ -80,8 +81,7 @@ class Metrics:
         self._model_first_token: defaultdict[tuple[str, str], Histogram] = defaultdict(
             partial(Histogram, BOUNDS["first_token"])
         )
-        self._tenant_requests: defaultdict[tuple[str, str, str], int] = defaultdict(int)
-        self._tenant_tokens: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+        self._tenants: dict[tuple[str, str, str], list[int]] = {}  # with the `TENANT_COUNTS`
 
     def add(self, record: RequestRecord) -> None:
         outcome = OK if record.status == 200 else _outcome(record)
@@ -111,12 +111,14 @@ class Metrics:
             histograms["request"].observe(record.ended_at - arrived_at)
 
     def add_tenant(self, record: RequestRecord) -> None:
-        tenant, model, tokens = record.tenant.name, record.model or "", self._tenant_tokens
-        self._tenant_requests[tenant, model, OK if record.status == 200 else _outcome(record)] += 1
-        if record.prompt_tokens or record.output_tokens:
-            tokens[tenant, model, "prompt"] += record.prompt_tokens
-            tokens[tenant, model, "cached"] += record.cached_tokens
-            tokens[tenant, model, "output"] += record.output_tokens
+        outcome = OK if record.status == 200 else _outcome(record)
+        key = record.tenant.name, record.model or "", outcome
+        if (counts := self._tenants.get(key)) is None:
+            counts = self._tenants[key] = [0] * len(TENANT_COUNTS)
+        counts[0] += 1
+        counts[1] += record.prompt_tokens
+        counts[2] += record.cached_tokens
+        counts[3] += record.output_tokens
 
     def keep_only(self, workers: Set[str]) -> None:
         """Fold all other workers' counts into `GONE`, so that churn cannot grow the labels."""
@@ -134,8 +136,10 @@ class Metrics:
             "output_tokens": self._output_tokens,
             "model_requests": dict(self._model_requests),
             "model_first_token": {key: it.totals() for key, it in self._model_first_token.items()},
-            "tenant_requests": dict(self._tenant_requests),
-            "tenant_tokens": dict(self._tenant_tokens),
+            "tenants": {
+                kind: {key: counts[at] for key, counts in self._tenants.items()}
+                for at, kind in enumerate(TENANT_COUNTS)
+            },
             "seconds": {name: each.totals() for name, each in self._histograms.items()},
         }
 

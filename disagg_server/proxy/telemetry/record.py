@@ -83,7 +83,7 @@ class RequestRecord(Struct, gc=False):
     priority: int | None = None  # for the engines, if the body has none
     answers: list[Answer] | None = None  # kept only for a tenant, until the record is closed
     hides_usage: bool = False  # we asked for the stream's usage, and the client did not
-    reply_headers: Headers = ()  # for the client, whatever the response
+    reply_lines: bytes = b""  # headers for the client, whatever the response, as HTTP has them
     returned: tuple[str, ...] = ()  # the names of the workers' headers that go with them
 
     stream: bool | None = None  # None until the body has been understood
@@ -113,19 +113,23 @@ class RequestRecord(Struct, gc=False):
     def last_leg(self, role: str) -> LegRecord | None:
         return next((leg for leg in reversed(self.legs) if leg.role == role), None)
 
-    def headers_for_client(self) -> Headers:
+    def lines_for_client(self) -> bytes:
         """Where both legs have a header, the generation worker's is taken."""
         if not self.returned:
-            return self.reply_headers
+            return self.reply_lines
         legs = [leg for leg in self.legs if leg.outcome in (OK, CANCELLED)] or self.legs[-1:]
         found: dict[str, str] = {}
         for leg in sorted(legs, key=lambda leg: leg.role == "generation"):
             found |= leg.headers or {}
-        return self.reply_headers + self.pick_returned(found)
+        return self.reply_lines + self.pick_returned(found)
 
-    def pick_returned(self, headers: Mapping[str, str]) -> Headers:
+    def headers_for_client(self) -> Headers:
+        lines = (line.partition(b": ") for line in self.lines_for_client().splitlines())
+        return tuple((name, value) for name, _, value in lines)
+
+    def pick_returned(self, headers: Mapping[str, str]) -> bytes:
         values = ((name, headers.get(name, "").strip()) for name in self.returned)
-        return tuple((name.encode(), text.encode()) for name, text in values if _is_text(text))
+        return "".join(f"{name}: {text}\r\n" for name, text in values if _is_text(text)).encode()
 
     def log_fields(self) -> dict[str, str]:
         return {"request_id": self.id.decode()}

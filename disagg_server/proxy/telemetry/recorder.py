@@ -105,7 +105,8 @@ class Recorder:
             record.output_tokens = count_output(record)
         else:
             tokens = _tenants_tokens(record, record.answers)
-            record.prompt_tokens, record.cached_tokens, record.output_tokens = tokens
+            record.prompt_tokens, record.cached_tokens = tokens.prompt, tokens.cached
+            record.output_tokens = tokens.output
             record.answers = None  # they refer to the record
             self.metrics.add_tenant(record)
         record.usage = None  # it may keep a whole reply alive

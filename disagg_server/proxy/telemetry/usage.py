@@ -1,7 +1,7 @@
 """The tokens that a tenant's request counts for: once, whatever it took to serve it."""
 
 from collections.abc import Hashable
-from typing import Annotated, NamedTuple, Protocol
+from typing import Annotated, Protocol
 
 import msgspec
 
@@ -11,7 +11,7 @@ from disagg_server.common.core.fields import BAD_JSON
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
 
-class Tokens(NamedTuple):
+class Tokens(msgspec.Struct, frozen=True, gc=False):
     """Of one request, or of one of its samples."""
 
     prompt: int = 0

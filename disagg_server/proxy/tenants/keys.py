@@ -1,6 +1,6 @@
 """Which key is whose."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
 
 from msgspec import Struct
@@ -104,7 +104,7 @@ def owner_of(caller: Caller | None, headers: RawHeaders) -> str:
     """Names a client without revealing its key. Where none is required, any key does."""
     if caller is not None and caller.owner is not None:
         return caller.owner
-    return _owner(next(_sent_digests(headers), b""))
+    return _owner(next(iter(_sent_digests(headers)), b""))
 
 
 def _owner(digest: bytes) -> str:
@@ -115,7 +115,7 @@ def _digest(key: SecretStr) -> bytes:
     return sha256(key.get_secret_value().encode()).digest()
 
 
-def _sent_digests(headers: RawHeaders) -> Iterator[bytes]:
+def _sent_digests(headers: RawHeaders) -> list[bytes]:
     """Of the first bearer key, and then of the first `x-api-key`, which Anthropic's SDKs send."""
     bearer = other = None
     for name, value in headers:
@@ -124,7 +124,7 @@ def _sent_digests(headers: RawHeaders) -> Iterator[bytes]:
         elif name == b"x-api-key" and other is None:
             other = value
     scheme, _, key = (bearer or b"").partition(b" ")
-    if scheme.lower() == b"bearer":
-        yield sha256(key.strip()).digest()
+    digests = [sha256(key.strip()).digest()] if scheme.lower() == b"bearer" else []
     if other:
-        yield sha256(other.strip()).digest()
+        digests.append(sha256(other.strip()).digest())
+    return digests

@@ -49,8 +49,8 @@ class DirectClient(Client):
     ) -> None:
         exchange, record = self._exchange, self.record
         lines = _WHOLE_LINES % (content_type, len(body), record.id)
-        if record.reply_headers or record.returned:
-            lines += header_lines(record.headers_for_client())
+        if record.reply_lines or record.returned:
+            lines += record.lines_for_client()
         if headers:
             lines += exchange.header_lines(headers)
         exchange.end_response(exchange.start_response(status, lines) + body)
@@ -81,6 +81,6 @@ class DirectClient(Client):
             return events
         self.streaming, record = True, self.record
         lines = _STREAM_LINES % record.id + (CHUNKED if self._chunked else b"")
-        if record.reply_headers or record.returned:
-            lines += header_lines(record.headers_for_client())
+        if record.reply_lines or record.returned:
+            lines += record.lines_for_client()
         return self._exchange.start_response(200, lines) + events

@@ -1,0 +1,117 @@
+"""One tenant's quotas, and what has been taken of them. Each of its requests runs this."""
+
+import math
+from collections.abc import Hashable
+
+from msgspec import Struct, field
+
+_MINUTE = 60
+_PARTS = ("limit", "remaining", "reset")
+RATE_LIMIT_HEADERS = tuple(
+    f"x-ratelimit-{part}-{unit}" for unit in ("requests", "tokens") for part in _PARTS
+)
+
+# One process's requests and tokens since it started, and its requests in flight. These are sums
+# and not changes, so a later report makes up for one that was lost.
+Totals = tuple[int, int, int]
+NOTHING: Totals = (0, 0, 0)
+Room = tuple[float, float, float]  # what is left of each quota, in the same order
+
+# As OpenAI writes a time: `20ms`, `1s` or `6m0s`.
+_MILLISECONDS = [b"%dms" % count for count in range(1000)]
+
+
+class Bucket(Struct, gc=False):
+    """A token bucket that holds a minute's quota. It may be overdrawn."""
+
+    unit: str
+    limit: int = 0  # 0: none
+    used: float = 0
+    _at: float = 0
+    _lines: bytes = b""
+
+    def resize(self, limit: int | None, now: float) -> None:
+        self.spend(0, now)
+        self.limit = limit or 0
+        values = (self.limit, "%d", "%b")
+        lines = (
+            f"x-ratelimit-{p}-{self.unit}: {v}\r\n" for p, v in zip(_PARTS, values, strict=True)
+        )
+        self._lines = "".join(lines).encode()
+
+    def spend(self, amount: float, now: float) -> float:
+        """Returns what is left. A negative amount is given back."""
+        if not (limit := self.limit):
+            self.used = 0
+            return math.inf
+        used = self.used - (now - self._at) * limit / _MINUTE
+        used = used + amount if used > 0 else amount  # `max` would double the cost of this method
+        self.used = used = used if used > 0 else 0
+        self._at = now
+        return limit - used
+
+    def seconds_until_room(self) -> float:
+        return max(self.used + 1 - self.limit, 0) * _MINUTE / self.limit
+
+    def header_lines(self) -> bytes:
+        """OpenAI's, as of the last `spend`."""
+        limit, used = self.limit, self.used
+        if not limit:
+            return b""
+        milliseconds = math.ceil(used * 60_000 / limit)
+        reset = _MILLISECONDS[milliseconds] if milliseconds < 1000 else _seconds(milliseconds)
+        return self._lines % (limit - used if used < limit else 0, reset)
+
+
+class Account(Struct, eq=False):
+    """It counts the requests of all the processes."""
+
+    name: str
+    requests: Bucket = field(default_factory=lambda: Bucket("requests"))
+    tokens: Bucket = field(default_factory=lambda: Bucket("tokens"))
+    max_in_flight: float = math.inf
+    own: Totals = NOTHING
+    others: Totals = NOTHING  # the sum of `reported`, and the spending of peers that have gone
+    reported: dict[Hashable, Totals] = {}  # by peer
+
+    def room(self, now: float) -> Room:
+        slots = self.max_in_flight - self.own[2] - self.others[2]
+        return self.requests.spend(0, now), self.tokens.spend(0, now), slots
+
+    def header_lines(self) -> bytes:
+        return self.requests.header_lines() + self.tokens.header_lines()
+
+    def take(self, tokens: int) -> None:
+        """For a request of this process. Call `room` just before."""
+        own = self.own
+        self.own = own[0] + 1, own[1] + tokens, own[2] + 1
+        self.requests.used += 1
+        self.tokens.used += tokens
+
+    def settle(self, tokens: int, now: float) -> None:
+        """Such a request has ended, with so many tokens more than it took."""
+        own = self.own
+        self.own = own[0], own[1] + tokens, own[2] - 1
+        self.tokens.spend(tokens, now)
+
+    def give_back(self, tokens: int, now: float) -> None:
+        """Undo a `take`."""
+        self.settle(-tokens, now)
+        self.own = self.own[0] - 1, *self.own[1:]
+        self.requests.spend(-1, now)
+
+    def merge(self, peer: Hashable, new: Totals, now: float) -> None:
+        old, self.reported[peer], others = self.reported.get(peer, NOTHING), new, self.others
+        requests, tokens = new[0] - old[0], new[1] - old[1]
+        self.others = others[0] + requests, others[1] + tokens, others[2] + new[2] - old[2]
+        self.requests.spend(requests, now)
+        self.tokens.spend(tokens, now)
+
+    def forget(self, peer: Hashable) -> None:
+        in_flight = self.reported.pop(peer, NOTHING)[2]
+        self.others = *self.others[:2], self.others[2] - in_flight
+
+
+def _seconds(milliseconds: int) -> bytes:
+    minutes, rest = divmod(math.ceil(milliseconds / 1000), _MINUTE)
+    return b"%dm%ds" % (minutes, rest) if minutes else b"%ds" % rest
