@@ -59,6 +59,7 @@ class Completions:
         if not self._allows_template:
             check_chat_template(fields)
         if (caller := scope.get(CALLER)) is not None and (rules := caller.rules) is not None:
-            rules.check_model(self._models, request.model, fields)
+            if rules.models is not None:
+                rules.check_model(self._models, request.model, fields)
             request = replace(request, fields=rules.edited(fields))
         return request

@@ -26,41 +26,41 @@ class Bucket(Struct, gc=False):
 
     unit: str
     limit: int = 0  # 0: none
-    used: float = 0
-    _at: float = 0
+    # All floats, with no call to `max`: either would double the cost of these methods.
+    used: float = 0.0
+    _size: float = math.inf
+    _rate: float = 0.0  # a second
+    _at: float = 0.0
     _lines: bytes = b""
 
     def resize(self, limit: int | None, now: float) -> None:
-        self.spend(0, now)
+        self.spend(0.0, now)
+        if not self.limit:
+            self.used = 0.0
         self.limit = limit or 0
-        values = (self.limit, "%d", "%b")
-        lines = (
-            f"x-ratelimit-{p}-{self.unit}: {v}\r\n" for p, v in zip(_PARTS, values, strict=True)
-        )
+        self._size, self._rate = float(limit or math.inf), self.limit / _MINUTE
+        values = zip(_PARTS, (limit, "%d", "%b"), strict=True)
+        lines = (f"x-ratelimit-{part}-{self.unit}: {text}\r\n" for part, text in values)
         self._lines = "".join(lines).encode()
 
     def spend(self, amount: float, now: float) -> float:
         """Returns what is left. A negative amount is given back."""
-        if not (limit := self.limit):
-            self.used = 0
-            return math.inf
-        used = self.used - (now - self._at) * limit / _MINUTE
-        used = used + amount if used > 0 else amount  # `max` would double the cost of this method
-        self.used = used = used if used > 0 else 0
+        used = self.used - (now - self._at) * self._rate
+        used = used + amount if used > 0.0 else amount
+        self.used = used = used if used > 0.0 else 0.0
         self._at = now
-        return limit - used
+        return self._size - used
 
     def seconds_until_room(self) -> float:
-        return max(self.used + 1 - self.limit, 0) * _MINUTE / self.limit
+        return max(self.used + 1 - self._size, 0) / self._rate
 
     def header_lines(self) -> bytes:
         """OpenAI's, as of the last `spend`."""
-        limit, used = self.limit, self.used
-        if not limit:
+        if not self.limit:
             return b""
-        milliseconds = math.ceil(used * 60_000 / limit)
+        left, milliseconds = self._size - self.used, int(self.used * 60_000.0 / self._size)
         reset = _MILLISECONDS[milliseconds] if milliseconds < 1000 else _seconds(milliseconds)
-        return self._lines % (limit - used if used < limit else 0, reset)
+        return self._lines % (int(left) if left > 0.0 else 0, reset)
 
 
 class Account(Struct, eq=False):
@@ -76,7 +76,7 @@ class Account(Struct, eq=False):
 
     def room(self, now: float) -> Room:
         slots = self.max_in_flight - self.own[2] - self.others[2]
-        return self.requests.spend(0, now), self.tokens.spend(0, now), slots
+        return self.requests.spend(0.0, now), self.tokens.spend(0.0, now), slots
 
     def header_lines(self) -> bytes:
         return self.requests.header_lines() + self.tokens.header_lines()
@@ -85,27 +85,27 @@ class Account(Struct, eq=False):
         """For a request of this process. Call `room` just before."""
         own = self.own
         self.own = own[0] + 1, own[1] + tokens, own[2] + 1
-        self.requests.used += 1
+        self.requests.used += 1.0
         self.tokens.used += tokens
 
     def settle(self, tokens: int, now: float) -> None:
         """Such a request has ended, with so many tokens more than it took."""
         own = self.own
         self.own = own[0], own[1] + tokens, own[2] - 1
-        self.tokens.spend(tokens, now)
+        self.tokens.spend(float(tokens), now)
 
     def give_back(self, tokens: int, now: float) -> None:
         """Undo a `take`."""
         self.settle(-tokens, now)
         self.own = self.own[0] - 1, *self.own[1:]
-        self.requests.spend(-1, now)
+        self.requests.spend(-1.0, now)
 
     def merge(self, peer: Hashable, new: Totals, now: float) -> None:
         old, self.reported[peer], others = self.reported.get(peer, NOTHING), new, self.others
         requests, tokens = new[0] - old[0], new[1] - old[1]
         self.others = others[0] + requests, others[1] + tokens, others[2] + new[2] - old[2]
-        self.requests.spend(requests, now)
-        self.tokens.spend(tokens, now)
+        self.requests.spend(float(requests), now)
+        self.tokens.spend(float(tokens), now)
 
     def forget(self, peer: Hashable) -> None:
         in_flight = self.reported.pop(peer, NOTHING)[2]

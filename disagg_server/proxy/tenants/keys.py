@@ -40,7 +40,8 @@ _GATEWAY = Caller(may_infer=False, may_monitor=False)  # until it has named a te
 class Keyring:
     """The keys of the config, as last reloaded.
 
-    A key is looked up by its digest, so the time that this takes tells nothing of any key.
+    A dict compares two keys only if their SipHashes are equal, so the time that a lookup takes
+    does not show how much of a guess was right.
     """
 
     def __init__(self, settings: ProxySettings, refusals: Refusals) -> None:
@@ -50,10 +51,10 @@ class Keyring:
     def configure(self, settings: ProxySettings) -> None:
         self.needs_key = settings.needs_key
         self.is_empty = not (settings.needs_key or settings.monitor_key)
-        self._admin = _digest(settings.admin_key) if settings.admin_key else b""
+        self._admin = {_as_sent(settings.admin_key)} if settings.admin_key else set()
         self._tenant_header = settings.tenant_header.encode()
         self._by_name: dict[bytes, Caller] = {}
-        self._by_digest: dict[bytes, Caller] = {}
+        self._by_key: dict[bytes, Caller] = {}
         for name, each in settings.tenants.items():
             tenant = Tenant(name, each.priority, each.weight)
             caller = Caller(
@@ -66,28 +67,28 @@ class Keyring:
                 header=(self._tenant_header, name.encode()),
             )
             self._by_name[name.encode()] = caller
-            self._by_digest |= dict.fromkeys(map(_digest, each.api_keys), caller)
+            self._by_key |= dict.fromkeys(map(_as_sent, each.api_keys), caller)
         # SGLang puts a request without a priority behind even the lowest tenant's.
         priority = NO_TENANT.priority if settings.tenants else None
-        for digest in map(_digest, settings.api_keys):
-            self._by_digest[digest] = Caller(
-                may_infer=True, may_monitor=True, owner=_owner(digest), priority=priority
+        for sent in map(_as_sent, settings.api_keys):
+            self._by_key[sent] = Caller(
+                may_infer=True, may_monitor=True, owner=_owner(sent), priority=priority
             )
         for key, caller in ((settings.monitor_key, _MONITOR), (settings.gateway_key, _GATEWAY)):
             if key is not None:
-                self._by_digest[_digest(key)] = caller
+                self._by_key[_as_sent(key)] = caller
 
     def identify(self, headers: RawHeaders) -> Caller:
         """Raises a 401, or a 403 if a gateway names no tenant."""
-        for digest in _sent_digests(headers):
-            if (caller := self._by_digest.get(digest)) is not None:
-                return self._named_tenant(headers) if caller is _GATEWAY else caller
+        bearer, other = _sent_keys(headers)
+        if (caller := self._by_key.get(bearer) or self._by_key.get(other)) is not None:
+            return self._named_tenant(headers) if caller is _GATEWAY else caller
         if self.needs_key:
             raise self._refusals.wrong_key("API")
         return _ANONYMOUS
 
     def check_admin(self, headers: RawHeaders) -> None:
-        if self._admin not in _sent_digests(headers):
+        if self._admin.isdisjoint(_sent_keys(headers)):
             raise self._refusals.wrong_key("admin")
 
     def _named_tenant(self, headers: RawHeaders) -> Caller:
@@ -104,27 +105,24 @@ def owner_of(caller: Caller | None, headers: RawHeaders) -> str:
     """Names a client without revealing its key. Where none is required, any key does."""
     if caller is not None and caller.owner is not None:
         return caller.owner
-    return _owner(next(iter(_sent_digests(headers)), b""))
+    bearer, other = _sent_keys(headers)
+    return _owner(bearer or other)
 
 
-def _owner(digest: bytes) -> str:
-    return sha256(b"owner:" + digest).hexdigest()
+def _owner(key: bytes) -> str:
+    return sha256(b"owner:" + key).hexdigest()
 
 
-def _digest(key: SecretStr) -> bytes:
-    return sha256(key.get_secret_value().encode()).digest()
+def _as_sent(key: SecretStr) -> bytes:
+    return key.get_secret_value().encode()
 
 
-def _sent_digests(headers: RawHeaders) -> list[bytes]:
-    """Of the first bearer key, and then of the first `x-api-key`, which Anthropic's SDKs send."""
-    bearer = other = None
-    for name, value in headers:
-        if name == b"authorization" and bearer is None:
-            bearer = value
-        elif name == b"x-api-key" and other is None:
-            other = value
-    scheme, _, key = (bearer or b"").partition(b" ")
-    digests = [sha256(key.strip()).digest()] if scheme.lower() == b"bearer" else []
-    if other:
-        digests.append(sha256(other.strip()).digest())
-    return digests
+def _sent_keys(headers: RawHeaders) -> tuple[bytes, bytes]:
+    """The first bearer key, and the first `x-api-key`, which Anthropic's SDKs send. Or empty."""
+    bearer = other = b""
+    for name, value in reversed(headers):
+        if name == b"authorization":
+            bearer = value[7:].strip() if value[:7].lower() == b"bearer " else b""
+        elif name == b"x-api-key":
+            other = value.strip()
+    return bearer, other

@@ -164,7 +164,7 @@ class Quotas:
             self.peers.report(permit.is_near_limit)
 
     def _check(self, account: Account, room: Room, record: RequestRecord) -> None:
-        if room[0] < 1 or room[1] < 1 or room[2] < 1:
+        if room[0] < 1.0 or room[1] < 1.0 or room[2] < 1:
             record.reply_lines = account.header_lines()
             raise self._refusal(account, room)
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from disagg_server.common.config.tenants import TenantSettings
 from disagg_server.common.core.bounded import SMALL_BYTES, small_value, too_complex
 from disagg_server.common.core.errors import ApiError
-from disagg_server.common.core.fields import Fields, encode, is_set, value, without
+from disagg_server.common.core.fields import NULL, Fields, encode, is_set, value
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.models import dispatch
 from disagg_server.proxy.models.names import Resolved, model_not_found
@@ -30,12 +30,13 @@ class Rules:
 
     def edited(self, fields: Fields, *, salted: bool = True) -> Fields:
         """Routing hashes a prompt under the salt in its fields, so it keeps tenants apart too."""
-        fields = without(fields, "priority")
+        fields = fields.copy()
+        fields.pop("priority", None)
         if not (self._secret and salted):
             return fields
-        if not is_set(fields, "cache_salt"):
+        if (own := fields.get("cache_salt")) is None or own == NULL:
             fields["cache_salt"] = self._salt
-        elif len(own := fields["cache_salt"]) <= SMALL_BYTES:
+        elif len(own) <= SMALL_BYTES:
             fields["cache_salt"] = _salt(self._secret + bytes(own))  # it divides the tenant further
         else:
             raise too_complex(f"`cache_salt` is larger than {SMALL_BYTES} bytes.", "cache_salt")
