@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from disagg_server.proxy.routing.backlog import Backlog
+from disagg_server.proxy.routing.backlog import STALL_SECONDS, Backlog
 from disagg_server.proxy.routing.lease import Lease, PoolObserver
 from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.router import Router
@@ -26,6 +26,7 @@ class PrefillRoom(PoolObserver):
         self._queue = router.queue
         self._clock = router.clock
         self._window = _INITIAL_WINDOW
+        self._active_at = self._clock.time()  # when a prompt was last sent or answered
         self._sent: dict[Lease, tuple[float, int]] = {}  # when, and its worker's load then
         self.backlog = Backlog() if router.queue is None else router.queue.backlog
         self.on_workers(pool.workers, pool.usable)
@@ -55,6 +56,7 @@ class PrefillRoom(PoolObserver):
         if held >= _MAX_HELD:
             return backlog.horizon
         if backlog.concurrency is None:
+            self._widen_if_silent(work)
             room = sum(max(self._window - worker.in_flight, 0) for worker in workers)
             return 0.0 if coming < room else backlog.horizon
         if coming >= len(workers):
@@ -84,6 +86,7 @@ class PrefillRoom(PoolObserver):
             self.backlog.set_workers(workers)
 
     def on_assigned(self, lease: Lease) -> None:
+        self._active_at = self._clock.time()
         if self.backlog.concurrency is None:
             self._sent[lease] = self._clock.time(), lease.worker.in_flight
         if self._queue is None:
@@ -92,11 +95,18 @@ class PrefillRoom(PoolObserver):
     def on_released(self, lease: Lease) -> None:
         if self._queue is None:
             self.backlog.remove(lease, self._clock.time())
+        self._active_at = self._clock.time()
         if (sent := self._sent.pop(lease, None)) and lease.finished:
             speed, (sent_at, load) = self.backlog.speed, sent
             alone = speed.overhead + speed.work(lease.request.tokens, lease.hit)
             if self._clock.time() - sent_at <= _MAX_SLOWDOWN * alone + self.backlog.horizon:
                 self._window = max(self._window, 2 * load)
+
+    def _widen_if_silent(self, work: float) -> None:
+        """With no reply at all, the workers may be slow and yet compute many prompts at once."""
+        now = self._clock.time()
+        if now - self._active_at > STALL_SECONDS + 2 * work * self._window:
+            self._window, self._active_at = 2 * self._window, now
 
     def _waits(self, workers: Sequence[Worker], now: float) -> list[float]:
         """A worker that runs fewer prompts than it can has no wait."""

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from disagg_server.common.config.proxy import ProxySettings
+from disagg_server.common.core.tenant import NO_TENANT
 from disagg_server.proxy.admission.queue import Admission
 from disagg_server.proxy.admission.refusals import Refusals
 from tests.support.harness import PROMPT, STREAM, Result
@@ -80,7 +81,7 @@ async def test_every_ending_gives_its_place_back(start):
 async def test_a_place_that_comes_as_its_client_leaves_goes_to_the_next(cancel_first):
     admission = Admission(ProxySettings(**ONE_AT_A_TIME), Refusals())
     assert admission.enter()
-    leaving, staying = (asyncio.create_task(admission.wait()) for _ in range(2))
+    leaving, staying = (asyncio.create_task(admission.wait(NO_TENANT, 0)) for _ in range(2))
     await asyncio.sleep(0)
     steps = [leaving.cancel, admission.leave]
     for step in steps if cancel_first else reversed(steps):

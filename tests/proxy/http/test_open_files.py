@@ -12,6 +12,7 @@ import pytest
 
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.address import Address
+from disagg_server.common.core.tenant import NO_TENANT
 from disagg_server.common.net.upstream.exchange import TransportError
 from disagg_server.common.net.upstream.fast import FastTransport
 from disagg_server.common.net.upstream.plain import HttpxTransport
@@ -159,7 +160,7 @@ async def test_a_new_limit_applies_to_the_queue():
     admission = Admission(ProxySettings(), Refusals())
     admission.resize(1, 3)
     assert admission.enter()
-    waiting = [asyncio.create_task(admission.wait()) for _ in range(3)]
+    waiting = [asyncio.create_task(admission.wait(NO_TENANT, 0)) for _ in range(3)]
     await asyncio.sleep(0)
     admission.resize(3, 3)
     assert (admission.in_flight, admission.queued) == (3, 1)

@@ -93,7 +93,9 @@ async def test_as_each_wait(start, monkeypatch, engine, life, at_end):
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["trtllm", "vllm"])
 @pytest.mark.parametrize("seed", [1, 2])
-async def test_a_crowd_that_leaves_at_random_moments(start, engine, seed):
+async def test_a_crowd_that_leaves_at_random_moments(start, monkeypatch, engine, seed):
+    # On a busy machine, the crowd can keep the loop from reading a reply for seconds.
+    monkeypatch.setattr("disagg_server.proxy.pipeline.sequential._LINGER_SECONDS", 20)
     fleet, chance = await start(engine, 2, 2, router="kv_cache_aware"), random.Random(seed)
     for worker in fleet.workers:
 

@@ -6,10 +6,12 @@ import pytest
 
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.request import parse_request
+from disagg_server.common.core.tenant import NO_TENANT
 from disagg_server.planner.simulator.clock import SimClock
 from disagg_server.proxy.health.failure import Kind, LegFailed
 from disagg_server.proxy.pipeline.retries import Retries, RetryBudget
 from disagg_server.proxy.pipeline.state import Attempt, RequestState
+from disagg_server.proxy.scheduling.ticket import Ticket
 from disagg_server.proxy.telemetry.record import RequestRecord
 from tests.support.pools import Pools
 
@@ -45,9 +47,8 @@ async def attempts(failure, workers, max_retries, *, over_budget=False):
     if over_budget:
         drain(budget)
     retries = Retries(pools.router, MONITOR, budget, pools.clock)
-    state = RequestState(
-        RequestRecord(b"id", "/", 0, [], [], True), REQUEST, None, None, max_retries, 0
-    )
+    record, ticket = RequestRecord(b"id", "/", 0, [], [], True), Ticket(NO_TENANT, 0, None)
+    state = RequestState(record, ticket, REQUEST, None, None, max_retries, 0)
     kind, status, message = FAILURES[failure]
     while state.record.attempts < 100:
         attempt = Attempt.begin(state, None, unique_id=False)

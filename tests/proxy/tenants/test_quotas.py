@@ -107,7 +107,8 @@ async def test_a_request_that_the_proxy_turns_away_costs_no_quota(shared, clock)
 
 
 async def several(run, **quotas):
-    fleet = await run(ready=False, proxy={"api_keys": [OPERATOR], **tenants(a=quotas)})
+    settings = {"api_keys": [OPERATOR], "hold_prefills": False, **tenants(a=quotas)}
+    fleet = await run(ready=False, proxy=settings)
     fleet.proxy.http.headers.update(key(OPERATOR))
     await fleet.proxy.agree(lambda info: info["is_ready"] and info["processes"] == 2)
     return fleet

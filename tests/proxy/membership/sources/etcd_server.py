@@ -61,7 +61,9 @@ class EtcdServer:
             assert self.process.obituary() is None
             if self.port in {port for _, port in self.process.listeners()}:
                 with suppress(httpx.TransportError):
-                    return (await self.http.get(self.http.base_url.join("/health"))).is_success
+                    # A request that comes while etcd is starting may never be answered.
+                    url = self.http.base_url.join("/health")
+                    return (await self.http.get(url, timeout=2)).is_success
             return False
 
         await until(answers)
