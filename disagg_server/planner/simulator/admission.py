@@ -124,8 +124,10 @@ class _Try(Legs):
         self._replay, self._scheduler, self._result = replay, scheduler, result
         self._clock, self.priority = replay.cluster.clock, tenant.priority
         self.on_joined = self._joined
+        refuse = self._soon(self._fail)
         try:
-            self._ticket = scheduler.enter(tenant, self.routing_request, self._soon(self._fail))
+            ticket = scheduler.let_through(tenant, refuse)
+            self._ticket = ticket or scheduler.enter(tenant, self.routing_request(), refuse)
         except ApiError as error:
             replay.retry(self.number, result, error)
             return
@@ -175,4 +177,4 @@ class _Try(Legs):
     def _close(self, outputs: int, *, served: bool, late: bool) -> None:
         self._ended = True
         usage = Usage(self.request.prompt_tokens, self._cached, outputs)
-        self._scheduler.close(self._ticket, lambda: usage, served=served, late=late)
+        self._scheduler.close(self._ticket, usage, served, late)

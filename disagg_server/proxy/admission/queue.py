@@ -48,7 +48,11 @@ class Admission:
 
     def check_room(self, tenant: Tenant) -> None:
         """Raises a 429 if a request could neither start, nor queue, nor displace another."""
-        if self._is_full() and self._queue.displaced_by(tenant) is None:
+        if (
+            self.in_flight >= self._limit
+            and self._is_full()
+            and self._queue.displaced_by(tenant) is None
+        ):
             raise self._full()
 
     def enter(self) -> bool:
@@ -86,7 +90,7 @@ class Admission:
 
     def leave(self) -> None:
         queue = self._queue
-        while queue and self.in_flight <= self._limit:  # `resize` may have lowered it
+        while queue.size and self.in_flight <= self._limit:  # `resize` may have lowered it
             tenant = queue.next_tenant(monotonic())
             waiter = queue.head(tenant)
             assert waiter is not None
@@ -98,7 +102,7 @@ class Admission:
 
     def charge_output(self, tenant: Tenant, tokens: int) -> None:
         """A request has ended. Its answer counts towards its tenant's share while others wait."""
-        if self._queue:
+        if self._queue.size:
             self._queue.charge(tenant, OUTPUT_PRICE * tokens)
 
     def _is_full(self) -> bool:

@@ -62,11 +62,11 @@ class RequestHandler:
         assert task is not None
         client: Client | None = None
         direct: DirectClient | None = scope.pop(SCOPE_KEY, None)
-        body, failure, permit = None, None, None
+        body, failure, permit, caller = None, None, None, scope.get(CALLER)
         record = self._recorder.open(path, scope["headers"])
         self._tasks.add(task)
         try:
-            if (caller := scope.get(CALLER)) is not None:
+            if caller is not None:
                 caller.mark(record)
                 permit = self.quotas.open(record, scope["headers"])
                 if permit is not None and not permit.is_taken:
@@ -121,7 +121,8 @@ class RequestHandler:
             self._recorder.close(record)
             if permit is not None:
                 self.quotas.close(permit, record)
-            self.admission.charge_output(record.tenant, record.output_tokens)
+            if caller is not None:
+                self.admission.charge_output(record.tenant, record.output_tokens)
             if client is not None:
                 await client.close()
             elif failure is not None:

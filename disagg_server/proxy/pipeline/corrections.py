@@ -61,8 +61,9 @@ def add_echoed_logprobs_to_chunk(first: Fields, context: Fields) -> None:
 
 def correct_reply(request: Request, reply: Fields, context: Fields) -> None:
     correct_usage(reply, context)
-    add_prompt_logprobs(reply, context)
-    if echoes_logprobs(request):
+    if request.echo or "prompt_logprobs" in request.fields:
+        add_prompt_logprobs(reply, context)
+    if request.echo and echoes_logprobs(request):
         add_echoed_logprobs(reply, context)
 
 

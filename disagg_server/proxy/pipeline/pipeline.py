@@ -125,9 +125,11 @@ class RequestPipeline:
                     if reason := self._dialect.why_unsplit(request):
                         self._note_unsplit(record, reason)
                     fans_out = not reason and (request.n > 1 or request.prompts is not None)
-                    prompt = None if fans_out else await self._prompt(request)
-                    describe = partial(_describe, request, prompt, record)
-                    ticket = self._scheduler.enter(record.tenant, describe, watchdog.abort)
+                    prompts = None if fans_out else self._prompts
+                    prompt = None if prompts is None else await prompts.read(request)
+                    scheduler, tenant, abort = self._scheduler, record.tenant, watchdog.abort
+                    if (ticket := scheduler.let_through(tenant, abort)) is None:
+                        ticket = scheduler.enter(tenant, _describe(request, prompt, record), abort)
                     if ticket.started_at is None:
                         await self._wait_in_queue(ticket, watchdog)
                     if fans_out:
@@ -145,7 +147,8 @@ class RequestPipeline:
             served = True
         finally:
             if ticket is not None:
-                self._scheduler.close(ticket, partial(_usage, record), served=served, late=late)
+                usage = None if ticket.request is None else _usage(record)
+                self._scheduler.close(ticket, usage, served, late)
             if crashes := state.crashes if state else crashes:
                 self._quarantine.conclude(request, record, crashes, served=served)
 
@@ -165,8 +168,9 @@ class RequestPipeline:
         prompt: Prompt | None,
     ) -> RequestState:
         self._budget.requests += 1
-        limits = self._max_retries, self._max_resumes
-        return RequestState(record, ticket, request, sink, prompt, *limits)
+        return RequestState(
+            record, ticket, request, sink, prompt, self._max_retries, self._max_resumes
+        )
 
     async def _run(self, flow: Flow, state: RequestState) -> Attempt:
         """The one retry loop. Once the client has part of the answer, a retry resumes it."""
@@ -307,10 +311,10 @@ def _describe(request: Request, prompt: Prompt | None, record: RequestRecord) ->
 
 
 def _usage(record: RequestRecord) -> Usage:
-    leg = next((leg for leg in record.legs if leg.prompt_tokens), None)
-    if leg is None:
-        return Usage(None, None, count_output(record))
-    return Usage(leg.prompt_tokens, leg.cached_tokens, count_output(record))
+    for leg in record.legs:
+        if leg.prompt_tokens:
+            return Usage(leg.prompt_tokens, leg.cached_tokens, count_output(record))
+    return Usage(None, None, count_output(record))
 
 
 def _final_error(attempt: Attempt, failure: LegFailed) -> ApiError:

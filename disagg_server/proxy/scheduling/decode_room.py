@@ -19,20 +19,19 @@ class DecodeRoom(PoolObserver):
     """Forecasts the pool's load, and compares it with its batch size and `proxy.itl_target`."""
 
     def __init__(self, router: Router, declared: float | None, itl_target: float | None) -> None:
-        self._pool = pool = router.generation
+        self._pool = router.generation
         self._clock = router.clock
         self._itl_target = itl_target
         self.batch = BatchSize(declared, self._clock.time())
         self.itl_limit = inf  # the load of one worker at which its answers meet the target
-        self._load = sum(worker.in_flight for worker in pool.workers)
+        self._load = 0
         self._inbound = 0  # started, and with no generation leg yet
         self._starting: dict[Ticket, GenerationLeg] = {}  # streams with no output, oldest first
         self._ended: Counter[Worker] = Counter()
         self._decode_seconds = 0.0  # the mean time in a batch
         self._timed = 0
         self._lead_seconds = 0.0  # the mean time from a request's start to its generation leg
-        pool.observers.append(self)
-        pool.prefer = self._with_room
+        self.preference = self._with_room
 
     def places(self, fill: float = 1) -> float:
         """How many requests the pool should run at once. `fill` scales the batch size."""
@@ -97,6 +96,7 @@ class DecodeRoom(PoolObserver):
             self._learn_itl(load, seconds / (output_tokens - 1) / self._itl_target)
 
     def on_workers(self, workers: Sequence[Worker], usable: Sequence[Worker]) -> None:
+        self._load = sum(worker.in_flight for worker in workers)
         self._ended = Counter({worker: self._ended[worker] for worker in workers})
 
     def on_assigned(self, lease: Lease) -> None:

@@ -55,12 +55,12 @@ class FairQueue(Generic[T]):
     """With one tenant, it is first in, first out."""
 
     def __init__(self) -> None:
-        self._size = 0
+        self.size = 0  # the request path reads this, since `len` costs a call
         self._flows: dict[Tenant, _Flow[T]] = {}
         self._bands: dict[int, _Band[T]] = {}  # highest priority first
 
     def __len__(self) -> int:
-        return self._size
+        return self.size
 
     @property
     def has_rivals(self) -> bool:
@@ -78,14 +78,14 @@ class FairQueue(Generic[T]):
             band.weight += tenant.weight
         flow.items[item] = None
         band.size += 1
-        self._size += 1
+        self.size += 1
 
     def discard(self, tenant: Tenant, item: T) -> None:
         flow = self._flow(tenant)
         if item in flow.items:
             del flow.items[item]
             flow.band.size -= 1
-            self._size -= 1
+            self.size -= 1
             if not flow.items:
                 del flow.band.waiting[flow]
                 flow.band.weight -= tenant.weight
@@ -112,7 +112,7 @@ class FairQueue(Generic[T]):
         flow.band.catch_up(flow)
         flow.band.last_counter, flow.band.passes = flow.counter, 0
         flow.counter += tokens / tenant.weight
-        if self._size:
+        if self.size:
             self.discard(tenant, item)
             for priority, band in self._bands.items():
                 band.passes += priority < tenant.priority

@@ -29,10 +29,8 @@ class PrefillRoom(PoolObserver):
         self._active_at = self._clock.time()  # when a prompt was last sent or answered
         self._sent: dict[Lease, tuple[float, int]] = {}  # when, and its worker's load then
         self.backlog = Backlog() if router.queue is None else router.queue.backlog
-        self.on_workers(pool.workers, pool.usable)
-        pool.observers.append(self)
-        if pool.index is None:
-            pool.prefer = self._soonest
+        # A policy with a prefix index has its own reasons, and `kv_cache_aware` its own queue.
+        self.preference = self._soonest if pool.index is None else None
 
     def work(self, request: RoutingRequest) -> float:
         """The seconds of prefill on the worker that has the most of this prompt."""
@@ -82,6 +80,8 @@ class PrefillRoom(PoolObserver):
         return wait + min(self._waits(workers, self._clock.time()))
 
     def on_workers(self, workers: Sequence[Worker], usable: Sequence[Worker]) -> None:
+        if not workers:
+            self._sent.clear()
         if self._queue is None:
             self.backlog.set_workers(workers)
 

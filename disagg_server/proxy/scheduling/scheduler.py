@@ -18,6 +18,7 @@ from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.routing.worker import Worker
 from disagg_server.proxy.scheduling.capacity import RECHECK_SECONDS, Capacity
+from disagg_server.proxy.scheduling.light_load import LightLoad
 from disagg_server.proxy.scheduling.overload import Overload
 from disagg_server.proxy.scheduling.shares import Shares
 from disagg_server.proxy.scheduling.ticket import Ticket, Usage
@@ -48,7 +49,7 @@ _MIN_TIMER_SECONDS = 0.002
 
 
 class Scheduler(PoolObserver):
-    """Call `enter` for each request, report its legs and first output, and always `close` it."""
+    """Start each request by `let_through` or `enter`, report on it, and always `close` it."""
 
     def __init__(self, config: Config, router: Router, shares: Shares | None = None) -> None:
         """Other `shares` are for comparing rules in a benchmark."""
@@ -62,6 +63,8 @@ class Scheduler(PoolObserver):
         self._shares = shares or Shares()
         self._queue = self._shares.queue
         self._capacity: Capacity | None = None
+        self._observing = False
+        self._light = LightLoad()
         self._first_output = Overload(self._timeout, mid_stream=False)
         self._end = Overload(self._timeout, mid_stream=True)
         self._overloaded = False
@@ -80,28 +83,39 @@ class Scheduler(PoolObserver):
             self._check_recovery(self._clock.time())
         return self._overloaded
 
+    def let_through(self, tenant: Tenant, refuse: Callable[[ApiError], object]) -> Ticket | None:
+        """Start the request, if that takes no knowledge of it. Otherwise call `enter`."""
+        if self._overloaded or self._has_targets or self._queue.size:
+            return None
+        now, silent = self._clock.time(), self._silent
+        if tenant is not NO_TENANT or self._capacity is not None:
+            longest = now - next(iter(silent)).arrived_at if silent else 0.0
+            if not self._light.has_room(self._running, len(silent), longest):
+                return None
+            if self._observing:
+                self._observe(False)
+        ticket = Ticket(tenant, now, refuse, None, now)
+        silent[ticket] = None
+        self._running += 1
+        return ticket
+
     def enter(
-        self,
-        tenant: Tenant,
-        describe: Callable[[], RoutingRequest],
-        refuse: Callable[[ApiError], object],
+        self, tenant: Tenant, request: RoutingRequest, refuse: Callable[[ApiError], object]
     ) -> Ticket:
         """Start the request, or queue it, or raise a 429. If it is queued, set its `wake`."""
         now = self._clock.time()
         ticket = Ticket(tenant, now, refuse)
         if self._capacity is None and (self._has_targets or tenant is not NO_TENANT):
-            self._model_workers()
+            self._capacity = Capacity(self._config, self._router)
+            self._shares.prices = self._capacity.prefill
         if self._overloaded:
             self._check_recovery(now)
-        if self._capacity is None and not self._overloaded and not self._queue:
-            ticket.started_at = now
-            self._silent[ticket] = None
-            self._running += 1
-            return ticket
         if self._capacity is not None:
-            ticket.request = describe()
+            if not self._observing:
+                self._observe(True)
+            ticket.request = request
             self._capacity.arrived(ticket)
-        starts = not self._queue and not self._delay(ticket, now)
+        starts = not self._queue.size and not self._delay(ticket, now)
         if not starts:
             self._waited_at = now
         if not starts or self._ttft_target:
@@ -125,37 +139,41 @@ class Scheduler(PoolObserver):
 
     def first_output(self, ticket: Ticket) -> None:
         """For a stream. Safe to repeat."""
-        if ticket.output_at is None and ticket in self._silent:
+        if ticket in self._silent and ticket.started_at is not None:
             ticket.output_at = now = self._clock.time()
+            seconds, waited = now - ticket.started_at, now - ticket.arrived_at
+            if self._capacity is not None:
+                self._light.answered(waited, self._running, len(self._silent))
             del self._silent[ticket]
-            self._answered(self._first_output, ticket, now)
+            self._first_output.answered(ticket.tenant, now, seconds, waited)
             if self._capacity is not None:
                 self._capacity.decode.first_output(ticket)
-            if self._queue:
+            if self._queue.size:
                 self._dispatch()
 
-    def close(
-        self, ticket: Ticket, usage: Callable[[], Usage], *, served: bool, late: bool
-    ) -> None:
-        """The request has ended: `served`, or `late` if its client left or timed out, or failed."""
+    def close(self, ticket: Ticket, usage: Usage | None, served: bool, late: bool) -> None:
+        """The request has ended: `served`, or `late` if its client left or timed out, or failed.
+
+        `usage` is needed only if the ticket has a `request`.
+        """
         now = self._clock.time()
         if ticket.started_at is None:
             if not ticket.refused:
                 self._shares.withdraw(ticket)
         else:
+            if self._capacity is not None and served and ticket.output_at is None:
+                self._light.answered(now - ticket.arrived_at, self._running, len(self._silent))
             self._running -= 1
             self._silent.pop(ticket, None)
             if served:
-                if ticket.output_at is None:
-                    self._answered(self._first_output, ticket, now)
-                self._answered(self._end, ticket, now)
-            if self._capacity is not None and ticket.request is not None:
-                used = usage()
-                self._capacity.closed(ticket, used.output_tokens if served else 0)
-                self._shares.settle(ticket, now, used)
+                stage = self._first_output if ticket.output_at is None else self._end
+                stage.answered(ticket.tenant, now, now - ticket.started_at, now - ticket.arrived_at)
+            if self._capacity is not None and ticket.request is not None and usage is not None:
+                self._capacity.closed(ticket, usage.output_tokens if served else 0)
+                self._shares.settle(ticket, now, usage)
         if late and not ticket.refused:
             self._abandoned(ticket, now)
-        if self._queue:
+        if self._queue.size:
             self._dispatch()
         elif not self._running:
             self._idle_since = now
@@ -166,11 +184,17 @@ class Scheduler(PoolObserver):
     def on_released(self, lease: Lease) -> None:
         self._dispatch_soon()
 
-    def _model_workers(self) -> None:
-        self._capacity = Capacity(self._config, self._router)
-        self._shares.prices = self._capacity.prefill
-        self._router.context.observers.append(self)
-        self._router.generation.observers.append(self)
+    def _observe(self, on: bool) -> None:
+        assert self._capacity is not None
+        self._observing = on
+        context, generation = self._router.context, self._router.generation
+        for pool, room in ((context, self._capacity.prefill), (generation, self._capacity.decode)):
+            if on:
+                pool.observers += (room, self)
+            else:
+                pool.observers = [each for each in pool.observers if each not in (room, self)]
+            pool.prefer = room.preference if on else None
+            room.on_workers(pool.workers if on else (), pool.usable)
 
     # Starting requests.
 
@@ -212,7 +236,7 @@ class Scheduler(PoolObserver):
 
     def _dispatch_soon(self) -> None:
         """For a change that is reported while a pool is still applying it."""
-        if self._queue:
+        if self._queue.size:
             self._dispatch_after(0)
 
     def _dispatch_after(self, seconds: float) -> None:
@@ -276,10 +300,6 @@ class Scheduler(PoolObserver):
     @property
     def _patience(self) -> float:
         return max(self._first_output.least_patience, self._end.least_patience)
-
-    def _answered(self, stage: Overload, ticket: Ticket, now: float) -> None:
-        assert ticket.started_at is not None
-        stage.answered(ticket.tenant, now, now - ticket.started_at, now - ticket.arrived_at)
 
     def _abandoned(self, ticket: Ticket, now: float) -> None:
         stage = self._first_output if ticket.output_at is None else self._end

@@ -13,6 +13,7 @@ from benchmarks.verdict import Verdict
 from disagg_server.planner.simulator.admission import Clients
 from disagg_server.planner.simulator.replay import percentile
 from disagg_server.planner.trace.model import TraceRequest
+from disagg_server.proxy.scheduling.capacity import Capacity
 from disagg_server.proxy.scheduling.overload import Overload
 
 DECODE_BOUND = decode_bound(10)
@@ -77,6 +78,18 @@ def test_equal_priorities_share_by_weight(fleet):
     results = serve(fleet, {"a": 8, "b": 8}, until=40, tenants={"b": {"weight": 3}})
     late = Counter(each.request.tenant for each in answered(results) if each.ended_at > 15)
     assert late["b"] / late["a"] == pytest.approx(3, rel=0.2)
+
+
+def test_a_flood_is_held_back_after_a_load_too_light_to_be_modelled(monkeypatch):
+    modelled, arrived = [], Capacity.arrived
+    monkeypatch.setattr(Capacity, "arrived", lambda *args: (modelled.append(1), arrived(*args)))
+    light = [TraceRequest(n / 20, 20, 2, tenant="ab"[n % 2]) for n in range(1000)]
+    heavy = [TraceRequest(51, 1000, 2, tenant="b")] * 100
+    last = TraceRequest(55, 20, 2, tenant="a")
+    config = PREFILL_BOUND.config(tenants={"a": {"priority": 1}})
+    results = simulated(config, trace_of(light, heavy, [last]), Clients(), math.inf)
+    assert len(modelled) < 400
+    assert results[-1].first_token_at - last.arrival < 2.5  # the flood takes 20 s
 
 
 def test_a_lower_priority_does_not_starve():

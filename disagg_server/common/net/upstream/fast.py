@@ -24,6 +24,7 @@ from disagg_server.common.net.upstream.exchange import (
 _HEAD = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
 _GET = b"GET %b HTTP/1.1\r\nhost: %b\r\n"
 # The most bytes in a row that are not body: headers, trailers or chunk extensions.
+_MAX_JOINED_BYTES = 1 << 14  # up to here, a copy costs less than uvloop's `writelines`
 _MAX_FRAMING = 1 << 20
 
 # A worker's idle connections and when each was last used, oldest first.
@@ -179,7 +180,11 @@ class _Connection(asyncio.Protocol):
         self._headers.clear()
         exchange.sent = True
         exchange.attach(self)
-        self._transport.writelines(message)
+        head, body = message
+        if len(body) <= _MAX_JOINED_BYTES:
+            self._transport.write(head + body)
+        else:
+            self._transport.writelines(message)
 
     # The wire.
 
@@ -293,7 +298,8 @@ class _Connection(asyncio.Protocol):
         # A worker that refuses early may have left some of the request unread.
         if self._reusable and self.is_open() and not self._transport.get_write_buffer_size():
             self._used = True
-            self.resume_reading()
+            if self._paused:
+                self.resume_reading()
             self._idle[self] = monotonic()
         else:
             self.abort()
