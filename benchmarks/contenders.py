@@ -45,14 +45,16 @@ class Contender(ABC):
     slow = False
     by_cache = False  # it routes by KV cache, and not round robin
     keys: tuple[str, ...] = ()  # of its tenants. The load uses each in turn
+    quotas = False  # each tenant has all three, and a cache salt
 
     def routing_by_cache(self) -> Self:
         variant = copy.copy(self)
         variant.by_cache, variant.fleet_size = True, 8
         return variant
 
-    def with_tenants(self, count: int) -> Self:
+    def with_tenants(self, count: int, *, quotas: bool = False) -> Self:
         variant = copy.copy(self)
+        variant.quotas = quotas
         variant.keys = tuple(f"sk-{number:048}" for number in range(count))
         return variant
 
@@ -86,8 +88,8 @@ class Ours(Contender):
     def launch(self, workers: Workers, folder: Path) -> Launch:
         config, address = folder / "config.yaml", folder / "address"
         tenants = {
-            f"team-{number}": {"api_keys": [key], "priority": number % 3 - 1, "cache_salt": key}
-            | _QUOTAS
+            f"team-{number}": {"api_keys": [key], "priority": number % 3 - 1}
+            | ({"cache_salt": key, **_QUOTAS} if self.quotas else {})
             for number, key in enumerate(self.keys)
         }
         settings = {

@@ -96,7 +96,7 @@ async def _models(card: Scorecard, core: int) -> None:
 async def _tenants(card: Scorecard, core: int) -> None:
     """The processes share each tenant's quotas. `overhead` has the figure for one process."""
     plain = Ours("fast", "vllm", num_workers=2)
-    none, many, ratio = await _compare([plain, plain.with_tenants(1000)], core)
+    none, many, ratio = await _compare([plain, plain.with_tenants(1000, quotas=True)], core)
     figure = f"{none:.0f} µs with no tenants and {many:.0f} µs with 1,000, {ratio:.2f}x"
     card.add(Verdict("tenants", figure, f"{_MAX_TENANTS_RATIO}x", ratio <= _MAX_TENANTS_RATIO))
 

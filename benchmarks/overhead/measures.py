@@ -83,10 +83,11 @@ async def _routed_cpu(trial: Trial) -> Sample:
     return await _request_cpu(_LARGE, 16, trial)
 
 
-async def _tenants_cpu(trial: Trial) -> Sample:
+async def _tenants_cpu(trial: Trial, *, quotas: bool = False) -> Sample:
     """A second proxy has the tenants, and the two take turns on one core."""
     plain = trial.deployment
-    async with deploy(plain.contender.with_tenants(_NUM_TENANTS), plain.core) as deployment:
+    shared = plain.contender.with_tenants(_NUM_TENANTS, quotas=quotas)
+    async with deploy(shared, plain.core) as deployment:
         pair, ratios = (trial, replace(trial, deployment=deployment)), []
         for _ in range(_TENANT_TURNS):
             none, many = [await _request_cpu(_SMALL, 64, each) for each in pair]
@@ -266,6 +267,15 @@ MEASURES = {
             f"CPU, 1 KB request, {_NUM_TENANTS:,} tenants",
             "x none",
             _tenants_cpu,
+            max_value=1.15,
+            fresh_process=True,
+            ours_only=True,
+        ),
+        Measure(
+            "cpu-quotas",
+            "The same, each with three quotas and a cache salt",
+            "x none",
+            partial(_tenants_cpu, quotas=True),
             max_value=1.15,
             fresh_process=True,
             ours_only=True,

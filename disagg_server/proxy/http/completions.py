@@ -61,5 +61,6 @@ class Completions:
         if (caller := scope.get(CALLER)) is not None and (rules := caller.rules) is not None:
             if rules.models is not None:
                 rules.check_model(self._models, request.model, fields)
-            request = replace(request, fields=rules.edited(fields))
+            if (edited := rules.edited(fields)) is not fields:
+                request = replace(request, fields=edited)
         return request

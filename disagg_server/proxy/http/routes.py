@@ -1,5 +1,6 @@
 """The proxy's routes."""
 
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
@@ -113,7 +114,8 @@ def create_app(
         exempt |= ADMIN_PATHS  # they have a key of their own
     access = Access(keyring, handler.refusals, exempt, for_operators)
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """Not a coroutine: each one above a wait costs CPU at every wake-up."""
         path = route_path(scope)
         serve = generating.get(path) if scope["method"] == "POST" else None
         if not keyring.is_empty:
@@ -121,13 +123,11 @@ def create_app(
                 access.check(scope, path, is_completion=serve is not None)
             except ApiError as error:
                 drop_tracebacks(error)
-                await handler.refuse(error, scope, receive, send)
-                return
+                return handler.refuse(error, scope, receive, send)
         # Completions bypass FastAPI, whose own work would cost more than all of ours.
         if serve is not None:
-            await handler.serve(serve, path, scope, receive, send)
-        else:
-            await api(scope, receive, send)
+            return handler.serve(serve, path, scope, receive, send)
+        return api(scope, receive, send)
 
     outer = with_root_path(app, settings.root_path) if settings.root_path else app
     return with_cors(outer, settings) if settings.cors_origins else outer

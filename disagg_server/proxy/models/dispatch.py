@@ -31,7 +31,10 @@ async def complete(
     """
     record = client.record
     tried: tuple[ModelPool, ...] = ()
-    pool, routed = _route(table, request, client, headers, tried)
+    if (pool := table.only_pool(request.model)) is not None:
+        routed, record.model, record.revision = request, pool.id.model, pool.id.revision
+    else:
+        pool, routed = _route(table, request, client, headers, tried)
     while True:
         try:
             return await pool.pipeline.complete(routed, client)

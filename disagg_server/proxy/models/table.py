@@ -64,6 +64,14 @@ class ModelTable:
         for pool in self.pools.values():
             yield from pool.members.workers.values()
 
+    def only_pool(self, name: str | None) -> ModelPool | None:
+        """The usual case, in one step: a model's own name, with no adapters and one revision."""
+        if (found := self.names.known.get(name or "")) is None:
+            return None
+        model, required, _, renamed = found
+        plain = len(model.serving) == 1 and not (required or renamed or model.adapters)
+        return model.serving[0] if plain else None
+
     def pool_of(self, url: str) -> ModelPool | None:
         return self._pools_by_url.get(url)
 

@@ -2,13 +2,32 @@
 
 from typing import Any
 
-from disagg_server.common.core.fields import NULL, Fields, is_set, value
+from msgspec import Raw, Struct, json
+
+from disagg_server.common.core.fields import BAD_JSON, NULL, Fields, is_set, value
 from disagg_server.common.core.reply import usage_of
 from disagg_server.common.core.request import Request
 
 
+class _Usage(Struct, gc=False):
+    prompt_tokens_details: Raw = NULL
+
+
+_decode_usage = json.Decoder(_Usage).decode
+
+
+def _details(reply: Fields) -> object:
+    """Unparsed, to see cheaply that two replies agree. Anything odd equals nothing."""
+    try:
+        return _decode_usage(reply["usage"]).prompt_tokens_details
+    except (KeyError, TypeError, *BAD_JSON):
+        return object()
+
+
 def correct_usage(reply: Fields, context: Fields, *, chunk: bool = False) -> bool:
     """A generation worker may count the KV that it was sent as a cache hit. True if edited."""
+    if _details(reply) == _details(context):
+        return False
     usage, context_usage = usage_of(reply), usage_of(context)
     if usage is None or context_usage is None:
         return False

@@ -3,13 +3,13 @@
 from collections.abc import AsyncIterator, Set
 from contextlib import asynccontextmanager
 from functools import partial
+from math import inf
 from time import monotonic
 
 from msgspec.structs import replace
 
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
-from disagg_server.common.core.errors import Headers
 from disagg_server.common.core.fields import Fields, value
 from disagg_server.common.core.request import Request
 from disagg_server.common.net.upstream.exchange import Receiver, Transport
@@ -23,7 +23,6 @@ from disagg_server.proxy.pipeline.resume.rules import why_unsound
 from disagg_server.proxy.pipeline.state import Attempt, Handoff, RequestState
 from disagg_server.proxy.routing.lease import Lease
 from disagg_server.proxy.routing.router import Router
-from disagg_server.proxy.routing.worker import Worker
 from disagg_server.proxy.scheduling.scheduler import Scheduler
 from disagg_server.proxy.telemetry.record import LegRecord
 
@@ -44,6 +43,7 @@ class LegDispatcher:
         self._records_handoff_ids = config.perf_metrics_max_requests > 0
         # Held events do not reach the client, so the request's watchdog takes them for silence.
         self._tool_call_hold = min(config.proxy.tool_call_hold, config.proxy.request_timeout / 2)
+        self._connect_timeout = config.proxy.connect_timeout
         self._transport = transport
         self._dialect = dialect
         self._router = router
@@ -77,7 +77,21 @@ class LegDispatcher:
             leg = self._dialect.with_priority(leg, record.priority, worker)
         if worker.rank is not None:
             leg, entry.rank = self._dialect.on_rank(leg, worker.rank), worker.rank
-        return self._send(worker, attempt, leg, headers, within, receiver, entry)
+        limit, traffic = self._connect_timeout, self._monitor.workers[worker.address].traffic
+        if within is not None and within < limit:
+            limit = within
+        return UpstreamCall(
+            self._transport,
+            self._dialect,
+            worker,
+            traffic,
+            attempt,
+            leg,
+            headers,
+            limit,
+            receiver,
+            entry,
+        )
 
     def call_generation(
         self,
@@ -131,7 +145,17 @@ class LegDispatcher:
         started_at = monotonic()
         with self._router.generation.lease(routing) as worker:
             health = self._monitor.workers[worker.address]
-            call = self._send(worker, None, leg, handoff.headers, within)
+            limit = min(self._connect_timeout, inf if within is None else within)
+            call = UpstreamCall(
+                self._transport,
+                self._dialect,
+                worker,
+                health.traffic,
+                None,
+                leg,
+                handoff.headers,
+                limit,
+            )
             try:
                 yield call
             except LegFailed as failure:
@@ -140,30 +164,6 @@ class LegDispatcher:
                 raise
             finally:
                 call.close()
-
-    def _send(
-        self,
-        worker: Worker,
-        attempt: Attempt | None,
-        leg: Leg,
-        headers: Headers,
-        within: float | None,
-        receiver: Receiver | None = None,
-        record: LegRecord | None = None,
-    ) -> UpstreamCall:
-        limit = self._settings.connect_timeout
-        return UpstreamCall(
-            self._transport,
-            self._dialect,
-            worker,
-            self._monitor.workers[worker.address].traffic,
-            attempt,
-            leg,
-            headers,
-            limit if within is None else min(limit, within),
-            receiver,
-            record,
-        )
 
 
 def _leg_record(attempt: Attempt, lease: Lease, indexed: bool) -> LegRecord:

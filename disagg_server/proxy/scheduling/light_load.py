@@ -26,11 +26,11 @@ class LightLoad:
         if silent > self._silent:
             self._silent = silent
 
-    def has_room(self, running: int, silent: int, longest_wait: float) -> bool:
+    def has_room(self, running: int, silent: int) -> bool:
         """Whether one more request stays within that load."""
         if self._answers < _MIN_ANSWERS:
             return False
-        if running < self._running and silent < self._silent and longest_wait <= _PROMPT_SECONDS:
+        if running < self._running and silent < self._silent:
             return True
         self._answers = 0
         return False

@@ -23,6 +23,7 @@ _MIN_PATIENCE = 1.0  # a client that leaves sooner has changed its mind
 # The evidence is the last 2 s, or the last 16 requests to end if those go further back.
 _RECENT_SECONDS, _RECENT_REQUESTS, _MIN_ABANDONED = 2.0, 16, 4
 _JUDGING_INTERVAL = 0.02
+_QUICK_SECONDS = 0.1  # of such answers, one in each interval is enough to show that all is well
 # The workers' latency should be twice the unloaded one, which fills their batches. But it should
 # lie within these bounds, on a scale from the unloaded latency (0) to the patience (1).
 _LEAST_AIM, _MOST_AIM = 0.1, 0.35
@@ -65,10 +66,13 @@ class Overload:
         self._tenants: dict[Tenant, _Patience] = {}
         self._limiting: _Patience | None = None  # set while the workers' queues are to blame
         self._met_aim_at = self._saturated_rate = 0.0
-        self._judged_at = -inf
+        self._judged_at = self._sample_at = -inf
 
     def answered(self, tenant: Tenant, now: float, latency: float, waited: float) -> None:
         """`latency` is the time at the workers. `waited` includes the proxy's queue."""
+        if waited < _QUICK_SECONDS and now < self._sample_at and not self.active:
+            return
+        self._sample_at = now + _JUDGING_INTERVAL
         self._answers.append((now, latency, waited, tenant))
         self._group_seconds += latency
         self._group_size += 1

@@ -89,8 +89,7 @@ class Scheduler(PoolObserver):
             return None
         now, silent = self._clock.time(), self._silent
         if tenant is not NO_TENANT or self._capacity is not None:
-            longest = now - next(iter(silent)).arrived_at if silent else 0.0
-            if not self._light.has_room(self._running, len(silent), longest):
+            if not self._light.has_room(self._running, len(silent)):
                 return None
             if self._observing:
                 self._observe(False)

@@ -6,6 +6,7 @@ from collections.abc import Set
 from functools import partial
 from typing import TypedDict
 
+from disagg_server.common.core.tenant import NO_TENANT
 from disagg_server.proxy.telemetry.record import (
     CANCELLED,
     CLIENT_LEFT,
@@ -30,6 +31,7 @@ BOUNDS = {
 RELAYED = "relayed"  # the route of all that is not a completion
 TENANT_COUNTS = ("requests", "prompt", "cached", "output")
 GONE = ""  # stands for the workers that have left
+_BATCH = 32
 
 
 class MetricTotals(TypedDict):
@@ -76,6 +78,7 @@ class Metrics:
         # The keys of these two start with a role and a worker.
         self._legs: defaultdict[tuple[str, str, str], int] = defaultdict(int)
         self._tokens: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+        self._answered: list[RequestRecord] = []  # and not yet counted
         self._output_tokens = 0
         self._model_requests: defaultdict[tuple[str, str, str], int] = defaultdict(int)
         self._model_first_token: defaultdict[tuple[str, str], Histogram] = defaultdict(
@@ -84,8 +87,24 @@ class Metrics:
         self._tenants: dict[tuple[str, str, str], list[int]] = {}  # with the `TENANT_COUNTS`
 
     def add(self, record: RequestRecord) -> None:
+        """Answered requests are counted in batches, to keep the counters in the CPU's cache."""
+        if record.status != 200:
+            self._count(record)  # now, since an abandoned leg may yet change its record
+            return
+        self._answered.append(record)
+        if len(self._answered) >= _BATCH:
+            self._flush()
+
+    def _flush(self) -> None:
+        answered, self._answered = self._answered, []
+        for record in answered:
+            self._count(record)
+
+    def _count(self, record: RequestRecord) -> None:
         outcome = OK if record.status == 200 else _outcome(record)
         self._requests[record.route, record.stream, outcome, record.status] += 1
+        if record.tenant is not NO_TENANT:
+            self._add_tenant(record, outcome)
         model = record.model
         if model is not None and record.route is not RELAYED:
             self._model_requests[model, record.revision, outcome] += 1
@@ -110,8 +129,7 @@ class Metrics:
         if outcome is OK:
             histograms["request"].observe(record.ended_at - arrived_at)
 
-    def add_tenant(self, record: RequestRecord) -> None:
-        outcome = OK if record.status == 200 else _outcome(record)
+    def _add_tenant(self, record: RequestRecord, outcome: str) -> None:
         key = record.tenant.name, record.model or "", outcome
         if (counts := self._tenants.get(key)) is None:
             counts = self._tenants[key] = [0] * len(TENANT_COUNTS)
@@ -122,12 +140,14 @@ class Metrics:
 
     def keep_only(self, workers: Set[str]) -> None:
         """Fold all other workers' counts into `GONE`, so that churn cannot grow the labels."""
+        self._flush()
         for counter in (self._legs, self._tokens):
             for role, worker, what in list(counter):
                 if worker not in workers and worker != GONE:
                     counter[role, GONE, what] += counter.pop((role, worker, what))
 
     def totals(self) -> MetricTotals:
+        self._flush()
         return {
             "requests": dict(self._requests),
             "notes": dict(self._notes),

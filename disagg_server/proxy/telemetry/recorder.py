@@ -108,7 +108,6 @@ class Recorder:
             record.prompt_tokens, record.cached_tokens = tokens.prompt, tokens.cached
             record.output_tokens = tokens.output
             record.answers = None  # they refer to the record
-            self.metrics.add_tenant(record)
         record.usage = None  # it may keep a whole reply alive
         self.metrics.add(record)
         if self._access_log:

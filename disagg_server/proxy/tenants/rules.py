@@ -30,6 +30,8 @@ class Rules:
 
     def edited(self, fields: Fields, *, salted: bool = True) -> Fields:
         """Routing hashes a prompt under the salt in its fields, so it keeps tenants apart too."""
+        if not self._secret and "priority" not in fields:
+            return fields
         fields = fields.copy()
         fields.pop("priority", None)
         if not (self._secret and salted):

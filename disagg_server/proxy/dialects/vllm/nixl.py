@@ -8,8 +8,8 @@ used already, it answers 200 with text from someone else's KV. The pipeline ensu
 used once, with the prompt that made it, and within its lease.
 """
 
+import random
 import re
-import secrets
 
 from msgspec import Raw
 
@@ -45,8 +45,11 @@ class Nixl(Vllm):
     """vLLM servers with NixlConnector (pull mode) or NixlPushConnector (push mode)."""
 
     def context_request(self, request: Request, worker: Target) -> Leg:
-        """Always send a `transfer_id`: only the reply shows the mode, and pull mode ignores it."""
-        params = {**_PREFILL, _TRANSFER_ID: secrets.token_hex(16)}
+        """Always send a `transfer_id`: only the reply shows the mode, and pull mode ignores it.
+
+        No client sees it, so it need only be unique, which takes no system call.
+        """
+        params = {**_PREFILL, _TRANSFER_ID: f"{random.getrandbits(128):032x}"}
         return Leg(request.path, with_params(limited(request, 1), params))
 
     def verify(self, request: Request, leg: Leg, reply: Fields) -> Prefill:
