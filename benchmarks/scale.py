@@ -23,7 +23,7 @@ _PARTS = ("workers", "processes", "models", "tenants")
 _FLEETS = (2, 100, 1000)
 _IDLE_SECONDS = 6
 _SETTLE_SECONDS = 2  # one process may have been ready before the other
-_ROUNDS = 9
+_ROUNDS = 31  # short ones, since the machine's speed drifts within seconds
 _MAX_PROCESSES_RATIO, _MAX_MODELS_RATIO = 1.15, 1.10
 _MAX_TENANTS_RATIO = 1.15
 _SMALL = workloads.chat(1024)
@@ -113,7 +113,7 @@ async def _compare(pair: Sequence[Ours], core: int) -> tuple[float, float, float
 
 async def _request_cpu(deployment: Deployment) -> float:
     with deployment.load(workloads.across_models(_SMALL, deployment.contender.num_models)) as load:
-        await load.closed_loop(64, 0.2)
+        await load.closed_loop(64, 0.1)
         before = deployment.process.cpu_seconds()
-        answered = len(await load.closed_loop(64, 1))
+        answered = len(await load.closed_loop(64, 0.4))
         return (deployment.process.cpu_seconds() - before) / answered * 1e6
