@@ -75,9 +75,11 @@ class _Load:
             if response.status_code == 429:
                 result.refusals += 1
                 return float(response.headers["retry-after"])
-            last = ""
+            last, outputs = "", 0
             async for line in response.raise_for_status().aiter_lines():
-                if '"choices"' in line and result.first_token_at == math.inf:
+                outputs += '"choices"' in line
+                # A worker sends a stream's first token before that has a place in its batch.
+                if outputs == 1 + stream and result.first_token_at == math.inf:
                     result.first_token_at = self._now()
                     patience.reschedule(None)
                 last = line or last

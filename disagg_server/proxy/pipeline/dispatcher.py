@@ -115,7 +115,7 @@ class LegDispatcher:
             state.request, state.sink, context, limit, hide_ids=ask, safe=safe, hold_calls=hold
         )
         attempt.relay = relay
-        relay.on_output = partial(self._scheduler.first_output, state.ticket)
+        relay.on_decoding = partial(self._scheduler.first_output, state.ticket)
         receiver = relay.feed_to_the_end if state.record.asks_timing else relay.feed
         return self.call(attempt, lease, leg, receiver, within)
 

@@ -77,7 +77,7 @@ class Relay:
         "finishes",
         "first_chunk",
         "holding",
-        "on_output",
+        "on_decoding",
         "produced",
         "produced_at",
         "tail",
@@ -105,7 +105,9 @@ class Relay:
         self.delivered = False  # the sink has had an event, so this attempt cannot be repeated
         self.produced = False  # an event has held generated output
         self.produced_at = 0.0
-        self.on_output: Callable[[], object] | None = None  # called when `produced` is set
+        # Called at the first event after the first output. Some workers send the hand-off's token
+        # at once, and only then wait for a place in their batch.
+        self.on_decoding: Callable[[], object] | None = None
         self.holding = False  # every event, until the prompt's logprobs have come
         self.tail = b""  # from `[DONE]` on, if that is read
         self.finishes = 0
@@ -210,6 +212,9 @@ class Relay:
         self._sink.end(self._held, self.usage_chunk)
 
     def _pass_on(self, events: bytes) -> bool:
+        if self.produced and (decoding := self.on_decoding) is not None:
+            self.on_decoding = None
+            decoding()
         shown = _replace_ids(b'"token_ids":null', events) if self._hide_ids else events
         if (
             self.produced
@@ -286,8 +291,6 @@ class Relay:
 
         if output and not self.produced:
             self.produced, self.produced_at = True, monotonic()
-            if self.on_output is not None:
-                self.on_output()
         changed = drop_handoff(chunk)
         for part in (chunk, *choices) if self._hide_ids else ():
             for name in _ID_FIELDS:

@@ -137,7 +137,7 @@ class Scheduler(PoolObserver):
             self._dispatch_soon()
 
     def first_output(self, ticket: Ticket) -> None:
-        """For a stream. Safe to repeat."""
+        """A stream has a place in a batch, as its output shows. Safe to repeat."""
         if ticket in self._silent and ticket.started_at is not None:
             ticket.output_at = now = self._clock.time()
             seconds, waited = now - ticket.started_at, now - ticket.arrived_at

@@ -31,7 +31,7 @@ class Ticket(Struct, eq=False):
     wake: Callable[[], object] | None = None  # set it while the ticket is queued
 
     started_at: float | None = None
-    output_at: float | None = None  # of a stream's first output
+    output_at: float | None = None  # when a stream's output showed that it is being decoded
     refused: bool = False
 
     # The rest is kept only while the scheduler models the workers.

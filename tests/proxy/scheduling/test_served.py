@@ -10,6 +10,7 @@ from tests.proxy.tenants.conftest import shared  # noqa: F401
 from tests.support.harness import PROMPT, STREAM
 from tests.support.scrape import scrape
 from tests.support.scripted.server import hangs
+from tests.support.streams import dies
 from tests.support.waiting import until
 
 
@@ -91,6 +92,19 @@ async def test_once_clients_give_up_the_workers_queue_is_taken_back(start, clock
     await until(lambda: not fleet.proxy.in_flight())
     await clock.advance(2)
     assert (await fleet.proxy.info())["overloaded"] == {"m": 0}
+
+
+async def test_a_stream_that_has_only_the_hand_offs_token_is_still_waiting(start, clock):
+    fleet = await start("vllm")
+    (await fleet.post(PROMPT)).ok()
+    for _ in range(4):
+        dies(fleet.d, 1, "stall")
+    async with AsyncExitStack() as impatient:
+        for _ in range(4):
+            answer = await impatient.enter_async_context(fleet.proxy.leaving(PROMPT | STREAM))
+            await answer.readuntil(b"data:")
+        await clock.advance(10)
+    await until(fleet.proxy.pool.scheduler.is_overloaded)
 
 
 async def test_a_full_queue_drops_the_lowest_priority(shared):  # noqa: F811
