@@ -2,7 +2,7 @@
 
 from disagg_server.common.config.load import parse_config
 from disagg_server.planner.simulator.cluster import Scenario
-from disagg_server.planner.trace.model import Trace, TraceRequest
+from disagg_server.planner.trace.model import Trace, TraceRequest, in_order
 
 # A block takes 0.1 s to compute, and a decode step 0.1 s for each sequence in the batch.
 BLOCK = 100
@@ -34,3 +34,17 @@ def chats(count=6, turns=5):
         for turn, end in enumerate(range(100 * chat + 4, 100 * chat + 4 + 2 * turns, 2))
     ]
     return trace(*sorted(requests))
+
+
+def conversations(*each, common=()):
+    """Each is its start and then its turns, as (think time, blocks, output)."""
+    requests = []
+    for number, (at, *turns) in enumerate(each):
+        for place, (think_time, blocks, output) in enumerate(turns):
+            at += think_time
+            follows = len(requests) - 1 if place else None
+            turn = request(at, blocks, output)
+            requests.append(
+                turn._replace(conversation=number, follows=follows, think_time=think_time)
+            )
+    return Trace(in_order(requests), BLOCK, common_blocks=frozenset(common))

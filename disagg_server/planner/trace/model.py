@@ -2,9 +2,9 @@
 
 import random
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from typing import NamedTuple
 
 from disagg_server.common.core.errors import StartupError
@@ -26,6 +26,9 @@ class TraceRequest(NamedTuple):
     model: str | None = None
     headers: Mapping[str, str] | None = None
     tenant: str = ""  # from a column of that name
+    conversation: int | None = None  # the same for all of its turns, and for its subagents'
+    follows: int | None = None  # the number in the trace of the earlier turn that it waits for
+    think_time: float = 0.0  # seconds from the end of that turn's answer
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Trace:
     requests: tuple[TraceRequest, ...]  # in order of arrival
     tokens_per_block: int = 512
     notes: tuple[str, ...] = field(default=(), compare=False)  # how its file was read
+    # The blocks that any further conversation would start with too, such as a system prompt's.
+    common_blocks: frozenset[int] = frozenset()
 
     @property
     def duration(self) -> float:
@@ -42,11 +47,50 @@ class Trace:
 
     def part(self, start: int, stop: int) -> "Trace":
         """Those requests, as a trace of their own."""
-        kept = self.requests[start:stop]
-        if not kept:
+        if not (kept := range(len(self.requests))[start:stop]):
             raise TraceError(f"that slice holds none of the {len(self.requests):,} requests")
-        moved = (each._replace(arrival=each.arrival - kept[0].arrival) for each in kept)
-        return replace(self, requests=tuple(moved))
+        return replace(self, requests=in_order(self.requests, kept))
+
+    def conversations(self) -> list[list[int]]:
+        """The numbers of each one's turns. A request that is in none counts as one of its own."""
+        turns: dict[object, list[int]] = {}
+        for number, request in enumerate(self.requests):
+            key = (number,) if request.conversation is None else request.conversation
+            turns.setdefault(key, []).append(number)
+        return list(turns.values())
+
+    def whole_conversations(self, start: int, stop: int) -> "Trace":
+        """Those conversations, counted in order of their first turns, as a trace of their own."""
+        conversations = self.conversations()
+        if not (kept := sorted(chain.from_iterable(conversations[start:stop]))):
+            raise TraceError(f"that slice holds none of the {len(conversations):,} conversations")
+        return replace(self, requests=in_order(self.requests, kept))
+
+    def with_max_think_time(self, seconds: float) -> "Trace":
+        """With no think time longer, nor any gap between the arrivals of two turns."""
+        requests: list[TraceRequest] = []
+        for each in self.requests:
+            arrival = each.arrival
+            if each.follows is not None:
+                gap = each.arrival - self.requests[each.follows].arrival
+                arrival = requests[each.follows].arrival + min(gap, seconds)
+            requests.append(
+                each._replace(arrival=arrival, think_time=min(each.think_time, seconds))
+            )
+        return replace(self, requests=in_order(requests))
+
+    def coarsened(self, tokens_per_block: int) -> "Trace":
+        """With longer blocks, which replay sooner. A prompt's last part block is never reused."""
+        factor, rest = divmod(tokens_per_block, self.tokens_per_block)
+        if rest:
+            raise TraceError(
+                f"{tokens_per_block} is not a multiple of the trace's blocks of "
+                f"{self.tokens_per_block} tokens"
+            )
+        requests = (
+            each._replace(blocks=each.blocks[factor - 1 :: factor]) for each in self.requests
+        )
+        return replace(self, requests=tuple(requests), tokens_per_block=tokens_per_block)
 
     def spread(self) -> "Trace":
         """With requests that share a timestamp scattered over one tick of the log's clock.
@@ -77,3 +121,18 @@ class Trace:
             reused.append(min(known * self.tokens_per_block, request.prompt_tokens - 1))
             seen.update(request.blocks)
         return reused
+
+
+def in_order(
+    requests: Sequence[TraceRequest], kept: Iterable[int] | None = None
+) -> tuple[TraceRequest, ...]:
+    """Sorted by arrival and starting at 0. A turn whose last one is not `kept` follows none."""
+    order = sorted(
+        range(len(requests)) if kept is None else kept, key=lambda n: requests[n].arrival
+    )
+    places: dict[int | None, int] = {number: place for place, number in enumerate(order)}
+    start = requests[order[0]].arrival
+    return tuple(
+        each._replace(arrival=each.arrival - start, follows=places.get(each.follows))
+        for each in map(requests.__getitem__, order)
+    )

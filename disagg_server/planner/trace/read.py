@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from disagg_server.planner.trace.agents import agent_files, read_agents
+from disagg_server.planner.trace.blocks import BlockIds, fits
 from disagg_server.planner.trace.formats import BLOCKS, OUTPUT, PROMPT, TIME
 from disagg_server.planner.trace.model import Trace, TraceError, TraceRequest
 from disagg_server.planner.trace.rows import Row, read_rows
@@ -25,6 +27,8 @@ def read_trace(
     With `headers`, each request also gets its model and those headers, from columns so named.
     """
     try:
+        if files := agent_files(path):
+            return read_agents(files, tokens_per_block)
         return _parse(path.read_bytes(), time_unit, tokens_per_block, headers)
     except OSError as error:
         raise TraceError(f"{path}: cannot read the file: {error.strerror}") from None
@@ -58,13 +62,13 @@ def _parse(
         rows,
         strict=True,
     )
-    chains: dict[tuple[int, int], int] = {}
+    chains = BlockIds()
     requests, lines = [], []
     # The sort is stable: requests that share a timestamp keep the file's order.
     for arrival, prompt_tokens, output_tokens, row in sorted(fields, key=lambda each: each[0]):
         if not prompt_tokens:
             raise TraceError(f"line {row.line}: the prompt's length is 0. Remove that request.")
-        blocks = _chained(_block_ids(row), chains)
+        blocks = chains.of(_block_ids(row))
         # A worker makes at least the first token.
         request = TraceRequest(
             arrival, prompt_tokens, max(output_tokens, 1), blocks, tenant=_tenant(row)
@@ -118,16 +122,4 @@ def _check_block_size(requests: Sequence[TraceRequest], lines: Sequence[int], si
 
 
 def _fits(request: TraceRequest, size: int) -> bool:
-    # A last block that is not full may have an id or not.
-    count, tokens = len(request.blocks), request.prompt_tokens
-    return not count or tokens // size <= count <= -(-tokens // size)
-
-
-def _chained(ids: Sequence[int], chains: dict[tuple[int, int], int]) -> tuple[int, ...]:
-    """Renumber blocks by their whole prefix: the same block after another is no cache hit."""
-    blocks = []
-    parent = -1
-    for each in ids:
-        parent = chains.setdefault((parent, each), len(chains))
-        blocks.append(parent)
-    return tuple(blocks)
+    return fits(len(request.blocks), request.prompt_tokens, size)

@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
 
 def read_rows(data: bytes) -> list[Row]:
-    text = _decode(data)
+    text = decode(data)
     if not text.strip():
         raise TraceError("is empty.")
     if re.match(_COMMENTS + r"(\[\s*)?\{", text):
@@ -43,7 +43,7 @@ def read_rows(data: bytes) -> list[Row]:
     return _table_rows(text)
 
 
-def _decode(data: bytes) -> str:
+def decode(data: bytes) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise TraceError("is a workbook or an archive. Save it as CSV, or unpack it.")
     # What cannot be decoded is harmless in a title, and in a value it fails with its line.
