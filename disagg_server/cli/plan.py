@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from disagg_server.cli.traces import FINITE, load_trace, trace_options
+from disagg_server.cli.traces import FINITE, TraceFlags, between, load_trace, trace_options
 
 TARGETS_MISSED = 3  # the exit status
 
@@ -20,21 +20,18 @@ _GIVEN = click.core.ParameterSource.COMMANDLINE
 _CLEAR_LINE = "\r\x1b[K"
 
 
-def _between(low: float, high: float) -> dict[str, Any]:
-    def check(context: click.Context, option: click.Parameter, value: float) -> float:
-        if not low <= value <= high:  # NaN too
-            raise click.BadParameter(f"must be a number from {low:g} to {high:g}.")
-        return value
-
-    return {"type": float, "callback": check, "metavar": "NUMBER"}
-
-
 @click.command()
 @click.argument("files", metavar="PROFILE...", nargs=-1, required=True, type=_FILE)
 @click.option("--rate", type=FINITE, help="Requests a second.")
 @click.option("--prompt_tokens", "--isl", type=_TOKENS, metavar="N", help="Of each request.")
 @click.option("--output_tokens", "--osl", type=_TOKENS, metavar="N", help="Of each request.")
-@click.option("--trace", "trace_file", type=_FILE, help="In their place: a request trace.")
+@click.option(
+    "--trace",
+    "trace_file",
+    type=click.Path(path_type=Path),
+    metavar="PATH",
+    help="In their place: a request trace.",
+)
 @click.option(
     "--speed", type=FINITE, default=1.0, help="Multiplies the rate, or that of the trace."
 )
@@ -51,17 +48,17 @@ def _between(low: float, high: float) -> dict[str, Any]:
 @click.option(
     "--percentile",
     default=90,
-    **_between(50, 100),
+    **between(50, 100),
     help="The percentage of requests that must meet each. By default, 90.",
 )
 @click.option("--gpus", type=click.IntRange(1), metavar="N", help="The budget. By default, none.")
 @click.option(
-    "--headroom", default=0, **_between(0, 1000), help="Plan for this percentage more load."
+    "--headroom", default=0, **between(0, 1000), help="Plan for this percentage more load."
 )
 @click.option(
     "--handoff_ms",
     default=0,
-    **_between(0, 100_000),
+    **between(0, 100_000),
     help="What the KV transfer adds to a first token. By default, 0.",
 )
 @click.option("--manifest", "manifest_file", type=_FILE, help="A DynamoGraphDeployment to size.")
@@ -105,7 +102,8 @@ def plan(
 
     targets = Targets(ttft_ms / 1000, itl_ms / 1000, percentile, handoff_ms / 1000)
     if trace_file and not (rate or prompt_tokens or output_tokens):
-        load = Load.of_trace(load_trace(trace_file, **trace_flags), speed, max_requests)
+        flags = TraceFlags(**trace_flags)
+        load = Load.of_trace(load_trace(trace_file, flags), speed, max_requests, flags.loop())
     elif rate and prompt_tokens and output_tokens and not trace_file:
         _refuse_flags("max_requests", *trace_flags)
         load = Load.of_rate(rate * speed, prompt_tokens, output_tokens, targets)

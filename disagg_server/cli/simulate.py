@@ -7,11 +7,19 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import click
 
 from disagg_server.cli.options import config_option
-from disagg_server.cli.traces import FINITE, POSITIVE, load_trace, trace_options
+from disagg_server.cli.traces import (
+    FINITE,
+    POSITIVE,
+    TraceFlags,
+    between,
+    load_trace,
+    trace_options,
+)
 from disagg_server.common.core.extras import install_line
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -23,9 +31,9 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
     "--trace",
     "trace_file",
     type=click.Path(path_type=Path),
-    metavar="FILE",
+    metavar="PATH",
     required=True,
-    help="Mooncake or Bailian JSONL, or Azure or VTC CSV.",
+    help="The proxy's recording, agent conversations, or a JSONL or CSV file of requests.",
 )
 @click.option(
     "--policies",
@@ -40,6 +48,14 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 @click.option(
     "--target", type=FINITE, default=2.0, help="Seconds to the first token. By default, 2."
 )
+@click.option("--itl_ms", type=FINITE, help="Hold capacity to this inter-token time too.")
+@click.option(
+    "--percentile",
+    default=90,
+    **between(50, 100),
+    help="The percentage of requests that must meet --target and --itl_ms. By default, 90.",
+)
+@click.option("--p99_target", type=FINITE, help="Seconds for 99% of first tokens, as well.")
 @click.option("--no_capacity", is_flag=True, help="Replay only at --speed, which is quicker.")
 @click.option(
     "--client_timeout",
@@ -80,33 +96,42 @@ def simulate(
     config_file: Path,
     trace_file: Path,
     policies: str,
-    part: str,
     speed: float,
     target: float,
+    itl_ms: float | None,
+    percentile: float,
+    p99_target: float | None,
     no_capacity: bool,
     client_timeout: float | None,
     unstreamed: bool,
     kv_events: bool,
     profile_files: Sequence[Path],
-    bursts: bool,
-    time_unit: str | None,
-    trace_block_size: int | None,
     plot_file: Path | None,
     no_plot: bool,
     as_json: bool,
     jobs: int | None,
-    **speeds: float | None,
+    **others: Any,
 ) -> None:
     """Compare routing policies on a trace, with no workers."""
     from disagg_server.common.config.load import load_config
     from disagg_server.planner.parallel import usable_cores
     from disagg_server.planner.profile.file import read_profile
     from disagg_server.planner.simulator import report, tenant_report
-    from disagg_server.planner.simulator.admission import AdmissionReplay, Clients, is_scheduled
+    from disagg_server.planner.simulator.admission import (
+        AdmissionReplay,
+        Clients,
+        Result,
+        is_scheduled,
+    )
     from disagg_server.planner.simulator.cluster import Scenario, plugin_headers
     from disagg_server.planner.simulator.curves import Curves
     from disagg_server.planner.simulator.study import Study
 
+    flags = TraceFlags(*map(others.pop, TraceFlags._fields))
+    speeds, loop = others, flags.loop()
+    if flags.concurrency and speed != 1:
+        raise click.UsageError("--speed cannot be used with --concurrency, which sets the load.")
+    load = flags.concurrency or speed
     if len(profile_files) > 2:
         raise click.UsageError("Give --profile once, or twice: for prefill and then for decode.")
     for name, given in speeds.items() if profile_files else ():
@@ -120,24 +145,40 @@ def simulate(
     scenario = Scenario.of(loaded.config, kv_events=kv_events, profiles=profiles, **speeds)
     names = _policy_names(policies, scenario.policy)
     headers = plugin_headers(scenario.config, names)
-    trace = load_trace(trace_file, part, bursts, time_unit, trace_block_size, headers)
+    trace = load_trace(trace_file, flags, headers)
 
     if loaded.config.proxy.tenants and not any(each.tenant for each in trace.requests):
         click.echo("Warning: the config has tenants, but the trace has no tenant column.", err=True)
 
-    study = Study(scenario, trace, names, speed, None if no_capacity else target)
+    study = Study(
+        scenario,
+        trace,
+        names,
+        load,
+        None if no_capacity else target,
+        percent=percentile,
+        inter_token_target=itl_ms and itl_ms / 1000,
+        p99_target=p99_target,
+        loop=loop,
+    )
     with click.progressbar(length=study.steps, label="Simulating", file=sys.stderr) as bar:
         findings = study.run(jobs or usable_cores(), lambda: bar.update(1))
     clients = Clients(client_timeout or math.inf, stream=not unstreamed)
     scheduled = is_scheduled(scenario.config, trace, clients)
-    results = AdmissionReplay(scenario, trace, clients).run(speed) if scheduled else ()
+    results: Sequence[Result] = ()
+    if scheduled:
+        replay = AdmissionReplay(scenario, trace, clients)
+        results = replay.closed_loop(loop.at(load)) if loop else replay.run(speed)
     if as_json:
         more = {"scheduler": tenant_report.as_data(results)} if scheduled else {}
         click.echo(json.dumps(report.as_data(study, findings) | more, indent=2))
     else:
         click.echo(report.as_text(study, findings))
         if scheduled:
-            click.echo("\n" + tenant_report.as_text(results, speed))
+            click.echo(
+                "\n"
+                + tenant_report.as_text(results, report.load_text(load, study.counts_conversations))
+            )
     if plot_file:
         from disagg_server.planner.simulator.plot import save_plot
 

@@ -1,16 +1,17 @@
-"""The options that `simulate` and `plan` share: a trace, and numbers."""
+"""The options that `simulate` and `plan` share: a trace, how it is replayed, and numbers."""
 
 import math
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from disagg_server.cli.options import Command
 
 if TYPE_CHECKING:
+    from disagg_server.planner.simulator.closed_loop import ClosedLoop
     from disagg_server.planner.trace.model import Trace
 
 
@@ -37,8 +38,43 @@ FINITE = Number(1e6)
 POSITIVE = Number()
 
 
+def between(low: float, high: float) -> dict[str, Any]:
+    """The arguments of an option that takes such a number."""
+
+    def check(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+        if value is not None and not low <= value <= high:  # NaN too
+            raise click.BadParameter(f"must be a number from {low:g} to {high:g}.")
+        return value
+
+    return {"type": float, "callback": check, "metavar": "NUMBER"}
+
+
+class TraceFlags(NamedTuple):
+    """The values of `trace_options`."""
+
+    part: str
+    bursts: bool
+    time_unit: str | None
+    trace_block_size: int | None
+    coarsen: int | None
+    max_think_time: float | None
+    closed_loop: bool
+    concurrency: int | None
+    warm_up: float | None
+    duration: float | None
+
+    def loop(self) -> "ClosedLoop | None":
+        from disagg_server.planner.simulator.closed_loop import ClosedLoop
+
+        for name in ("warm_up", "duration"):
+            if getattr(self, name) is not None and not self.concurrency:
+                raise click.UsageError(f"--{name} needs --concurrency.")
+        if not (self.closed_loop or self.concurrency):
+            return None
+        return ClosedLoop(self.concurrency, warm_up=self.warm_up, duration=self.duration)
+
+
 def trace_options(command: Command) -> Command:
-    """The arguments of `load_trace`, but for the file."""
     options = (
         click.option(
             "--slice",
@@ -61,45 +97,81 @@ def trace_options(command: Command) -> Command:
             metavar="N",
             help="The tokens under each of the hash_ids. By default, the format's.",
         ),
+        click.option(
+            "--coarsen",
+            type=click.IntRange(1),
+            metavar="N",
+            help="Merge the trace's blocks into blocks of so many tokens, for quicker replays.",
+        ),
+        click.option(
+            "--max_think_time",
+            **between(0, 100_000),
+            help="Cut longer pauses between turns to so many seconds.",
+        ),
+        click.option(
+            "--closed_loop",
+            is_flag=True,
+            help="Each turn waits for the last answer, and then for its think time.",
+        ),
+        click.option(
+            "--concurrency",
+            type=click.IntRange(1, 20_000),
+            metavar="N",
+            help="A closed loop in which so many conversations are always under way.",
+        ),
+        click.option(
+            "--warm_up",
+            **between(0, 100_000),
+            help="With --concurrency, the seconds that are left out of the figures.",
+        ),
+        click.option(
+            "--duration", type=FINITE, help="With --concurrency, the seconds that are measured."
+        ),
     )
     for option in reversed(options):
         command = option(command)
     return command
 
 
-def load_trace(
-    file: Path,
-    part: str,
-    bursts: bool,
-    time_unit: str | None,
-    trace_block_size: int | None,
-    headers: Collection[str] | None = None,
-) -> "Trace":
+def load_trace(file: Path, flags: TraceFlags, headers: Collection[str] | None = None) -> "Trace":
+    from disagg_server.planner.trace.model import TraceError
     from disagg_server.planner.trace.read import read_trace
 
     recorded = read_trace(
-        file, time_unit=time_unit, tokens_per_block=trace_block_size, headers=headers
+        file, time_unit=flags.time_unit, tokens_per_block=flags.trace_block_size, headers=headers
     )
     for note in recorded.notes:
         click.echo(note, err=True)
-    trace = recorded if bursts else recorded.spread()
+    trace = recorded if flags.bursts else recorded.spread()
     if trace != recorded:
         note = "Requests that share a timestamp are spread out. --bursts keeps them together."
         click.echo(note, err=True)
-    return _sliced(trace, part)
+    if trace.has_conversations and not flags.loop():
+        note = "Turns come at their recorded times. With --closed_loop, each waits for the last."
+        click.echo(note, err=True)
+    elif flags.loop() and not trace.has_conversations:
+        click.echo("Warning: no request of the trace follows another, so none waits.", err=True)
+    trace = _sliced(trace, flags.part, by_conversation=bool(flags.concurrency))
+    if flags.max_think_time is not None:
+        trace = trace.with_max_think_time(flags.max_think_time)
+    try:
+        return trace.coarsened(flags.coarsen) if flags.coarsen else trace
+    except TraceError as error:
+        raise click.BadParameter(f"{error}.", param_hint="--coarsen") from None
 
 
-def _sliced(trace: "Trace", text: str) -> "Trace":
+def _sliced(trace: "Trace", text: str, by_conversation: bool) -> "Trace":
     end = r"\s*(\d{1,12}|\d{1,3}(?:\.\d+)?%|)\s*"
     if not (found := re.fullmatch(f"{end}:{end}", text)):
         message = "must be FROM:TO, as in :4000, 1000:2000 or 50%:"
         raise click.BadParameter(message, param_hint="--slice")
-    count = len(trace.requests)
+    count = len(trace.conversations() if by_conversation else trace.requests)
     start, stop = (
         int(count * float(each[:-1]) / 100) if each.endswith("%") else int(each)
         for each in (found[1] or "0", found[2] or str(count))
     )
     if start >= min(stop, count):
-        message = f"{text} holds none of the trace's requests, which are 0:{count}."
+        what = "conversations" if by_conversation else "requests"
+        message = f"{text} holds none of the trace's {what}, which are 0:{count}."
         raise click.BadParameter(message, param_hint="--slice")
-    return trace.part(start, stop)
+    return trace.whole_conversations(start, stop) if by_conversation else trace.part(start, stop)

@@ -10,12 +10,13 @@ from typing import NamedTuple
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.tenant import NO_TENANT, Tenant
+from disagg_server.planner.simulator.closed_loop import ClosedLoop, Conversations, prompt_of
 from disagg_server.planner.simulator.cluster import Scenario, SimCluster
 from disagg_server.planner.simulator.legs import Legs
-from disagg_server.planner.simulator.replay import prompts_of
 from disagg_server.planner.simulator.speeds import Speeds
 from disagg_server.planner.trace.model import Trace, TraceRequest
 from disagg_server.proxy.routing.lease import Lease
+from disagg_server.proxy.routing.prompt import Prompt
 from disagg_server.proxy.scheduling.scheduler import Scheduler
 from disagg_server.proxy.scheduling.shares import Shares
 from disagg_server.proxy.scheduling.ticket import Ticket, Usage
@@ -40,6 +41,15 @@ class Result:
     cached_tokens: int = 0
     refusals: int = 0
     timeouts: int = 0
+
+
+class _Call(NamedTuple):
+    """A request of the trace, through all of its tries."""
+
+    number: int
+    prompt: Prompt
+    result: Result
+    done: Callable[[], None]  # it is answered, or its client has given up
 
 
 def backoff(tries: int, draw: random.Random) -> float:
@@ -77,7 +87,6 @@ class AdmissionReplay:
         self.clients = clients
         self.aggregated = scenario.config.aggregated
         self._trace = trace
-        self._prompts = prompts_of(trace)
         self._tenants = tenants_of(scenario.config, trace)
         self._proxies = [
             (each, Scheduler(scenario.config, each, shares())) for each in self.cluster.routers
@@ -88,27 +97,42 @@ class AdmissionReplay:
         results = [Result(each, each.arrival / speed) for each in self._trace.requests]
         for number, result in enumerate(results):
             self.cluster.clock.run(result.arrived_at)
-            self._send(number, result)
+            prompt = prompt_of(result.request, self._trace.tokens_per_block)
+            self._send(_Call(number, prompt, result, lambda: None))
         self.cluster.clock.run(until)
         return results
 
-    def retry(self, number: int, result: Result, error: ApiError | None) -> None:
+    def closed_loop(self, loop: ClosedLoop) -> Sequence[Result]:
+        """The turns that were measured. A client that gives up on one goes on to its next."""
+        results: list[Result] = []
+
+        def send(request: TraceRequest, prompt: Prompt, done: Callable[[], None]) -> None:
+            results.append(Result(request, request.arrival))
+            self._send(_Call(len(results) - 1, prompt, results[-1], done))
+
+        measured = Conversations(self._trace, loop, self.cluster.clock, send).run()
+        return [results[number] for number in measured]
+
+    def retry(self, call: _Call, error: ApiError | None) -> None:
         """After a 429, or with no `error` after a timeout."""
+        result = call.result
         result.refusals += error is not None
         result.timeouts += error is None
         if (tries := result.refusals + result.timeouts) > self.clients.retries:
+            call.done()
             return
         if error is None:
             pause = backoff(tries, self._random)
         else:
             pause = float(dict(error.headers)[b"retry-after"])
         clock = self.cluster.clock
-        clock.call_at(clock.time() + pause, partial(self._send, number, result))
+        clock.call_at(clock.time() + pause, partial(self._send, call))
 
-    def _send(self, number: int, result: Result) -> None:
+    def _send(self, call: _Call) -> None:
         router, scheduler = self._random.choice(self._proxies)
-        one = _Try(number, result.request, self._prompts[number], router, self.cluster.workers)
-        one.enter(self, scheduler, self._tenants[result.request.tenant], result)
+        request = call.result.request
+        one = _Try(call.number, request, call.prompt, router, self.cluster.workers)
+        one.enter(self, scheduler, self._tenants[request.tenant], call)
 
 
 class _Try(Legs):
@@ -119,9 +143,9 @@ class _Try(Legs):
     _ended = False
 
     def enter(
-        self, replay: AdmissionReplay, scheduler: Scheduler, tenant: Tenant, result: Result
+        self, replay: AdmissionReplay, scheduler: Scheduler, tenant: Tenant, call: _Call
     ) -> None:
-        self._replay, self._scheduler, self._result = replay, scheduler, result
+        self._replay, self._scheduler, self._call = replay, scheduler, call
         self._clock, self.priority = replay.cluster.clock, tenant.priority
         self.on_joined = self._joined
         refuse = self._soon(self._fail)
@@ -129,7 +153,7 @@ class _Try(Legs):
             ticket = scheduler.let_through(tenant, refuse)
             self._ticket = ticket or scheduler.enter(tenant, self.routing_request(), refuse)
         except ApiError as error:
-            replay.retry(self.number, result, error)
+            replay.retry(call, error)
             return
         if replay.clients.timeout < math.inf:
             self._clock.call_at(self._clock.time() + replay.clients.timeout, self._time_out)
@@ -145,11 +169,12 @@ class _Try(Legs):
         self._cached = cached
 
     def on_done(self) -> None:
-        result, now = self._result, self._clock.time()
+        result, now = self._call.result, self._clock.time()
         self._joined()  # an answer of one token is done before that is reported
         result.first_token_at, result.ended_at = self._ticket.output_at or now, now
         result.cached_tokens = self._cached
         self._close(self.request.output_tokens, served=True, late=False)
+        self._call.done()
 
     def _soon(self, callback: Callable[..., None]) -> Callable[..., object]:
         """As a task is woken: not inside the scheduler's own call."""
@@ -162,7 +187,7 @@ class _Try(Legs):
     def _joined(self) -> None:
         if self._replay.clients.stream and not self._ended:
             self._scheduler.first_output(self._ticket)
-            self._result.first_token_at = self._ticket.output_at or self._clock.time()
+            self._call.result.first_token_at = self._ticket.output_at or self._clock.time()
 
     def _time_out(self) -> None:
         if self._ticket.output_at is None:
@@ -172,7 +197,7 @@ class _Try(Legs):
         if not self._ended:
             self.abort()
             self._close(0, served=False, late=error is None)
-            self._replay.retry(self.number, self._result, error)
+            self._replay.retry(self._call, error)
 
     def _close(self, outputs: int, *, served: bool, late: bool) -> None:
         self._ended = True

@@ -1,29 +1,79 @@
-"""Capacity: the highest replay speed at which enough first tokens are on time."""
+"""Capacity: the highest speed, or the most conversations, at which latency targets hold."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from disagg_server.planner.simulator.cluster import prefill_section
-from disagg_server.planner.simulator.replay import Simulator
+from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, Outcome, Simulator, percentile
 
 # Speeds are tried on a fixed grid, about 0.5% apart, so that policies are measured alike.
 _STEPS_PER_DOUBLING = 128
 _FIRST_STRIDE = _STEPS_PER_DOUBLING // 2
 _LIMIT = 20 * _STEPS_PER_DOUBLING
+# A count of conversations is found to within 2%, which is less than replays differ by chance.
+_FIRST_GROWTH, _PRECISION = 1.25, 1.02
+MAX_CONVERSATIONS = 20_000
+
+
+class Targets(NamedTuple):
+    """The latencies that capacity is held to, in seconds."""
+
+    first_token: float
+    percent: float = ON_TIME_PERCENT  # of requests, for `first_token` and `inter_token`
+    inter_token: float | None = None
+    first_token_p99: float | None = None
+
+    def met_by(self, outcome: Outcome) -> bool:
+        limits = (
+            (outcome.first_token, self.percent, self.first_token),
+            (outcome.inter_token, self.percent, self.inter_token),
+            (outcome.first_token, 99, self.first_token_p99),
+        )
+        return all(percentile(times, at) <= most for times, at, most in limits if times and most)
 
 
 def find_capacity(
-    simulator: Simulator, target: float, tried: Callable[[], object] = lambda: None
+    simulator: Simulator, target: float | Targets, tried: Callable[[], object] = lambda: None
 ) -> float:
-    """0 if no speed is slow enough, and infinity if none is too fast. `tried` marks progress."""
+    """0 if no load is light enough, and infinity if none is too heavy. `tried` marks progress.
 
-    def meets(step: int) -> bool:
-        met = simulator.meets(_speed(step), target)
+    It counts conversations if the simulator's loop does, and starts from that loop's number.
+    """
+    targets = target if isinstance(target, Targets) else Targets(target)
+
+    def meets(load: float) -> bool:
+        if targets.inter_token or targets.first_token_p99:
+            met = targets.met_by(simulator.replay(load, inter_token=bool(targets.inter_token)))
+        else:
+            met = simulator.meets(load, targets.first_token, targets.percent)
         tried()
         return met
 
+    if simulator.loop and simulator.loop.concurrency:
+        return _most_conversations(meets, simulator.loop.concurrency)
+    return _highest_speed(lambda step: meets(_speed(step)), _guess(simulator))
+
+
+def _most_conversations(meets: Callable[[int], bool], count: int) -> float:
+    good, bad, growth = 0, math.inf, _FIRST_GROWTH
+    while bad > max(good + 1, good * _PRECISION):
+        if meets(count):
+            good = count
+        else:
+            bad = count
+        if good >= MAX_CONVERSATIONS:
+            return math.inf
+        if bad == math.inf:
+            count = min(math.ceil(good * growth), MAX_CONVERSATIONS)
+        else:
+            count = int((good + bad) // 2) if good else max(int(bad / growth), 1)
+        growth = min(growth * growth, 2)
+    return good
+
+
+def _highest_speed(meets: Callable[[int], bool], near: int) -> float:
     # Stride away from a guess until the answer changes, then bisect.
-    near = _guess(simulator)
     at_guess = meets(near)
     stride = _FIRST_STRIDE if at_guess else -_FIRST_STRIDE
     while meets(far := _clamp(near + stride)) == at_guess:

@@ -10,11 +10,9 @@ from functools import partial
 from typing import NamedTuple
 
 from disagg_server.planner.simulator.clock import SimClock
-from disagg_server.planner.trace.model import Trace, TraceError, TraceRequest
+from disagg_server.planner.trace.model import Trace, TraceError, TraceRequest, usual_seconds
 from disagg_server.proxy.routing.prompt import Prompt, block_hashes
 
-# The periods must not depend on the workers, or policies would be measured on different turns.
-_USUAL_FIRST_TOKEN, _USUAL_INTER_TOKEN = 0.5, 0.02
 _WARM_UP_LIVES = 1.5
 _STAGGERED_SHARE = 2 / 3  # of the warm-up
 _MIN_TURNS = 2000
@@ -34,20 +32,34 @@ class ClosedLoop(NamedTuple):
     speed: float = 1.0
     warm_up: float | None = None  # seconds that are left out of the figures
     duration: float | None = None  # seconds that are measured
+    # What a turn takes in a role that the replay leaves out.
+    first_token: float = 0.0
+    inter_token: float = 0.0
+
+    def at(self, load: float) -> "ClosedLoop":
+        """`load` is a number of conversations if this loop has one, and otherwise a speed."""
+        if self.concurrency is None:
+            return self._replace(speed=load)
+        return self._replace(concurrency=math.ceil(round(load, 6)))
 
     def periods(self, trace: Trace) -> tuple[float, float]:
         """The warm-up and the duration, by default from a conversation's mean length."""
         if self.concurrency is None:
             return 0.0, math.inf
-        per_turn = statistics.fmean(
-            each.think_time + _USUAL_FIRST_TOKEN + _USUAL_INTER_TOKEN * each.output_tokens
-            for each in trace.requests
-        )
+        # The periods must not depend on the workers, or each policy would get other turns.
+        per_turn = usual_turn_seconds(trace)
         life = per_turn * len(trace.requests) / len(trace.conversations())
         return (
             _WARM_UP_LIVES * life if self.warm_up is None else self.warm_up,
             self.duration or max(life, per_turn * _MIN_TURNS / self.concurrency),
         )
+
+
+def usual_turn_seconds(trace: Trace) -> float:
+    """The mean time from one turn of a conversation to its next, on a usual server."""
+    return statistics.fmean(
+        each.think_time + usual_seconds(each.output_tokens) for each in trace.requests
+    )
 
 
 def prompt_of(request: TraceRequest, tokens_per_block: int) -> Prompt:
@@ -136,8 +148,10 @@ class Conversations:
         if measured is not None:
             self._ended_at[measured] = self._clock.time()
             self._unanswered -= 1
+        requests, loop = self._trace.requests, self._loop
+        left_out = loop.first_token + loop.inter_token * (requests[turn].output_tokens - 1)
         for later in self._next_turns.get(turn, ()):
-            self._send_after(self._trace.requests[later].think_time, conversation, later)
+            self._send_after(left_out + requests[later].think_time, conversation, later)
         conversation.turns_left -= 1
-        if not conversation.turns_left and self._loop.concurrency is not None:
-            self._start_next()
+        if not conversation.turns_left and loop.concurrency is not None:
+            self._clock.call_at(self._clock.time() + left_out, self._start_next)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.simulator.cluster import BASELINES, POLICIES
-from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, percentile
-from disagg_server.planner.simulator.report import capacity_text, describe
+from disagg_server.planner.simulator.replay import percentile
+from disagg_server.planner.simulator.report import capacity_text, describe, load_text, targets_text
 from disagg_server.planner.simulator.study import PolicyResult, Study
 
 # The Okabe-Ito palette, whose colours colour-blind readers can tell apart.
@@ -40,16 +41,17 @@ def draw(study: Study, findings: Sequence[PolicyResult]) -> Figure:
     rows = figure.subplots(2 if searched else 1, 2, squeeze=False)
     styles = _styles([each.policy for each in findings])
     if study.target is not None:
-        _capacities(rows[0][0], findings, styles, study.target)
-        _curves(rows[0][1], findings, styles, study.target)
+        _capacities(rows[0][0], findings, styles, study)
+        _curves(rows[0][1], findings, styles, study, study.target)
     first_token, inter_token = rows[-1]
     for finding in findings:
         if outcome := finding.at_speed:
             style = {"label": finding.policy, **styles[finding.policy]}
             _tail(first_token, outcome.first_token, style)
             _tail(inter_token, [1000 * each for each in outcome.inter_token], style)
-    _finish_tail(first_token, f"First token, all at {study.speed:g}x", "seconds")
-    _finish_tail(inter_token, f"Inter-token, all at {study.speed:g}x", "ms, mean of an answer")
+    load = load_text(study.speed, study.counts_conversations)
+    _finish_tail(first_token, f"First token, all at {load}", "seconds")
+    _finish_tail(inter_token, f"Inter-token, all at {load}", "ms, mean of an answer")
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(
@@ -75,7 +77,7 @@ def _styles(policies: Sequence[str]) -> dict[str, Style]:
 
 
 def _capacities(
-    axes: Axes, findings: Sequence[PolicyResult], styles: dict[str, Style], target: float
+    axes: Axes, findings: Sequence[PolicyResult], styles: dict[str, Style], study: Study
 ) -> None:
     ranked = sorted(findings, key=lambda each: each.capacity or 0)
     widest = max((each.at_capacity.speed for each in ranked if each.at_capacity), default=1)
@@ -86,22 +88,32 @@ def _capacities(
         color=[styles[each.policy]["color"] for each in ranked],
         height=0.65,
     )
-    labels = [capacity_text(each.capacity) for each in ranked]
+    labels = [capacity_text(each.capacity, study.counts_conversations) for each in ranked]
     for number, each in enumerate(ranked):
         if outcome := each.at_capacity:
             p99 = percentile(outcome.first_token, 99)
             labels[number] += f"   {outcome.reused:.0%} reused, p99 {p99:.1f} s"
         elif each.capacity:
-            labels[number] += " speed"
+            labels[number] += " number" if study.counts_conversations else " speed"
             bars[number].set(hatch="//", alpha=0.5)
     axes.bar_label(bars, labels, padding=4, fontsize=9)
     axes.set_xlim(0, 1.65 * max(bar.get_width() for bar in bars) or 1)
-    axes.set_title(f"Capacity: {ON_TIME_PERCENT}% of first tokens within {target:g} s", loc="left")
-    axes.set_xlabel("replay speed (1 = as recorded)")
+    axes.set_title(textwrap.fill(f"Capacity: {targets_text(study)}", 55), loc="left")
+    axes.set_xlabel(_load_label(study))
+
+
+def _load_label(study: Study) -> str:
+    return (
+        "conversations at once" if study.counts_conversations else "replay speed (1 = as recorded)"
+    )
 
 
 def _curves(
-    axes: Axes, findings: Sequence[PolicyResult], styles: dict[str, Style], target: float
+    axes: Axes,
+    findings: Sequence[PolicyResult],
+    styles: dict[str, Style],
+    study: Study,
+    target: float,
 ) -> None:
     for finding in findings:
         axes.plot(*zip(*finding.curve, strict=True), marker=".", **styles[finding.policy])
@@ -112,8 +124,8 @@ def _curves(
     # What matters is near the target, unless nothing comes near it.
     lowest = min((p90 for each in findings for _, p90 in each.curve), default=0)
     axes.set(xlim=(0, None), ylim=(0, 2 * max(target, lowest)))
-    axes.set(xlabel="replay speed (1 = as recorded)", ylabel="seconds")
-    axes.set_title(f"First token, p{ON_TIME_PERCENT}, as the load grows", loc="left")
+    axes.set(xlabel=_load_label(study), ylabel="seconds")
+    axes.set_title(f"First token, p{study.percent:g}, as the load grows", loc="left")
     axes.grid(alpha=0.25)
 
 

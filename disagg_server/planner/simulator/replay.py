@@ -22,7 +22,7 @@ _BALANCER_SEED = 1
 class Outcome:
     """The latency distributions and reuse of one replay. Times are in seconds, and sorted."""
 
-    speed: float
+    speed: float  # or the number of conversations, in a closed loop that has one
     reused: float  # the share of prompt tokens that came from a cache
     skipped: float  # the share of requests that had no context leg
     first_token: Sequence[float]
@@ -63,9 +63,17 @@ class Simulator:
     """Replays one trace through one scenario. Every replay starts with empty caches."""
 
     def __init__(
-        self, scenario: Scenario[Speeds], trace: Trace, prompts: Sequence[Prompt] = ()
+        self,
+        scenario: Scenario[Speeds],
+        trace: Trace,
+        prompts: Sequence[Prompt] = (),
+        loop: ClosedLoop | None = None,
     ) -> None:
-        """Simulators of one trace can share its `prompts_of`."""
+        """Simulators of one trace can share its `prompts_of`.
+
+        With `loop`, every replay is closed, and a speed is as `ClosedLoop.at` takes it.
+        """
+        self.loop = loop
         self.scenario = scenario
         self.trace = trace
         self._shared_prompts = prompts
@@ -79,7 +87,9 @@ class Simulator:
         return self.timeline(speed, inter_token=inter_token).outcome(speed)
 
     def timeline(self, speed: float, *, inter_token: bool = True) -> Timeline:
-        """In an open loop: each request comes at its recorded time, whatever became of others."""
+        """In an open loop, each request comes at its recorded time, whatever became of others."""
+        if self.loop is not None:
+            return self.closed_loop(self.loop.at(speed))
         run = _Run(self.scenario, self.trace.tokens_per_block, inter_token)
         for request, prompt in zip(self.trace.requests, self._prompts, strict=True):
             run.clock.run(request.arrival / speed)
@@ -94,11 +104,13 @@ class Simulator:
         measured = conversations.run()
         return run.timeline(measured, conversations.turns_per_second)
 
-    def meets(self, speed: float, target: float) -> bool:
-        """Whether 90% of first tokens come within `target`. Stops once they cannot."""
+    def meets(self, speed: float, target: float, percent: float = ON_TIME_PERCENT) -> bool:
+        """Whether enough first tokens come within `target`. An open loop stops once they cannot."""
+        if self.loop is not None:
+            return percentile(self.replay(speed).first_token, percent) <= target
         run = _Run(self.scenario, self.trace.tokens_per_block, inter_token=False)
         count = len(self._prompts)
-        allowed = count - math.ceil(count * ON_TIME_PERCENT / 100)
+        allowed = count - math.ceil(count * percent / 100)
         late = judged = 0
         for request, prompt in zip(self.trace.requests, self._prompts, strict=True):
             run.clock.run(request.arrival / speed)

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from disagg_server.planner.simulator.capacity import MAX_CONVERSATIONS
 from disagg_server.planner.simulator.curves import Curves
-from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, Outcome, percentile
+from disagg_server.planner.simulator.replay import Outcome, percentile
 from disagg_server.planner.simulator.speeds import WorkerModel
 from disagg_server.planner.simulator.study import PolicyResult, Study
 from disagg_server.planner.trace.model import Trace
@@ -19,6 +20,7 @@ _MAX_EXTRAPOLATION = 1.1  # warn beyond this multiple of a profile's longest pro
 
 def as_data(study: Study, findings: Sequence[PolicyResult]) -> dict[str, Any]:
     scenario, trace = study.scenario, study.trace
+    load = "conversations" if study.counts_conversations else "speed"
     return {
         "trace": {
             "requests": len(trace.requests),
@@ -30,12 +32,20 @@ def as_data(study: Study, findings: Sequence[PolicyResult]) -> dict[str, Any]:
         "kv_events": scenario.kv_events,
         "replicas": scenario.replicas,
         "target_seconds": study.target,
+        "percentile": study.percent,
+        "inter_token_target_seconds": study.inter_token_target,
+        "p99_target_seconds": study.p99_target,
+        "closed_loop": study.loop is not None,
+        "capacity_unit": load,
         "policies": {
             each.policy: {
-                "at_speed": _outcome(each.at_speed),
+                "at_speed": _outcome(each.at_speed, load),
                 "capacity": "unlimited" if each.capacity == math.inf else each.capacity,
-                "at_capacity": _outcome(each.at_capacity),
-                "curve": [{"speed": speed, "first_token_p90": p90} for speed, p90 in each.curve],
+                "at_capacity": _outcome(each.at_capacity, load),
+                "curve": [
+                    {load: at, f"first_token_p{study.percent:g}": seconds}
+                    for at, seconds in each.curve
+                ],
             }
             for each in findings
         },
@@ -53,12 +63,14 @@ def _role(count: int, model: WorkerModel | Curves) -> dict[str, Any]:
     return {"workers": count} | {k: None if v == math.inf else v for k, v in fields.items()}
 
 
-def _outcome(outcome: Outcome | None) -> dict[str, Any] | None:
+def _outcome(outcome: Outcome | None, load: str) -> dict[str, Any] | None:
     if outcome is None:
         return None
     first, inter = outcome.first_token, outcome.inter_token
+    turns = outcome.turns_per_second
     return {
-        "speed": outcome.speed,
+        load: outcome.speed,
+        **({} if turns is None else {"turns_per_second": turns}),
         "reused": outcome.reused,
         "prefills_skipped": outcome.skipped,
         "first_token_seconds": {name: percentile(first, at) for name, at in _FIRST_TOKEN},
@@ -89,6 +101,10 @@ def describe(study: Study) -> list[str]:
         lines += _beyond_profile(context, trace)
     if scenario.replicas > 1:
         lines.append(f"Proxies: {scenario.replicas} replicas, picked at random for each request.")
+    if study.loop is not None:
+        lines.append(
+            "Closed loop: each turn waits for the last answer, and then for its think time."
+        )
     return lines
 
 
@@ -124,36 +140,64 @@ def _amount(value: float) -> str:
     return f"{value:,.0f}" if 100 <= value < 1e12 else f"{value:.3g}"
 
 
+def load_text(load: float | None, conversations: bool) -> str:
+    """As in "all at 2x"."""
+    return f"{load:,.0f} conversation{'s' * (load != 1)}" if conversations else f"{load:g}x"
+
+
+def targets_text(study: Study) -> str:
+    text = f"{study.percent:g}% of first tokens come within {study.target:g} s"
+    if study.p99_target:
+        text += f", and 99% within {study.p99_target:g} s"
+    if study.inter_token_target:
+        text += f", with a p{study.percent:g} ITL within {1000 * study.inter_token_target:g} ms"
+    return text
+
+
 def as_text(study: Study, findings: Sequence[PolicyResult]) -> str:
-    lines = describe(study)
+    lines, counts = describe(study), study.counts_conversations
     if study.speed is not None:
-        lines += ["", f"All replayed at {study.speed:g}x the trace's own speed:", ""]
-        lines += _table(study, findings, at_capacity=False)
+        title = f"All replayed at {study.speed:g}x the trace's own speed:"
+        if study.loop and counts:
+            warm_up, duration = map(_amount, study.loop.periods(study.trace))
+            title = (
+                f"All replayed with {load_text(study.speed, counts)} at once, for {duration} s "
+                f"after a warm-up of {warm_up} s:"
+            )
+        lines += ["", title, "", *_table(study, findings, at_capacity=False)]
+    notes = []
     if study.target is not None:
+        what = "most conversations at once" if counts else "highest speed"
         lines += [
             "",
-            f"Each replayed at its own capacity, the highest speed at which {ON_TIME_PERCENT}% of "
-            f"first tokens come within {study.target:g} s:",
+            f"Each replayed at its own capacity, the {what} at which {targets_text(study)}:",
             "",
             *_table(study, findings, at_capacity=True),
         ]
-    notes = []
+        if not study.inter_token_target:
+            notes.append("Capacity ignores how slowly answers decode. --itl_ms sets a limit.")
     if study.scenario.policy in study.policies:
         notes.append("* The config's context router.")
     if any(each.capacity == 0 for each in findings):
-        notes.append(
-            "0: misses the target even when requests are far apart. Try a longer --target."
-        )
+        when = "for one conversation" if counts else "when requests are far apart"
+        flags = "--target" + " or --itl_ms" * bool(study.inter_token_target)
+        notes.append(f"0: misses the target even {when}. Try a longer {flags}.")
     if any(each.capacity == math.inf for each in findings):
-        notes.append("any: meets the target even if all requests come at once. Try a longer trace.")
+        notes.append(
+            f"any: meets the target even with {MAX_CONVERSATIONS:,} conversations."
+            if counts
+            else "any: meets the target even if all requests come at once. Try a longer trace."
+        )
     return "\n".join([*lines, "", *notes]).rstrip()
 
 
-def capacity_text(capacity: float | None) -> str:
+def capacity_text(capacity: float | None, conversations: bool = False) -> str:
     if not capacity:
         return "0"
     if capacity == math.inf:
         return "any"
+    if conversations:
+        return f"{capacity:,.0f}"
     return f"{capacity:.3g}x" if capacity < 1 else f"{capacity:.2f}x"
 
 
@@ -161,13 +205,17 @@ def _table(study: Study, findings: Sequence[PolicyResult], *, at_capacity: bool)
     outcomes = [each.at_capacity if at_capacity else each.at_speed for each in findings]
     skips = any(outcome and outcome.skipped for outcome in outcomes)
     shares = ["reused", "skipped"] if skips else ["reused"]
-    header = ["policy", "capacity" if at_capacity else "speed", *shares]
+    counts = study.counts_conversations
+    load = ["conversations", "turns/s"] if counts else ["capacity" if at_capacity else "speed"]
+    header = ["policy", *load, *shares]
     times = [name for name, _ in (*_FIRST_TOKEN, *_INTER_TOKEN)]
     rows = [header + times]
     for finding, outcome in zip(findings, outcomes, strict=True):
         name = finding.policy + (" *" if finding.policy == study.scenario.policy else "")
-        row = [name, capacity_text(finding.capacity if at_capacity else study.speed)]
+        row = [name, capacity_text(finding.capacity if at_capacity else study.speed, counts)]
         if outcome is not None:
+            if outcome.turns_per_second is not None:
+                row.append(_amount(outcome.turns_per_second))
             row += [f"{share:.1%}" for share in (outcome.reused, outcome.skipped)[: len(shares)]]
             row += [f"{percentile(outcome.first_token, at):.2f}" for _, at in _FIRST_TOKEN]
             if inter := outcome.inter_token:

@@ -9,7 +9,8 @@ from functools import partial
 
 from disagg_server.common.config.routers import ROUTER_TYPES
 from disagg_server.planner.parallel import run_all
-from disagg_server.planner.simulator.capacity import find_capacity
+from disagg_server.planner.simulator.capacity import Targets, find_capacity
+from disagg_server.planner.simulator.closed_loop import ClosedLoop
 from disagg_server.planner.simulator.cluster import Scenario
 from disagg_server.planner.simulator.curves import Curves
 from disagg_server.planner.simulator.replay import ON_TIME_PERCENT, Outcome, Simulator, percentile
@@ -47,7 +48,9 @@ class PolicyResult:
     at_speed: Outcome | None
     capacity: float | None  # None if it was not looked for
     at_capacity: Outcome | None  # None too, if that is 0 or has no limit
-    curve: Sequence[tuple[float, float]]  # replay speeds, each with its p90 first token
+    curve: Sequence[
+        tuple[float, float]
+    ]  # replay speeds, each with its first token at the percentile
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,24 @@ class Study:
     scenario: Scenario[WorkerModel | Curves]
     trace: Trace
     policies: Sequence[str]
-    speed: float | None = 1.0  # at which all are replayed alike
+    speed: float | None = 1.0  # at which all are replayed alike, as `ClosedLoop.at` takes it
     target: float | None = 2.0  # seconds to the first token. None: no search for capacity
     curves: bool = True
+    percent: float = ON_TIME_PERCENT
+    inter_token_target: float | None = None
+    p99_target: float | None = None
+    loop: ClosedLoop | None = None
+
+    @property
+    def targets(self) -> Targets | None:
+        if self.target is None:
+            return None
+        return Targets(self.target, self.percent, self.inter_token_target, self.p99_target)
+
+    @property
+    def counts_conversations(self) -> bool:
+        """Whether a load is a number of conversations, and not a speed."""
+        return bool(self.loop and self.loop.concurrency)
 
     @property
     def steps(self) -> int:
@@ -89,18 +107,19 @@ class Study:
             if next(steps, None) is not None:
                 progress()
 
-        simulator = Simulator(self.scenario.with_policy(policy), self.trace)
+        simulator = Simulator(self.scenario.with_policy(policy), self.trace, loop=self.loop)
         at_speed = None if self.speed is None else simulator.replay(self.speed)
         step()
-        capacity = None if self.target is None else find_capacity(simulator, self.target, step)
+        capacity = self.targets and find_capacity(simulator, self.targets, step)
         at_capacity, curve = None, {}
         if capacity and capacity < math.inf:
             at_capacity = simulator.replay(capacity)
-            curve[capacity] = percentile(at_capacity.first_token, ON_TIME_PERCENT)
+            curve[capacity] = percentile(at_capacity.first_token, self.percent)
         for share in _CURVE if self.curves and capacity is not None else ():
             speed = share * (at_capacity.speed if at_capacity else self.speed or 1)
+            speed = math.ceil(speed) if self.counts_conversations else speed
             first_token = simulator.replay(speed, inter_token=False).first_token
-            curve[speed] = percentile(first_token, ON_TIME_PERCENT)
+            curve[speed] = percentile(first_token, self.percent)
             step()
         for _ in (*steps, None):
             progress()

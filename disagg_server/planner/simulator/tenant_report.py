@@ -30,7 +30,7 @@ def as_data(results: Sequence[Result]) -> dict[str, Any]:
     }
 
 
-def as_text(results: Sequence[Result], speed: float) -> str:
+def as_text(results: Sequence[Result], load: str) -> str:
     data = as_data(results)
     tenants = {name or "(none)": found for name, found in data["tenants"].items()}
     shown = list(tenants.items())[:_MAX_ROWS] if any(data["tenants"]) else []
@@ -47,7 +47,7 @@ def as_text(results: Sequence[Result], speed: float) -> str:
             ]
         )
     widths = [2 + max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [f"Through the scheduler, with the config's router, at {speed:g}x:", ""]
+    lines = [f"Through the scheduler, with the config's router, at {load}:", ""]
     lines += (
         row[0].ljust(widths[0]) + "".join(map(str.rjust, row[1:], widths[1:])) for row in rows
     )

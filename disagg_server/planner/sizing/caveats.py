@@ -35,7 +35,8 @@ def _doubts(plan: Plan, phase: Phase, role: RolePlan) -> Iterator[str]:
         yield f"{name} is from a run that was cut short."
     if refused := too_long(curves, phase, plan.replayer):
         yield f"{refused:,} requests are too long for {name}, but are counted as served."
-    if not load.steady and role.option.trials.demand > role.count and plan.meets:
+    ends = not load.steady and not load.conversations
+    if ends and role.option.trials.demand > role.count and plan.meets:
         yield f"{phase.capitalize()} keeps up only because the trace ends. Try a longer one."
     if phase == "prefill":
         what, measured = "prompts", curves.measured_prompt

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+from disagg_server.planner.simulator.closed_loop import ClosedLoop, usual_turn_seconds
 from disagg_server.planner.simulator.replay import prompts_of
 from disagg_server.planner.trace.model import Trace, TraceRequest
 from disagg_server.proxy.routing.prompt import Prompt
@@ -34,6 +35,7 @@ class Load:
     steady: bool  # it goes on for ever, so the workers must keep up with its mean
     settles: bool = True  # the replay is long enough for the batches to fill
     recorded: int = 0  # the requests of the trace that this is a stretch of
+    loop: ClosedLoop | None = None  # with it, `rate` is an estimate and `counted` is not used
 
     @classmethod
     def of_rate(cls, rate: float, prompt_tokens: int, output_tokens: int, targets: Targets) -> Self:
@@ -49,8 +51,13 @@ class Load:
         return cls(Trace(requests), rate, counted, steady=True, settles=running <= count / 3)
 
     @classmethod
-    def of_trace(cls, trace: Trace, speed: float, max_requests: int) -> Self:
-        """Of a longer trace, its busiest stretch."""
+    def of_trace(
+        cls, trace: Trace, speed: float, max_requests: int, loop: ClosedLoop | None = None
+    ) -> Self:
+        """Of a longer trace, its busiest stretch, unless `loop` has a number of conversations."""
+        if loop and loop.concurrency:
+            rate = speed * loop.concurrency / usual_turn_seconds(trace)
+            return cls(trace, rate, range(0), steady=False, loop=loop.at(speed * loop.concurrency))
         recorded = len(trace.requests)
         if recorded > max_requests:
             start = _busiest(trace, max_requests)
@@ -58,7 +65,12 @@ class Load:
         requests = tuple(each._replace(arrival=each.arrival / speed) for each in trace.requests)
         trace = replace(trace, requests=requests)
         rate = (len(requests) - 1) / trace.duration if trace.duration else 0.0
-        return cls(trace, rate, range(len(requests)), steady=False, recorded=recorded)
+        return cls(trace, rate, range(len(requests)), steady=False, recorded=recorded, loop=loop)
+
+    @property
+    def conversations(self) -> int | None:
+        """How many are always under way, if the load is given so."""
+        return self.loop.concurrency if self.loop else None
 
     @cached_property
     def prompts(self) -> list[Prompt]:

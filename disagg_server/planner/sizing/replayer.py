@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from disagg_server.common.config.load import parse_config
 from disagg_server.planner.simulator.cluster import Scenario
@@ -57,11 +57,25 @@ class Replayer:
             }
         ).config
         scenario = Scenario(config, context[0], generation[0], routers[config.aggregated])
-        simulator = Simulator(scenario, self.load.trace, self.load.prompts)
+        load = self.load
+        if load.loop is not None:
+            simulator = Simulator(scenario, load.trace, loop=load.loop)
+            return simulator.timeline(speed * (load.conversations or 1))
+        simulator = Simulator(scenario, load.trace, load.prompts)
         return simulator.timeline(speed, inter_token=generation[0] is not INSTANT)
 
+    def with_other_role(self, latency: Latency) -> "Replayer":
+        """For replays of one role. In a closed loop, the other's time delays the next turn."""
+        if self.load.loop is None:
+            return self
+        loop = self.load.loop._replace(
+            first_token=latency.first_token, inter_token=latency.inter_token
+        )
+        return replace(self, load=replace(self.load, loop=loop))
+
     def latency(self, timeline: Timeline, handoff: float) -> Latency:
-        counted, inter = self.load.counted, timeline.inter_token
+        counted = range(len(timeline.first_token)) if self.load.loop else self.load.counted
+        inter = timeline.inter_token
         return Latency(
             self.at_percentile([timeline.first_token[n] for n in counted]) + handoff,
             self.at_percentile([inter[n] for n in counted if n in inter]),

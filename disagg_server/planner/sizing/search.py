@@ -123,8 +123,11 @@ def make_plan(
     profiles: Sequence[Curves], replayer: Replayer, budget: int | None, speed: float = 1.0
 ) -> Plan:
     _check_alike(profiles)
-    prefills = [PrefillTrials(replayer, each) for each in _able(profiles, "prefill", replayer)]
-    decoders = _able(profiles, "decode", replayer)
+    prefillers, decoders = _able(profiles, "prefill", replayer), _able(profiles, "decode", replayer)
+    # The sooner answers end, the sooner a closed loop sends its next prompts.
+    quickest = min(each.step_seconds(1, round(replayer.load.mean_context)) for each in decoders)
+    prompted = replayer.with_other_role(Latency(0.0, quickest))
+    prefills = [PrefillTrials(prompted, each) for each in prefillers]
     prefill = _options(prefills, speed)
     handed_off = next(each for each in prefills if each is prefill[0].trials).handed_off(
         prefill[0].count

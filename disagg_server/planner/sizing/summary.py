@@ -1,9 +1,11 @@
 """A plan in words and tables, for the terminal and the report alike."""
 
+import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from disagg_server.planner.profile.model import Phase
+from disagg_server.planner.simulator.report import load_text
 from disagg_server.planner.sizing.caveats import caveats
 from disagg_server.planner.sizing.replayer import Latency
 from disagg_server.planner.sizing.search import Option, Plan, RolePlan
@@ -63,8 +65,12 @@ def question(plan: Plan) -> list[str]:
     )
     if load.steady:
         what = f"{_per_second(load.rate, 4)}, arriving at random, of {lengths}."
+    elif load.conversations:
+        what = f"{load_text(load.conversations, True)} at once, whose turns average {lengths}."
     else:
         what = f"{len(requests):,} requests in {load.trace.duration:,.1f} s, averaging {lengths}."
+    if load.loop:
+        what += " Each turn waits for the last."
     if load.has_prefixes and plan.latency:
         what += f" Caches serve {plan.latency.reused:.0%} of the prompt tokens."
     budget = "" if plan.budget is None else f" Budget: {_gpus(plan.budget)}."
@@ -164,6 +170,8 @@ def _verdict(plan: Plan) -> Iterator[str]:
         load = f"{speed:.2f} times the load"
         if plan.replayer.load.steady:
             load += f", or {_per_second(speed * rate, 3)}"
+        elif conversations := plan.replayer.load.conversations:
+            load += f", or {load_text(math.ceil(round(speed * conversations, 6)), True)}"
         if speed < MOST_SPEED:
             yield f"{plan.tighter.capitalize()} is tighter: the targets hold up to {load}."
         else:

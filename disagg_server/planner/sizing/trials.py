@@ -185,6 +185,8 @@ class PrefillTrials(RoleTrials):
         """The load as generation workers get it. Replaying that spares the context router."""
         load = self.replayer.load
         waits = self._timeline(count, 1.0).first_token
+        if load.loop is not None:
+            return self.replayer.with_other_role(Latency(fmean(waits), 0.0))
         requests = (
             TraceRequest(each.arrival + wait, each.prompt_tokens, each.output_tokens)
             for each, wait in zip(load.trace.requests, waits, strict=True)

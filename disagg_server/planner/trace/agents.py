@@ -12,12 +12,16 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from disagg_server.planner.trace.blocks import BlockIds, fits
-from disagg_server.planner.trace.model import Trace, TraceError, TraceRequest, in_order
+from disagg_server.planner.trace.model import (
+    STARTS_SECONDS,
+    Trace,
+    TraceError,
+    TraceRequest,
+    in_order,
+)
 from disagg_server.planner.trace.rows import decode
 from disagg_server.planner.trace.values import MAX_TOKENS
 
-# Each file's clock starts at 0, so the files do not tell when conversations start.
-_STARTS_SECONDS = 600
 _ARCHIVES = (".tar", ".tar.xz", ".txz", ".tar.gz", ".tgz", ".tar.bz2")
 _LIST_OF_TURNS = re.compile(r'"requests"\s*:\s*\[\s*\{')
 
@@ -98,14 +102,14 @@ def read_agents(files: Sequence[tuple[str, str]], tokens_per_block: int | None) 
         try:
             agent = _parsed(text)
             size = tokens_per_block or agent.block_size
-            reader.add(agent, number, size, _STARTS_SECONDS * number / len(files))
+            reader.add(agent, number, size, STARTS_SECONDS * number / len(files))
         except TraceError as error:
             raise TraceError(f"{name}: {error}" if name else str(error)) from None
     if not reader.requests:
         raise TraceError("has no requests.")
     note = f"The trace is read as agent conversations, in blocks of {reader.size} tokens."
     if len(files) > 1:
-        note += f" Its {len(files):,} conversations start over {_STARTS_SECONDS // 60} minutes."
+        note += f" Its {len(files):,} conversations start over {STARTS_SECONDS // 60} minutes."
     return Trace(in_order(reader.requests), reader.size, (note,), frozenset(reader.common))
 
 

@@ -9,6 +9,14 @@ from typing import NamedTuple
 
 from disagg_server.common.core.errors import StartupError
 
+# Where a trace does not tell when its conversations start, they do so evenly over this time.
+STARTS_SECONDS = 600
+
+
+def usual_seconds(output_tokens: int) -> float:
+    """How long an answer takes on a usual server, for where a trace does not tell."""
+    return 0.5 + 0.02 * output_tokens
+
 
 class TraceError(StartupError):
     """The trace cannot be used."""
@@ -44,6 +52,10 @@ class Trace:
     @property
     def duration(self) -> float:
         return self.requests[-1].arrival
+
+    @property
+    def has_conversations(self) -> bool:
+        return any(each.follows is not None for each in self.requests)
 
     def part(self, start: int, stop: int) -> "Trace":
         """Those requests, as a trace of their own."""
