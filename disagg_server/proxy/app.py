@@ -46,12 +46,17 @@ _RELEASE_GRACE_SECONDS = 2.0
 class ProxyApp:
     """The wiring of one serving process. No part knows this class: each is given what it uses."""
 
-    def __init__(self, config: Config, control_plane: ControlPlane | None = None) -> None:
-        """Without a `control_plane`, this is the proxy's only process. Raises `StartupError`."""
+    def __init__(
+        self, config: Config, control_plane: ControlPlane | None = None, salt: bytes | None = None
+    ) -> None:
+        """Without a `control_plane`, this is the proxy's only process. Raises `StartupError`.
+
+        All processes of a proxy have one `salt`, so that their recordings fit together.
+        """
         self._config = config
         clock, plugins = LoopClock(), load_all_plugins(config)
         self.clients = WorkerClients(config.proxy)
-        self._recorder = Recorder(config)
+        self._recorder = Recorder(config, salt)
         self._background = Background()
         self._tokenizers = Tokenizers(config)
         self._worker_hosts: set[str] = set()

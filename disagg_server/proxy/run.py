@@ -25,7 +25,7 @@ from disagg_server.proxy.membership.coordinator import Coordinator
 from disagg_server.proxy.multiprocess.control_plane import SingleProcess
 from disagg_server.proxy.multiprocess.supervisor import Supervisor
 from disagg_server.proxy.routing.registry import load_all_plugins
-from disagg_server.proxy.telemetry.timing_files import check_folder
+from disagg_server.proxy.telemetry.line_writer import check_folder
 from disagg_server.proxy.tuning import tune_process
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,9 @@ def run(
             if settings.tls_cert_file:
                 server_tls(settings.tls_cert_file, settings.tls_key_file)
             if config.perf_metrics_output_dir:
-                check_folder(config.perf_metrics_output_dir)
+                check_folder("perf_metrics_output_dir", config.perf_metrics_output_dir)
+            if settings.record_dir:
+                check_folder("proxy.record_dir", settings.record_dir)
             server = Supervisor(config, _CHILD_MODULE)
             coordinator = server.coordinator
             shares = listen_shared(config.hostname, config.port, config.num_workers)

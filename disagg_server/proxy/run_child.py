@@ -29,7 +29,7 @@ class _Child:
 
     def _build(self, welcome: Welcome) -> ProxyApp:
         configure_logging(welcome.log_level)
-        self._app = ProxyApp(welcome.config, self._control_plane)
+        self._app = ProxyApp(welcome.config, self._control_plane, welcome.salt)
         self._server = self._app.make_server()
         return self._app
 

@@ -13,6 +13,7 @@ from disagg_server.common.config.fields import (
     Block,
     Count,
     Number,
+    Secret,
     Size,
 )
 from disagg_server.common.config.gateway import HeaderName, Origins, PassedHeaders, RootPath
@@ -110,6 +111,9 @@ class ProxySettings(Block):
     store_networks: tuple[IPvAnyNetwork, ...] = (IPv4Network("127.0.0.0/8"), IPv6Network("::1/128"))
     replicas: Size = 1
     access_log: bool = False
+    record_dir: str | None = None
+    record_max_bytes: Size = 1 << 30
+    record_salt: Secret | None = None
     kubernetes: KubernetesSettings | None = None
 
     @property

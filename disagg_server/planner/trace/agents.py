@@ -1,17 +1,14 @@
 """Agent conversations as kv-cache-tester publishes them: one JSON file for each."""
 
 import json
-import lzma
 import re
-import tarfile
-import zlib
 from collections.abc import Hashable, Sequence
-from pathlib import Path, PurePosixPath
 from typing import Annotated, NamedTuple
 
 import msgspec
 
 from disagg_server.planner.trace.blocks import BlockIds, fits
+from disagg_server.planner.trace.files import File
 from disagg_server.planner.trace.model import (
     STARTS_SECONDS,
     Trace,
@@ -19,10 +16,8 @@ from disagg_server.planner.trace.model import (
     TraceRequest,
     in_order,
 )
-from disagg_server.planner.trace.rows import decode
 from disagg_server.planner.trace.values import MAX_TOKENS
 
-_ARCHIVES = (".tar", ".tar.xz", ".txz", ".tar.gz", ".tgz", ".tar.bz2")
 _LIST_OF_TURNS = re.compile(r'"requests"\s*:\s*\[\s*\{')
 
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
@@ -54,57 +49,22 @@ class _Answer(NamedTuple):
     number: int
 
 
-def agent_files(path: Path) -> list[tuple[str, str]]:
-    """The name and text of each conversation in a folder, archive or file. None in other files."""
-    if path.is_dir():
-        files = [
-            (name, each.read_bytes())
-            for each in path.rglob("*")
-            if _is_conversation(name := each.relative_to(path).as_posix()) and each.is_file()
-        ]
-    elif path.name.lower().endswith(_ARCHIVES):
-        files = _unpacked(path)
-    elif path.is_file():  # a pipe can be read only once
-        with path.open("rb") as file:
-            if not _LIST_OF_TURNS.search(decode(head := file.read(1 << 16))):
-                return []
-            files = [("", head + file.read())]
-    else:
-        return []
-    if not files:
-        raise TraceError("holds no .json file of an agent conversation.")
-    return [(name, decode(data)) for name, data in sorted(files)]
+def is_conversation(file: File) -> bool:
+    """Any .json file of a folder must be one, so that a damaged one is not passed over."""
+    if file.name:
+        return file.name.lower().endswith(".json")
+    return bool(_LIST_OF_TURNS.search(file.text, 0, 1 << 16))
 
 
-def _is_conversation(name: str) -> bool:
-    """macOS adds hidden files to an archive."""
-    path = PurePosixPath(name)
-    return path.suffix.lower() == ".json" and not path.name.startswith(".")
-
-
-def _unpacked(path: Path) -> list[tuple[str, bytes]]:
-    try:
-        with tarfile.open(path) as archive:
-            return [
-                (member.name, file.read())
-                for member in archive
-                if member.isfile()
-                and _is_conversation(member.name)
-                and (file := archive.extractfile(member))
-            ]
-    except (tarfile.TarError, lzma.LZMAError, zlib.error, EOFError):
-        raise TraceError("is not a tar archive, or is cut short.") from None
-
-
-def read_agents(files: Sequence[tuple[str, str]], tokens_per_block: int | None) -> Trace:
+def read_agents(files: Sequence[File], tokens_per_block: int | None) -> Trace:
     reader = _Reader()
-    for number, (name, text) in enumerate(files):
+    for number, file in enumerate(files):
         try:
-            agent = _parsed(text)
+            agent = _parsed(file.text)
             size = tokens_per_block or agent.block_size
             reader.add(agent, number, size, STARTS_SECONDS * number / len(files))
         except TraceError as error:
-            raise TraceError(f"{name}: {error}" if name else str(error)) from None
+            raise file.error(error) from None
     if not reader.requests:
         raise TraceError("has no requests.")
     note = f"The trace is read as agent conversations, in blocks of {reader.size} tokens."

@@ -4,11 +4,14 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from disagg_server.planner.trace.agents import agent_files, read_agents
+from disagg_server.planner.trace.agents import is_conversation, read_agents
 from disagg_server.planner.trace.blocks import BlockIds, fits
+from disagg_server.planner.trace.files import read_files
 from disagg_server.planner.trace.formats import BLOCKS, OUTPUT, PROMPT, TIME
-from disagg_server.planner.trace.model import Trace, TraceError, TraceRequest
+from disagg_server.planner.trace.model import Trace, TraceError, TraceRequest, in_order
+from disagg_server.planner.trace.recorded import is_recording, read_recording
 from disagg_server.planner.trace.rows import Row, read_rows
+from disagg_server.planner.trace.sessions import link, omits_history, with_history
 from disagg_server.planner.trace.units import read_arrivals
 from disagg_server.planner.trace.values import Cell, read_counts
 
@@ -27,9 +30,14 @@ def read_trace(
     With `headers`, each request also gets its model and those headers, from columns so named.
     """
     try:
-        if files := agent_files(path):
-            return read_agents(files, tokens_per_block)
-        return _parse(path.read_bytes(), time_unit, tokens_per_block, headers)
+        files = read_files(path)
+        if recordings := list(filter(is_recording, files)):
+            return read_recording(recordings)
+        if conversations := list(filter(is_conversation, files)):
+            return read_agents(conversations, tokens_per_block)
+        if len(files) != 1:
+            raise TraceError("holds no recording of the proxy, and no agent conversation.")
+        return _parse(files[0].text, time_unit, tokens_per_block, headers)
     except OSError as error:
         raise TraceError(f"{path}: cannot read the file: {error.strerror}") from None
     except TraceError as error:
@@ -37,12 +45,12 @@ def read_trace(
 
 
 def _parse(
-    data: bytes,
+    text: str,
     time_unit: str | None,
     tokens_per_block: int | None,
     headers: Collection[str] | None,
 ) -> Trace:
-    rows = read_rows(data)
+    rows = read_rows(text)
     if not rows:
         raise TraceError("has no requests.")
     format = rows[0].format
@@ -51,35 +59,49 @@ def _parse(
             f"line {other.line}: has the columns of the {other.format.name} format, but line "
             f"{rows[0].line} has those of {format.name}, whose units differ. Keep to one format."
         )
-    times, prompts, outputs = (
-        [Cell(row.line, row.values[name]) for row in rows] for name in (TIME, PROMPT, OUTPUT)
+    prompts, outputs = ([Cell(row.line, row.values[n]) for row in rows] for n in (PROMPT, OUTPUT))
+    times = {n: Cell(row.line, row.values.get(TIME)) for n, row in enumerate(rows) if row.is_timed}
+    seconds, unit, notes = read_arrivals(list(times.values()), format, time_unit)
+    arrivals = dict(zip(times, seconds, strict=True))
+    lengths = list(
+        zip(
+            read_counts("the prompt's length", prompts),
+            read_counts("the answer's length", outputs),
+            strict=True,
+        )
     )
-    arrivals, unit, warnings = read_arrivals(times, format, time_unit)
-    fields = zip(
-        arrivals,
-        read_counts("the prompt's length", prompts),
-        read_counts("the answer's length", outputs),
-        rows,
-        strict=True,
+    # The sort is stable: requests that share a timestamp keep the file's order.
+    order = (
+        sorted(arrivals, key=arrivals.__getitem__) if len(times) == len(rows) else range(len(rows))
     )
     chains = BlockIds()
-    requests, lines = [], []
-    # The sort is stable: requests that share a timestamp keep the file's order.
-    for arrival, prompt_tokens, output_tokens, row in sorted(fields, key=lambda each: each[0]):
+    requests, kept = [], []
+    for number in order:
+        row, (prompt_tokens, output_tokens) = rows[number], lengths[number]
+        if not prompt_tokens and format.logs_failures:
+            continue
         if not prompt_tokens:
             raise TraceError(f"line {row.line}: the prompt's length is 0. Remove that request.")
-        blocks = chains.of(_block_ids(row))
+        blocks, arrival = chains.of(_block_ids(row)), arrivals.get(number, 0.0)
         # A worker makes at least the first token.
         request = TraceRequest(
             arrival, prompt_tokens, max(output_tokens, 1), blocks, tenant=_tenant(row)
         )
         requests.append(request if headers is None else _with_headers(request, row, headers))
-        lines.append(row.line)
+        kept.append(row)
+    if not kept:
+        raise TraceError("has only requests that failed.")
+    if failed := len(rows) - len(kept):
+        notes.append(f"Requests that have no prompt, and are left out as failed: {failed:,}.")
     size = tokens_per_block or format.tokens_per_block
-    _check_block_size(requests, lines, size)
+    _check_block_size(requests, [row.line for row in kept], size)
     block_size = f", and each of the {BLOCKS} covers {size} tokens" if chains else ""
     note = f"The trace is read in the {format.name} format: timestamps are {unit}{block_size}."
-    return Trace(tuple(requests), size, (note, *warnings))
+    requests = link(requests, kept)
+    if omits_history(requests, kept):
+        requests = with_history(requests, kept, size, chains)
+        notes.append("As in aiperf, each turn of a session is added to the turns before it.")
+    return Trace(in_order(requests), size, (note, *notes))
 
 
 def _tenant(row: Row) -> str:

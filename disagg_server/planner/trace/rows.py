@@ -12,10 +12,12 @@ from disagg_server.planner.trace.formats import (
     BLOCKS,
     OUTPUT,
     PROMPT,
+    SESSION,
     TIME,
     Format,
     columns_of,
     format_of,
+    plain,
 )
 from disagg_server.planner.trace.model import TraceError
 
@@ -33,9 +35,23 @@ class Row(NamedTuple):
     format: Format
     cells: Sequence[tuple[str, object]]  # every column, by the file's name for it
 
+    @property
+    def is_timed(self) -> bool:
+        """A turn of a session need not be."""
+        return self.values.get(TIME) not in (None, "") or not self.extra(SESSION)
 
-def read_rows(data: bytes) -> list[Row]:
-    text = decode(data)
+    def extra_value(self, column: str) -> object:
+        """Of a column that no format needs."""
+        wanted = plain(column)
+        return next((value for name, value in self.cells if plain(name) == wanted), None)
+
+    def extra(self, column: str) -> str:
+        """Empty if the row has no such value."""
+        value = self.extra_value(column)
+        return "" if value is None else str(value).strip()
+
+
+def read_rows(text: str) -> list[Row]:
     if not text.strip():
         raise TraceError("is empty.")
     if re.match(_COMMENTS + r"(\[\s*)?\{", text):
@@ -83,7 +99,8 @@ def _json_rows(text: str) -> Iterator[Row]:
         columns = columns_of(names)
         _check_distinct(columns, line)
         values = {key: value for key, (_, value) in zip(columns, pairs, strict=True) if key}
-        if missing := [column for column in _REQUIRED if column not in values]:
+        missing = [column for column in _REQUIRED if column not in values]
+        if missing and (missing != [TIME] or plain(SESSION) not in map(plain, names)):
             raise TraceError(f"line {line}: has no {missing[0]}.")
         format = format_of(names)
         yield Row(line, values, format._replace(time_unit=format.time_unit or "ms"), pairs)
@@ -156,5 +173,6 @@ def _find_header(text: str) -> tuple[int, str, list[str]]:
         raise TraceError(f"line {nearest[0]}: the header has no {' and no '.join(nearest[1])}.")
     raise TraceError(
         f"is neither Mooncake or Bailian JSONL, with {TIME}, {PROMPT}, {OUTPUT} and {BLOCKS} on "
-        f"each line, nor Azure CSV, with the columns {', '.join(AZURE.columns.values())}."
+        f"each line, nor Azure CSV, with the columns {', '.join(AZURE.columns.values())}. "
+        "docs/reference/simulate.md lists the other formats."
     )

@@ -22,6 +22,8 @@ def read_arrivals(
     cells: Sequence[Cell], format: Format, given_unit: str | None
 ) -> tuple[list[float], str, list[str]]:
     """Seconds after the earliest, the unit that was used in words, and any warnings."""
+    if not cells:
+        return [], "not given", []
     times, dated = read_times(cells)
     warnings = []
     if dated:

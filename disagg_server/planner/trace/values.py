@@ -44,6 +44,12 @@ def read_counts(name: str, cells: Sequence[Cell]) -> list[int]:
     return [int(count) for count in fits[0]]
 
 
+def read_durations(name: str, cells: Sequence[Cell]) -> list[float]:
+    fits = _fitting(name, cells, [functools.partial(_duration, mark=mark) for mark in ".,"])
+    _check_agreement(name, cells, fits, "Write it with no thousands separator.")
+    return [float(each) for each in fits[0]]
+
+
 def read_times(cells: Sequence[Cell]) -> tuple[list[Decimal], bool]:
     """The times, and whether they are dates, which are given in seconds, or plain numbers."""
     readings: list[Reading]
@@ -96,6 +102,12 @@ def _count(value: object, mark: str) -> Decimal:
         if 0 <= number <= MAX_TOKENS and number == int(number):
             return number
     raise ValueError(f"must be a whole number from 0 to {MAX_TOKENS:,}")
+
+
+def _duration(value: object, mark: str) -> Decimal:
+    if not 0 <= (number := _number(value, mark)) < 10**12:
+        raise ValueError("must be a length of time, from 0 up")
+    return number
 
 
 def _number(value: object, mark: str) -> Decimal:

@@ -61,7 +61,8 @@ class ModelPool:
         self.router = Router(config, context, generation, clock)
         self.scheduler = Scheduler(config, self.router)
         indexed = context.index is not None or generation.index is not None
-        self.prompts = PromptReader(block_tokens(config)) if indexed else None
+        recorded = bool(config.proxy.record_dir)
+        self.prompts = PromptReader(block_tokens(config)) if indexed or recorded else None
         self.health = Monitor(
             config.proxy,
             transport,
@@ -77,7 +78,8 @@ class ModelPool:
             transport=transport,
             router=self.router,
             scheduler=self.scheduler,
-            prompts=self.prompts,
+            prompts=self.prompts if indexed else None,
+            recorded_prompts=self.prompts if recorded else None,
             monitor=self.health,
             slots=shared.slots,
             quarantine=shared.quarantine,

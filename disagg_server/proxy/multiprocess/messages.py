@@ -17,6 +17,7 @@ class Welcome(NamedTuple):
     log_level: int
     past_events: list[ControlEvent | HealthStatus]
     accounts: dict[str, Account]  # what each tenant has spent of its quotas
+    salt: bytes  # of the hashes that `proxy.record_dir` gets
 
 
 class Leases(NamedTuple):

@@ -38,6 +38,7 @@ from disagg_server.proxy.multiprocess.messages import (
 )
 from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Totals, add
 from disagg_server.proxy.pipeline.poison.quarantine import Suspect
+from disagg_server.proxy.telemetry.traffic_files import new_salt
 from disagg_server.proxy.tenants.quotas import Quotas
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class Supervisor:
         """Each child runs `python -m child_module`."""
         self._config = config
         self._child_module = child_module
+        self._salt = new_salt()
         self._clients = WorkerClients(config.proxy)
         self.coordinator = Coordinator(config, self._clients, self._publish)
         self._responses = MemoryStore(config.proxy, LoopClock())
@@ -147,7 +149,9 @@ class Supervisor:
         await link.connect(ours)
         level = logging.getLogger("disagg_server").getEffectiveLevel()
         past_events = [*self.coordinator.current_state(), *self._ejected.values()]
-        link.send(Welcome(self._config, number, level, past_events, self._quotas.accounts))
+        link.send(
+            Welcome(self._config, number, level, past_events, self._quotas.accounts, self._salt)
+        )
         child = self._children[number] = _Child(link, process)
         self._broadcast(Replaced(number), but=number)
         if self._stopping:

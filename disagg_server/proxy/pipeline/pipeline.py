@@ -10,7 +10,7 @@ from disagg_server.common.background import Background
 from disagg_server.common.clock import Clock
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import ApiError, drop_tracebacks
-from disagg_server.common.core.request import Request
+from disagg_server.common.core.request import Request, conversation_id
 from disagg_server.common.net.upstream.exchange import Transport
 from disagg_server.proxy.dialects.base import (
     ConcurrentDialect,
@@ -27,6 +27,7 @@ from disagg_server.proxy.pipeline.downstream import Recipient, Sink
 from disagg_server.proxy.pipeline.fan_out import fan_out, samples_per_prompt
 from disagg_server.proxy.pipeline.leg_router import LegRouter
 from disagg_server.proxy.pipeline.merge import Merge
+from disagg_server.proxy.pipeline.outlines import outline
 from disagg_server.proxy.pipeline.parts import Slots, run_parts
 from disagg_server.proxy.pipeline.poison.crashes import POISON, Crashes
 from disagg_server.proxy.pipeline.poison.quarantine import Quarantine
@@ -45,7 +46,7 @@ from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.scheduling.scheduler import Scheduler
 from disagg_server.proxy.scheduling.ticket import Ticket, Usage
-from disagg_server.proxy.telemetry.record import Note, RequestRecord
+from disagg_server.proxy.telemetry.record import Note, PromptOutline, RequestRecord
 from disagg_server.proxy.telemetry.recorder import count_output
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,7 @@ class RequestPipeline:
         router: Router,
         scheduler: Scheduler,
         prompts: PromptReader | None,  # None where no routing policy looks at prompts
+        recorded_prompts: PromptReader | None,  # None unless traffic is recorded
         monitor: Monitor,
         slots: Slots,
         quarantine: Quarantine,
@@ -82,6 +84,7 @@ class RequestPipeline:
         self._router = router
         self._scheduler = scheduler
         self._prompts = prompts
+        self._recorded_prompts = recorded_prompts
         self._monitor = monitor
         self._slots = slots
         self._quarantine = quarantine
@@ -127,6 +130,8 @@ class RequestPipeline:
                     fans_out = not reason and (request.n > 1 or request.prompts is not None)
                     prompts = None if fans_out else self._prompts
                     prompt = None if prompts is None else await prompts.read(request)
+                    if self._recorded_prompts is not None and not fans_out:
+                        record.outlines = [await self._outline(request, prompt, record)]
                     scheduler, tenant, abort = self._scheduler, record.tenant, watchdog.abort
                     if (ticket := scheduler.let_through(tenant, abort)) is None:
                         ticket = scheduler.enter(tenant, _describe(request, prompt, record), abort)
@@ -264,6 +269,13 @@ class RequestPipeline:
     async def _prompt(self, request: Request) -> Prompt | None:
         return None if self._prompts is None else await self._prompts.read(request)
 
+    async def _outline(
+        self, request: Request, prompt: Prompt | None, record: RequestRecord
+    ) -> PromptOutline:
+        assert self._recorded_prompts is not None
+        conversation = conversation_id(request.fields, dict(record.passed_on))
+        return outline(prompt or await self._recorded_prompts.read(request), conversation)
+
     async def _run_parts(
         self, request: Request, client: Recipient, ticket: Ticket, crashes: Crashes
     ) -> None:
@@ -272,10 +284,13 @@ class RequestPipeline:
         crashes.parts = len(parts)
 
         # Read each prompt once for all its samples, and yield to other requests in between.
-        samples, prompts = samples_per_prompt(request), []
+        samples, prompts, outlines = samples_per_prompt(request), [], []
         for part in parts[::samples]:
             prompts.append(await self._prompt(part))
+            if self._recorded_prompts is not None:
+                outlines += [await self._outline(part, prompts[-1], client.record)] * samples
             await asyncio.sleep(0)
+        client.record.outlines = outlines
 
         async def run(index: int) -> None:
             state = self._new_state(

@@ -4,7 +4,7 @@ Times are on the monotonic clock, and 0 for what never happened.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -57,6 +57,15 @@ class Note(Struct, frozen=True, gc=False):
     reason: str  # from a fixed set
 
 
+class PromptOutline(Struct, eq=False, gc=False):
+    """What `proxy.record_dir` needs of a prompt."""
+
+    tokens: int  # an estimate, for text
+    keys: Sequence[int]  # some of routing's, at even steps. They are not salted yet
+    hashed_share: float  # of the prompt, up to the last of them
+    conversation: str | None  # the client's id for it
+
+
 class Trace(Protocol):
     """The open spans of one request."""
 
@@ -82,6 +91,7 @@ class RequestRecord(Struct, gc=False):
     tenant: Tenant = NO_TENANT
     priority: int | None = None  # for the engines, if the body has none
     answers: list[Answer] | None = None  # kept only for a tenant, until the record is closed
+    outlines: Sequence[PromptOutline] = ()  # one for each sample if recorded, until it is closed
     hides_usage: bool = False  # we asked for the stream's usage, and the client did not
     reply_lines: bytes = b""  # headers for the client, whatever the response, as HTTP has them
     returned: tuple[str, ...] = ()  # the names of the workers' headers that go with them

@@ -23,8 +23,9 @@ from disagg_server.common.core.request import (
 from disagg_server.proxy.telemetry import timings, usage
 from disagg_server.proxy.telemetry.metrics import RELAYED, Metrics
 from disagg_server.proxy.telemetry.record import CLIENT_LEFT, RequestRecord
-from disagg_server.proxy.telemetry.timing_files import TimingFile
+from disagg_server.proxy.telemetry.timing_files import timing_file
 from disagg_server.proxy.telemetry.traces import make_tracer
+from disagg_server.proxy.telemetry.traffic_files import TrafficFiles
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +53,8 @@ _decode_usage = msgspec.json.Decoder(_Usage).decode
 class Recorder:
     """Opens a record for each request, and on closing it feeds every kind of telemetry."""
 
-    def __init__(self, config: Config) -> None:
-        """Raises `StartupError` if the folder for timings cannot be written."""
+    def __init__(self, config: Config, salt: bytes | None = None) -> None:
+        """`salt` is for the recording. Raises `StartupError` if a folder cannot be written."""
         self.metrics = Metrics()
         self.recent: deque[RequestRecord] = deque(maxlen=RECENT)
         # Finished hand-offs that /perf_metrics has not yet returned.
@@ -64,7 +65,9 @@ class Recorder:
         self._returned = tuple(dict.fromkeys(config.proxy.return_headers))
         self._passes_headers = bool(self._forwarded or self._returned)
         folder = config.perf_metrics_output_dir
-        self._file = TimingFile(folder) if folder else None
+        self._file = timing_file(folder) if folder else None
+        folder = config.proxy.record_dir
+        self._traffic = TrafficFiles(folder, config.proxy, salt) if folder else None
         endpoint = config.otlp_config and config.otlp_config.otlp_traces_endpoint
         self._tracer = make_tracer(endpoint) if endpoint else None
         self._random_bits = random.Random().getrandbits
@@ -108,6 +111,10 @@ class Recorder:
             record.prompt_tokens, record.cached_tokens = tokens.prompt, tokens.cached
             record.output_tokens = tokens.output
             record.answers = None  # they refer to the record
+        if record.outlines:
+            if self._traffic is not None and (record.status == 200 or record.output_tokens):
+                self._traffic.add(record, record.outlines, _prompt_tokens(record))
+            record.outlines = ()
         record.usage = None  # it may keep a whole reply alive
         self.metrics.add(record)
         if self._access_log:
@@ -122,12 +129,14 @@ class Recorder:
             if self.unclaimed.maxlen and record.status == 200:
                 self.unclaimed.extend(timings.entries(record))
             if self._file is not None:
-                self._file.add(timings.line(record))
+                self._file.add(msgspec.json.encode(timings.line(record)))
 
     async def stop(self) -> None:
         """Write out what is still in memory."""
         if self._file is not None:
             await self._file.close()
+        if self._traffic is not None:
+            await self._traffic.close()
         if self._tracer is not None:
             await self._tracer.close()
 
@@ -139,6 +148,13 @@ def _tenants_tokens(record: RequestRecord, answers: list[usage.Answer]) -> usage
     if record.status in (200, CLIENT_LEFT) or record.delivered:
         return usage.counted(answers)
     return usage.Tokens()
+
+
+def _prompt_tokens(record: RequestRecord) -> int | None:
+    """As a worker counted them. A later leg's prompt may hold part of the answer."""
+    if record.usage is not None and (tokens := usage.reported(record.usage)):
+        return tokens.prompt
+    return next((leg.prompt_tokens for leg in record.legs if leg.prompt_tokens), None)
 
 
 def count_output(record: RequestRecord) -> int:

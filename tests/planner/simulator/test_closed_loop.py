@@ -1,5 +1,7 @@
 import pytest
 
+from disagg_server.planner.simulator.admission import AdmissionReplay, Clients
+from disagg_server.planner.simulator.capacity import Targets, find_capacity
 from disagg_server.planner.simulator.closed_loop import ClosedLoop
 from disagg_server.planner.simulator.replay import Simulator
 from disagg_server.planner.trace.model import TraceError
@@ -56,3 +58,31 @@ def test_the_load_stays_on_until_the_last_measured_turn_has_ended():
 def test_a_period_with_no_turn_is_an_error():
     with pytest.raises(TraceError, match="no turn was sent in the 1 s"):
         replay(conversations((0, (0, [1], 1), (100, [1], 1))), 1, warm_up=5, duration=1)
+
+
+# A block takes 0.1 s, so with no think time each of N conversations waits N times that.
+BUSY = conversations((0, (0, [1], 1), (0, [2], 1)))
+
+
+@pytest.mark.parametrize("guess", [1, 7, 40])
+def test_capacity_is_the_most_conversations_that_meet_the_target(guess):
+    simulator = Simulator(scenario(), BUSY, loop=ClosedLoop(guess, warm_up=5, duration=10))
+    assert find_capacity(simulator, 1.25) == 12
+    assert find_capacity(simulator, Targets(1.25, first_token_p99=0.55)) == 5
+    assert find_capacity(simulator, 0.05) == 0
+
+
+def test_an_itl_target_holds_capacity_to_what_decode_carries():
+    trace = conversations((0, (0, [1], 101)))
+    simulator = Simulator(scenario(), trace, loop=ClosedLoop(2, warm_up=50, duration=100))
+    assert find_capacity(simulator, Targets(2, inter_token=0.45)) == 4
+
+
+def test_the_scheduler_replay_waits_for_answers_and_for_clients_that_give_up():
+    def scheduled(clients):
+        return AdmissionReplay(scenario(), conversations(CHAT), clients).closed_loop(ClosedLoop())
+
+    assert [each.arrived_at for each in scheduled(Clients())] == pytest.approx([0, 3.2])
+    first, second = scheduled(Clients(timeout=0.15, retries=0))
+    assert (first.timeouts, second.timeouts) == (1, 0)
+    assert second.arrived_at == pytest.approx(2.15)

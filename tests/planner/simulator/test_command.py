@@ -197,3 +197,41 @@ def test_bad_input_names_its_cause(flags, files, message):
     assert result.exit_code != 0
     assert message in result.stderr
     assert result.stdout == ""
+
+
+def test_capacity_says_when_it_ignores_decode_and_follows_the_percentile():
+    assert "Capacity ignores how slowly" in simulate(*ONE, "--no_plot").stdout
+    held = simulate(*ONE, "--no_plot", "--itl_ms", "10")
+    assert "ignores" not in held.stdout
+    assert "round_robin * 0 - - - - - - - -" in rows(held)
+    # Alone, the three prompts take 1, 0.5 and 1.5 s.
+    found = [data(*ONE, "--target", "1.2", "--percentile", at) for at in ("60", "90")]
+    assert [bool(each["policies"]["round_robin"]["capacity"]) for each in found] == [True, False]
+
+
+def test_concurrency_counts_conversations_in_tables_json_and_the_plot():
+    turn = {"session_id": "a", "input_length": 1024, "output_length": 1, "delay": 1000}
+    files = {"trace": "\n".join([json.dumps(turn)] * 2)}
+    flags = (*ONE, "--concurrency", "2", "--warm_up", "20", "--duration", "40", "--target", "4.5")
+    found = data(*flags, "--max_think_time", "0", "--client_timeout", "99", **files)
+    policy = found["policies"]["round_robin"]
+    assert (found["capacity_unit"], policy["capacity"]) == ("conversations", 4)
+    assert policy["at_speed"]["conversations"] == 2
+    assert policy["at_speed"]["turns_per_second"] == pytest.approx(1, rel=0.05)
+    assert found["scheduler"]["all"]["answered"] == pytest.approx(42, abs=1)
+    assert "with 2 conversations at once, for 40 s after" in simulate(*flags, **files).stdout
+    assert "With --closed_loop" in simulate(*ONE, "--no_plot", **files).stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--warm_up", "1"), "--warm_up needs --concurrency"),
+        (("--concurrency", "2", "--speed", "2"), "--speed cannot be used with --concurrency"),
+        (("--coarsen", "600"), "600 is not a multiple of the trace's blocks of 512"),
+        (("--concurrency", "2", "--slice", "5:"), "none of the trace's conversations"),
+    ],
+)
+def test_flags_of_the_closed_loop_that_make_no_sense(flags, message):
+    result = simulate("--no_plot", *flags)
+    assert (result.exit_code, message in result.stderr) == (2, True)
