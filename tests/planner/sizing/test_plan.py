@@ -257,3 +257,17 @@ def test_bad_input(profiles, flags, problem):
     result = plan(*(saved(f"{n}.json", **how) for n, how in enumerate(profiles)), *flags)
     assert result.exit_code in (1, 2)
     assert problem in result.stderr
+
+
+def test_a_plan_for_conversations_in_a_closed_loop():
+    # Each is one turn of 1 s of prefill and no pause, so a worker serves two within the target.
+    flags = (saved(), "--concurrency", "6", "--warm_up", "6", "--duration", "10")
+    found = data(*flags, rows=[(0, 1000, 1)])
+    assert counts(found) == (3, 1)
+    assert "6 conversations at once" in plan(*flags, rows=[(0, 1000, 1)]).stdout
+
+
+def test_each_role_of_a_closed_loop_allows_for_the_time_that_the_other_takes():
+    # An answer takes 10 s or more, so six conversations keep one prefill worker partly idle.
+    flags = (saved(), "--concurrency", "6", "--warm_up", "60", "--duration", "60")
+    assert counts(data(*flags, rows=[(0, 1000, 1001)])) == (1, 2)
