@@ -125,6 +125,8 @@ class RoleTrials(Trials):
 
     def most(self, speed: float) -> int:
         """As many as are worth trying: enough for every request to find an idle worker."""
+        if conversations := self.replayer.load.conversations:
+            return min(math.ceil(conversations * speed), _MOST_WORKERS)
         requests = self.replayer.load.trace.requests
         changes = [(each.arrival / speed, 1) for each in requests]
         changes += [(each.arrival / speed + self._seconds_alone(each), -1) for each in requests]

@@ -8,7 +8,13 @@ from disagg_server.planner.trace.agents import is_conversation, read_agents
 from disagg_server.planner.trace.blocks import BlockIds, fits
 from disagg_server.planner.trace.files import read_files
 from disagg_server.planner.trace.formats import BLOCKS, OUTPUT, PROMPT, TIME
-from disagg_server.planner.trace.model import Trace, TraceError, TraceRequest, in_order
+from disagg_server.planner.trace.model import (
+    STARTS_SECONDS,
+    Trace,
+    TraceError,
+    TraceRequest,
+    in_order,
+)
 from disagg_server.planner.trace.recorded import is_recording, read_recording
 from disagg_server.planner.trace.rows import Row, read_rows
 from disagg_server.planner.trace.sessions import link, omits_history, with_history
@@ -98,6 +104,8 @@ def _parse(
     block_size = f", and each of the {BLOCKS} covers {size} tokens" if chains else ""
     note = f"The trace is read in the {format.name} format: timestamps are {unit}{block_size}."
     requests = link(requests, kept)
+    if any(r.follows is None and not row.is_timed for r, row in zip(requests, kept, strict=True)):
+        notes.append(f"Sessions with no timestamp start over {STARTS_SECONDS // 60} minutes.")
     if omits_history(requests, kept):
         requests = with_history(requests, kept, size, chains)
         notes.append("As in aiperf, each turn of a session is added to the turns before it.")

@@ -61,9 +61,11 @@ def _lines(file: File, notes: list[str]) -> list[RecordedRequest]:
         if not (text := text.strip().lstrip("\ufeff")):
             continue
         try:
-            if (version := msgspec.json.decode(text, type=_Version).version) > VERSION:
+            if (
+                version := msgspec.json.decode(text, type=_Version, strict=False).version
+            ) > VERSION:
                 raise file.error(f"line {number}: has version {version}. Use a newer release.")
-            lines.append(line := msgspec.json.decode(text, type=RecordedRequest))
+            lines.append(line := msgspec.json.decode(text, type=RecordedRequest, strict=False))
         except msgspec.DecodeError as error:
             # The proxy may still be writing, or its disk may have been full.
             if text.startswith("{") and not text.endswith("}"):

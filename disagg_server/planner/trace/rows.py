@@ -25,6 +25,8 @@ _REQUIRED = (TIME, PROMPT, OUTPUT)
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 50
 _COMMENTS = r"(?:\s|\ufeff|(?:#|//|```).*)*+"
+# A spreadsheet's error value, such as #N/A or #REF!, is a bad cell and no comment.
+_is_comment = re.compile(r"```|#(?!N/A$|[A-Z/0]+[!?]$)").match
 
 
 class Row(NamedTuple):
@@ -122,7 +124,7 @@ def _table_rows(text: str) -> list[Row]:
     _check_distinct(columns, header_line)
     rows = []
     for line, cells in _records(text, delimiter, header_line):
-        if not any(cells) or cells[0].startswith(("#", "```")):
+        if not any(cells) or _is_comment(cells[0]):
             continue
         if cells[columns.index(TIME) :][:1] == [header[columns.index(TIME)]]:
             if columns_of(cells) == columns:  # files that were joined

@@ -84,6 +84,7 @@ def test_vidur_counts_in_seconds(read):
     [
         ([row(9, session_id="a", delay=-1)], "line 1: delay is -1, but must be a length of time"),
         ([row(9, timestamp=0), row(9, delay=1)], "line 2: has no timestamp"),
+        (["arrived_at,num_prefill_tokens,num_decode_tokens", "#REF!,1,1"], "line 2: timestamp is"),
         (["arrived_at,num_prefill_tokens", "0,1"], "the header has no num_decode_tokens"),
     ],
 )
