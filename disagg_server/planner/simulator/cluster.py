@@ -1,7 +1,7 @@
 """The product's router in front of simulated workers."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Generic, Self, TypeVar
@@ -11,19 +11,28 @@ from disagg_server.common.config.models import Config, Section
 from disagg_server.common.config.routers import ROUTER_TYPES
 from disagg_server.common.core.kv_events import KvEvent
 from disagg_server.common.core.roles import ROLES, Role
-from disagg_server.planner.simulator.baselines import Baseline, LeastTokenWork, TrtllmNew, TrtllmOld
+from disagg_server.planner.simulator import baselines
 from disagg_server.planner.simulator.cache import BlockCache
 from disagg_server.planner.simulator.clock import SimClock
 from disagg_server.planner.simulator.curves import Curves
 from disagg_server.planner.simulator.speeds import Speeds, WorkerModel, profiled_model, worker_model
+from disagg_server.planner.simulator.thunder_agent import ThunderAgent
 from disagg_server.planner.simulator.workers import SimWorker
 from disagg_server.proxy.routing.pool import Pool
 from disagg_server.proxy.routing.registry import PoolBuilder, load_all_plugins, make_pool
 from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.routing.worker import Worker
 
-BASELINES: MappingProxyType[str, type[Baseline]] = MappingProxyType(
-    {"trtllm_old": TrtllmOld, "trtllm_new": TrtllmNew, "least_token_work": LeastTokenWork}
+BASELINES: MappingProxyType[str, type[baselines.Baseline]] = MappingProxyType(
+    {
+        "trtllm_old": baselines.TrtllmOld,
+        "trtllm_new": baselines.TrtllmNew,
+        "least_token_work": baselines.LeastTokenWork,
+        "lmetric": baselines.LMetric,
+        "smetric": baselines.SMetric,
+        "llm_d": baselines.LlmD,
+        "thunder_agent": ThunderAgent,
+    }
 )
 POLICIES: tuple[str, ...] = (*ROUTER_TYPES, *BASELINES)
 
@@ -40,6 +49,7 @@ class Scenario(Generic[Model]):
     policy: str  # of the pool that prefills, in place of the config's
     kv_events: bool = False
     replicas: int = 1  # how many proxies there are. Each believes the config
+    baseline_args: Mapping[str, float] = field(default_factory=dict)  # to try other settings
 
     @staticmethod
     def of(
@@ -104,7 +114,10 @@ class SimCluster:
         config = with_prefill_policy(scenario.config, scenario.policy)
         if role == _prefill_role(config) and (baseline := BASELINES.get(scenario.policy)):
             build = PoolBuilder(config, role, _urls(config, role), self.clock, 1)
-            return build.pool(baseline(self.workers, build.args))
+            policy = baseline(self.workers, {**build.args, **scenario.baseline_args}, self.clock)
+            pool = build.pool(policy)
+            policy.pool_workers = pool.workers
+            return pool
         # To the index, a block of the trace is one token.
         return make_pool(config, role, _urls(config, role), self.clock, block_size=1)
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from disagg_server.common.core.errors import ApiError, StartupError
-from disagg_server.planner.simulator.baselines import SimRoutingRequest
+from disagg_server.planner.simulator.baselines import Baseline, SimRoutingRequest
 from disagg_server.planner.simulator.workers import SimWorker
 from disagg_server.planner.trace.model import TraceRequest
-from disagg_server.proxy.routing.lease import Lease
+from disagg_server.proxy.routing.lease import Lease, Timing
 from disagg_server.proxy.routing.prompt import Prompt
 from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.routing.worker import Worker
@@ -37,6 +37,7 @@ class Legs:
         self._prompt = prompt
         self._router = router
         self._workers = workers
+        self._baseline: Baseline | None = None
         self._lease: Lease | None = None
         self._reserved: Lease | None = None
         self._abort: Callable[[], None] | None = None  # of what it is waiting for
@@ -62,6 +63,14 @@ class Legs:
         )
 
     def start(self, *, aggregated: bool) -> None:
+        policy = self._router.pool("generation" if aggregated else "context").policy
+        if isinstance(policy, Baseline):
+            self._baseline = policy
+            policy.admit(self.request, partial(self._begin, aggregated))
+        else:
+            self._begin(aggregated)
+
+    def _begin(self, aggregated: bool) -> None:
         try:
             self._route(aggregated)
         except ApiError as error:
@@ -107,6 +116,7 @@ class Legs:
         if lease is not self._reserved:
             lease.finish(*counts)
             if not self.decodes:
+                self._end()
                 return
             try:
                 lease = self._reserved or self._router.generation.lease(self.routing_request())
@@ -114,14 +124,20 @@ class Legs:
                 raise self._refused(error) from None
             self._lease, counts = lease, ()
             self.on_sent(lease)
-        done = partial(self._decoded, lease, counts)
+        done = partial(self._decoded, lease, counts, self._router.clock.time())
         self._abort = self._workers[lease.worker].batch.add(self.request, done, self.on_joined)
 
-    def _decoded(self, lease: Lease, counts: tuple[int, ...]) -> None:
+    def _decoded(self, lease: Lease, counts: tuple[int, ...], since: float) -> None:
         """`counts` are those that the reply reports, if this worker computed the prompt."""
         self._abort = None
+        lease.timing = Timing(0, self._router.clock.time() - since, self.request.output_tokens)
         lease.finish(*counts)
+        self._end()
         self.on_done()
+
+    def _end(self) -> None:
+        if self._baseline is not None:
+            self._baseline.ended(self.request)
 
     def _refused(self, error: ApiError) -> StartupError:
         """Latencies that left out the refused requests would flatter the policy, so we stop."""

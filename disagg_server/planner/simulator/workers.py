@@ -136,10 +136,11 @@ class SimWorker:
         self.cache = cache
         self.batch = DecodeBatch(model, cache, clock, self._start_step)
         self.queued_tokens = 0  # of its unfinished prompts: what was not cached when each came
-        self._model = model
+        self.model = model
         self._clock = clock
         self._prompts: deque[_Prefill] = deque()
         self._stepping = False
+        self._step_ends_at = 0.0
 
     def prefill(self, request: TraceRequest, done: Callable[[int], None]) -> Callable[[], None]:
         """`done` is given the tokens that came from the cache. Returns a function that aborts it.
@@ -152,6 +153,17 @@ class SimWorker:
         self._start_step()
         return partial(self._abort, prompt)
 
+    def queued_seconds(self) -> float:
+        """Of prefill, with what is left of the step under way."""
+        return max(self._step_ends_at - self._clock.time(), 0) + sum(
+            each.seconds_left
+            if each.begun
+            else self.model.prefill_seconds(
+                tokens := each.request.prompt_tokens, tokens - each.queued_tokens
+            )
+            for each in self._prompts
+        )
+
     def _abort(self, prompt: _Prefill) -> None:
         if not prompt.begun and prompt in self._prompts:
             self._prompts.remove(prompt)
@@ -160,7 +172,7 @@ class SimWorker:
     def _start_step(self) -> None:
         if self._stepping:
             return
-        model = self._model
+        model = self.model
         budget = model.max_num_tokens or math.inf
         most = model.max_batch_size if model.max_num_tokens else 1
         tokens, seconds, completed = 0, 0.0, 0
@@ -177,7 +189,7 @@ class SimWorker:
         self._stepping = tokens > 0
         self.batch.stall(self._stepping)
         if self._stepping:
-            end = self._clock.time() + seconds + model.prefill_overhead(tokens)
+            end = self._step_ends_at = self._clock.time() + seconds + model.prefill_overhead(tokens)
             self._clock.call_at(end, partial(self._end_step, completed))
 
     def _admit(self, prompt: _Prefill) -> bool:
@@ -189,7 +201,7 @@ class SimWorker:
         prompt.begun, prompt.cached = True, cache.hit(request)
         cache.acquire(request, tokens)
         prompt.tokens_left = tokens - prompt.cached
-        prompt.seconds_left = self._model.prefill_seconds(tokens, prompt.cached)
+        prompt.seconds_left = self.model.prefill_seconds(tokens, prompt.cached)
         return True
 
     def _end_step(self, completed: int) -> None:
@@ -200,7 +212,7 @@ class SimWorker:
         self._stepping = False
         self._start_step()
         for prompt in prompts:
-            if delay := self._model.prefill_delay(prompt.request.prompt_tokens, prompt.cached):
+            if delay := self.model.prefill_delay(prompt.request.prompt_tokens, prompt.cached):
                 self._clock.call_at(self._clock.time() + delay, partial(prompt.done, prompt.cached))
             else:
                 prompt.done(prompt.cached)

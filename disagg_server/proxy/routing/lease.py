@@ -1,13 +1,21 @@
 """A request's load on a worker, and the interfaces of the parts that track such load."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
 from disagg_server.proxy.routing.cache_view import CacheView, Claim
 from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
+
+
+class Timing(NamedTuple):
+    """Of a generation leg's stream."""
+
+    start_seconds: float  # from sending it to its first output
+    seconds: float  # from there to its end
+    tokens: int
 
 
 class Lease(Struct, eq=False):
@@ -20,6 +28,7 @@ class Lease(Struct, eq=False):
     finished: bool = False
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
+    timing: Timing | None = None
     claim: tuple[CacheView, Claim] | None = None
 
     def finish(self, prompt_tokens: int | None = None, cached_tokens: int | None = None) -> None:
