@@ -17,6 +17,7 @@ from disagg_server.common.config.models import SECTIONS, Config, ScheduleStyle, 
 from disagg_server.common.config.placement import TOP_LEVEL
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.config.registries import DisaggCluster, MetadataServer
+from disagg_server.common.config.routers import Router
 from disagg_server.common.config.sections import AUTH_KEY, build_section, inherit, read_keys
 from disagg_server.common.config.spelling import same_name, written_keys
 from disagg_server.common.config.variables import expand
@@ -100,6 +101,18 @@ def override(model: Model, **flags: object) -> Model:
 
 
 def _check_routers(config: Config) -> None:
+    if config.proxy.local_prefill:
+        if config.conditional_disagg_config or config.proxy.overflow_prefills:
+            raise ConfigError(
+                "proxy.local_prefill: decides by itself what conditional_disagg_config and "
+                "proxy.overflow_prefills would. Remove those."
+            )
+        for name, section in zip(SECTIONS, (config.context, config.generation), strict=True):
+            if section.router.type != "kv_cache_aware":
+                raise ConfigError(
+                    "proxy.local_prefill: needs to know what all workers have cached. "
+                    f"Set {name}.router.type to kv_cache_aware, or remove that router."
+                )
     if config.conditional_disagg_config and config.generation.router.type != "kv_cache_aware":
         raise ConfigError(
             "conditional_disagg_config: needs to know what generation workers have cached. "
@@ -155,6 +168,8 @@ def _read_sections(
         keys = sections[name] = inherit(name, read_keys(block, environ, name), shared)
         if settings.return_perf_metrics or settings.perf_metrics_output_dir:
             keys["return_perf_metrics"] = True
+        if settings.proxy.local_prefill:
+            keys.setdefault("router", Router(type="kv_cache_aware"))
         if settings.disagg_cluster and keys.get("urls"):
             keys.pop("num_instances", None)  # TensorRT-LLM does not compare them in a cluster
     return sections

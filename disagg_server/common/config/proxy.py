@@ -53,6 +53,7 @@ class ProxySettings(Block):
     max_handoffs: Size = 1024
     hold_prefills: bool = True
     overflow_prefills: bool = False
+    local_prefill: Literal["auto"] | None = None
     max_index_blocks: Size = 1 << 20
     relay_paths: tuple[Annotated[str, Field(pattern=r"^(/[\w.-]+)+$")], ...] = (
         "/tokenize",

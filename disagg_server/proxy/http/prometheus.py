@@ -131,7 +131,7 @@ def _faults(view: ClusterView, totals: Totals) -> Iterator[Metric]:
             "skipped_prefills",
             "skipped_prefill",
             "Context legs that did not pay",
-            ["cached", "overflow", "aggregated"],
+            ["cached", "overflow", "auto", "aggregated"],
         ),
         ("unsplit_requests", "unsplit", "Requests that the engine cannot split", _UNSPLIT),
     ):

@@ -36,6 +36,7 @@ class DecodeOnlyFlow:
             call = self._dispatcher.call_generation(attempt, lease, leg, None)
             answer = await generated(attempt, call)
             usage = answer.usage_chunk if isinstance(answer, Relay) else answer
+            self._router.decoded(lease, call)
             self._router.computed(lease, call, usage)
         deliver(attempt, answer, None)
 

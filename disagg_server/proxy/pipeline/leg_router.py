@@ -8,7 +8,7 @@ from disagg_server.common.core.reply import prompt_counts
 from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.pipeline.prompts import PromptReader
 from disagg_server.proxy.pipeline.state import Attempt
-from disagg_server.proxy.routing.lease import Lease
+from disagg_server.proxy.routing.lease import Lease, Timing
 from disagg_server.proxy.routing.router import Router
 
 
@@ -86,6 +86,12 @@ class LegRouter:
         if tokens:
             self._prompts.calibrate(prompt, tokens)
         lease.finish(tokens, cached)
+
+    def decoded(self, lease: Lease, call: UpstreamCall) -> None:
+        """A generation leg has answered. Call this before its lease is finished."""
+        leg = call.record
+        if self._router.reserves and leg is not None and (first := leg.first_output_at):
+            lease.timing = Timing(first - leg.started_at, leg.ended_at - first, leg.outputs)
 
     def _require_both(self) -> None:
         """A prefill with no generation worker to collect it would only strand its KV."""

@@ -87,6 +87,7 @@ class SequentialFlow:
             call = self._dispatcher.call_generation(attempt, lease, leg, prefill.reply, within)
             call.lingers = True
             answer = await generated(attempt, call)
+            self._router.decoded(lease, call)
             lease.finish()
         except LegFailed as failure:
             _hide_handoff(failure.error, prefill)

@@ -28,6 +28,7 @@ class CacheTracker(PoolObserver):
         self._affinity = affinity
         self._track_routed = track_routed
         self._prefills = prefills
+        self.learns_lifetime = True  # of routed blocks. Off where another part predicts evictions
 
     def match(self, request: RoutingRequest) -> None:
         """Fill in the request's `matches` and `affinity`."""
@@ -69,7 +70,7 @@ class CacheTracker(PoolObserver):
             claim = view.claim(prompt, self.index.match_few(prompt, 0, [worker])[worker])
         else:
             return
-        if lease.prompt_tokens and lease.cached_tokens is not None:
+        if self.learns_lifetime and lease.prompt_tokens and lease.cached_tokens is not None:
             view.learn(prompt, claim, lease.cached_tokens / lease.prompt_tokens)
 
 

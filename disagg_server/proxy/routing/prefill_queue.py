@@ -84,14 +84,19 @@ class PrefillQueue(PoolObserver):
 
     def expected_seconds(self, request: RoutingRequest) -> float:
         """How long until this prompt's prefill would end, if it were submitted now."""
-        rank, work = self._rank(request)
-        place = (-request.priority, rank)
-        ahead = sum(waiter.work for waiter in self._waiters if _order(waiter) <= place)
         workers = self._pool.eligible(request) or self._pool.workers
-        wait = min(self.backlog.waits(workers, self._clock.time()), default=0.0)
+        wait = min(self.expected_waits(request, workers), default=0.0)
+        return wait + self.backlog.speed.work(
+            request.tokens, max(request.hits().values(), default=0)
+        )
+
+    def expected_waits(self, request: RoutingRequest, workers: Sequence[Worker]) -> list[float]:
+        """How long until each of these would begin it. This also fills in its `matches`."""
+        place = (-request.priority, self._rank(request)[0])
+        ahead = sum(waiter.work for waiter in self._waiters if _order(waiter) <= place)
         # The prompts ahead are shared by all workers, including any that a filter denies this one.
         slots = len(self._pool.usable or workers) * (self.backlog.concurrency or 1)
-        return wait + ahead / slots + work
+        return [wait + ahead / slots for wait in self.backlog.waits(workers, self._clock.time())]
 
     def on_workers(self, workers: Sequence[Worker], usable: Sequence[Worker]) -> None:
         lookahead = _MAX_COMPARISONS // max(len(workers), 1)

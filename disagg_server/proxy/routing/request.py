@@ -62,6 +62,7 @@ class RequestFacts(Struct):
     headers: Mapping[str, str] | None = None  # only those that a filter or scorer asks for
     # An auxiliary call adds no load, so it has no size. This is the prompt that it serves.
     parent_tokens: int = 0
+    prefills_locally: bool = False  # a generation leg that has no context leg, by `Placement`
 
 
 class RoutingRequest(RequestFacts, kw_only=True):

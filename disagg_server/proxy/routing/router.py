@@ -13,6 +13,7 @@ from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.roles import Role
 from disagg_server.proxy.routing.earliest_prefill import EarliestPrefill
 from disagg_server.proxy.routing.lease import Lease
+from disagg_server.proxy.routing.placement.placement import Placement
 from disagg_server.proxy.routing.pool import Pool
 from disagg_server.proxy.routing.prefill_queue import PrefillQueue
 from disagg_server.proxy.routing.request import RoutingRequest
@@ -48,7 +49,10 @@ class Router:
         conditional = config.conditional_disagg_config
         self._max_local = conditional.max_local_prefill_length if conditional else None
         self._overflow = config.proxy.overflow_prefills
-        self.reserves = self._max_local is not None or self._overflow
+        self._placement: Placement | None = None
+        if config.proxy.local_prefill == "auto" and self.queue is not None:
+            self._placement = Placement(config, context, generation, self.queue, clock)
+        self.reserves = self._max_local is not None or self._overflow or bool(self._placement)
         self.clock = clock
 
     @property
@@ -76,9 +80,11 @@ class Router:
 
     def reserve(self, request: RoutingRequest) -> Reservation:
         """Pick the generation worker first, and decide whether it computes the prompt itself."""
-        lease = self.generation.lease(request)
+        lease = (self._placement or self.generation).lease(request)
         reason = None
-        if self._max_local is not None and 0 < lease.hit >= request.tokens - self._max_local:
+        if request.prefills_locally:
+            reason = "auto"
+        elif self._max_local is not None and 0 < lease.hit >= request.tokens - self._max_local:
             reason = "cached"
         elif self._overflow:
             try:

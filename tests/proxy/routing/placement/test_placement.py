@@ -1,0 +1,84 @@
+"""`proxy.local_prefill: auto`, on simulated workers and over sockets."""
+
+import random
+
+import pytest
+
+from disagg_server.common.config.errors import ConfigError
+from disagg_server.common.config.load import parse_config
+from disagg_server.common.core.errors import StartupError
+from disagg_server.planner.simulator.cluster import Scenario
+from disagg_server.planner.simulator.replay import Simulator, percentile
+from disagg_server.planner.trace.model import Trace, TraceRequest
+from tests.proxy.pipeline.test_aggregated import cut_after
+from tests.proxy.routing.test_served import served_by
+from tests.support.harness import PROMPT, STREAM
+from tests.support.streams import assert_undisturbed
+
+AUTO = {"proxy": {"local_prefill": "auto"}}
+
+
+def conversations(count):
+    """Each has 40 blocks of its own, and 20 turns about 10 s apart."""
+    draw, requests = random.Random(0), []
+    for number in range(count):
+        at = 1.5 * number
+        for _ in range(20):
+            blocks = tuple(range(100 * number, 100 * number + 40))
+            requests.append(TraceRequest(at, 40 * 512 + 100, 100, blocks))
+            at += draw.uniform(9, 11)
+    return Trace(tuple(sorted(requests)))
+
+
+def replay(trace, settings, **speeds):
+    pools = {"context_servers": {"num_instances": 2}, "generation_servers": {"num_instances": 4}}
+    config = parse_config(pools | {"router": "kv_cache_aware"} | settings).config
+    return Simulator(Scenario.of(config, **speeds), trace).replay(1)
+
+
+def test_conversations_that_outgrow_the_prefill_caches_stay_in_the_decode_workers():
+    trace, cache = conversations(16), 5 * 40 * 512
+    assert replay(trace, {}, cache_tokens=cache).reused < 0.7
+    assert replay(trace, AUTO, cache_tokens=cache).reused > 0.9
+
+
+def test_long_uncached_prompts_do_not_stall_streams():
+    requests = tuple(TraceRequest(0.7 * n, 20_000, 400) for n in range(100))
+    outcome = replay(Trace(requests), AUTO)
+    assert outcome.skipped < 0.2
+    assert percentile(outcome.inter_token, 90) < 0.015
+
+
+@pytest.mark.parametrize("engine", ["trtllm", "vllm"])
+async def test_a_next_turn_is_computed_by_its_decode_worker_and_can_be_resumed(start, engine):
+    fleet = await start(engine, generation=2, **AUTO)
+    first = PROMPT | STREAM | {"prompt": [5] * 4096}
+    context, owner = await served_by(fleet, first)
+    assert context == 0
+    turn = first | {"prompt": [5] * 4096 + [6] * 8}
+    assert await served_by(fleet, turn) == (None, owner)
+    assert (await fleet.proxy.info())["skipped_prefills"] == {"auto": 1}
+
+    cut_after(fleet.generation[owner], 2)
+    assert_undisturbed(await fleet.post(turn), turn)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"generation_servers": {"router": "round_robin"}}, "Set generation_servers.router.type"),
+        ({"conditional_disagg_config": {"max_local_prefill_length": 1}}, "Remove those"),
+        ({"proxy": {"local_prefill": "always"}}, "must be 'auto'"),
+    ],
+)
+def test_a_config_that_contradicts_it_is_refused(data, message):
+    with pytest.raises(ConfigError, match=message):
+        parse_config(AUTO | data)
+
+
+async def test_sglang_is_refused(start):
+    fleet = await start("sglang", run=False, **AUTO)
+    for worker in fleet.workers:
+        await worker.start()
+    with pytest.raises(StartupError, match=r"proxy\.local_prefill"):
+        await fleet.launch().ready()
