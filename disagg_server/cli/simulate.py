@@ -116,7 +116,7 @@ def simulate(
     from disagg_server.common.config.load import load_config
     from disagg_server.planner.parallel import usable_cores
     from disagg_server.planner.profile.file import read_profile
-    from disagg_server.planner.simulator import report, tenant_report
+    from disagg_server.planner.simulator import rebalancing, report, tenant_report
     from disagg_server.planner.simulator.admission import (
         AdmissionReplay,
         Clients,
@@ -169,8 +169,10 @@ def simulate(
     if scheduled:
         replay = AdmissionReplay(scenario, trace, clients)
         results = replay.closed_loop(loop.at(load)) if loop else replay.run(speed)
+    moves = rebalancing.compare(scenario, trace, clients, speed)
     if as_json:
         more = {"scheduler": tenant_report.as_data(results)} if scheduled else {}
+        more |= {"rebalancing": moves} if moves else {}
         click.echo(json.dumps(report.as_data(study, findings) | more, indent=2))
     else:
         click.echo(report.as_text(study, findings))
@@ -179,6 +181,8 @@ def simulate(
                 "\n"
                 + tenant_report.as_text(results, report.load_text(load, study.counts_conversations))
             )
+        if moves:
+            click.echo("\n" + rebalancing.as_text(moves, speed))
     if plot_file:
         from disagg_server.planner.simulator.plot import save_plot
 

@@ -28,6 +28,7 @@ from disagg_server.proxy.membership.messages import (
     KvReaderStatus,
     MembershipSnapshot,
     Reloaded,
+    WantedWorkers,
 )
 from disagg_server.proxy.models.pool import Shared
 from disagg_server.proxy.models.table import ModelTable
@@ -65,7 +66,9 @@ class ProxyApp:
         self._keyring = Keyring(config.proxy, handler.refusals)
         self._server: ProxyServer | None = None
         self.control_plane = control_plane = control_plane or SingleProcess(
+            config,
             Coordinator(config, self.clients, self.on_event),
+            self.clients.http,
             lambda: self.statistics,
             MemoryStore(config.proxy, clock),
         )
@@ -150,6 +153,8 @@ class ProxyApp:
             self._on_membership(event)
         elif isinstance(event, Reloaded):
             self._reload(event.config)
+        elif isinstance(event, WantedWorkers):
+            self.view.wanted = event.counts
         elif isinstance(event, Suspect):
             self.quarantine.adopt(event)
         else:

@@ -18,6 +18,7 @@ from disagg_server.common.config.fields import (
 )
 from disagg_server.common.config.gateway import HeaderName, Origins, PassedHeaders, RootPath
 from disagg_server.common.config.kubernetes import KubernetesSettings
+from disagg_server.common.config.registries import MinimalInstances
 from disagg_server.common.config.served_models import (
     KvConnector,
     ModelAliases,
@@ -40,10 +41,14 @@ class ProxySettings(Block):
     dialect: Annotated[Literal["auto", "trtllm", "vllm", "sglang"], AnyCase] = "auto"
     transport: Annotated[Literal["fast", "httpx"], AnyCase] = "fast"
     kv_connector: KvConnector = "nixl"
+    kv_role: Annotated[Literal["kv_both"], AnyCase] | None = None
     models: Models = Field(default={})
     model_aliases: ModelAliases = Field(default={})
     revision_weights: RevisionWeights = Field(default={})
     fallback_to_aggregated: bool = False
+    rebalance: bool = False
+    rebalance_dwell: Annotated[Number, Field(ge=1)] = 60
+    rebalance_minimum: MinimalInstances = MinimalInstances()
 
     server_start_timeout: Seconds = 180
     request_timeout: Seconds = 180
@@ -131,6 +136,15 @@ class ProxySettings(Block):
     def _key_needs_certificate(self) -> Self:
         if self.tls_key_file and not self.tls_cert_file:
             raise ValueError("has tls_key_file, which needs tls_cert_file too")
+        return self
+
+    @model_validator(mode="after")
+    def _rebalancing_needs_one_replica(self) -> Self:
+        if self.rebalance and self.replicas > 1:
+            raise ValueError(
+                "has rebalance with replicas above 1, but each replica would move workers without "
+                "the others knowing. Use one proxy with num_workers, or leave rebalance off"
+            )
         return self
 
     @model_validator(mode="after")

@@ -88,10 +88,11 @@ class AdmissionReplay:
         self.aggregated = scenario.config.aggregated
         self._trace = trace
         self._tenants = tenants_of(scenario.config, trace)
-        self._proxies = [
+        self.proxies = [
             (each, Scheduler(scenario.config, each, shares())) for each in self.cluster.routers
         ]
         self._random = random.Random(1)
+        self.on_send: Callable[[], None] = lambda: None  # before each try
 
     def run(self, speed: float = 1.0, until: float = math.inf) -> Sequence[Result]:
         results = [Result(each, each.arrival / speed) for each in self._trace.requests]
@@ -129,7 +130,8 @@ class AdmissionReplay:
         clock.call_at(clock.time() + pause, partial(self._send, call))
 
     def _send(self, call: _Call) -> None:
-        router, scheduler = self._random.choice(self._proxies)
+        self.on_send()
+        router, scheduler = self._random.choice(self.proxies)
         request = call.result.request
         one = _Try(call.number, request, call.prompt, router, self.cluster.workers)
         one.enter(self, scheduler, self._tenants[request.tenant], call)

@@ -96,19 +96,22 @@ class SimCluster:
             )
             for _ in range(scenario.replicas)
         ]
+        self._scenario, self._tokens_per_block = scenario, tokens_per_block
         for role in ROLES:
-            model: Speeds = getattr(scenario, role)
-            pools = [router.pool(role) for router in self.routers]
-            # Each replica has a `Worker` of its own for the same simulated one.
-            for aliases in zip(*(pool.workers for pool in pools), strict=True):
-                listeners = [
-                    partial(pool.index.apply, worker)
-                    for pool, worker in zip(pools, aliases, strict=True)
-                    if scenario.kv_events and pool.index is not None
-                ]
-                publish = partial(_broadcast, listeners) if listeners else None
-                cache = BlockCache(model.cache_tokens, tokens_per_block, publish, model.kv_tokens)
-                self.workers.update(dict.fromkeys(aliases, SimWorker(model, cache, self.clock)))
+            for aliases in zip(*(each.pool(role).workers for each in self.routers), strict=True):
+                self.start_worker(role, aliases)
+
+    def start_worker(self, role: Role, aliases: Sequence[Worker]) -> None:
+        """Each replica has a `Worker` of its own for the same simulated one."""
+        model: Speeds = getattr(self._scenario, role)
+        listeners = [
+            partial(index.apply, worker)
+            for router, worker in zip(self.routers, aliases, strict=True)
+            if self._scenario.kv_events and (index := router.pool(role).index) is not None
+        ]
+        publish = partial(_broadcast, listeners) if listeners else None
+        cache = BlockCache(model.cache_tokens, self._tokens_per_block, publish, model.kv_tokens)
+        self.workers.update(dict.fromkeys(aliases, SimWorker(model, cache, self.clock)))
 
     def _pool(self, scenario: Scenario[Speeds], role: Role) -> Pool:
         config = with_prefill_policy(scenario.config, scenario.policy)

@@ -5,12 +5,13 @@ A dialect is of one of three kinds, by the order of its legs: `SequentialDialect
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import msgspec
 from msgspec import Raw
 
+from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError, Headers
 from disagg_server.common.core.fields import Fields, encode, without
@@ -119,6 +120,23 @@ class Dialect(ABC):
     def serves_whole(self, server_info: Mapping[str, Any]) -> bool:
         """Whether this generation worker takes a request that has had no context leg."""
         return True
+
+    def why_role_is_fixed(
+        self, server_info: Mapping[str, Any], settings: ProxySettings
+    ) -> str | None:
+        """None if this worker can take the other role without a restart."""
+        return None
+
+    def role_switch(self, role: Role, peers: Sequence[Mapping[str, Any]]) -> Leg | None:
+        """The request that gives a drained worker `role`. None where each leg says its role.
+
+        `peers` is the server info of the workers that have that role.
+        """
+        return None
+
+    def switch_refusal(self, status: int, reply: Mapping[str, Any]) -> tuple[str | None, bool]:
+        """Why a `role_switch` failed, if it did, and whether the worker can serve as before."""
+        return None, True
 
     def asking_for_prompt_ids(self, leg: Leg, worker: Target) -> Leg:
         """A whole request, changed where possible so that `prompt_ids` works on its reply."""

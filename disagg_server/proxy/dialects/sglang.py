@@ -2,18 +2,25 @@
 
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Raw
 from msgspec.structs import replace
 
+from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import Fields, value
 from disagg_server.common.core.request import Request
+from disagg_server.common.core.roles import Role
 from disagg_server.proxy.dialects.base import Candidate, ConcurrentDialect, Inspection, Leg, Target
 from disagg_server.proxy.dialects.continuing import last_message
 
+MODES: Mapping[Role, str] = {"context": "prefill", "generation": "decode"}
+SWITCHES = "enable_pd_role_switch"
+
+_MODE, _GRAPH_MEMORY = "disaggregation_mode", "decode_cuda_graph_memory_gb"
+_SWITCHING_BACKENDS = ("mooncake", "mooncake_tcp", "mori")
 _DEFAULT_BOOTSTRAP_PORT = 8998
 _RANKS, _PRIORITY_SIGN = "ranks", "priority_sign"
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # between the seeds of one request's samples
@@ -40,7 +47,7 @@ class Sglang(ConcurrentDialect):
     async def inspect(self, worker: Candidate) -> Inspection:
         sizes = (worker.server_info.get(name) for name in ("dp_size", "attn_dp_size"))
         ranks = math.prod(size for size in sizes if isinstance(size, int) and size > 1)
-        found = {_RANKS: ranks}
+        found = {_RANKS: ranks, **_current_state(worker.server_info)}
         if worker.server_info.get("enable_priority_scheduling"):
             low_first = worker.server_info.get("schedule_low_priority_values_first")
             found[_PRIORITY_SIGN] = -1 if low_first else 1
@@ -57,6 +64,30 @@ class Sglang(ConcurrentDialect):
 
     def serves_whole(self, server_info: Mapping[str, Any]) -> bool:
         return server_info.get("disaggregation_mode") != "decode"
+
+    def why_role_is_fixed(
+        self, server_info: Mapping[str, Any], settings: ProxySettings
+    ) -> str | None:
+        if not server_info.get(SWITCHES):
+            return "it runs without --enable-pd-role-switch"
+        if server_info.get("disaggregation_transfer_backend") not in _SWITCHING_BACKENDS:
+            return "SGLang switches roles only with the mooncake and mori transfer backends"
+        return None
+
+    def role_switch(self, role: Role, peers: Sequence[Mapping[str, Any]]) -> Leg:
+        """Before it first captures decode graphs, a worker must be told what they take."""
+        fields: dict[str, Any] = {"new_role": MODES[role]}
+        sizes = [each[_GRAPH_MEMORY] for each in peers if _GRAPH_MEMORY in each]
+        if role == "generation" and sizes:
+            fields[_GRAPH_MEMORY] = max(sizes)
+        return Leg("/pd_role_switch", fields)
+
+    def switch_refusal(self, status: int, reply: Mapping[str, Any]) -> tuple[str | None, bool]:
+        if reply.get("success") is True:
+            return None, True
+        never_began = status in (401, 403, 404, 405)
+        message = repr(str(reply["message"])[:300]) if "message" in reply else f"status {status}"
+        return message, never_began or reply.get("safe_to_restore") is True
 
     def adapter_model(self, base: str, adapter: str) -> str:
         """Given the adapter's name alone, SGLang would answer from the base model."""
@@ -118,3 +149,19 @@ class Sglang(ConcurrentDialect):
         }
         leg = Leg(request.path, fields)
         return leg, leg
+
+
+def _current_state(server_info: Mapping[str, Any]) -> dict[str, Any]:
+    """The top level of /server_info is as at launch. Each rank's scheduler has the present role."""
+    listed = server_info.get("internal_states")
+    states = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    found: dict[str, Any] = {SWITCHES: True} if server_info.get(SWITCHES) else {}
+    if modes := sorted({str(each[_MODE]) for each in states if _MODE in each}):
+        found[_MODE] = " and ".join(modes)
+    for ours, theirs in (
+        (_GRAPH_MEMORY, _GRAPH_MEMORY),
+        ("max_running_requests", "effective_max_running_requests_per_dp"),
+    ):
+        if sizes := [each[theirs] for each in states if isinstance(each.get(theirs), int | float)]:
+            found[ours] = max(sizes)
+    return found

@@ -1,11 +1,12 @@
 """The cluster as `/cluster_info`, the status page, the metrics and the admin API describe it."""
 
+from collections import Counter
 from collections.abc import Set
 from typing import Any
 
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.labels import Labels
-from disagg_server.common.core.roles import ROLES
+from disagg_server.common.core.roles import ROLES, Role
 from disagg_server.common.registry.members import Member
 from disagg_server.common.registry.records import as_record
 from disagg_server.proxy.admission.readiness import Readiness
@@ -25,6 +26,7 @@ class ClusterView:
         self.models = models
         self.readiness = readiness
         self.kv_readers: dict[str, KvReaderStatus] = {}  # by worker URL
+        self.wanted: dict[tuple[str, Role], int] = {}  # as last published, by model and role
         self.minimal = minimal_workers(config)
         self._registry = config.disagg_cluster
 
@@ -60,6 +62,12 @@ class ClusterView:
         known = (found.model for found in self.models.names.known.values())
         models = {model.name: model for model in (*known, *self.models.models.values())}
         return {name: _model_state(models[name]) for name in sorted(models)}
+
+    def wanted_workers(self) -> dict[tuple[str, Role], int]:
+        """Until a model's load has been sampled, it wants the workers that it has."""
+        joined = Counter((one.pool.model, one.role) for one in self.membership.workers if one.pool)
+        keys = [(model, role) for model in self.model_states() for role in ROLES]
+        return {key: self.wanted.get(key, max(joined[key], self.minimal[key[1]])) for key in keys}
 
     def info(self, counts: Counts) -> dict[str, Any]:
         """The body of `/cluster_info`."""

@@ -171,6 +171,8 @@ def _models(view: ClusterView, totals: Totals) -> Iterator[Metric]:
     models, labels = view.model_states(), "model revision"
     ready = {(name,): state["is_ready"] for name, state in models.items()}
     yield _gauge("disagg_model_ready", "Whether a model can be served", "model", ready)
+    meaning = "The workers that a model's load calls for"
+    yield _gauge("disagg_wanted_workers", meaning, "model role", view.wanted_workers())
     requests = {(id.model, id.revision, each): 0 for id in view.models.pools for each in _ENDINGS}
     requests |= totals["model_requests"]
     meaning = "Requests for a model that have ended"

@@ -5,12 +5,12 @@ import logging
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.core.roles import Role
+from disagg_server.proxy.dialects import sglang
 from disagg_server.proxy.dialects.choose import make_dialect
 from disagg_server.proxy.membership.probes import Description
 
 log = logging.getLogger(__name__)
 
-_SGLANG_MODES = {"context": "prefill", "generation": "decode"}
 _SGLANG_AGGREGATED = "null"
 
 
@@ -30,7 +30,7 @@ def choose_dialect(config: Config, model: str, seen: str | None) -> str:
 
 def check_role(config: Config, url: str, role: Role, found: Description) -> None:
     """An SGLang worker in the wrong role would leave every request waiting for its partner."""
-    mode, wanted = found.server_info.get("disaggregation_mode"), _SGLANG_MODES[role]
+    mode, wanted = found.server_info.get("disaggregation_mode"), sglang.MODES[role]
     if role == "generation" and config.aggregated:
         if mode not in (None, _SGLANG_AGGREGATED):
             raise StartupError(
@@ -46,6 +46,14 @@ def check_role(config: Config, url: str, role: Role, found: Description) -> None
             f"{url} is listed under {role}_servers, but runs with "
             f"--disaggregation-mode {mode}. Start it with --disaggregation-mode {wanted}."
         )
+
+
+def switched_to(role: Role, found: Description) -> Role | None:
+    """The role in which a worker that can switch now runs, if that is not `role`."""
+    if not found.server_info.get(sglang.SWITCHES):
+        return None
+    mode = found.server_info.get("disaggregation_mode")
+    return next((r for r, name in sglang.MODES.items() if name == mode and r != role), None)
 
 
 def check_engine(config: Config, dialect: str, found: Description) -> None:

@@ -52,7 +52,7 @@ class Coordinator:
         """Raises `StartupError` if the config could never give a role a worker."""
         self._config = config
         self._clients = clients
-        self._publish = publish
+        self.publish = publish
         self._clock = LoopClock()
         self._tasks = Background()
         self._sources = make_sources(config, clients.http)
@@ -60,7 +60,7 @@ class Coordinator:
         self._actual = ActualWorkers(
             config, clients.http, self._tasks, self, self._clock, starting=self._is_static(config)
         )
-        self._snapshot = MembershipSnapshot()
+        self.snapshot = MembershipSnapshot()
         self._kv_readers = KvReaders(config, clients, self._tasks, publish)
         self._perf_metrics = PerfMetrics(clients.http, config.perf_metrics_max_requests)
         self._changed = asyncio.Event()
@@ -102,7 +102,7 @@ class Coordinator:
 
     def current_state(self) -> list[ControlEvent]:
         """The events that bring a newly started serving process up to date."""
-        return [Reloaded(self._config), self._snapshot, *self._kv_readers.statuses()]
+        return [Reloaded(self._config), self.snapshot, *self._kv_readers.statuses()]
 
     def reload(self, config: Config) -> None:
         """Take what can be reloaded from `config`. On a `StartupError`, nothing has changed."""
@@ -111,7 +111,7 @@ class Coordinator:
         # Apply pending discovery changes first, so that they do not count as the reload's.
         self._reconcile()
         self._config = config
-        self._publish(Reloaded(config))
+        self.publish(Reloaded(config))
         self._desired.load(config)
         self._reconcile(by_reload=True)
         self._changed.set()
@@ -122,11 +122,11 @@ class Coordinator:
             if isinstance(source, HttpStore):
                 source.expiring = False
 
-    async def execute(self, command: Command) -> object:
+    async def execute(self, command: Command, by: str = "the admin API") -> object:
         """Carry out a serving process's command, and return its result. Raises `ApiError`."""
         if isinstance(command, Edit):
             self._desired.edit(command)
-            log.info("By the admin API: %s %s", command.action, command.url)
+            log.info("By %s: %s %s", by, command.action, command.url)
         elif isinstance(command, Refresh):
             self._sync_clock(command.url)
             await self._actual.refresh(command.url)
@@ -189,14 +189,14 @@ class Coordinator:
         wanted = desired.update(actual.joined().keys(), self._clock.time(), by_reload)
         actual.update(wanted, desired.labels, probe=self._running)
         actual.regroup()  # again, since workers may have left or changed their revision
-        snapshot = take_snapshot(self._config, desired, actual, self._snapshot)
-        if snapshot == self._snapshot:
+        snapshot = take_snapshot(self._config, desired, actual, self.snapshot)
+        if snapshot == self.snapshot:
             return
         for warning in snapshot.warnings:
-            if warning not in self._snapshot.warnings:
+            if warning not in self.snapshot.warnings:
                 log.warning("%s", warning)
-        self._snapshot = snapshot
-        self._publish(snapshot)
+        self.snapshot = snapshot
+        self.publish(snapshot)
         self._kv_readers.follow(snapshot.workers)
 
     def _listings(self) -> dict[str, Listing]:

@@ -133,7 +133,8 @@ class Grouping:
                     self._dialects[group] = compatibility.choose_dialect(config, group[0], seen)
                 compatibility.check_engine(config, self._dialects[group], description)
             except StartupError as error:
-                if at_start:
+                follows = config.proxy.rebalance and compatibility.switched_to(key[1], description)
+                if at_start and not follows:
                     raise
                 placement.problems[key] = str(error)
             else:

@@ -38,6 +38,8 @@ class WorkerStatus(Struct, frozen=True):
     server_info: dict[str, Any] = {}
     version: str | None = None
     ranks: int = 1
+    # Set if its engine can switch, and runs in the role in which it is not listed.
+    switched_to: Role | None = None
 
 
 class MembershipSnapshot(Struct, frozen=True):
@@ -79,7 +81,13 @@ class KvReaderStatus(Struct, frozen=True):
     gaps: dict[str, int]  # by reason
 
 
-ControlEvent = MembershipSnapshot | Reloaded | CacheUpdate | KvReaderStatus
+class WantedWorkers(Struct, frozen=True):
+    """How many workers the load calls for."""
+
+    counts: dict[tuple[str, Role], int]  # by model and role
+
+
+ControlEvent = MembershipSnapshot | Reloaded | CacheUpdate | KvReaderStatus | WantedWorkers
 
 
 Action = Literal["add", "drain", "remove", "move"]

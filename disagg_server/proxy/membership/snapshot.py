@@ -8,6 +8,7 @@ from disagg_server.common.core.fields import without
 from disagg_server.common.core.roles import ROLES
 from disagg_server.proxy.dialects.choose import make_dialect
 from disagg_server.proxy.membership.actual import ActualWorkers, WorkerState
+from disagg_server.proxy.membership.compatibility import switched_to
 from disagg_server.proxy.membership.desired import DesiredWorkers, WorkerKey
 from disagg_server.proxy.membership.grouping import Grouping
 from disagg_server.proxy.membership.messages import MembershipSnapshot, WorkerStatus
@@ -43,7 +44,9 @@ def _status(
 ) -> WorkerStatus:
     description, known = state.description, (frozenset(state.ids), state.restarts)
     if description is None or state.pool is None:
-        return WorkerStatus(*key, "joining", state.problem, *known, state.labels.revision)
+        role = switched_to(key[1], description) if description else None
+        revision = state.labels.revision
+        return WorkerStatus(*key, "joining", state.problem, *known, revision, switched_to=role)
     problem = None
     if retirement := desired.retiring.get(key):
         problem = f"no longer listed, and leaves once these join: {_urls(retirement.waits_for)}"

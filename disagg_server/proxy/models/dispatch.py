@@ -35,10 +35,16 @@ async def complete(
         routed, record.model, record.revision = request, pool.id.model, pool.id.revision
     else:
         pool, routed = _route(table, request, client, headers, tried)
+    asked = request.n * len(request.prompts) if request.prompts else request.n
+    answers = asked if asked <= table.settings.max_handoffs else 1
     while True:
+        pool.meter.arrivals += answers
         try:
-            return await pool.pipeline.complete(routed, client)
+            await pool.pipeline.complete(routed, client)
+            return pool.meter.served(record)
         except ApiError as error:
+            if error.status < 500 and error.status != 429:  # more workers would not serve it
+                pool.meter.arrivals -= answers
             if error.status not in (502, 503) or record.delivered:
                 raise
             if pool.serves(routed.required_model):

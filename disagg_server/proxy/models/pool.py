@@ -10,6 +10,7 @@ from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.roles import ROLES, Role
 from disagg_server.common.net.upstream.exchange import Transport
+from disagg_server.proxy.dialects.base import ConcurrentDialect
 from disagg_server.proxy.dialects.choose import make_dialect
 from disagg_server.proxy.health.monitor import Host, Monitor
 from disagg_server.proxy.health.worker_health import WorkerHealth
@@ -20,6 +21,7 @@ from disagg_server.proxy.pipeline.parts import Slots
 from disagg_server.proxy.pipeline.pipeline import RequestPipeline
 from disagg_server.proxy.pipeline.poison.quarantine import Quarantine
 from disagg_server.proxy.pipeline.prompts import PromptReader
+from disagg_server.proxy.rebalancing.meter import Meter
 from disagg_server.proxy.routing.plugins import Plugins
 from disagg_server.proxy.routing.registry import block_tokens, make_pool
 from disagg_server.proxy.routing.router import Router
@@ -60,6 +62,8 @@ class ModelPool:
         )
         self.router = Router(config, context, generation, clock)
         self.scheduler = Scheduler(config, self.router)
+        overlap = isinstance(self.dialect, ConcurrentDialect)
+        self.meter = Meter(self.router, self.scheduler, block_tokens(config), legs_overlap=overlap)
         indexed = context.index is not None or generation.index is not None
         recorded = bool(config.proxy.record_dir)
         self.prompts = PromptReader(block_tokens(config)) if indexed or recorded else None

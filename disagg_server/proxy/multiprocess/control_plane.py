@@ -3,15 +3,21 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import httpx
+
+from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
 from disagg_server.proxy.endpoints.responses.store import ResponseStore
 from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.membership.coordinator import Coordinator
 from disagg_server.proxy.membership.messages import Command, Refresh
-from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Statistics
+from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Statistics, traffic_of
 from disagg_server.proxy.pipeline.poison.quarantine import Suspect
+from disagg_server.proxy.rebalancing.mover import Traffic
+from disagg_server.proxy.rebalancing.rebalancer import Rebalancer
 
 # A tokenizer that takes longer to load, as a download may, is used once it is ready.
 _TOKENIZER_WAIT_SECONDS = 3.0
@@ -63,17 +69,21 @@ class SingleProcess(ControlPlane):
 
     def __init__(
         self,
+        config: Config,
         coordinator: Coordinator,
+        http: httpx.AsyncClient,
         statistics: Callable[[], Statistics],
         responses: ResponseStore,
     ) -> None:
         self.responses = responses
         self.coordinator = coordinator
         self._statistics = statistics
+        load = partial(self.collect, Collect("load"))
+        self._rebalancer = Rebalancer(config, coordinator, http, load, self._traffic)
 
     async def run(self, tokenizer: asyncio.Task[None]) -> None:
         await asyncio.wait([tokenizer], timeout=_TOKENIZER_WAIT_SECONDS)
-        await self.coordinator.run()
+        await self._rebalancer.run_with_coordinator()
 
     async def execute(self, command: Command) -> object:
         return await self.coordinator.execute(command)
@@ -92,3 +102,6 @@ class SingleProcess(ControlPlane):
 
     async def collect(self, query: Collect) -> list[Any]:
         return self._statistics().collect(query)
+
+    async def _traffic(self) -> Traffic:
+        return traffic_of(await self.counts())

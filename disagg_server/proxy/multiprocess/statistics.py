@@ -10,6 +10,7 @@ from disagg_server.proxy.admission.bodies import Bodies
 from disagg_server.proxy.admission.queue import Admission
 from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.models.table import ModelTable
+from disagg_server.proxy.rebalancing.mover import Traffic
 from disagg_server.proxy.telemetry.metrics import MetricTotals
 from disagg_server.proxy.telemetry.recorder import Recorder
 from disagg_server.proxy.telemetry.waterfall import waterfall
@@ -42,9 +43,9 @@ class Counts(TypedDict):
 
 
 class Collect(NamedTuple):
-    """A query for request records: timings for /perf_metrics, or recent requests for /status."""
+    """A query: timings for /perf_metrics, recent requests for /status, or load to rebalance."""
 
-    kind: Literal["timings", "recent"]
+    kind: Literal["timings", "recent", "load"]
     id: str | None = None  # only this request
     most: int = 1
 
@@ -92,7 +93,9 @@ class Statistics:
         }
 
     def collect(self, query: Collect) -> list[Any]:
-        """Timings are returned once. Recent requests stay."""
+        """Timings and load are returned once. Recent requests stay."""
+        if query.kind == "load":
+            return [(id, pool.meter.take()) for id, pool in self._models.pools.items()]
         recorder = self._recorder
         if query.kind == "timings":
             entries = list(recorder.unclaimed)
@@ -100,6 +103,10 @@ class Statistics:
             return entries
         found = [one for one in recorder.recent if query.id in (None, one.id.decode())]
         return [waterfall(record, self._policies) for record in found[-query.most :]]
+
+
+def traffic_of(counts: Counts) -> Traffic:
+    return Traffic(counts["now"]["in_flight"], counts["totals"]["legs"])
 
 
 _Numbers = TypeVar("_Numbers", bound=Mapping[Any, Any])

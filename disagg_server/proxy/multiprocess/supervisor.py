@@ -36,8 +36,10 @@ from disagg_server.proxy.multiprocess.messages import (
     StoreCall,
     Welcome,
 )
-from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Totals, add
+from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Totals, add, traffic_of
 from disagg_server.proxy.pipeline.poison.quarantine import Suspect
+from disagg_server.proxy.rebalancing.mover import Traffic
+from disagg_server.proxy.rebalancing.rebalancer import Rebalancer
 from disagg_server.proxy.telemetry.traffic_files import new_salt
 from disagg_server.proxy.tenants.quotas import Quotas
 
@@ -67,6 +69,8 @@ class Supervisor:
         self._salt = new_salt()
         self._clients = WorkerClients(config.proxy)
         self.coordinator = Coordinator(config, self._clients, self._publish)
+        load, http = partial(self._collect, Collect("load")), self._clients.http
+        self._rebalancer = Rebalancer(config, self.coordinator, http, load, self._traffic)
         self._responses = MemoryStore(config.proxy, LoopClock())
         # It admits nothing. A new child starts from its accounts, and so not with full quotas.
         self._quotas = Quotas(LoopClock(), Refusals())
@@ -81,7 +85,7 @@ class Supervisor:
     async def serve(self, sockets: Sequence[list[socket.socket]]) -> None:
         """Run one child for each list of listening sockets. Raises `StartupError`."""
         self._sockets = sockets
-        running = asyncio.create_task(self.coordinator.run())
+        running = asyncio.create_task(self._rebalancer.run_with_coordinator())
         running.add_done_callback(lambda _: self._end(Stop("now")))
         liveness = asyncio.create_task(self._kill_hung_children())
         try:
@@ -196,12 +200,21 @@ class Supervisor:
             if counts := await self._counts():
                 return counts
             raise ApiError(503, "No proxy process has reported yet.", code="not_ready")
-        if isinstance(question, AskAnswers | Collect):
-            answers = await asyncio.gather(*(_ask(c, question) for c in self._children.values()))
-            if isinstance(question, AskAnswers):
-                return any(answers)
-            return [item for items in answers for item in items or ()]
+        if isinstance(question, AskAnswers):
+            return any(await self._ask_all(question))
+        if isinstance(question, Collect):
+            return await self._collect(question)
         return await self.coordinator.execute(question)
+
+    async def _ask_all(self, question: object) -> list[Any]:
+        return await asyncio.gather(*(_ask(child, question) for child in self._children.values()))
+
+    async def _collect(self, query: Collect) -> list[Any]:
+        return [item for items in await self._ask_all(query) for item in items or ()]
+
+    async def _traffic(self) -> Traffic:
+        counts = await self._counts()
+        return traffic_of(counts) if counts else Traffic({}, {})
 
     async def _counts(self) -> Counts | None:
         """The sum over the children. For one that is slow to answer, its last report is used."""

@@ -25,7 +25,7 @@ class Capacity:
         self._holds_prefills = config.proxy.hold_prefills
         self.prefill = PrefillRoom(router)
         self.decode = DecodeRoom(
-            router, _declared_batch_size(config, router), config.proxy.itl_target
+            router, declared_batch_size(config, router), config.proxy.itl_target
         )
         self._unrouted = 0
         self._last_tenant: Tenant | None = None
@@ -79,7 +79,7 @@ class Capacity:
         self.decode.closed(ticket, output_tokens)
 
 
-def _declared_batch_size(config: Config, router: Router) -> float | None:
+def declared_batch_size(config: Config, router: Router) -> float | None:
     """From SGLang's server info, or from the TensorRT-LLM settings in the config."""
     sizes = [worker.server_info.get("max_running_requests") for worker in router.generation.usable]
     sizes.append(config.generation.worker_args.get("max_batch_size"))

@@ -17,7 +17,7 @@ from disagg_server.proxy.routing.lease import Lease, PoolObserver
 from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.routing.worker import Worker
-from disagg_server.proxy.scheduling.capacity import RECHECK_SECONDS, Capacity
+from disagg_server.proxy.scheduling.capacity import RECHECK_SECONDS, Capacity, declared_batch_size
 from disagg_server.proxy.scheduling.light_load import LightLoad
 from disagg_server.proxy.scheduling.overload import Overload
 from disagg_server.proxy.scheduling.shares import Shares
@@ -77,6 +77,13 @@ class Scheduler(PoolObserver):
     @property
     def queued(self) -> int:
         return len(self._queue)
+
+    @property
+    def batch_size(self) -> float:
+        """The most requests that a generation worker is known to be able to take."""
+        if self._capacity is None:
+            return declared_batch_size(self._config, self._router) or inf
+        return self._capacity.decode.places() / max(len(self._router.generation.usable), 1)
 
     def is_overloaded(self) -> bool:
         if self._overloaded:

@@ -39,7 +39,38 @@ class Worker(Server):
         self.pages["/ready"] = lambda call: call.reply(b"", 200 if self.ready else 503)
         info = {"disaggregation_mode": mode, "disaggregation_bootstrap_port": self.bootstrap_port}
         self.pages["/server_info"] = (200, info)
+        self.info = info
         self.pages["/v1/models"] = (200, {"data": [{"id": "m", "owned_by": "sglang"}]})
+
+    def enable_role_switch(self, backend="mooncake", batch_size=256):
+        """Like the real one, it goes on reporting the mode of its launch at the top level."""
+        self.info |= {"enable_pd_role_switch": True, "disaggregation_transfer_backend": backend}
+        self.graph_memory = 1.5 if self.mode == "decode" else 0
+
+        async def server_info(call):
+            state = {
+                "disaggregation_mode": self.mode,
+                "decode_cuda_graph_memory_gb": self.graph_memory,
+                "effective_max_running_requests_per_dp": batch_size,
+            }
+            await call.reply(self.info | {"internal_states": [state]})
+
+        self.pages["/server_info"] = server_info
+
+    async def switch_role(self, call):
+        role, memory = call.body["new_role"], call.body.get("decode_cuda_graph_memory_gb")
+        refusal = None
+        if not self.info.get("enable_pd_role_switch"):
+            refusal = "--enable-pd-role-switch is not set on this server"
+        elif self.open > 1:
+            refusal = "instance is not idle; drain all requests before switching"
+        elif role == "decode" and not self.graph_memory and memory is None:
+            refusal = "decode_cuda_graph_memory_gb is required before capturing decode graphs"
+        if refusal:
+            await call.reply({"success": False, "message": refusal, "safe_to_restore": True}, 400)
+        else:
+            self.mode, self.graph_memory = role, self.graph_memory or memory or 0
+            await call.reply({"success": True, "message": "ok", "safe_to_restore": False})
 
     async def health(self, call):
         """Looks for the scheduler 20 times, even if the caller has left, and tells /ready."""
@@ -53,6 +84,8 @@ class Worker(Server):
     async def serve(self, call):
         if call.path == "/tokenize":
             await call.reply({"tokens": tokenize(call.body["prompt"])})
+        elif call.path == "/pd_role_switch":
+            await self.switch_role(call)
         elif self.mode == "null":
             body = call.body
             await Answer(body, words(prompt_ids(body), limit(body), body.get("seed"))).send(call)

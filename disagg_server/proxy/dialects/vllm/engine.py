@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct, json
 from msgspec.structs import replace
 
-from disagg_server.common.core.fields import Fields, is_set, value
+from disagg_server.common.config.proxy import ProxySettings
+from disagg_server.common.core.fields import BAD_JSON, Fields, is_set, value
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.dialects.base import (
     Candidate,
@@ -21,6 +22,7 @@ from disagg_server.proxy.dialects.base import (
 from disagg_server.proxy.dialects.continuing import only_text
 
 PARAMS = "kv_transfer_params"
+KV_ROLE = "kv_role"
 
 _find_engines = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.M).findall
 # Releases before 0.10 may refuse a priority. A build from source calls itself 0.1.dev.
@@ -39,7 +41,15 @@ class Vllm(SequentialDialect):
     async def inspect(self, worker: Candidate) -> Inspection:
         """Only the metrics say how many ranks stand behind this server: each is an `engine`."""
         metrics = await worker.get(worker.address.url + "/metrics")
-        return Inspection(len(set(_find_engines(metrics or b""))) or 1)
+        return Inspection(len(set(_find_engines(metrics or b""))) or 1, await kv_role_of(worker))
+
+    def why_role_is_fixed(
+        self, server_info: Mapping[str, Any], settings: ProxySettings
+    ) -> str | None:
+        kv_role = server_info.get(KV_ROLE, settings.kv_role)
+        if kv_role is None:
+            return "vLLM does not report its kv_role. If that is kv_both, set proxy.kv_role to it"
+        return None if kv_role == "kv_both" else f"its kv_role is {kv_role!r}, and not kv_both"
 
     def on_rank(self, leg: Leg, rank: int) -> Leg:
         return replace(leg, headers=(*leg.headers, (b"x-data-parallel-rank", b"%d" % rank)))
@@ -78,6 +88,30 @@ class Vllm(SequentialDialect):
         if fields is not None and ids is not None and only_text(request):
             fields[PARAMS] = {"prompt_token_ids": ids}
         return fields
+
+
+class _TransferConfig(Struct):
+    kv_role: str
+
+
+class _VllmConfig(Struct):
+    kv_transfer_config: _TransferConfig
+
+
+class _ServerInfo(Struct):
+    vllm_config: _VllmConfig
+
+
+async def kv_role_of(worker: Candidate) -> dict[str, str]:
+    """vLLM has a /server_info only under VLLM_SERVER_DEV_MODE."""
+    if "vllm_config" not in worker.server_info:
+        return {}
+    body = await worker.get(worker.address.url + "/server_info?config_format=json")
+    try:
+        config = json.decode(body or b"", type=_ServerInfo).vllm_config
+    except BAD_JSON:
+        return {}
+    return {KV_ROLE: config.kv_transfer_config.kv_role[:40]}
 
 
 def with_params(fields: Fields, params: Fields | None) -> Fields:

@@ -19,7 +19,7 @@ from disagg_server.proxy.dialects.base import (
     Target,
     only_choice,
 )
-from disagg_server.proxy.dialects.vllm.engine import Vllm, limited, with_params
+from disagg_server.proxy.dialects.vllm.engine import Vllm, kv_role_of, limited, with_params
 
 _DEFAULT_BOOTSTRAP_PORT = 8998
 _BOOTSTRAP, _ENGINE_IDS = "mooncake_bootstrap", "mooncake_engine_ids"
@@ -50,7 +50,7 @@ class Mooncake(Vllm):
                 "give that as the worker's bootstrap_port"
             )
         ids = [engines[rank].engine_id for rank in sorted(engines)]
-        return Inspection(len(ids), {_BOOTSTRAP: url, _ENGINE_IDS: ids})
+        return Inspection(len(ids), {_BOOTSTRAP: url, _ENGINE_IDS: ids, **await kv_role_of(worker)})
 
     def context_request(self, request: Request, worker: Target) -> Leg:
         """The worker offers its KV only if the leg ends by length, so nothing may stop it."""

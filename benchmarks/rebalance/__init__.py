@@ -1,0 +1,1 @@
+"""Rebalancing beside every fixed split of the same workers."""
