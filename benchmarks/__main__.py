@@ -7,12 +7,13 @@ from benchmarks.chaos.command import chaos
 from benchmarks.gpu.command import gpu
 from benchmarks.overhead.command import overhead
 from benchmarks.overload.command import overload
+from benchmarks.rebalance.command import rebalance
 from benchmarks.routing.command import routing
 from benchmarks.scale import scale
 from benchmarks.stress import stress
 
 bench = click.Group(
-    commands=[overhead, routing, overload, chaos, stress, scale, bodies, gpu],
+    commands=[overhead, routing, overload, rebalance, chaos, stress, scale, bodies, gpu],
     help="Run a benchmark on this machine.",
 )
 

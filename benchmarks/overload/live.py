@@ -20,14 +20,19 @@ _TOKEN_IDS = range(1000, 30_000)  # above the sim engine's own tokens
 
 def live(config: Config, trace: Trace, clients: Clients, seconds: float) -> Sequence[Result]:
     """A tenant's key is its name."""
-    results = [Result(each, each.arrival) for each in trace.requests]
     # Each process picks a free port and reports it, so every address here is our own.
     with LocalCluster(config, plan_workers(config), "error") as cluster:
         cluster.start()
-        try:
-            asyncio.run(_Load(cluster.url, clients).run(results, seconds))
-        except* (httpx.HTTPError, Failed) as errors:
-            raise Failed(f"the load broke off: {errors.exceptions[0]!r}") from None
+        return send(cluster.url, trace, clients, seconds)
+
+
+def send(url: str, trace: Trace, clients: Clients, seconds: float) -> Sequence[Result]:
+    """Raises `Failed` at any error but a 429, and at an answer that is cut short."""
+    results = [Result(each, each.arrival) for each in trace.requests]
+    try:
+        asyncio.run(_Load(url, clients).run(results, seconds))
+    except* (httpx.HTTPError, Failed) as errors:
+        raise Failed(f"the load broke off: {errors.exceptions[0]!r}") from None
     return results
 
 
