@@ -1,14 +1,14 @@
 """Notices that clients give up before their answer, and finds the load at which they would not.
 
 In a long FIFO queue, workers spend all their time on requests whose clients are about to leave.
-Clients leave for other reasons too, so it counts as overload only if many do, and if the answers
-that still arrive are nearly as late. How long those clients waited is their *patience*.
+Clients leave for other reasons too, so it counts as overload only if many do at one age, or nearly
+all do, and if the answers that still arrive are nearly as late. That age is their *patience*.
 
 The remedy is a concurrency limit from Little's law: the rate of answers, times the latency that we
 aim at. Below capacity the latency is lower than that aim, so the limit grows by itself.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Sequence
 from math import inf
@@ -22,6 +22,10 @@ _HISTORY = 1024
 _MIN_PATIENCE = 1.0  # a client that leaves sooner has changed its mind
 # The evidence is the last 2 s, or the last 16 requests to end if those go further back.
 _RECENT_SECONDS, _RECENT_REQUESTS, _MIN_ABANDONED = 2.0, 16, 4
+# A timeout strikes at one age, within this factor. Users who press stop do so at any age.
+_SAME_AGE = 1.03
+_NEARLY_ALL = 0.75
+PROVEN_PATIENT = 1.25  # a client that has waited this multiple of the patience has another
 _JUDGING_INTERVAL = 0.02
 _QUICK_SECONDS = 0.1  # of such answers, one in each interval is enough to show that all is well
 # The workers' latency should be twice the unloaded one, which fills their batches. But it should
@@ -170,14 +174,20 @@ class Overload:
         ends = sorted(map(_time, (*left[-_RECENT_REQUESTS:], *answers[-_RECENT_REQUESTS:])))
         start = min(now - _RECENT_SECONDS, ends[-_RECENT_REQUESTS:][0])
         ages = [age for at, age, _ in left if at >= start]
-        share = len(ages) / (len(ages) + sum(each[0] >= start for each in answers))
-        if len(ages) < _MIN_ABANDONED or share < (0.5 if self._mid_stream else 0.25):
+        ended = len(ages) + sum(each[0] >= start for each in answers)
+        enough = max(_MIN_ABANDONED, ended * (0.5 if self._mid_stream else 0.25))
+        if len(ages) < enough:
+            return None
+        nearly_all = len(ages) >= _NEARLY_ALL * max(ended, _RECENT_REQUESTS)
+        if not (self._mid_stream or nearly_all) and len(ages := _most_alike(ages)) < enough:
             return None
         latest = ages[-_RECENT_REQUESTS // 2 :]
         patience = median(latest)
         waits = [each[2] for each in answers if each[0] >= now - patience / 2]
         if self._mid_stream and (max(latest) > 1.1 * min(latest) or not waits):
             return None
+        if waits and not nearly_all and median(waits) > PROVEN_PATIENT * patience:
+            return None  # the workers are busy with clients that do wait
         return patience if self._are_late(waits, patience) else None
 
     def _are_late(self, seconds: Sequence[float], patience: float) -> bool:
@@ -186,3 +196,10 @@ class Overload:
         if usual > (0.5 if self._mid_stream else 0.8) * patience:
             return False
         return not seconds or sorted(seconds)[len(seconds) // 4] >= (usual + patience) / 2
+
+
+def _most_alike(ages: Sequence[float]) -> list[float]:
+    """The largest group that one timeout would explain."""
+    ordered = sorted(ages)
+    groups = (range(i, bisect_right(ordered, age * _SAME_AGE)) for i, age in enumerate(ordered))
+    return [ordered[i] for i in max(groups, key=len)]

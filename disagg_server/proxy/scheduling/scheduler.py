@@ -19,7 +19,7 @@ from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.routing.worker import Worker
 from disagg_server.proxy.scheduling.capacity import RECHECK_SECONDS, Capacity, declared_batch_size
 from disagg_server.proxy.scheduling.light_load import LightLoad
-from disagg_server.proxy.scheduling.overload import Overload
+from disagg_server.proxy.scheduling.overload import PROVEN_PATIENT, Overload
 from disagg_server.proxy.scheduling.shares import Shares
 from disagg_server.proxy.scheduling.ticket import Ticket, Usage
 
@@ -40,7 +40,6 @@ _MAX_PREDICTED_WAIT, _MAX_WAIT = 0.1, 0.3
 # Overload is over once no request has waited for this multiple of the patience, or once there has
 # been no request at all for this long.
 _CALM, _IDLE_SECONDS = 1.5, 1.0
-_PROVEN_PATIENT = 1.25  # a request that has waited this multiple of the patience is not shed
 _TARGET_SHARE = 0.85  # of `ttft_target`. The rest is for errors in the prediction
 # A prompt too long to meet `ttft_target` even unloaded may still wait this share of the target.
 _MIN_TARGET_WAIT = 0.1
@@ -318,7 +317,7 @@ class Scheduler(PoolObserver):
                 self._patience,
             )
         if patience is not None:
-            self._shed(ticket.tenant, now - _PROVEN_PATIENT * patience, now)
+            self._shed(ticket.tenant, now - PROVEN_PATIENT * patience, now)
 
     def _shed(self, impatient: Tenant, patient_before: float, now: float) -> None:
         """Take back what the workers have beyond the limit, since they could not finish it in time.
