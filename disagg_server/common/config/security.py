@@ -44,12 +44,15 @@ CHAT_TEMPLATES = SecuritySetting(
     "(allow|trust|enable)(request|custom)?chattemplates?",
     "the proxy refuses every request that brings a chat_template",
 )
+TENANTS = SecuritySetting(
+    "proxy.tenants", "tenants?", "their keys, quotas and model lists do not count"
+)
 _SETTINGS = (
     API_KEYS,
     AUTH_KEY,
     CHAT_TEMPLATES,
     SecuritySetting("proxy.admin_key", f"admin{_KEY}", "the admin API is off"),
-    SecuritySetting("proxy.tenants", "tenants?", "their keys, quotas and model lists do not count"),
+    TENANTS,
     SecuritySetting(
         "proxy.monitor_key",
         f"(monitor(ing)?|metrics){_KEY}",

@@ -15,6 +15,7 @@ from disagg_server.common.config.sections import OWN_KEYS, SectionKeys
 from disagg_server.common.config.security import (
     API_KEYS,
     CHAT_TEMPLATES,
+    TENANTS,
     SecuritySetting,
     security_setting,
 )
@@ -92,9 +93,9 @@ def _search(value: object, where: tuple[object, ...], known: Sequence[str]) -> I
             yield from inside
         elif setting := _meant_setting(name, where):
             # A block such as `tls:` holds settings. Under `api_keys:`, the keys may be secrets.
-            yield from [s for s in inside if not isinstance(s.meant, str)] or [
-                _Stray(path, setting)
-            ]
+            # A tenant's `api_keys` must not move to `proxy.api_keys`, which have every right.
+            held = [s for s in inside if not isinstance(s.meant, str) and setting is not TENANTS]
+            yield from held or [_Stray(path, setting)]
         else:
             if warning := _warning(name, known):
                 yield _Stray(path, warning)

@@ -88,3 +88,14 @@ def test_a_setting_that_cannot_work_says_why(proxy, problem):
 @pytest.mark.parametrize("stray", [{"tenants": {"a": {"weight": 2}}}, {"monitor_key": "hush"}])
 def test_outside_the_proxy_block_they_are_not_applied(stray):
     assert "SECURITY SETTING NOT APPLIED" in parse_config(stray).warnings[0]
+
+
+def test_misplaced_tenants_are_not_told_to_become_operators():
+    [warning] = parse_config(
+        {
+            "engine": "sim",
+            "context_servers": {"num_instances": 1},
+            "tenants": {"a": {"api_keys": ["k"]}},
+        }
+    ).warnings
+    assert "The right key is proxy.tenants" in warning
