@@ -22,9 +22,10 @@ _MILLISECONDS = [b"%dms" % count for count in range(1000)]
 
 
 class Bucket(Struct, gc=False):
-    """A token bucket that holds a minute's quota. It may be overdrawn."""
+    """A token bucket that holds a minute's quota."""
 
     unit: str
+    may_owe: bool  # if not, any use beyond the limit is other processes' claims, soon given back
     limit: int = 0  # 0: none
     # All floats, with no call to `max`: either would double the cost of these methods.
     used: float = 0.0
@@ -37,6 +38,8 @@ class Bucket(Struct, gc=False):
         self.spend(0.0, now)
         if not self.limit:
             self.used = 0.0
+        elif limit:  # a lower limit is spent at worst, and does not turn the past into a debt
+            self.used = min(self.used, limit + max(self.used - self._size, 0.0))
         self.limit = limit or 0
         self._size, self._rate = float(limit or math.inf), self.limit / _MINUTE
         values = zip(_PARTS, (limit, "%d", "%b"), strict=True)
@@ -52,23 +55,27 @@ class Bucket(Struct, gc=False):
         return self._size - used
 
     def seconds_until_room(self) -> float:
-        return max(self.used + 1 - self._size, 0) / self._rate
+        return max(self._spent() + 1 - self._size, 0) / self._rate
 
     def header_lines(self) -> bytes:
         """OpenAI's, as of the last `spend`."""
         if not self.limit:
             return b""
-        left, milliseconds = self._size - self.used, int(self.used * 60_000.0 / self._size)
+        left = self._size - self.used
+        milliseconds = int((self.used if left > 0.0 else self._spent()) * 60_000.0 / self._size)
         reset = _MILLISECONDS[milliseconds] if milliseconds < 1000 else _seconds(milliseconds)
         return self._lines % (int(left) if left > 0.0 else 0, reset)
+
+    def _spent(self) -> float:
+        return self.used if self.may_owe else min(self.used, self._size)
 
 
 class Account(Struct, eq=False):
     """It counts the requests of all the processes."""
 
     name: str
-    requests: Bucket = field(default_factory=lambda: Bucket("requests"))
-    tokens: Bucket = field(default_factory=lambda: Bucket("tokens"))
+    requests: Bucket = field(default_factory=lambda: Bucket("requests", may_owe=False))
+    tokens: Bucket = field(default_factory=lambda: Bucket("tokens", may_owe=True))
     max_in_flight: float = math.inf
     own: Totals = NOTHING
     others: Totals = NOTHING  # the sum of `reported`, and the spending of peers that have gone

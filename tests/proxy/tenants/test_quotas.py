@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from disagg_server.proxy.tenants.accounts import Account
 from tests.proxy.tenants.callers import OPERATOR, A, B, key, keyed, tenants
 from tests.support.harness import MESSAGES, PROMPT, STREAM, every_stack
 from tests.support.program import MANY
@@ -104,6 +105,23 @@ async def test_a_request_that_the_proxy_turns_away_costs_no_quota(shared, clock)
     release.set()
     await running
     (await fleet.post(PROMPT, headers=A)).ok()
+
+
+def test_other_processes_claims_do_not_lengthen_the_wait():
+    account = Account("a")
+    account.requests.resize(5, 0)
+    account.merge("peer", (8, 0, 8), 0)
+    assert account.requests.seconds_until_room() == pytest.approx(12)
+    assert b"reset-requests: 1m0s" in account.header_lines()
+
+
+@pytest.mark.parametrize(("spent", "seconds"), [(30, 0), (6000, 1), (6060, 61)])
+def test_a_lowered_limit_makes_no_new_debt(spent, seconds):
+    tokens = Account("a").tokens
+    tokens.resize(6000, 0)
+    tokens.spend(spent, 0)
+    tokens.resize(60, 0)
+    assert tokens.seconds_until_room() == seconds
 
 
 async def several(run, **quotas):
