@@ -39,6 +39,9 @@ class Merge:
     def add_result(self, part: int, result: Fields | None) -> None:
         self._results[part] = result
 
+    def usage_of(self, part: int) -> Fields | None:
+        return usage_of(self._results[part] or {})
+
     def add_events(self, part: int, events: bytes) -> None:
         for _, data in sse.event_data(events):
             if data:

@@ -48,6 +48,7 @@ from disagg_server.proxy.scheduling.scheduler import Scheduler
 from disagg_server.proxy.scheduling.ticket import Ticket, Usage
 from disagg_server.proxy.telemetry.record import Note, PromptOutline, RequestRecord
 from disagg_server.proxy.telemetry.recorder import count_output
+from disagg_server.proxy.telemetry.usage import Tokens, reported
 
 log = logging.getLogger(__name__)
 
@@ -132,14 +133,17 @@ class RequestPipeline:
                     prompt = None if prompts is None else await prompts.read(request)
                     if self._recorded_prompts is not None and not fans_out:
                         record.outlines = [await self._outline(request, prompt, record)]
+                    limit = self._settings.max_handoffs
+                    parts = fan_out(request, self._dialect, limit) if fans_out else None
                     scheduler, tenant, abort = self._scheduler, record.tenant, watchdog.abort
                     if (ticket := scheduler.let_through(tenant, abort)) is None:
-                        ticket = scheduler.enter(tenant, _describe(request, prompt, record), abort)
+                        first = _describe(parts[0] if parts else request, prompt, record)
+                        ticket = scheduler.enter(tenant, first, abort)
                     if ticket.started_at is None:
                         await self._wait_in_queue(ticket, watchdog)
-                    if fans_out:
+                    if parts is not None:
                         crashes = crashes or Crashes(self._monitor)
-                        await self._run_parts(request, client, ticket, crashes)
+                        await self._run_parts(request, parts, client, ticket, crashes)
                     else:
                         state = self._new_state(record, ticket, request, client, prompt)
                         state.crashes = crashes
@@ -158,10 +162,8 @@ class RequestPipeline:
                 self._quarantine.conclude(request, record, crashes, served=served)
 
     async def _wait_in_queue(self, ticket: Ticket, watchdog: Watchdog) -> None:
-        started = asyncio.Event()
-        ticket.wake = started.set
         watchdog.suspend()
-        await started.wait()
+        await _turn(ticket)
         self._watchdogs.resume(watchdog)
 
     def _new_state(
@@ -277,9 +279,13 @@ class RequestPipeline:
         return outline(prompt or await self._recorded_prompts.read(request), conversation)
 
     async def _run_parts(
-        self, request: Request, client: Recipient, ticket: Ticket, crashes: Crashes
+        self,
+        request: Request,
+        parts: list[Request],
+        client: Recipient,
+        whole: Ticket,
+        crashes: Crashes,
     ) -> None:
-        parts = fan_out(request, self._dialect, self._settings.max_handoffs)
         merge = Merge(request, self._dialect, client, len(parts))
         crashes.parts = len(parts)
 
@@ -292,13 +298,28 @@ class RequestPipeline:
             await asyncio.sleep(0)
         client.record.outlines = outlines
 
+        # Where requests take turns, so does each part. Otherwise a list would pass every queue.
+        scheduler, record, takes_turns = self._scheduler, client.record, whole.request is not None
+
         async def run(index: int) -> None:
-            state = self._new_state(
-                client.record, ticket, parts[index], merge.sink(index), prompts[index // samples]
-            )
+            part, prompt = parts[index], prompts[index // samples]
+            ticket = whole
+            if whole.request is not None:
+                ticket = scheduler.split(whole)
+            elif takes_turns:
+                ticket = scheduler.enter_part(whole, _describe(part, prompt, record))
+            state = self._new_state(record, ticket, part, merge.sink(index), prompt)
             state.crashes, state.constraints = crashes, (crashes,)
-            await crashes.probe()
-            await self._run(self._split, state)
+            attempt = None
+            try:
+                if ticket.started_at is None:
+                    await _turn(ticket)
+                await crashes.probe()
+                attempt = await self._run(self._split, state)
+            finally:
+                if takes_turns:
+                    usage = _part_usage(merge.usage_of(index), attempt or _last_attempt(state))
+                    scheduler.close_part(ticket, usage, served=attempt is not None)
             client.active = True  # a worker has answered, although the client may not see it yet
 
         try:
@@ -312,6 +333,12 @@ class RequestPipeline:
         level = logging.DEBUG if reason in self._logged_unsplit_reasons else logging.INFO
         self._logged_unsplit_reasons.add(reason)
         log.log(level, "Requests with %s go whole to a generation worker, with no prefill", reason)
+
+
+async def _turn(ticket: Ticket) -> None:
+    started = asyncio.Event()
+    ticket.wake = started.set
+    await started.wait()
 
 
 def _describe(request: Request, prompt: Prompt | None, record: RequestRecord) -> RoutingRequest:
@@ -330,6 +357,17 @@ def _usage(record: RequestRecord) -> Usage:
         if leg.prompt_tokens:
             return Usage(leg.prompt_tokens, leg.cached_tokens, count_output(record))
     return Usage(None, None, count_output(record))
+
+
+def _last_attempt(state: RequestState) -> Attempt | None:
+    """For a tenant's part that has just failed, or lost its client."""
+    last = state.record.answers[-1] if state.record.answers else None
+    return last if isinstance(last, Attempt) and last.state is state else None
+
+
+def _part_usage(usage: object, attempt: Attempt | None) -> Usage:
+    tokens = reported(usage) or (attempt.tokens() if attempt else Tokens())
+    return Usage(tokens.prompt, tokens.cached, tokens.output)
 
 
 def _final_error(attempt: Attempt, failure: LegFailed) -> ApiError:

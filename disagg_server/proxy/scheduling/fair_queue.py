@@ -67,7 +67,7 @@ class FairQueue(Generic[T]):
         """Whether several tenants are waiting."""
         return sum(len(band.waiting) for band in self._bands.values()) > 1
 
-    def push(self, tenant: Tenant, item: T, now: float) -> None:
+    def push(self, tenant: Tenant, item: T, now: float, *, first: bool = False) -> None:
         flow = self._flow(tenant)
         band = flow.band
         if not band.size:
@@ -77,6 +77,8 @@ class FairQueue(Generic[T]):
             band.waiting[flow] = None
             band.weight += tenant.weight
         flow.items[item] = None
+        if first:
+            flow.items.move_to_end(item, last=False)
         band.size += 1
         self.size += 1
 
@@ -100,8 +102,11 @@ class FairQueue(Generic[T]):
         return min(chosen.waiting, key=_counter).tenant
 
     def head(self, tenant: Tenant) -> T | None:
-        """The tenant's oldest item."""
+        """The tenant's next item."""
         return next(iter(self._flow(tenant).items), None)
+
+    def items(self, tenant: Tenant) -> Iterator[T]:
+        return iter(self._flow(tenant).items)
 
     def waiting_tenants(self) -> Iterator[Tenant]:
         return (flow.tenant for band in self._bands.values() for flow in band.waiting)

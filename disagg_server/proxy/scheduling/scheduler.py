@@ -9,6 +9,8 @@ import logging
 from collections.abc import Callable, Sequence
 from math import ceil, inf
 
+from msgspec.structs import replace
+
 from disagg_server.common.clock import Timer
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import ApiError
@@ -132,6 +134,35 @@ class Scheduler(PoolObserver):
             self._dispatch()
         return ticket
 
+    def split(self, whole: Ticket) -> Ticket:
+        """Pass a started request's turn to its first part. The others must `enter_part`.
+
+        Parts take the workers' room and are charged. Only the whole is refused, or shows overload.
+        """
+        first = replace(whole, whole=whole)
+        whole.request = None
+        return first
+
+    def enter_part(self, whole: Ticket, request: RoutingRequest) -> Ticket:
+        """As `enter`, but it is never refused."""
+        assert self._capacity is not None
+        if not self._observing:
+            self._observe(True)
+        part = Ticket(whole.tenant, self._clock.time(), whole.refuse, whole=whole, request=request)
+        self._capacity.arrived(part)
+        self._shares.push(part)
+        self._dispatch()
+        return part
+
+    def close_part(self, part: Ticket, usage: Usage, *, served: bool) -> None:
+        assert self._capacity is not None
+        if part.started_at is None:
+            self._shares.withdraw(part)
+        else:
+            self._capacity.closed(part, usage.output_tokens if served else 0)
+            self._shares.settle(part, self._clock.time(), usage)
+        self._dispatch_soon()
+
     def sent(self, ticket: Ticket, lease: Lease, *, shows_start: bool) -> None:
         """A leg has gone out.
 
@@ -155,6 +186,10 @@ class Scheduler(PoolObserver):
                 self._capacity.decode.first_output(ticket)
             if self._queue.size:
                 self._dispatch()
+        elif ticket.whole is not None and ticket.output_at is None and self._capacity is not None:
+            ticket.output_at = self._clock.time()
+            self._capacity.decode.first_output(ticket)
+            self.first_output(ticket.whole)
 
     def close(self, ticket: Ticket, usage: Usage | None, served: bool, late: bool) -> None:
         """The request has ended: `served`, or `late` if its client left or timed out, or failed.
@@ -210,7 +245,7 @@ class Scheduler(PoolObserver):
 
     def _delay(self, ticket: Ticket, now: float) -> float:
         """0 if the request may start, and otherwise the seconds after which to ask again."""
-        if self._overloaded and self._excess(now) > 0:
+        if self._overloaded and ticket.whole is None and self._excess(now) > 0:
             return RECHECK_SECONDS
         if self._capacity is None or ticket.request is None:
             return 0.0
@@ -218,8 +253,9 @@ class Scheduler(PoolObserver):
 
     def _start(self, ticket: Ticket, now: float, *, queued: bool) -> None:
         ticket.started_at = now
-        self._silent[ticket] = None
-        self._running += 1
+        if ticket.whole is None:
+            self._silent[ticket] = None
+            self._running += 1
         self._shares.start(ticket, now, queued=queued)
         if self._capacity is not None and ticket.request is not None:
             self._capacity.started(ticket)
@@ -291,7 +327,7 @@ class Scheduler(PoolObserver):
             return
         self._expired_at = now
         for tenant in list(self._queue.waiting_tenants()):
-            while (ticket := self._queue.head(tenant)) is not None:
+            while ticket := next((t for t in self._queue.items(tenant) if not t.whole), None):
                 limit = self._longest_wait(ticket, now, _MAX_WAIT)
                 longest, reason = min(limit, (self._timeout, NO_ROOM))
                 if now - ticket.arrived_at <= longest:

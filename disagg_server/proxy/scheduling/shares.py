@@ -35,7 +35,8 @@ class Shares:
         return self._work / len(self.queue) if self.queue else 0.0
 
     def push(self, ticket: Ticket) -> None:
-        self.queue.push(ticket.tenant, ticket, ticket.arrived_at)
+        """The parts of a request that has started go before its tenant's other requests."""
+        self.queue.push(ticket.tenant, ticket, ticket.arrived_at, first=ticket.whole is not None)
         self._work += ticket.work
 
     def withdraw(self, ticket: Ticket) -> None:

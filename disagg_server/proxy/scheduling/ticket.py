@@ -33,6 +33,7 @@ class Ticket(Struct, eq=False):
     started_at: float | None = None
     output_at: float | None = None  # when a stream's output showed that it is being decoded
     refused: bool = False
+    whole: "Ticket | None" = None  # set if this is one of its samples or prompts
 
     # The rest is kept only while the scheduler models the workers.
     request: RoutingRequest | None = None

@@ -51,6 +51,35 @@ async def test_a_higher_priority_passes_the_queue_and_a_client_may_leave_it(shar
     assert [body["prompt"] for body in fleet.p.bodies] == ["first", "high", "low"]
 
 
+@pytest.mark.parametrize("form", [{}, STREAM])
+@pytest.mark.parametrize("many", [{"prompt": ["low"] * 3}, {"prompt": "low", "n": 3}])
+async def test_each_prompt_or_sample_takes_its_own_turn(shared, many, form):  # noqa: F811
+    fleet = await shared(b={"priority": 1}, max_batch_size=1)
+    go = asyncio.Event()
+    fleet.d.script.append(held(fleet.d, go))
+    low = asyncio.ensure_future(fleet.post(PROMPT | many | form, headers=key("a")))
+    await waiting(fleet, 2)
+    high = asyncio.ensure_future(fleet.post(PROMPT | {"prompt": "high"}, headers=key("b")))
+    await waiting(fleet, 3)
+    go.set()
+    (await low).ok()
+    (await high).ok()
+    assert [body["prompt"] for body in fleet.p.bodies] == ["low", "high", "low", "low"]
+
+
+async def test_a_client_that_leaves_takes_its_waiting_samples_along(shared):  # noqa: F811
+    fleet = await shared(max_batch_size=1)
+    fleet.may_strand = True  # the worker that hangs never claims its hand-off
+    fleet.d.script.append(hangs)
+    _, writer = await asyncio.open_connection("127.0.0.1", fleet.proxy.port)
+    writer.write(keyed(PROMPT | {"n": 3}, "a"))
+    await waiting(fleet, 2)
+    await until(lambda: fleet.d.open)
+    writer.close()
+    await waiting(fleet, 0)
+    (await fleet.post(PROMPT, headers=key("a"))).ok()
+
+
 @pytest.mark.parametrize("body", [PROMPT, PROMPT | STREAM])
 async def test_a_request_that_finds_no_room_gets_a_429(shared, clock, body):  # noqa: F811
     fleet = await shared(max_batch_size=1, proxy={"ttft_target": 30})
