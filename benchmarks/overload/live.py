@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import re
 import time
 from collections.abc import Sequence
 
@@ -88,6 +89,9 @@ class _Load:
                     result.first_token_at = self._now()
                     patience.reschedule(None)
                 last = line or last
+        if refused := re.search(r"Try again in (\d+) s", last):  # after the stream's 200
+            result.refusals += 1
+            return float(refused[1])
         if ("[DONE]" if stream else '"usage"') not in last:
             raise Failed(f"an answer ended in {last[:300]}")
         result.ended_at = self._now()
