@@ -102,12 +102,12 @@ def agents(whole: Trace, *, first_half: bool) -> Iterator[str | Verdict]:
         yield f"\nIn a closed loop, with caches of {caches.tokens:,} tokens:\n"
         yield f"| Rule | Split | Conversations | Turns/s | {_COLUMNS}"
         tasks = [partial(_capacity, half, caches, rule) for rule in caches.rules]
-        found = dict(zip(caches.rules, run_all(tasks, usable_cores(), lambda: None), strict=True))
-        for rule, (most, outcome) in found.items():
+        found = list(run_all(tasks, usable_cores(), lambda: None))
+        for rule, (most, outcome) in zip(caches.rules, found, strict=True):
             split = f"{rule.context_workers} + {_WORKERS - rule.context_workers}"
             rate = outcome.turns_per_second
             yield f"| {rule.name} | {split} | {most} | {rate:.2f} | {_cells(outcome)}"
-        ours, *others = (most for most, _ in found.values())
+        ours, *others = (most for most, _ in found)
         gain, wanted = ours / max(others), caches.least_gain
         yield Verdict("Against the best other rule", f"{gain:.2f}x", f"{wanted}x", gain >= wanted)
 
