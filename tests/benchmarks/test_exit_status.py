@@ -139,7 +139,7 @@ def test_stress(monkeypatch, cost, expected):
 
 @pytest.mark.parametrize(("two", "expected"), [(111, PASSES), (140, UNMET), (Failed("no"), FAILS)])
 def test_scale(monkeypatch, two, expected):
-    costs = iter([100, two] * 100)
+    costs = iter([100, two] * 1000)
     monkeypatch.setattr(scale, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(scale, "deploy", lambda *_: nullcontext())
     monkeypatch.setattr(scale, "_request_cpu", returning(lambda _: next(costs)))

@@ -93,7 +93,7 @@ TARGETS = {"http": (http_client, REPLIES), "sse": (sse_framing, STREAMS), "relay
 class _Socket:
     closed = False
 
-    def writelines(self, _):
+    def write(self, _):
         pass
 
     def get_write_buffer_size(self):

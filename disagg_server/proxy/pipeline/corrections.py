@@ -44,11 +44,11 @@ def correct_usage(reply: Fields, context: Fields, *, chunk: bool = False) -> boo
 def add_prompt_logprobs(reply: Fields, context: Fields) -> bool:
     """They sit beside the choices in a chat, and inside each in a completion."""
     added = False
-    for target, source in zip(
-        (reply, *reply.get("choices", ())), (context, *context.get("choices", ())), strict=False
-    ):
-        if source.get("prompt_logprobs", NULL) != NULL and not is_set(target, "prompt_logprobs"):
-            target["prompt_logprobs"] = source["prompt_logprobs"]
+    targets = (reply, *reply.get("choices", ()))
+    for at, source in enumerate((context, *context.get("choices", ()))):
+        found = source.get("prompt_logprobs", NULL)
+        if found != NULL and at < len(targets) and not is_set(targets[at], "prompt_logprobs"):
+            targets[at]["prompt_logprobs"] = found
             added = True
     return added
 
@@ -80,8 +80,7 @@ def add_echoed_logprobs_to_chunk(first: Fields, context: Fields) -> None:
 
 def correct_reply(request: Request, reply: Fields, context: Fields) -> None:
     correct_usage(reply, context)
-    if request.echo or "prompt_logprobs" in request.fields:
-        add_prompt_logprobs(reply, context)
+    add_prompt_logprobs(reply, context)
     if request.echo and echoes_logprobs(request):
         add_echoed_logprobs(reply, context)
 
