@@ -23,8 +23,7 @@ class Clock(Protocol):
 class LoopClock:
     """The real clock, with timers on the running event loop."""
 
-    def time(self) -> float:
-        return monotonic()  # uvloop's own clock has only millisecond resolution
+    time = staticmethod(monotonic)  # uvloop's own clock has only millisecond resolution
 
     def call_at(self, when: float, callback: Callable[[], object]) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(when - monotonic(), callback)

@@ -12,6 +12,7 @@ from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.fields import Fields, value
 from disagg_server.common.core.request import Request
+from disagg_server.common.core.roles import ROLES
 from disagg_server.common.net.upstream.exchange import Receiver, Transport
 from disagg_server.proxy.dialects.base import ConcurrentDialect, Dialect, Leg
 from disagg_server.proxy.health.failure import Kind, LegFailed
@@ -47,6 +48,7 @@ class LegDispatcher:
         self._transport = transport
         self._dialect = dialect
         self._router = router
+        self._indexed = {role: router.pool(role).index is not None for role in ROLES}
         self._scheduler = scheduler
         self._monitor = monitor
         self._legs_overlap = isinstance(dialect, ConcurrentDialect)
@@ -60,7 +62,7 @@ class LegDispatcher:
         within: float | None = None,
     ) -> UpstreamCall:
         worker, record, headers = lease.worker, attempt.state.record, attempt.handoff.headers
-        entry = _leg_record(attempt, lease, self._router.pool(worker.role).index is not None)
+        entry = _leg_record(attempt, lease, self._indexed[worker.role])
         record.legs.append(entry)
         if (ticket := attempt.state.ticket).request is not None:
             shows_start = attempt.state.request.stream and not self._legs_overlap

@@ -90,7 +90,7 @@ class LegRouter:
     def decoded(self, lease: Lease, call: UpstreamCall) -> None:
         """A generation leg has answered. Call this before its lease is finished."""
         leg = call.record
-        if self._router.reserves and leg is not None and (first := leg.first_output_at):
+        if leg is not None and (first := leg.first_output_at):
             lease.timing = Timing(first - leg.started_at, leg.ended_at - first, leg.outputs)
 
     def _require_both(self) -> None:

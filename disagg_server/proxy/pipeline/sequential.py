@@ -87,7 +87,8 @@ class SequentialFlow:
             call = self._dispatcher.call_generation(attempt, lease, leg, prefill.reply, within)
             call.lingers = True
             answer = await generated(attempt, call)
-            self._router.decoded(lease, call)
+            if attempt.relay is not None:
+                self._router.decoded(lease, call)
             lease.finish()
         except LegFailed as failure:
             _hide_handoff(failure.error, prefill)
@@ -115,7 +116,6 @@ class SequentialFlow:
             lease.release()
             raise
         self._router.computed(lease, call, reply)
-        lease.release()
         try:
             return leg, self._verify(attempt.handoff, leg, reply)
         except ApiError as error:

@@ -11,6 +11,7 @@ from disagg_server.proxy.scheduling.scheduler import Scheduler
 from disagg_server.proxy.telemetry.record import OK, RequestRecord
 from disagg_server.proxy.telemetry.recorder import count_output
 
+_BATCH = 32
 _LEAST_SECONDS = 0.001  # where the legs overlap, a short answer can end before its context leg
 
 
@@ -26,6 +27,7 @@ class Meter(PoolObserver):
         self._block_tokens = block_tokens
         self._legs_overlap = legs_overlap
         self._busy_since: dict[Worker, float] = {}
+        self._served: list[RequestRecord] = []
         self._reset(self._time())
         router.context.observers.append(self)
         if router.generation.index is not None:
@@ -38,10 +40,24 @@ class Meter(PoolObserver):
         self._output_tokens += tokens
 
     def served(self, record: RequestRecord) -> None:
+        """Records are counted in batches, by when telemetry has read their usage."""
+        self._served.append(record)
+        if len(self._served) >= _BATCH:
+            self._flush()
+
+    def _flush(self) -> None:
+        records, self._served = self._served, []
+        for record in records:
+            self._count(record)
+
+    def _count(self, record: RequestRecord) -> None:
         """`answered`, for each of a request's answers. A resumed one's time would mislead."""
         if record.notes and any(note.kind == "resume" for note in record.notes):
             return
-        prefilled_at, tokens = 0.0, count_output(record)
+        prefilled_at, tokens = (
+            0.0,
+            record.output_tokens if record.ended_at else count_output(record),
+        )
         for leg in reversed(record.legs) if self._legs_overlap else ():
             if leg.role == "context":
                 prefilled_at = leg.ended_at
@@ -71,6 +87,7 @@ class Meter(PoolObserver):
 
     def take(self) -> Report:
         """The load since the last call."""
+        self._flush()
         router, now = self._router, self._time()
         context, generation = router.context, router.generation
         prefilling = router.queued + _own_legs(context.workers)
