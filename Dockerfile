@@ -1,6 +1,7 @@
-# One image for the proxy and the CPU worker. For a proxy alone: --build-arg EXTRAS=routing,kubernetes
+# One image for the proxy and the CPU worker.
+# For a proxy alone: --build-arg EXTRAS=routing,kubernetes,redis
 FROM python:3.11-slim AS build
-ARG EXTRAS=cpu,routing,kubernetes
+ARG EXTRAS=cpu,routing,kubernetes,redis
 WORKDIR /src
 COPY pyproject.toml README.md ./
 COPY disagg_server disagg_server

@@ -26,6 +26,7 @@ from disagg_server.common.config.served_models import (
     ModelSettings,
     RevisionWeights,
 )
+from disagg_server.common.config.shared_state import StorePrefix, StoreUrl
 from disagg_server.common.config.tenants import Tenants
 
 Seconds = Annotated[Number, Field(gt=0)]
@@ -116,6 +117,8 @@ class ProxySettings(Block):
     admin_key: ApiKey | None = None
     store_networks: tuple[IPvAnyNetwork, ...] = (IPv4Network("127.0.0.0/8"), IPv6Network("::1/128"))
     replicas: Size = 1
+    shared_state: StoreUrl | None = None
+    shared_state_prefix: StorePrefix = "disagg"
     access_log: bool = False
     record_dir: str | None = None
     record_max_bytes: Size = 1 << 30
@@ -126,6 +129,11 @@ class ProxySettings(Block):
     def needs_key(self) -> bool:
         """Whether inference does. A `monitor_key` alone closes only the operators' pages."""
         return bool(self.api_keys or self.tenants)
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether other proxies may share the workers."""
+        return self.replicas > 1 or self.shared_state is not None
 
     def model_settings(self, names: Iterable[str]) -> ModelSettings:
         """The settings of the model that has these names."""
@@ -139,11 +147,11 @@ class ProxySettings(Block):
         return self
 
     @model_validator(mode="after")
-    def _rebalancing_needs_one_replica(self) -> Self:
-        if self.rebalance and self.replicas > 1:
+    def _rebalancing_needs_one_leader(self) -> Self:
+        if self.rebalance and self.replicas > 1 and self.shared_state is None:
             raise ValueError(
                 "has rebalance with replicas above 1, but each replica would move workers without "
-                "the others knowing. Use one proxy with num_workers, or leave rebalance off"
+                "the others knowing. Set shared_state, or leave rebalance off"
             )
         return self
 

@@ -70,7 +70,7 @@ class KvReaders:
     ) -> None:
         sections = {"context": config.context, "generation": config.generation}
         self._roles = {role for role, s in sections.items() if s.router.reads_kv_events}
-        self._replicated = config.proxy.replicas > 1
+        self._replicated = config.proxy.is_replicated
         self._clients = clients
         self._tasks = tasks
         self._publish = publish
