@@ -15,6 +15,7 @@ from disagg_server.planner.simulator import baselines
 from disagg_server.planner.simulator.cache import BlockCache
 from disagg_server.planner.simulator.clock import SimClock
 from disagg_server.planner.simulator.curves import Curves
+from disagg_server.planner.simulator.replicas import DEFAULT_MESSAGE_DELAY, SimStore
 from disagg_server.planner.simulator.speeds import Speeds, WorkerModel, profiled_model, worker_model
 from disagg_server.planner.simulator.thunder_agent import ThunderAgent
 from disagg_server.planner.simulator.workers import SimWorker
@@ -50,6 +51,7 @@ class Scenario(Generic[Model]):
     kv_events: bool = False
     replicas: int = 1  # how many proxies there are. Each believes the config
     baseline_args: Mapping[str, float] = field(default_factory=dict)  # to try other settings
+    message_delay: float | None = None  # seconds between replicas. None if they share no store
 
     @staticmethod
     def of(
@@ -74,7 +76,10 @@ class Scenario(Generic[Model]):
         if config.aggregated:
             context = generation
         policy = prefill_section(config).router.name
-        return Scenario(config, context, generation, policy, kv_events, config.proxy.replicas)
+        replicas, delay = config.proxy.replicas, None
+        if config.proxy.shared_state:
+            delay = DEFAULT_MESSAGE_DELAY
+        return Scenario(config, context, generation, policy, kv_events, replicas, {}, delay)
 
     def with_policy(self, policy: str) -> Self:
         return replace(self, policy=policy)
@@ -96,6 +101,9 @@ class SimCluster:
             )
             for _ in range(scenario.replicas)
         ]
+        if scenario.replicas > 1 and scenario.message_delay is not None:
+            shared = with_prefill_policy(config, scenario.policy)
+            SimStore(shared, self.routers, self.clock, scenario.message_delay)
         self._scenario, self._tokens_per_block = scenario, tokens_per_block
         for role in ROLES:
             for aliases in zip(*(each.pool(role).workers for each in self.routers), strict=True):

@@ -1,21 +1,18 @@
 """The control plane of one serving process of several, which goes through the supervisor."""
 
 import asyncio
-import pickle
+import hashlib
 import socket
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from itertools import chain
 from typing import Any, Protocol
 
+from disagg_server.common.clock import LoopClock
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError
-from disagg_server.common.core.roles import ROLES
 from disagg_server.proxy.health.worker_health import HealthStatus
-from disagg_server.proxy.membership.messages import Command, ControlEvent, PoolId
-from disagg_server.proxy.models.pool import ModelPool
+from disagg_server.proxy.membership.messages import Command, ControlEvent
 from disagg_server.proxy.models.table import ModelTable
 from disagg_server.proxy.multiprocess.control_plane import ControlPlane
 from disagg_server.proxy.multiprocess.link import Link
@@ -29,15 +26,12 @@ from disagg_server.proxy.multiprocess.messages import (
     Stop,
     Welcome,
 )
-from disagg_server.proxy.multiprocess.mirror import Mirror
 from disagg_server.proxy.multiprocess.quota_peers import QuotaPeers
 from disagg_server.proxy.multiprocess.remote_store import RemoteStore
 from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Statistics
 from disagg_server.proxy.pipeline.poison.quarantine import Suspect
+from disagg_server.proxy.routing.replicas.mirror import Mirror
 from disagg_server.proxy.tenants.quotas import Quotas
-
-# How long a new lease may wait to be published. Round robin ignores load, so it can wait longer.
-_PUBLISH_SECONDS, _ROUND_ROBIN_PUBLISH_SECONDS = 0.01, 0.25
 
 
 class Process(Protocol):
@@ -54,6 +48,7 @@ class ChildProcess(ControlPlane):
     """A serving process's end of its link to the supervisor."""
 
     _process: Process
+    mirror: Mirror
 
     def __init__(self, build: Callable[[Welcome], Process], stop: Callable[[Stop], None]) -> None:
         """`build` makes the process's parts, once the supervisor has sent the config."""
@@ -62,8 +57,6 @@ class ChildProcess(ControlPlane):
         self._link = Link(self._on_message, self._answer)
         self.responses = RemoteStore(self._link)
         self._welcomed = asyncio.Event()
-        self._mirrors: dict[PoolId, list[Mirror]] = {}  # one for each role
-        self._unpublished: set[PoolId] = set()
 
     async def connect(self, link: socket.socket) -> bool:
         """Wait until `build` has run. False if the supervisor has gone before that."""
@@ -101,10 +94,7 @@ class ChildProcess(ControlPlane):
 
     def _on_message(self, message: Any) -> None:
         if isinstance(message, Leases):
-            for id, by_role in pickle.loads(message.pickled).items():
-                if pool := self._process.models.pools.get(id):
-                    for mirror, changes in zip(self._mirrors[id], by_role, strict=True):
-                        mirror.apply(message.number, changes, pool.members.workers)
+            self.mirror.receive(message.data, message.facts)
         elif isinstance(message, Spending):
             self._process.quotas.merge(message.number, message.totals, urgent=message.wants_receipt)
         elif isinstance(message, Relayed):
@@ -113,8 +103,6 @@ class ChildProcess(ControlPlane):
             self._start(message)
         elif isinstance(message, Replaced):
             self._process.quotas.forget(message.number)
-            for mirror in chain.from_iterable(self._mirrors.values()):
-                mirror.replaced(message.number)
         elif isinstance(message, Stop):
             self._stop(message)
         else:
@@ -134,32 +122,17 @@ class ChildProcess(ControlPlane):
         self._number, self._process_count = welcome.number, config.num_workers
         self.is_log_leader = welcome.number == 0
         self._process = self._build(welcome)
-        self._process.models.on_new_pool = self._mirror
+        replica = int.from_bytes(hashlib.sha256(welcome.salt).digest()[:8])
+        self.mirror = mirror = Mirror(config, LoopClock(), replica)
+        mirror.to_siblings = lambda data, facts: self._link.send(Leases(data, facts))
+        self._process.models.on_new_pool = lambda pool: mirror.add(pool.id, pool.router)
         quotas = self._process.quotas
         quotas.accounts = welcome.accounts
         quotas.configure(config.proxy.tenants)
         quotas.peers = self._quota_peers = QuotaPeers(
             quotas, self._link, welcome.number, config.num_workers
         )
-        routers = (config.context.router, config.generation.router)
-        ignores_load = all(each.type == "round_robin" and not each.has_plugins for each in routers)
-        self._publish_delay = _ROUND_ROBIN_PUBLISH_SECONDS if ignores_load else _PUBLISH_SECONDS
         for event in welcome.past_events:
             self._process.on_event(event)
+        mirror.start()
         self._welcomed.set()
-
-    def _mirror(self, pool: ModelPool) -> None:
-        live, changed = self._process.models.pools, partial(self._schedule_publish, pool.id)
-        self._mirrors = {id: mirrors for id, mirrors in self._mirrors.items() if id in live}
-        self._mirrors[pool.id] = [Mirror(pool.router.pool(role), changed) for role in ROLES]
-
-    def _schedule_publish(self, id: PoolId) -> None:
-        if not self._unpublished:
-            asyncio.get_running_loop().call_later(self._publish_delay, self._publish_leases)
-        self._unpublished.add(id)
-
-    def _publish_leases(self) -> None:
-        ids, self._unpublished = self._unpublished, set()
-        taken = {id: [mirror.take() for mirror in self._mirrors.get(id, ())] for id in ids}
-        if changes := {id: by_role for id, by_role in taken.items() if any(map(any, by_role))}:
-            self._link.send(Leases(self._number, pickle.dumps(changes, pickle.HIGHEST_PROTOCOL)))

@@ -6,6 +6,7 @@ from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
 from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.membership.messages import ControlEvent
+from disagg_server.proxy.routing.replicas.messages import PluginFacts
 from disagg_server.proxy.tenants.accounts import Account, Totals
 
 
@@ -21,10 +22,10 @@ class Welcome(NamedTuple):
 
 
 class Leases(NamedTuple):
-    """Changes to one process's leases, for the others to mirror. The supervisor only relays it."""
+    """A message of one process's `Mirror`, for the others'. The supervisor only relays it."""
 
-    number: int
-    pickled: bytes
+    data: bytes
+    facts: PluginFacts
 
 
 class Spending(NamedTuple):
@@ -40,7 +41,7 @@ class Relayed(NamedTuple):
 
 
 class Replaced(NamedTuple):
-    """That process died or is new: drop its leases and requests, and publish all of yours again."""
+    """That process died or is new: drop its requests, and publish all of yours again."""
 
     number: int
 

@@ -91,6 +91,10 @@ class Backlog:
         self._queues: dict[Worker, _WorkerQueue] = {}
         self._probe_every = self._until_probe = _FIRST_PROBE
 
+    @property
+    def workers(self) -> list[Worker]:
+        return list(self._queues)
+
     def set_workers(self, workers: Sequence[Worker]) -> None:
         self._queues = {worker: self._queues.get(worker) or _WorkerQueue() for worker in workers}
 

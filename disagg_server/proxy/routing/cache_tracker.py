@@ -26,6 +26,7 @@ class CacheTracker(PoolObserver):
         """
         self.index = index
         self._affinity = affinity
+        self._learns_affinity = False  # ahead of need: the store may go away at any time
         self._track_routed = track_routed
         self._prefills = prefills
         self.learns_lifetime = True  # of routed blocks. Off where another part predicts evictions
@@ -34,7 +35,7 @@ class CacheTracker(PoolObserver):
         """Fill in the request's `matches` and `affinity`."""
         if request.prompt is not None:
             request.matches = self.index.match(request.prompt)
-            if self._affinity is not None and not request.mirrored:
+            if self._affinity is not None and self._affinity.needed and not request.mirrored:
                 request.affinity = self._affinity.find(request, request.prompt)
 
     def on_workers(self, workers: Sequence[Worker], usable: Sequence[Worker]) -> None:
@@ -42,13 +43,18 @@ class CacheTracker(PoolObserver):
         if self._affinity is not None:
             self._affinity.set_workers(usable)
 
+    def on_replicas(self, replicas: int, unheard: int) -> None:
+        self._learns_affinity = replicas > 1
+        if self._affinity is not None:
+            self._affinity.needed = unheard > 0
+
     def on_assigned(self, lease: Lease) -> None:
         worker, request = lease.worker, lease.request
         if request.prompt is None:
             return
         view = self.index.view(worker)
         view.expect(request.prompt)
-        if self._affinity is not None:
+        if self._learns_affinity and self._affinity is not None:
             self._affinity.learn(request, request.prompt)
         # Index it before it is computed, so that prompts with the same prefix follow it.
         if self._prefills and self._track_routed:
@@ -93,7 +99,7 @@ class Shortlist(PoolObserver):
         # Take the most recently idle too: they are the least likely to have other replicas' work.
         some = [*islice(idle, _SHORTLIST), *islice(reversed(idle), _SHORTLIST)]
         request.matches = matches = index.match_few(prompt, _SHORTLIST, some)
-        if self._affinity is not None:
+        if self._affinity is not None and self._affinity.needed:
             target = request.affinity = self._affinity.find(request, prompt)
             if target is not None and target.worker not in matches:
                 matches |= index.match_few(prompt, 0, [target.worker])

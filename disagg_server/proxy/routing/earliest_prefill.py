@@ -21,10 +21,10 @@ _HOT_SPOT = 16
 class EarliestPrefill(Policy, PoolObserver):
     """A worker's cost is its seconds of queued prefill, less a multiple of what its hit saves."""
 
-    def __init__(self, clock: Clock, replicas: int = 1) -> None:
+    def __init__(self, clock: Clock) -> None:
         super().__init__()
         self.backlog = Backlog()
-        self._peers = PeerLoadEstimator(replicas - 1, self.backlog.speed) if replicas > 1 else None
+        self._peers: PeerLoadEstimator | None = None
         self._clock = clock
         # During a pass over the `PrefillQueue`: the earlier prompts that wait for each worker.
         self.waiting_work: dict[Worker, float] = {}
@@ -57,9 +57,13 @@ class EarliestPrefill(Policy, PoolObserver):
         if self._peers is not None:
             self._peers.set_workers(workers)
 
+    def on_replicas(self, replicas: int, unheard: int) -> None:
+        self._peers = PeerLoadEstimator(unheard, self.backlog.speed) if unheard else None
+        self.on_workers(self.backlog.workers, ())
+
     def on_assigned(self, lease: Lease) -> None:
         self.backlog.add(lease, self._clock.time())
-        if self._peers is not None:
+        if self._peers is not None and not lease.request.remote:
             self._peers.add(lease, self._clock.time())
 
     def on_released(self, lease: Lease) -> None:

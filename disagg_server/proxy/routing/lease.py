@@ -52,7 +52,7 @@ class Lease(Struct, eq=False):
 
 
 class Journal(Protocol):
-    """Records the leases that this process takes, so that the other processes can mirror them."""
+    """Records the leases that this process takes, so that its peers can mirror them."""
 
     def opened(self, lease: Lease) -> None: ...
 
@@ -64,6 +64,9 @@ class PoolObserver:
 
     def on_workers(self, workers: Sequence[Worker], usable: Sequence[Worker]) -> None:
         """A worker has joined, left, been ejected or been readmitted."""
+
+    def on_replicas(self, replicas: int, unheard: int) -> None:
+        """See `Pool.set_replicas`."""
 
     def on_assigned(self, lease: Lease) -> None:
         """The worker's load includes this lease already."""

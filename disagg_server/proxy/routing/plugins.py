@@ -87,7 +87,8 @@ class Plugin(PoolObserver):
 
     def _call_hook(self, name: str, lease: Lease) -> None:
         try:
-            if hook := getattr(self._instance, name, None):
+            # Another replica does not tell us its requests' models and headers.
+            if not lease.request.remote and (hook := getattr(self._instance, name, None)):
                 hook(_request_view(lease.request), _worker_view(lease.worker, lease.hit))
         except Exception:
             self._log_failure(logging.WARNING, name, "the request goes on")

@@ -4,11 +4,9 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
-from xxhash import xxh3_64_intdigest
-
 from disagg_server.proxy.routing.lease import Lease, PoolObserver
 from disagg_server.proxy.routing.replicas.affinity import rendezvous
-from disagg_server.proxy.routing.request import RoutingRequest
+from disagg_server.proxy.routing.request import RoutingRequest, conversation_key
 from disagg_server.proxy.routing.worker import Worker
 
 # A generation worker that holds a whole prompt may have this many more requests in flight than the
@@ -100,15 +98,10 @@ class Conversation(LoadBalancing, PoolObserver):
     """
 
     def __init__(
-        self,
-        match_threshold: float = 0.75,
-        hash_skip_count: int = 0,
-        max_sessions: int = 100_000,
-        *,
-        replicated: bool = False,
+        self, match_threshold: float = 0.75, hash_skip_count: int = 0, max_sessions: int = 100_000
     ) -> None:
         super().__init__(use_tokens=True)
-        self._replicated = replicated
+        self._hashes_ids = False
         self._threshold = match_threshold
         self._skip = hash_skip_count
         self._max_sessions = max_sessions
@@ -118,17 +111,20 @@ class Conversation(LoadBalancing, PoolObserver):
         if request.conversation is None:
             preferred = self._holding(request, candidates) or self._by_affinity(request, candidates)
             return super().choose(request, preferred or candidates)
-        session = _session(request.conversation)
+        session = conversation_key(request.conversation)
         worker = self._sessions.get(session)
         if worker is not None and worker in candidates:
             return worker
-        if self._replicated:  # ignore load, because another replica may have placed it already
+        if self._hashes_ids:  # ignore load, because an unheard replica may have placed it already
             return rendezvous(session, candidates)
         return super().choose(request, candidates)
 
+    def on_replicas(self, replicas: int, unheard: int) -> None:
+        self._hashes_ids = unheard > 0
+
     def on_assigned(self, lease: Lease) -> None:
         if lease.request.conversation is not None:
-            session = _session(lease.request.conversation)
+            session = conversation_key(lease.request.conversation)
             self._sessions[session] = lease.worker
             self._sessions.move_to_end(session)
             if len(self._sessions) > self._max_sessions:
@@ -151,8 +147,3 @@ class Conversation(LoadBalancing, PoolObserver):
         excess = target.worker.bytes_in_flight - min(w.bytes_in_flight for w in candidates)
         presumed_bytes = request.size * target.hit / max(request.tokens, 1)
         return [target.worker] if excess <= _AFFINITY_WEIGHT * presumed_bytes else []
-
-
-def _session(conversation: str) -> int:
-    """Hashed, because a client decides how long an id is."""
-    return xxh3_64_intdigest(conversation.encode(errors="replace"))

@@ -48,6 +48,7 @@ class Pool:
         self.addresses: Mapping[Address, str | None] = {}  # of the usable, with engine versions
         self.optional = False  # the other pool can serve requests without this one
         self.journal: Journal | None = None
+        self.on_membership: Callable[[], None] | None = None  # called before the observers are
         # The scheduler's last word on the candidates: those that have room.
         self.prefer: Callable[[Sequence[Worker]], Sequence[Worker]] | None = None
         # A `Router` joins its two pools, so that each can avoid the pairs that fail.
@@ -71,7 +72,14 @@ class Pool:
         self._ejected.intersection_update(workers)
         limits = self._concurrency_limits
         self._concurrency_limits = {w: limits[w] for w in workers if w in limits}
+        if self.on_membership is not None:
+            self.on_membership()
         self._workers_changed()
+
+    def set_replicas(self, replicas: int, unheard: int) -> None:
+        """How many replicas use these workers, and how many of them do not report their load."""
+        for observer in self.observers:
+            observer.on_replicas(replicas, unheard)
 
     def can_use(self, worker: Worker) -> bool:
         return not worker.draining and worker not in self._ejected
@@ -239,17 +247,17 @@ class Pool:
 
     # Load.
 
-    def mirror(self, worker: Worker, request: RoutingRequest) -> Lease:
-        """Charge a worker that another process of this proxy has picked."""
+    def mirror(self, worker: Worker, request: RoutingRequest, hit: int | None = None) -> Lease:
+        """Charge a worker that another process has picked, expecting that cache hit."""
         request.mirrored = True
         self.match(request)
-        return self.charge(worker, request)
+        return self.charge(worker, request, hit)
 
-    def charge(self, worker: Worker, request: RoutingRequest) -> Lease:
+    def charge(self, worker: Worker, request: RoutingRequest, hit: int | None = None) -> Lease:
         """Add the request to the worker's load. `request.matches` must be current."""
-        lease = Lease(
-            self._discharge, worker, request, request.hit(worker) if request.matches else 0
-        )
+        if hit is None:
+            hit = request.hit(worker) if request.matches else 0
+        lease = Lease(self._discharge, worker, request, hit)
         worker.in_flight += 1
         worker.bytes_in_flight += request.size
         for constraint in request.constraints:

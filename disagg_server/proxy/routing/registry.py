@@ -41,7 +41,7 @@ class PoolBuilder:
         self.args: Mapping[str, Any] = self.router.args
         self.role = role
         self.clock = clock
-        self.replicas = config.proxy.replicas
+        self._replicas = config.proxy.replicas
         self._workers = [Worker(Address.parse(url), role) for url in urls]
         self._block_size = block_size or block_tokens(config)
         self._plugins = plugins
@@ -57,17 +57,17 @@ class PoolBuilder:
         shortlist: bool = False,
         max_in_flight: float = inf,
     ) -> Pool:
-        """With `affinity`, replicas agree on a worker for each prompt."""
+        """With `affinity`, replicas agree on a worker for each prompt even without a store."""
         plugins = self._plugins or load_plugins(self.router, self.role)
         policy.scorers = [scorer.add_costs for scorer in plugins.scorers]
         cache = few = None
         if self.router.indexed:
             index = PrefixIndex(self._workers, self._block_size, self._max_blocks)
-            targets = Affinity(index) if affinity and self.replicas > 1 else None
+            targets = Affinity(index) if affinity else None
             cache = CacheTracker(index, targets, track_routed=track_routed, prefills=self._prefills)
             if shortlist and not self.router.has_plugins:  # a plugin must see every worker
                 few = Shortlist(index, targets)
-        return Pool(
+        pool = Pool(
             self.role,
             self._workers,
             policy,
@@ -76,6 +76,8 @@ class PoolBuilder:
             shortlist=few,
             max_in_flight=max_in_flight,
         )
+        pool.set_replicas(self._replicas, self._replicas - 1)
+        return pool
 
 
 def _round_robin(build: PoolBuilder) -> Pool:
@@ -88,16 +90,14 @@ def _load_balancing(build: PoolBuilder) -> Pool:
 
 def _conversation(build: PoolBuilder) -> Pool:
     given = {name: build.args[name] for name in _CONVERSATION_ARGS if name in build.args}
-    return build.pool(policies.Conversation(**given, replicated=build.replicas > 1), affinity=True)
+    return build.pool(policies.Conversation(**given), affinity=True)
 
 
 def _kv_cache_aware(build: PoolBuilder) -> Pool:
     args, prefills = build.args, build.role == "context"
     track_routed = args.get("track_routed_blocks", True)
     return build.pool(
-        EarliestPrefill(build.clock, build.replicas)
-        if prefills
-        else policies.CacheAwareGeneration(),
+        EarliestPrefill(build.clock) if prefills else policies.CacheAwareGeneration(),
         # Branch points are learnt from routed prompts. With none, most prompts would hash alike.
         affinity=track_routed,
         track_routed=track_routed,

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
+from xxhash import xxh3_64_intdigest
 
 from disagg_server.common.core.address import Address
 from disagg_server.proxy.routing.pairs import Pair
@@ -49,15 +50,19 @@ class SameWorker(NamedTuple):
         """It has no state."""
 
 
-class RequestFacts(Struct):
-    """The fields of a `RoutingRequest` that describe the client's request.
+def conversation_key(conversation: str | int) -> int:
+    """The hash of an id, whose length and text a client decides."""
+    if isinstance(conversation, int):
+        return conversation
+    return xxh3_64_intdigest(conversation.encode(errors="replace"))
 
-    All of them are sent to the proxy's other processes with each lease, so they must pickle.
-    """
+
+class RequestFacts(Struct):
+    """The fields of a `RoutingRequest` that describe the client's request."""
 
     size: int  # of the request's body, in bytes
     prompt: Prompt | None = None  # None unless a pool has a prefix index
-    conversation: str | None = None
+    conversation: str | int | None = None  # its id, or a peer's `conversation_key` of that
     model: str | None = None
     headers: Mapping[str, str] | None = None  # only those that a filter or scorer asks for
     # An auxiliary call adds no load, so it has no size. This is the prompt that it serves.
@@ -74,11 +79,12 @@ class RoutingRequest(RequestFacts, kw_only=True):
     other_leg: Address | None = None
     failed_pairs: Set[Pair] = frozenset()
     constraints: Sequence[Constraint] = ()
-    mirrored: bool = False  # another process of this proxy has routed it
+    mirrored: bool = False  # another process has routed it
+    remote: bool = False  # that process is of another replica
     # `CacheTracker.match` fills in the rest.
     matches: Mapping[Worker, int] = {}  # how many leading blocks each worker holds
     shortlisted: bool = False  # `matches` has all the workers worth comparing, and no others
-    affinity: AffinityTarget | None = None  # only if there are replicas
+    affinity: AffinityTarget | None = None  # only while some replica is unheard
 
     @property
     def tokens(self) -> int:

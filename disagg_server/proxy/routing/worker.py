@@ -15,7 +15,7 @@ class Worker:
     role: Role
     rank: int | None = None  # None unless the address has several
     in_flight: int = 0
-    mirrored: int = 0  # how many of those are another process's
+    mirrored: int = 0  # how many of those are another process's, of this replica or another
     bytes_in_flight: int = 0  # of those requests' bodies: a stand-in for their prompt tokens
     draining: bool = False  # it gets no new requests. Call `Pool.set_workers` after a change
     prefilling_until: float = 0.0  # when a generation worker's overflow prefills should end

@@ -1,1 +1,1 @@
-"""Estimates of what other replicas of the proxy have routed, made without talking to them."""
+"""What the proxy's other processes and replicas have routed: as they report it, or estimated."""

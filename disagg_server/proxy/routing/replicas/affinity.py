@@ -39,6 +39,7 @@ class Affinity:
     """Finds a prompt's affinity target: the rendezvous hash of its first distinctive block."""
 
     def __init__(self, index: PrefixIndex) -> None:
+        self.needed = False  # some replica is unheard
         self._index = index
         self._branch_points = BranchPoints()
         self._workers: Sequence[Worker] = ()

@@ -1,4 +1,4 @@
-"""The prefill that other replicas have probably queued at each context worker.
+"""The prefill that unheard replicas have probably queued at each context worker.
 
 Each of them is taken to send as much as this one. A reply shows that all that reached the worker
 before its prompt is done, so the likely queue grows from when that prompt was sent, up to the
@@ -41,8 +41,8 @@ class PeerLoadEstimator:
         self._tokens_squared = _DECAY * self._tokens_squared + tokens * tokens
 
     def remove(self, lease: Lease) -> None:
-        sent_at = self._sent_at.pop(lease)
-        if lease.finished:
+        sent_at = self._sent_at.pop(lease, None)
+        if sent_at is not None and lease.finished:
             self._clear_at[lease.worker] = max(self._clear_at[lease.worker], sent_at)
 
     def added_to(
