@@ -38,8 +38,8 @@ class Program:
         await until((self.folder / "address").exists)
         self.http.base_url = "http://" + (self.folder / "address").read_text().strip()
 
-    async def post(self, body):
-        return Result(await self.http.post("/v1/completions", json=body))
+    async def post(self, body, **options):
+        return Result(await self.http.post("/v1/completions", json=body, **options))
 
     async def info(self):
         return (await self.http.get("/cluster_info")).json()

@@ -5,12 +5,13 @@ import re
 
 from tests.support.harness import PROMPT, STREAM
 from tests.support.scripted.model import expected_text, prompt_ids, usage
+from tests.support.scripted.server import either
 from tests.support.waiting import loop_turns, until
 
 TEN = {"max_tokens": 10, **STREAM}
 
 
-def dies(worker, after, how="reset", edit=None):
+def dies(worker, after, how="reset", edit=None, on_answer=None):
     """The worker's next stream ends after that many tokens. `how` may be a handler."""
 
     async def handler(call):
@@ -22,6 +23,8 @@ def dies(worker, after, how="reset", edit=None):
         if answer is None:  # SGLang's other leg failed, so this stream never started
             worker.script.appendleft(handler)
             return
+        if on_answer:
+            on_answer(answer)
         chunks = answer.chunks()[: after + answer.chat]
         await call.start_stream()
         for chunk in edit(chunks) if edit else chunks:
@@ -77,3 +80,24 @@ async def held_stream(fleet, worker):
     post = asyncio.ensure_future(fleet.post(PROMPT | STREAM))
     await until(lambda: worker.open)
     return post, go
+
+
+def pauses(worker, after, *, then_dies=False):
+    """The worker's next stream waits after that many tokens, until the event returned is set."""
+    go, rest = asyncio.Event(), []
+
+    def keep_the_rest(answer):
+        rest.extend(answer.chunks()[after + answer.chat :])
+
+    async def wait(call):
+        if not await either(go, call.left):
+            return
+        if then_dies:
+            call.reset()
+            return
+        for chunk in [*rest, "[DONE]"]:
+            await call.event(chunk)
+        await call.end_stream()
+
+    dies(worker, after, wait, on_answer=keep_the_rest)
+    return go

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -52,7 +51,7 @@ class RequestHandler:
         self.quotas = Quotas(LoopClock(), self.refusals)
         self.quotas.configure(settings.tenants)
         self._drain_timeout = settings.drain_timeout
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._running = recorder.running
         self._ended = False
 
     async def serve(
@@ -64,7 +63,7 @@ class RequestHandler:
         direct: DirectClient | None = scope.pop(SCOPE_KEY, None)
         body, failure, permit, caller = None, None, None, scope.get(CALLER)
         record = self._recorder.open(path, scope["headers"])
-        self._tasks.add(task)
+        self._running[task] = record
         try:
             if caller is not None:
                 caller.mark(record)
@@ -110,7 +109,7 @@ class RequestHandler:
             log.exception("A request failed inside the proxy", extra=record.log_fields())
             failure = internal_error()
         finally:
-            self._tasks.discard(task)
+            del self._running[task]
             if failure is not None:
                 record.fail(failure)
             if body is not None:
@@ -148,7 +147,7 @@ class RequestHandler:
         """End every request with an error, which for a stream is its last event."""
         if not self._ended:
             self._ended = True
-            for task in self._tasks:
+            for task in self._running:
                 task.cancel()
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from operator import itemgetter
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import HTMLResponse
@@ -16,10 +16,11 @@ from disagg_server.proxy.http.page import PAGE_PATH, page
 from disagg_server.proxy.membership.messages import JoinTimings
 from disagg_server.proxy.multiprocess.control_plane import ControlPlane
 from disagg_server.proxy.multiprocess.statistics import Collect, Counts
+from disagg_server.proxy.telemetry.histogram import counts_by_middle, counts_within
+from disagg_server.proxy.telemetry.history import LISTED, Listing
 from disagg_server.proxy.telemetry.metrics import BOUNDS, RELAYED, notes_by_reason
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
-_SHOWN = 30
 
 
 class _Text(Response):
@@ -54,13 +55,17 @@ def observe_routes(config: Config, view: ClusterView, control_plane: ControlPlan
 
     @routes.get("/status", openapi_extra=openapi.MAY_FAIL)
     async def status(
-        request: str | None = Query(None, description="Only this request's id"),
+        request: Annotated[str | None, Query(description="Only this request's id")] = None,
+        show: Annotated[Listing, Query(description="A list of requests to add")] = "recent",
     ) -> Response:
         """What the status page shows. Its shape may change between releases."""
-        recent = await control_plane.collect(Collect("recent", request, _SHOWN))
-        recent.sort(key=itemgetter("arrived_at"), reverse=True)
         summary = _status(config, view, await control_plane.counts())
-        return _json(summary | {"recent": recent[:_SHOWN]})
+        # The running ones first, so that a request that ends meanwhile is not missed.
+        listings: tuple[Listing, ...] = (show if request is None else "running", "recent")
+        for listing in dict.fromkeys(listings):
+            found = await control_plane.collect(Collect(listing, request))
+            summary[listing] = sorted(found, key=itemgetter("rank"))[:LISTED]
+        return _json(summary)
 
     return routes
 
@@ -102,7 +107,8 @@ def _status(config: Config, view: ClusterView, counts: Counts) -> dict[str, Any]
         "seconds": {
             name: {
                 "bounds": BOUNDS[name],
-                "counts": [found[at] for at in range(len(BOUNDS[name]) + 1)],
+                "counts": counts_within(BOUNDS[name], found),
+                "samples": counts_by_middle(found),
                 "sum": found["sum"],
             }
             for name, found in totals["seconds"].items()

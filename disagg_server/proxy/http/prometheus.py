@@ -19,7 +19,8 @@ from disagg_server.common.core.roles import ROLES
 from disagg_server.proxy.health.failure import Kind
 from disagg_server.proxy.http.cluster_view import ClusterView
 from disagg_server.proxy.multiprocess.statistics import Counts, Gauges, Totals
-from disagg_server.proxy.telemetry.metrics import BOUNDS, RELAYED, SHORT, Histogram, notes_by_reason
+from disagg_server.proxy.telemetry.histogram import LONG, SHORT, HistogramTotals, counts_within
+from disagg_server.proxy.telemetry.metrics import BOUNDS, RELAYED, notes_by_reason
 from disagg_server.proxy.telemetry.record import CANCELLED, OK
 
 _TIMES = {
@@ -28,7 +29,7 @@ _TIMES = {
     "handoff": "From sending a hand-off until its first output, in a stream. Where both legs "
     "start at once, that includes the prefill",
     "first_token": "From a stream's arrival until its first output",
-    "inter_token": "Between a stream's events: each gap counts as the mean of its leg",
+    "inter_token": "Between a stream's events: each gap counts as the mean of those around it",
     "request": "From a request's arrival until the end of its answer",
 }
 _THEIR_TIMES = {
@@ -50,6 +51,7 @@ _TENANT_TOKENS = {
     "cached": "Of those, the tokens that were cached",
     "output": "Tokens of a tenant's answers",
 }
+_NO_TIMES: HistogramTotals = {"sum": 0}
 _MAX_ZEROED_PAIRS = 2000  # of a tenant and a model. With more, a series starts at its first use
 _MODES = {True: "stream", False: "whole", None: "unknown"}
 _RETRIED = [kind.value for kind in Kind if kind is not Kind.REFUSED]
@@ -112,7 +114,7 @@ def _requests(totals: Totals) -> Iterator[Metric]:
     yield _counter("disagg_requests", "Requests that have ended", labels, rows)
     yield _counter("disagg_output_tokens", "Tokens generated", "", {(): totals["output_tokens"]})
     for name, meaning in _TIMES.items():
-        yield _histogram(f"disagg_{name}_seconds", meaning, totals, name)
+        yield _histogram(f"disagg_{name}_seconds", meaning, BOUNDS[name], totals["seconds"][name])
 
 
 def _faults(view: ClusterView, totals: Totals) -> Iterator[Metric]:
@@ -179,8 +181,7 @@ def _models(view: ClusterView, totals: Totals) -> Iterator[Metric]:
     yield _counter("disagg_model_requests", meaning, labels + " outcome", requests)
     name = "disagg_model_first_token_seconds"
     times = HistogramMetricFamily(name, _TIMES["first_token"], labels=labels.split())
-    zeros = Histogram(BOUNDS["first_token"]).totals()
-    observed = {(id.model, id.revision): zeros for id in view.models.pools}
+    observed = {(id.model, id.revision): _NO_TIMES for id in view.models.pools}
     for key, found in (observed | totals["model_first_token"]).items():
         times.add_metric(key, _buckets(BOUNDS["first_token"], found), found["sum"])
     yield times
@@ -195,18 +196,16 @@ def _models(view: ClusterView, totals: Totals) -> Iterator[Metric]:
 
 def _tenants(view: ClusterView, totals: Totals) -> Iterator[Metric]:
     tenants, models = view.models.settings.tenants, view.models.models
-    if not (tenants or totals["tenants"]["requests"]):
+    if not (tenants or totals["tenant_requests"]):
         return
     few = len(tenants) * len(models) <= _MAX_ZEROED_PAIRS
     pairs = list(product(tenants, models)) if few else []
-    requests = {(*pair, OK): 0 for pair in pairs} | totals["tenants"]["requests"]
+    requests = {(*pair, OK): 0 for pair in pairs} | totals["tenant_requests"]
     meaning = "A tenant's requests that have ended"
     yield _counter("disagg_tenant_requests", meaning, "tenant model outcome", requests)
     for kind, meaning in _TENANT_TOKENS.items():
-        rows = Counter(dict.fromkeys(pairs, 0))
-        for (tenant, model, _), count in totals["tenants"][kind].items():
-            if count:
-                rows[tenant, model] += count
+        rows = dict.fromkeys(pairs, 0)
+        rows |= {key[:2]: n for key, n in totals["tenant_tokens"].items() if key[2] == kind}
         yield _counter(f"disagg_tenant_{kind}_tokens", meaning, "tenant model", rows)
 
 
@@ -264,7 +263,9 @@ def _as_tensorrt_llm(totals: Totals) -> Iterator[Metric]:
     for name in names:
         yield _counter(name, "As in TensorRT-LLM", "", {(): sums[name]})
     for name, ours in _THEIR_TIMES.items():
-        yield _histogram(name, "As in TensorRT-LLM", totals, ours)
+        bounds = LONG if "complete" in name else SHORT
+        found = totals["seconds"][ours] if ours else _NO_TIMES
+        yield _histogram(name, "As in TensorRT-LLM", bounds, found)
 
 
 def _counter(name: str, meaning: str, labels: str, rows: Mapping[Any, float]) -> Metric:
@@ -281,15 +282,12 @@ def _gauge(name: str, meaning: str, labels: str, rows: Mapping[Any, float]) -> M
     return family
 
 
-def _histogram(name: str, meaning: str, totals: Totals, key: str | None) -> Metric:
-    bounds, found = (
-        (BOUNDS[key], totals["seconds"][key]) if key else (SHORT, Histogram(SHORT).totals())
-    )
+def _histogram(
+    name: str, meaning: str, bounds: tuple[float, ...], found: HistogramTotals
+) -> Metric:
     return HistogramMetricFamily(name, meaning, _buckets(bounds, found), found["sum"])
 
 
-def _buckets(
-    bounds: tuple[float, ...], found: Mapping[int | str, float]
-) -> list[tuple[str, float]]:
+def _buckets(bounds: tuple[float, ...], found: HistogramTotals) -> list[tuple[str, float]]:
     edges = [*map(str, bounds), "+Inf"]
-    return list(zip(edges, accumulate(found[at] for at in range(len(edges))), strict=True))
+    return list(zip(edges, accumulate(counts_within(bounds, found)), strict=True))

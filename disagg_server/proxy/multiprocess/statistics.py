@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from time import monotonic
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, cast
 
 from disagg_server.common.config.models import Config
@@ -11,7 +12,8 @@ from disagg_server.proxy.admission.queue import Admission
 from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.models.table import ModelTable
 from disagg_server.proxy.rebalancing.mover import Traffic
-from disagg_server.proxy.telemetry.metrics import MetricTotals
+from disagg_server.proxy.telemetry.history import Listing
+from disagg_server.proxy.telemetry.metrics import RELAYED, MetricTotals
 from disagg_server.proxy.telemetry.recorder import Recorder
 from disagg_server.proxy.telemetry.waterfall import waterfall
 
@@ -43,11 +45,10 @@ class Counts(TypedDict):
 
 
 class Collect(NamedTuple):
-    """A query: timings for /perf_metrics, recent requests for /status, or load to rebalance."""
+    """A query: timings for /perf_metrics, a list of requests for /status, or load to rebalance."""
 
-    kind: Literal["timings", "recent", "load"]
-    id: str | None = None  # only this request
-    most: int = 1
+    kind: Literal["timings", "load"] | Listing
+    id: str | None = None  # only the requests with this id: the running ones, or else the ended
 
 
 class Statistics:
@@ -93,7 +94,7 @@ class Statistics:
         }
 
     def collect(self, query: Collect) -> list[Any]:
-        """Timings and load are returned once. Recent requests stay."""
+        """Timings and load are returned once. Requests stay, and each comes with its rank."""
         if query.kind == "load":
             return [(id, pool.meter.take()) for id, pool in self._models.pools.items()]
         recorder = self._recorder
@@ -101,8 +102,9 @@ class Statistics:
             entries = list(recorder.unclaimed)
             recorder.unclaimed.clear()
             return entries
-        found = [one for one in recorder.recent if query.id in (None, one.id.decode())]
-        return [waterfall(record, self._policies) for record in found[-query.most :]]
+        running = (one for one in recorder.running.values() if one.route is not RELAYED)
+        found = recorder.history.top(query.kind, running, monotonic(), query.id)
+        return [waterfall(record, self._policies) | {"rank": rank} for rank, record in found]
 
 
 def traffic_of(counts: Counts) -> Traffic:

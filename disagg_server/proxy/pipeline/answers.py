@@ -7,7 +7,6 @@ from disagg_server.common.core.reply import as_chunks, drop_handoff, was_aborted
 from disagg_server.proxy.health.failure import Kind, LegFailed
 from disagg_server.proxy.pipeline.call import UpstreamCall
 from disagg_server.proxy.pipeline.corrections import correct_reply
-from disagg_server.proxy.pipeline.downstream import Sink
 from disagg_server.proxy.pipeline.relay import Relay
 from disagg_server.proxy.pipeline.state import Attempt, RequestState
 from disagg_server.proxy.telemetry import timings
@@ -25,16 +24,17 @@ async def generated(attempt: Attempt, call: UpstreamCall) -> Fields | Relay:
                 problem = "The generation worker's reply has no choices."
                 raise call.bad_reply(ApiError(502, problem, code="bad_reply"))
             return reply
-        await _relay(attempt.relay, attempt.state.sink, call)
+        await _relay(attempt, attempt.relay, call)
         return attempt.relay
     finally:
         call.close()
 
 
-async def _relay(relay: Relay, sink: Sink, call: UpstreamCall) -> None:
-    record = call.record
+async def _relay(attempt: Attempt, relay: Relay, call: UpstreamCall) -> None:
+    record, sink = call.record, attempt.state.sink
     assert record is not None
     sink.follow(call)
+    record.stream = attempt
     try:
         try:
             await call.body()
@@ -47,8 +47,9 @@ async def _relay(relay: Relay, sink: Sink, call: UpstreamCall) -> None:
             raise
         record.outcome = OK
     finally:
+        record.stream = None
         sink.unfollow(call)
-        record.first_output_at, record.outputs = relay.produced_at, relay.outputs
+        attempt.update_leg(record)
     if relay.tail:
         record.timing = timings.from_stream_end(relay.tail)
 

@@ -19,6 +19,7 @@ class Merge:
 
     def __init__(self, request: Request, dialect: Dialect, client: Recipient, parts: int) -> None:
         self.client = client
+        client.record.is_fanned_out = True
         self._request = request
         self._dialect = dialect
         self._samples = samples_per_prompt(request)
@@ -59,6 +60,7 @@ class Merge:
         if self._held and (
             not self._unproven or client.streaming or len(self._held) > _MAX_HELD_BYTES
         ):
+            client.record.delivered = True
             client.write(bytes(self._held))
             self._held.clear()
 

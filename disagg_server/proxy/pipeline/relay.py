@@ -72,6 +72,7 @@ class Relay:
         "_silent",
         "_sink",
         "context",
+        "decoding_at",
         "delivered",
         "finish_reason",
         "finishes",
@@ -108,6 +109,7 @@ class Relay:
         # Called at the first event after the first output. Some workers send the hand-off's token
         # at once, and only then wait for a place in their batch.
         self.on_decoding: Callable[[], object] | None = None
+        self.decoding_at = 0.0
         self.holding = False  # every event, until the prompt's logprobs have come
         self.tail = b""  # from `[DONE]` on, if that is read
         self.finishes = 0
@@ -164,6 +166,10 @@ class Relay:
         return self._recording.events + held - self._silent
 
     @property
+    def delivered_outputs(self) -> int:
+        return max(self._recording.events - self._silent, 0)
+
+    @property
     def progress(self) -> int:
         held = len(self._calls.raw) if self._calls else 0
         return self._recording.progress + held if self.produced else 0
@@ -213,7 +219,7 @@ class Relay:
 
     def _pass_on(self, events: bytes) -> bool:
         if self.produced and (decoding := self.on_decoding) is not None:
-            self.on_decoding = None
+            self.on_decoding, self.decoding_at = None, monotonic()
             decoding()
         shown = _replace_ids(b'"token_ids":null', events) if self._hide_ids else events
         if (

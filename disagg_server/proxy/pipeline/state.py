@@ -28,7 +28,7 @@ from disagg_server.proxy.routing.pairs import Pair
 from disagg_server.proxy.routing.prompt import Prompt
 from disagg_server.proxy.routing.request import Constraint, RoutingRequest
 from disagg_server.proxy.scheduling.ticket import Ticket
-from disagg_server.proxy.telemetry.record import Note, NoteKind, RequestRecord
+from disagg_server.proxy.telemetry.record import LegRecord, Note, NoteKind, RequestRecord
 from disagg_server.proxy.telemetry.usage import Tokens
 
 
@@ -182,6 +182,23 @@ class Attempt(Struct, eq=False):
             return None  # the client has only the role, so the answer can simply start again
         return self.relay.why_unsound()
 
+    # While it relays, it is its generation leg's `OpenStream`.
+
+    def update_leg(self, leg: LegRecord) -> None:
+        relay = self.relay
+        assert relay is not None
+        leg.first_output_at, leg.decoding_at = relay.produced_at, relay.decoding_at
+        leg.outputs = relay.outputs
+
+    def delivered_tokens(self) -> int:
+        if (resumption := self.state.resumption) is not None:
+            return resumption.said.tokens  # this leg may repeat some, which the client is spared
+        return 0 if self.relay is None else self.relay.delivered_outputs
+
+    def reported_prompt(self) -> tuple[int | None, int | None]:
+        resumption = self.state.resumption
+        return prompt_counts(resumption.context if resumption else self.handoff.reply or {})
+
     # The last attempt is the `Answer` by which a request that has no usage is counted.
 
     def prompt_key(self) -> int:
@@ -191,12 +208,12 @@ class Attempt(Struct, eq=False):
 
     def tokens(self) -> Tokens:
         """If output came with no count of its prompt, routing's estimate stands in."""
-        state, relay, context, output = self.state, self.relay, self.handoff.reply, 0
+        state, relay, output = self.state, self.relay, 0
         if state.resumption is not None:
-            context, output = state.resumption.context, state.resumption.said.tokens
+            output = state.resumption.said.tokens
         elif relay is not None and relay.delivered:
             output = relay.transcript().tokens
-        prompt, cached = prompt_counts(context or {})
+        prompt, cached = self.reported_prompt()
         if prompt is None and output:
             prompt = state.routing_request().tokens
         return Tokens(prompt or 0, cached or 0, output)

@@ -22,6 +22,19 @@ _is_text = re.compile(r"[ -~]{1,8192}").fullmatch
 NoteKind = Literal["retry", "retry_denied", "resume", "skipped_prefill", "unsplit"]
 
 
+class OpenStream(Protocol):
+    """A leg's stream while it runs. Telemetry reads it when asked, so a chunk costs nothing."""
+
+    def update_leg(self, leg: "LegRecord") -> None:
+        """Bring the leg's times and its count of outputs up to date."""
+
+    def delivered_tokens(self) -> int:
+        """Of its answer, with those before a resume. Never more than the usage will have."""
+
+    def reported_prompt(self) -> tuple[int | None, int | None]:
+        """The tokens of the client's prompt and those cached, if a worker has counted them."""
+
+
 class LegRecord(Struct, gc=False):
     """One request to a worker: why routing chose it, its times and its outcome."""
 
@@ -40,6 +53,7 @@ class LegRecord(Struct, gc=False):
     rank: int | None = None  # the data-parallel rank, if the worker has several
     outcome: str = CANCELLED
     first_output_at: float = 0  # only in a stream
+    decoding_at: float = 0  # the next event's time. A worker may queue the request in between
     ended_at: float = 0
     outputs: int = 0  # stream events that held output
     prompt_tokens: int | None = None
@@ -47,6 +61,12 @@ class LegRecord(Struct, gc=False):
     handoff_id: object = None
     timing: dict[str, str] | None = None  # the worker's own timing headers, if it was asked
     headers: dict[str, str] | None = None  # all of the reply's, if some may go to the client
+    stream: OpenStream | None = None  # it refers to the record, so it must be cleared
+
+    # How much of it is in the metrics.
+    is_counted: bool = False
+    counted_outputs: int = 0
+    counted_until: float = 0
 
 
 class Note(Struct, frozen=True, gc=False):
@@ -100,20 +120,38 @@ class RequestRecord(Struct, gc=False):
     model: str | None = None  # as its workers name it, and so never a client's text
     revision: str = ""  # empty until one is chosen
     attempts: int = 0
-    delivered: bool = False  # set when it fails after the client has had part of the answer
+    is_fanned_out: bool = False
+    # The client has had part of the answer. Set when the request fails, or is fanned out.
+    delivered: bool = False
     usage: object = None  # as the client got it, until the record is closed
+    # Until the record is closed, these three are as the metrics last saw them.
     prompt_tokens: int = 0  # these two only for a tenant
     cached_tokens: int = 0
     output_tokens: int = 0
     status: int = CLIENT_LEFT  # for a stream, the status of its last event
     code: str | None = None
     ended_at: float = 0
+    dropped_legs: int = 0  # left out of the copy that the history keeps
+
+    # How much of it is in the metrics.
+    counted_notes: int = 0
+    is_queue_counted: bool = False
+    is_first_token_counted: bool = False
 
     @property
     def first_token_at(self) -> float:
         """When the first token was sent, or 0. Only a stream has this time."""
-        times = [leg.first_output_at for leg in self.legs if leg.first_output_at]
-        return min(times) if times else self.ended_at if self.stream and self.status == 200 else 0
+        first = 0.0
+        for leg in self.legs:
+            if (at := leg.first_output_at) and (not first or at < first):
+                first = at
+        return first or (self.ended_at if self.stream and self.status == 200 else 0)
+
+    def update_legs(self) -> None:
+        """For a request that is still running."""
+        for leg in self.legs:
+            if leg.stream is not None:
+                leg.stream.update_leg(leg)
 
     def fail(self, error: ApiError) -> None:
         """Record the error. Its code may come from a worker, so only a plain name is kept."""

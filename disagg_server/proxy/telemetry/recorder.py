@@ -1,12 +1,13 @@
 """Opening and closing request records, from which all metrics, traces and logs are made."""
 
+import asyncio
 import logging
 import random
 import re
 from collections import deque
 from collections.abc import Iterable
 from time import monotonic
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -21,6 +22,7 @@ from disagg_server.common.core.request import (
     RESPONSES,
 )
 from disagg_server.proxy.telemetry import timings, usage
+from disagg_server.proxy.telemetry.history import History
 from disagg_server.proxy.telemetry.metrics import RELAYED, Metrics
 from disagg_server.proxy.telemetry.record import CLIENT_LEFT, RequestRecord
 from disagg_server.proxy.telemetry.timing_files import timing_file
@@ -28,8 +30,6 @@ from disagg_server.proxy.telemetry.traces import make_tracer
 from disagg_server.proxy.telemetry.traffic_files import TrafficFiles
 
 log = logging.getLogger(__name__)
-
-RECENT = 100
 
 _ROUTES = {COMPLETIONS: "completions", CHAT: "chat", RESPONSES: "responses", MESSAGES: "messages"}
 # A request id goes into headers, logs and workers' own ids, so one that does not match is replaced.
@@ -55,8 +55,10 @@ class Recorder:
 
     def __init__(self, config: Config, salt: bytes | None = None) -> None:
         """`salt` is for the recording. Raises `StartupError` if a folder cannot be written."""
-        self.metrics = Metrics()
-        self.recent: deque[RequestRecord] = deque(maxlen=RECENT)
+        # The open records, by the task that serves each. The handler adds and removes them.
+        self.running: dict[asyncio.Task[Any], RequestRecord] = {}
+        self.metrics = Metrics(self.running.values())
+        self.history = History()
         # Finished hand-offs that /perf_metrics has not yet returned.
         self.unclaimed: deque[timings.Entry] = deque(maxlen=config.perf_metrics_max_requests)
         self._returns_timing = config.return_perf_metrics
@@ -115,16 +117,16 @@ class Recorder:
             if self._traffic is not None and (record.status == 200 or record.output_tokens):
                 self._traffic.add(record, record.outlines, _prompt_tokens(record))
             record.outlines = ()
-        record.usage = None  # it may keep a whole reply alive
+        record.usage, record.passed_on = None, ()  # they may keep a whole reply or header alive
         self.metrics.add(record)
         if self._access_log:
             _log(record)
         if record.route is RELAYED:
             return
-        self.recent.append(record)
         if record.trace is not None:
             record.trace.close(record)
             record.trace = None
+        self.history.add(record)
         if record.legs:
             if self.unclaimed.maxlen and record.status == 200:
                 self.unclaimed.extend(timings.entries(record))

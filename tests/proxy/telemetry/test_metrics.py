@@ -215,7 +215,8 @@ async def test_a_request_as_a_waterfall(start):
         *[(fleet.p.url, "ok", 2), (fleet.generation[1].url, "ok", 2)],
     ]
     phases = [phase for leg in mine["legs"] for phase in leg["phases"]]
-    assert [phase["name"] for phase in phases] == ["queue", "prefill", "handoff", "decode"] * 2
+    names = [phase["name"] for phase in phases if phase["name"] != "worker_queue"]  # if we stall
+    assert names == ["queue", "prefill", "handoff", "decode"] * 2
     edges = [edge for phase in phases for edge in (phase["start"], phase["end"])]
     assert [0, *edges, mine["seconds"]] == sorted([0, *edges, mine["seconds"]])
     assert mine["legs"][0]["why"].startswith("Earliest finish: 8")

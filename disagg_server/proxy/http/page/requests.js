@@ -1,6 +1,13 @@
 // Requests as waterfalls: a line for each in the list, and a line for each leg once it is opened.
 
-const PHASES = { queue: "queue", prefill: "prefill", handoff: "hand-off", decode: "decode" };
+const PHASES = {
+  queue: "queue",
+  prefill: "prefill",
+  handoff: "hand-off",
+  worker_queue: "worker queue",
+  decode: "decode",
+  generation: "hand-off, queue and decode",
+};
 const NOTES = {
   retry: "retried",
   retry_denied: "not retried",

@@ -1,0 +1,1 @@
+from tests.proxy.tenants.conftest import shared  # noqa: F401
