@@ -116,10 +116,19 @@ class _Sink:
             self.write(events)
 
 
+class _NoWrites:
+    def write(self, transport, data):
+        pass
+
+    def flush(self):
+        pass
+
+
 def _read_reply(reads):
-    connection, socket, exchange = _Connection({}, set()), _Socket(), Exchange(None, _LIMIT)
+    connection = _Connection({}, set(), _NoWrites())
+    socket, exchange = _Socket(), Exchange(None, _LIMIT)
     connection.connection_made(socket)
-    connection.send(exchange, (b"", b""))
+    connection.send(exchange, b"")
     for read in reads:
         if not socket.closed:
             connection.data_received(read)

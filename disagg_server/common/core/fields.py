@@ -17,12 +17,25 @@ Fields = dict[str, Any]
 BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 NULL = Raw(b"null")
+# A value of this size is cheaper to send from where it is than to copy.
+LONG_BYTES = 16 << 10
+_GAP = b"\0"  # no JSON has this byte
 
 encode = msgspec.json.Encoder().encode
 split_object = msgspec.json.Decoder(dict[str, Raw]).decode
 split_objects = msgspec.json.Decoder(list[dict[str, Raw]]).decode
 split_array = msgspec.json.Decoder(list[Raw]).decode
 _decode = msgspec.json.Decoder().decode
+
+
+def encode_in_pieces(fields: Mapping[str, Any]) -> list[bytes | memoryview]:
+    """As `encode`, but each long `Raw` value is a piece of its own, and is not copied."""
+    long = {name: raw for name, raw in fields.items() if type(raw) is Raw and len(raw) > LONG_BYTES}
+    first, *others = encode({**fields, **dict.fromkeys(long, Raw(_GAP))}).split(_GAP)
+    pieces: list[bytes | memoryview] = [first]
+    for raw, following in zip(long.values(), others, strict=True):
+        pieces += memoryview(raw), following
+    return pieces
 
 
 def is_set(fields: Mapping[str, Any], name: str) -> bool:

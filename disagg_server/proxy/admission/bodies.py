@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Iterable
+from io import BytesIO
 
 from starlette.types import Receive
 
@@ -35,18 +36,18 @@ class Bodies:
                 declared = int(value.lstrip(b"0") or 0)  # `int` refuses thousands of digits
                 self._check(declared, declared)
                 break
-        pieces, size = [], 0
+        # Joining the pieces of a large body at its end would stall other requests.
+        body, size = BytesIO(), 0
         try:
             while (message := await receive())["type"] == "http.request":
                 piece = message.get("body", b"")
                 self._check(size + len(piece), len(piece))
                 size += len(piece)
                 self.buffered += len(piece)
-                pieces.append(piece)
+                body.write(piece)
                 if not message.get("more_body"):
-                    body = b"".join(pieces)
                     size = 0
-                    return body
+                    return body.getvalue()
             return None
         finally:
             self.buffered -= size
@@ -69,7 +70,7 @@ class Bodies:
 
     async def _gunzip(self, gzipped: bytes, limit: int) -> bytes | None:
         """None for content beyond `limit`. Other requests get a turn after each piece."""
-        pieces, size = [], 0
+        body, size = BytesIO(), 0
         try:
             for piece in gunzip(gzipped):
                 self._check(size + len(piece), len(piece) - len(gzipped))
@@ -77,9 +78,9 @@ class Bodies:
                 self.buffered += len(piece)
                 if size > limit:
                     return None
-                pieces.append(piece)
+                body.write(piece)
                 await asyncio.sleep(0)
-            return b"".join(pieces)
+            return body.getvalue()
         finally:
             self.buffered -= size
 

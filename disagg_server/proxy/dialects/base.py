@@ -14,7 +14,7 @@ from msgspec import Raw
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError, Headers
-from disagg_server.common.core.fields import Fields, encode, without
+from disagg_server.common.core.fields import Fields, encode, encode_in_pieces, without
 from disagg_server.common.core.labels import Labels
 from disagg_server.common.core.request import COMPLETIONS, Request
 from disagg_server.common.core.roles import Role
@@ -32,12 +32,17 @@ class Leg(msgspec.Struct, frozen=True, gc=False):
     optional: tuple[str, ...] = ()  # the proxy's own fields that `body` may leave out
 
     def body(self, omit: frozenset[str] = frozenset()) -> bytes:
-        if not omit:
-            return encode(self.fields)
+        return encode(self._without(omit) if omit else self.fields)
+
+    def pieces(self, omit: frozenset[str]) -> list[bytes | memoryview]:
+        """As `body`, for a large request."""
+        return encode_in_pieces(self._without(omit) if omit else self.fields)
+
+    def _without(self, omit: frozenset[str]) -> Fields:
         fields = without(self.fields, *omit.intersection(self.optional))
         if name := self.handoff_field:
             fields[name] = without(fields[name], *omit)
-        return encode(fields)
+        return fields
 
 
 class Prefill(msgspec.Struct, frozen=True, gc=False):

@@ -14,6 +14,7 @@ from disagg_server.common.net.upstream.exchange import (
     Transport,
     TransportError,
 )
+from disagg_server.common.net.write_batch import Pieces
 from disagg_server.proxy.dialects.base import Dialect, Leg
 from disagg_server.proxy.health.failure import LOCAL_ERRORS, Kind, LegFailed, kind_of_status
 from disagg_server.proxy.health.traffic import Traffic
@@ -68,6 +69,7 @@ class UpstreamCall:
         "_connect_timeout",
         "_dialect",
         "_headers",
+        "_is_large",
         "_omit",
         "_paused",
         "_progress",
@@ -98,7 +100,9 @@ class UpstreamCall:
         connect_timeout: float,
         receiver: Receiver | None = None,
         record: LegRecord | None = None,
+        is_large: bool = False,
     ) -> None:
+        self._is_large = is_large
         self.record = record
         self._headers = headers
         self.worker = worker
@@ -250,8 +254,13 @@ class UpstreamCall:
 
     def _send(self) -> Exchange:
         leg = self.leg
-        body = leg.body(self._omit)
-        self.size = len(body)
+        body: bytes | Pieces
+        if self._is_large:
+            body = leg.pieces(self._omit)
+            self.size = sum(map(len, body))
+        else:
+            body = leg.body(self._omit)
+            self.size = len(body)
         exchange = self._transport.send(
             self.worker.address,
             leg.path,

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
-from disagg_server.common.core.fields import Fields, value
+from disagg_server.common.core.fields import LONG_BYTES, Fields, value
 from disagg_server.common.core.request import Request
 from disagg_server.common.core.roles import ROLES
 from disagg_server.common.net.upstream.exchange import Receiver, Transport
@@ -93,6 +93,7 @@ class LegDispatcher:
             limit,
             receiver,
             entry,
+            lease.request.size > LONG_BYTES,
         )
 
     def call_generation(

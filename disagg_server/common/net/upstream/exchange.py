@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import Headers
+from disagg_server.common.net.write_batch import Pieces
 
 # Workers close a connection after 5 s idle. We close sooner, so that no request races their close.
 IDLE_SECONDS = 3.0
@@ -182,7 +183,7 @@ class Transport(Protocol):
         address: Address,
         path: str,
         headers: Headers,
-        body: bytes | None,
+        body: bytes | Pieces | None,
         *,
         connect_timeout: float,
         receiver: Receiver | None = None,

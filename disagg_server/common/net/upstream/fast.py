@@ -20,11 +20,11 @@ from disagg_server.common.net.upstream.exchange import (
     Receiver,
     TransportError,
 )
+from disagg_server.common.net.write_batch import Pieces, WriteBatch
 
-_HEAD = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
+_POST = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
 _GET = b"GET %b HTTP/1.1\r\nhost: %b\r\n"
 # The most bytes in a row that are not body: headers, trailers or chunk extensions.
-_MAX_JOINED_BYTES = 1 << 14  # up to here, a copy costs less than uvloop's `writelines`
 _MAX_FRAMING = 1 << 20
 
 # A worker's idle connections and when each was last used, oldest first.
@@ -45,25 +45,29 @@ class FastTransport:
         self._open: set[_Connection] = set()
         self._connecting: set[asyncio.Task[None]] = set()
         self._sweep: asyncio.TimerHandle | None = None
+        self._writes = WriteBatch()
 
     def send(
         self,
         address: Address,
         path: str,
         headers: Headers,
-        body: bytes | None,
+        body: bytes | Pieces | None,
         *,
         connect_timeout: float,
         receiver: Receiver | None = None,
     ) -> Exchange:
         target = (address.prefix + path).encode()
-        if body is None:
-            head, body = _GET % (target, address.authority), b""
+        lines = self._last_lines
+        for name, value in reversed(headers):
+            lines = b"".join((name, b": ", value, b"\r\n", lines))
+        message: bytes | Pieces
+        if isinstance(body, bytes):
+            message = _POST % (target, address.authority, len(body)) + lines + body
+        elif body is None:
+            message = _GET % (target, address.authority) + lines
         else:
-            head = _HEAD % (target, address.authority, len(body))
-        for header in headers:
-            head += b"%b: %b\r\n" % header
-        message = (head + self._last_lines, body)
+            message = _POST % (target, address.authority, sum(map(len, body))) + lines, *body
         exchange = Exchange(receiver, self._max_reply_bytes)
 
         idle = self._idle.get(address)
@@ -94,7 +98,7 @@ class FastTransport:
         await asyncio.gather(*self._connecting, return_exceptions=True)
 
     async def _connect(
-        self, address: Address, exchange: Exchange, message: tuple[bytes, bytes], limit: float
+        self, address: Address, exchange: Exchange, message: bytes | Pieces, limit: float
     ) -> None:
         loop = asyncio.get_running_loop()
         idle = self._idle.setdefault(address, {})
@@ -103,7 +107,7 @@ class FastTransport:
         try:
             async with asyncio.timeout(limit):
                 _, connection = await loop.create_connection(
-                    lambda: _Connection(idle, self._open),
+                    lambda: _Connection(idle, self._open, self._writes),
                     address.host,
                     address.port,
                     ssl=self._tls if address.tls else None,
@@ -147,13 +151,16 @@ class _Connection(asyncio.Protocol):
 
     __slots__ = (
         *("_answered", "_complete", "_exchange", "_framing", "_headers", "_idle", "_open"),
-        *("_parser", "_paused", "_pieces", "_reusable", "_transport", "_used"),
+        *("_parser", "_paused", "_pieces", "_reusable", "_transport", "_used", "_writes"),
         *("on_body", "on_header"),
     )
 
     _transport: asyncio.Transport
 
-    def __init__(self, idle: _Idle, open_connections: set["_Connection"]) -> None:
+    def __init__(
+        self, idle: _Idle, open_connections: set["_Connection"], writes: WriteBatch
+    ) -> None:
+        self._writes = writes
         self._idle = idle
         self._open = open_connections
         self._exchange: Exchange | None = None
@@ -173,18 +180,14 @@ class _Connection(asyncio.Protocol):
     def is_open(self) -> bool:
         return not self._transport.is_closing()
 
-    def send(self, exchange: Exchange, message: tuple[bytes, bytes]) -> None:
+    def send(self, exchange: Exchange, message: bytes | Pieces) -> None:
         self._exchange = exchange
         self._framing = 0
         self._answered = self._complete = False
         self._headers.clear()
         exchange.sent = True
         exchange.attach(self)
-        head, body = message
-        if len(body) <= _MAX_JOINED_BYTES:
-            self._transport.write(head + body)
-        else:
-            self._transport.writelines(message)
+        self._writes.write(self._transport, message)
 
     # The wire.
 
@@ -200,6 +203,7 @@ class _Connection(asyncio.Protocol):
 
     def hang_up(self) -> None:
         self._reusable = False
+        self._writes.flush()
         transport = self._transport
         if self.is_open() and transport.can_write_eof() and not transport.get_write_buffer_size():
             transport.write_eof()
@@ -210,6 +214,7 @@ class _Connection(asyncio.Protocol):
         self._idle.pop(self, None)
         exchange = self._exchange
         if exchange is not None and not self._answered and self.is_open():
+            self._writes.flush()  # the exchange says that its request was sent
             exchange.truncated = self._transport.get_write_buffer_size() > 0
         self._transport.abort()
 

@@ -16,6 +16,7 @@ from disagg_server.common.net.upstream.exchange import (
     Receiver,
     TransportError,
 )
+from disagg_server.common.net.write_batch import Pieces
 
 
 class HttpxTransport:
@@ -37,7 +38,7 @@ class HttpxTransport:
         address: Address,
         path: str,
         headers: Headers,
-        body: bytes | None,
+        body: bytes | Pieces | None,
         *,
         connect_timeout: float,
         receiver: Receiver | None = None,
@@ -46,7 +47,7 @@ class HttpxTransport:
             "GET" if body is None else "POST",
             address.url + path,
             headers=[(b"content-type", b"application/json"), *headers, *self._headers],
-            content=body,
+            content=body if body is None or isinstance(body, bytes) else b"".join(body),
             extensions={"timeout": {"connect": connect_timeout}},
         )
         exchange = Exchange(receiver, self._max_reply_bytes)

@@ -27,6 +27,7 @@ from starlette.types import ASGIApp, Scope
 
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.errors import ApiError
+from disagg_server.common.net.write_batch import WriteBatch
 from disagg_server.proxy.admission.refusals import SLOW_READER, Refusals
 from disagg_server.proxy.http.client import JSON, header_lines, internal_error
 from disagg_server.proxy.http.server.direct_client import SCOPE_KEY, DirectClient
@@ -35,7 +36,8 @@ from disagg_server.proxy.http.server.exchange import STATUS_LINES, Exchange
 log = logging.getLogger(__name__)
 
 _MAX_PIPELINED = 64
-_MAX_UNREAD_BYTES = 64 << 10  # of a body that the application has not taken; then reading pauses
+# Of a body that the application has not taken; then reading pauses. No single read is larger.
+_MAX_UNREAD_BYTES = 256 << 10
 _FRAMING = (b"content-length", b"transfer-encoding")
 _TLS_CLOSE_SECONDS = 0.5
 _BYTES_ACKED = slice(120, 128)  # in Linux's `struct tcp_info`
@@ -54,6 +56,7 @@ class ServerState:
     connections: set["HttpConnection"]
     paused_listeners: Sized  # not empty while new clients wait for a free file descriptor
     tasks: dict[Exchange, asyncio.Task[None]] = field(default_factory=dict)
+    writes: WriteBatch = field(default_factory=WriteBatch)
     date_line: bytes = b""
     draining: bool = False  # every response then closes its connection
 
@@ -70,6 +73,7 @@ class HttpConnection(asyncio.Protocol):
 
     def __init__(self, server: ServerState) -> None:
         self.write_paused = self._read_paused = False
+        self.writes = server.writes
         self._server = server
         self._settings = server.settings
         self._max_header_bytes = server.settings.max_header_bytes
@@ -119,6 +123,9 @@ class HttpConnection(asyncio.Protocol):
         else:
             if state.head_bytes > self._max_header_bytes:
                 self._refuse_headers()
+
+    def eof_received(self) -> None:
+        self.writes.flush()  # the transport closes next
 
     def pause_writing(self) -> None:
         self.write_paused = True
@@ -223,7 +230,7 @@ class HttpConnection(asyncio.Protocol):
             if state.in_body or state.ignored:
                 self._linger(b"")
             else:
-                self.transport.close()
+                self._close()
             return
         self.resume_reading()
         if self._pipelined:
@@ -256,7 +263,7 @@ class HttpConnection(asyncio.Protocol):
             if self._server.paused_listeners:
                 self._give_up_file()
         if (idle_until := self._input.idle_until) is not None and now >= idle_until:
-            self.transport.close()
+            self._close()
         elif self._awaits_input():
             self._check_sender(now)
         else:
@@ -324,7 +331,7 @@ class HttpConnection(asyncio.Protocol):
         if now < state.due or self.transport.is_closing():
             return
         if state.ignored or (state.in_body and self._active is None):
-            self.transport.close()  # it has had its response
+            self._close()  # it has had its response
         else:
             self._refuse("slow_sender", "The request arrived too slowly.")
 
@@ -353,8 +360,12 @@ class HttpConnection(asyncio.Protocol):
             self._close_idle()
         state.seen_unused = unused
 
-    def _close_idle(self) -> None:
+    def _close(self) -> None:
+        self.writes.flush()
         self.transport.close()
+
+    def _close_idle(self) -> None:
+        self._close()
         if self._is_tls:  # an idle client would never answer our `close_notify`
             self._loop.call_later(_TLS_CLOSE_SECONDS, self.transport.abort)
 
@@ -402,6 +413,7 @@ class HttpConnection(asyncio.Protocol):
         state.ignored = state.lingering = True
         state.due = state.idle_until = None
         self.resume_reading()
+        self.writes.flush()
         self.transport.write(response)
         if self.transport.can_write_eof():
             with suppress(OSError):  # the client has already reset the connection

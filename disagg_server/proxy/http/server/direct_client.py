@@ -20,13 +20,14 @@ _WHOLE_LINES = b"content-type: %b\r\ncontent-length: %d\r\nx-request-id: %b\r\n"
 class DirectClient(Client):
     """A client of our own server, which puts one in each ASGI scope under `SCOPE_KEY`."""
 
-    __slots__ = ("_chunked", "_exchange", "_on_leave", "_transport")
+    __slots__ = ("_chunked", "_exchange", "_on_leave", "_transport", "_writes")
 
     def __init__(self, exchange: Exchange) -> None:
         super().__init__()
         self._on_leave: Callable[[], object] | None = None
         self._exchange = exchange
         self._transport = exchange.connection.transport
+        self._writes = exchange.connection.writes
         self._chunked = exchange.supports_chunks
 
     def whole_body(self) -> bytes | None:
@@ -57,12 +58,10 @@ class DirectClient(Client):
 
     def write(self, events: bytes) -> None:
         self.active = True
-        if self._transport.is_closing():
-            return
         if self.streaming and self._chunked and len(events) < _SMALL_CHUNK:
-            self._transport.write(_SIZE_LINES[len(events)] + events + b"\r\n")
-        else:
-            self._transport.write(self._frame(events))
+            self._writes.write(self._transport, _SIZE_LINES[len(events)] + events + b"\r\n")
+        elif not self._transport.is_closing():
+            self._writes.write(self._transport, self._frame(events))
 
     def finish(self, events: bytes) -> None:
         self._exchange.end_response(self._frame(events) + (LAST_CHUNK if self._chunked else b""))

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from starlette.types import Message
 
+from disagg_server.common.net.write_batch import WriteBatch
 from disagg_server.proxy.http.client import header_lines
 
 CHUNKED = b"transfer-encoding: chunked\r\n"
@@ -24,6 +25,7 @@ class Connection(Protocol):
     """What an exchange needs of the connection that carries it."""
 
     transport: asyncio.Transport
+    writes: WriteBatch
     write_paused: bool
 
     def date_line(self) -> bytes: ...
@@ -166,9 +168,7 @@ class Exchange:
             self.end_response(data)
 
     def _write(self, data: bytes) -> None:
-        transport = self.connection.transport
-        if not transport.is_closing():
-            transport.write(data)
+        self.connection.writes.write(self.connection.transport, data)
 
     def _expects_continue(self) -> bool:
         return any(n == b"expect" and value.lower() == b"100-continue" for n, value in self.headers)

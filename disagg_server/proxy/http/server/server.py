@@ -97,6 +97,7 @@ class ProxyServer:
         for connection in list(self.connections):
             connection.shutdown()
         await self._handler.drain(lambda: bool(self.connections or self.tasks))
+        self._state.writes.flush()
         for connection in list(self.connections):
             connection.transport.abort()
         if self.tasks:  # their clients are gone, so they end at once
