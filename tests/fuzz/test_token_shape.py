@@ -17,9 +17,17 @@ KINDS = {
     "content": lambda token: {"delta": {"content": token}},
     "reasoning": lambda token: {"delta": {"reasoning": token, "content": None}},
     "reasoning_content": lambda token: {"delta": {"content": "", "reasoning_content": token}},
+    "arguments": lambda token: {"delta": {"tool_calls": [{"function": {"arguments": token}}]}},
+    "logprobs": lambda token: {"delta": {"content": token}, "logprobs": chat_logprobs(token)},
+    "text_logprobs": lambda token: {"text": token, "logprobs": {"token_logprobs": [-len(token)]}},
+    "logprobs_first": lambda token: {"logprobs": chat_logprobs(token), "text": token},
     "answer_after": lambda token: {"delta": {"reasoning": token, "content": '"x'}},
     "answer_before": lambda token: {"delta": {"content": '"x', "reasoning": token}},
 }
+
+
+def chat_logprobs(text):
+    return {"content": [{"token": each, "logprob": -0.5, "top_logprobs": []} for each in text]}
 
 
 def event(kind, token, ids, created=0):
@@ -27,15 +35,18 @@ def event(kind, token, ids, created=0):
     return b"data: %b\n\n" % json.dumps(chunk, separators=(",", ":")).encode()
 
 
-def relayed(reads, hide_ids):
+def relayed(reads, hide_ids, hold_calls=0):
     written = []
     sink = SimpleNamespace(write=written.append)
-    relay = Relay(targets._REQUEST, sink, None, 1000, hide_ids=hide_ids)
+    relay = Relay(targets._REQUEST, sink, None, 10**6, hide_ids=hide_ids, hold_calls=hold_calls)
     for read in reads:
         relay.feed(read)
+    relay._release_calls()
+    relay._flush()
     said = relay.transcript()
     ids = said.ids and said.ids[: said.ids_with_output].tolist()
-    counts = relay.outputs, said.events, said.events_with_output
+    counts = relay.outputs, said.events, said.events_with_output, said.logprobs
+    counts += said.several_ids, said.called_tool, said.unsound
     return written, counts, said.text, ids, said.reasoning, said.in_reasoning
 
 
@@ -59,13 +70,16 @@ runs = st.lists(st.tuples(st.sampled_from(list(KINDS)), tokens), min_size=1, max
 
 @pytest.mark.slow
 @settings(max_examples=500)
-@given(runs, st.sampled_from([0, 1, 2]), st.booleans())
-def test_events_read_the_same_whole_as_in_halves(runs, ids_each, hide_ids):
+@given(runs, st.sampled_from([[0], [1], [2], [1, 1, 3]]), st.booleans(), st.sampled_from([0, 60]))
+def test_events_read_the_same_whole_as_in_halves(runs, counts, hide_ids, hold):
     said = [(kind, token) for kind, tokens in runs for token in ["a", "b", *tokens]]
-    events = [event(*each, [at] * ids_each, at // 8) for at, each in enumerate(said)]
+    events = [
+        event(*each, [at] * counts[at % len(counts)], at // 8) for at, each in enumerate(said)
+    ]
     halves = [half for one in events for half in (one[:9], one[9:])]
-    assert relayed(events, hide_ids) == relayed(halves, hide_ids)
+    assert relayed(events, hide_ids, hold) == relayed(halves, hide_ids, hold)
     fixed = {"reasoning": "", "reasoning_content": "", "answer_after": '"x', "answer_before": '"x'}
+    fixed["arguments"] = ""
     assert relayed(events, hide_ids)[2] == "".join(fixed.get(kind, token) for kind, token in said)
 
 
@@ -88,6 +102,16 @@ def test_reasoning_takes_the_shortcut_and_so_does_the_answer_after_it(kind, take
     taken.clear()
     assert relayed(thoughts + answer, True)[2:] == ("w10w11w12", list(range(13)), thought, False)
     assert taken == thoughts[2:] + answer[1:]
+
+
+@pytest.mark.parametrize("hold", [0, 60])
+@pytest.mark.parametrize("kind", ["content", "arguments", "logprobs", "text_logprobs"])
+def test_several_tokens_logprobs_arguments_and_quotes_take_it_too(kind, hold, taken):
+    words = ["a", "b", 'say "hi"', "c\\", "\n", "d"]
+    events = [event(kind, word, list(range(1 + at % 3))) for at, word in enumerate(words)]
+    written = relayed(events, True, hold)[0]
+    assert taken == events[2:]
+    assert b"".join(written) == b"".join(event(kind, word, None) for word in words)
 
 
 def test_a_stream_that_starts_in_bunches_takes_it_later(taken):

@@ -2,7 +2,7 @@
 
 Most events pass as bytes, unread. The first few are parsed, because no 200 may go out before a
 good one, and after that only those in which a search finds something that concerns us. Even the
-search is skipped for an event that differs from an earlier one only in its token.
+search is skipped for an event that differs from an earlier one only in its tokens.
 """
 
 import re
@@ -137,9 +137,15 @@ class Relay:
         if shape is not None and (shown := shape.take(data)):
             self._sink.write(shown)
             return False
+        if calls := self._calls:
+            if not calls.is_too_long and calls.take(data):
+                return False
+            calls.shape = None
         events = self._framer.feed(data)
-        done = self._pass_on(events) if events else False
-        self._shape = self._recording.shape if data.endswith(b"\n\n") and not self._calls else None
+        done = self._pass_on(events, events is data) if events else False
+        self._shape = None
+        if data.endswith(b"\n\n") and not self._calls:
+            self._shape = self._recording.shape
         return done
 
     def feed_to_the_end(self, data: bytes) -> bool:
@@ -217,21 +223,26 @@ class Relay:
             correct_usage(self.usage_chunk, self.context, chunk=True)
         self._sink.end(self._held, self.usage_chunk)
 
-    def _pass_on(self, events: bytes) -> bool:
+    def _pass_on(self, events: bytes, came_whole: bool) -> bool:
         if self.produced and (decoding := self.on_decoding) is not None:
             self.on_decoding, self.decoding_at = None, monotonic()
             decoding()
+        calls = self._calls
         shown = _replace_ids(b'"token_ids":null', events) if self._hide_ids else events
         if (
             self.produced
-            and not (self.holding or self._calls)
+            and not (self.holding or (calls and calls.is_too_long))
             and shown[0] == _D
             and not self._is_notable(shown)
             and shown.find(sse.DONE_DATA) < 0
         ):
-            self._sink.write(shown)
-            self._recording.add(events)
-            self._recording.learn_shape(events, self._hide_ids)
+            if calls:
+                calls.add(shown, events)
+                calls.shape = TokenShape.of(events, self._hide_ids) if came_whole else None
+            else:
+                self._sink.write(shown)
+                self._recording.add(events)
+                self._recording.learn_shape(events, self._hide_ids)
             return False
         return self._inspect(events)
 
@@ -257,6 +268,7 @@ class Relay:
 
     def _start_holding_calls(self) -> None:
         seconds, self._hold_calls = self._hold_calls, 0
+        self._is_notable = _IS_NOTABLE[self._hide_ids, False]
         # Holding is no use once the client has output that could not be continued anyway.
         if not (self.produced and why_unsound(self._request, self._safe)):
             self._calls = HeldCalls(seconds, self._max_bytes, after_output=self.produced)

@@ -5,7 +5,7 @@ from msgspec import Struct, field
 from disagg_server.proxy.pipeline.resume.transcript import Transcript
 from disagg_server.proxy.pipeline.token_shape import TokenShape
 
-_SHAPE_TRIES = 3  # in a row. With logprobs, no two events have one shape
+_SHAPE_TRIES = 3  # in a row, since some engines send no two events of one shape
 _BATCH_BYTES = 4096  # of events that are kept as they came, before they go into the transcript
 
 
@@ -53,5 +53,5 @@ class Recording(Struct):
         if shape is not None and shape.kept:
             self._events += shape.count
             self._size += len(shape.kept)
-            self._batch += shape.as_event()
+            self._batch += shape.as_events()
             self._tries = _SHAPE_TRIES  # it paid, and may only have met a new time stamp

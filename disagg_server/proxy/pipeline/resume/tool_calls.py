@@ -7,6 +7,7 @@ the client has had none of it, a cut there is like a cut just before the call, a
 from time import monotonic
 
 from disagg_server.common.core.fields import NULL, Fields, split_object
+from disagg_server.proxy.pipeline.token_shape import TokenShape
 
 _CALL_KEYS = ("tool_calls", "function_call")
 _NO_CALL = (b"null", b"[]", b"{}")
@@ -23,13 +24,22 @@ class HeldCalls:
         self.shown = bytearray()  # as the client will get them
         self.raw = bytearray()  # as the worker sent them
         self.events = 0
+        self.shape: TokenShape | None = None  # of the last event, if that was a plain one
         self._until = monotonic() + seconds
         self._max_bytes = max_bytes
 
     def add(self, shown: bytes, raw: bytes) -> None:
         self.shown += shown
         self.raw += raw
-        self.events += 1
+        self.events += raw.count(b"\n\n")
+
+    def take(self, data: bytes) -> bool:
+        """Add `data` if it is one event of `shape`."""
+        if (shape := self.shape) is None or not (shown := shape.take(data)):
+            return False
+        shape.kept.clear()  # the transcript will read `raw`
+        self.add(shown, data)
+        return True
 
     @property
     def is_too_long(self) -> bool:

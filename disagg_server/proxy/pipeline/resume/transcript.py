@@ -26,6 +26,9 @@ class _Logprobs(msgspec.Struct, gc=False):
     content: list[Raw] | None = None  # a chat's
     token_logprobs: list[Raw] | None = None
 
+    def count(self) -> int:
+        return len(self.content or self.token_logprobs or ())
+
 
 class _Choice(msgspec.Struct, gc=False):
     text: str | None = None
@@ -34,7 +37,8 @@ class _Choice(msgspec.Struct, gc=False):
     finish_reason: str | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: Raw = NULL
-    merged_events: int = 1  # see `TokenShape.as_event`
+    merged_events: int = 1  # see `TokenShape.as_events`
+    merged_logprobs: int = 0
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -43,6 +47,15 @@ class _Chunk(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(list[_Chunk]).decode
+_decode_logprobs = msgspec.json.Decoder(_Logprobs).decode
+
+
+def count_logprobs(logprobs: bytes) -> int | None:
+    """The tokens in a choice's `logprobs`, or None if that is not their JSON."""
+    try:
+        return _decode_logprobs(logprobs).count()
+    except BAD_JSON:
+        return None
 
 
 @dataclass(slots=True)
@@ -115,7 +128,7 @@ class Transcript:
                 if text:
                     texts.append(text)
                     self.in_reasoning = False
-                if choice.finish_reason or choice.logprobs:
+                if choice.finish_reason or choice.logprobs or choice.merged_logprobs:
                     self._note_finish_and_logprobs(choice)
 
                 ids, new_ids = self.ids, choice.token_ids
@@ -129,7 +142,7 @@ class Transcript:
                     else:
                         self.ids = None
                 elif delta is None or not delta.role:
-                    self.events += 1
+                    self.events += choice.merged_events
         self.text += "".join(texts)
         self.reasoning += "".join(thoughts)
 
@@ -141,5 +154,4 @@ class Transcript:
 
     def _note_finish_and_logprobs(self, choice: _Choice) -> None:
         self.finish_reason = choice.finish_reason or self.finish_reason
-        if (logprobs := choice.logprobs) is not None:
-            self.logprobs += len(logprobs.content or logprobs.token_logprobs or ())
+        self.logprobs += choice.logprobs.count() if choice.logprobs else choice.merged_logprobs
