@@ -4,18 +4,20 @@ import asyncio
 import re
 from typing import NamedTuple
 
-from xxhash import xxh3_64
+from xxhash import xxh3_64, xxh3_64_intdigest
 
-from disagg_server.proxy.routing.prompt import MAX_BYTES
+from disagg_server.common.core.recently_used import RecentlyUsed
+from disagg_server.proxy.routing.text_blocks import MAX_BYTES
 
 # Inline media takes the place of this many bytes of text, which is about what it costs to prefill.
 _MEDIA_BYTES = 2048
 # Past this much of the shrunk chat, the rest is taken to be like it.
-_MAX_SCANNED_BYTES = 4 * MAX_BYTES
+_MAX_SCANNED_BYTES = 2 * MAX_BYTES
 # Of long media, only this many pieces are hashed.
 _SAMPLES, _SAMPLE_BYTES = 8, 2048
 # Other requests get a turn after this much searching. A closing quote is far quicker to find.
-_TEXT_SLICE, _DATA_SLICE = 64 * 1024, 1024 * 1024
+_TURN_BYTES, _DATA_SLICE = 64 * 1024, 1024 * 1024
+_TEXT_SLICE, _KEPT_SLICES = 32 * 1024, 16_384
 _LONGEST_MATCH = 256
 
 # A quote inside a JSON string is escaped, so text that only quotes these does not match.
@@ -37,30 +39,47 @@ class Shrunk(NamedTuple):
     only_text: bool  # known to have no media, inline or linked
 
 
-async def shrink_media(chat: memoryview) -> Shrunk:
-    pieces: list[bytes | memoryview] = []
-    at = copied = saved = 0  # all before `copied` is in `pieces`, and `saved` bytes shorter there
-    only_text, turn_ends = True, _TEXT_SLICE
-    while at < len(chat) and at - saved < _MAX_SCANNED_BYTES:
-        if at >= turn_ends:
-            await asyncio.sleep(0)
-            turn_ends = at + _TEXT_SLICE
-        found = _find_media(chat, at, turn_ends + _LONGEST_MATCH)
-        if found is None or found.start() >= turn_ends:
-            at = min(turn_ends, len(chat))
-            continue
-        only_text, at = False, found.end()
-        turn_ends -= _LONGEST_MATCH  # a match costs more than its bytes
-        if found["part"]:
-            continue
-        end = await _closing_quote(chat, at)
-        if copied - saved < MAX_BYTES:
-            pieces += chat[copied:at][:MAX_BYTES], _stand_in(chat[at:end])
-        saved += end - at - _MEDIA_BYTES
-        at = copied = end
-    size = len(chat) * (at - saved) // max(at, 1)
-    head = memoryview(b"".join((*pieces, chat[copied:][:MAX_BYTES]))) if pieces else chat
-    return Shrunk(head, size, only_text and at == len(chat))
+class MediaShrinker:
+    """Remembers the slices that had no media, since hashing one is far quicker than a search."""
+
+    def __init__(self) -> None:
+        self._plain = RecentlyUsed[bool](_KEPT_SLICES)
+
+    async def shrink(self, chat: memoryview) -> Shrunk:
+        pieces: list[bytes | memoryview] = []
+        # All before `copied` is in `pieces`, and is `saved` bytes shorter there.
+        at = copied = saved = searched = 0
+        only_text = True
+        while at < len(chat) and at - saved < _MAX_SCANNED_BYTES:
+            if searched >= _TURN_BYTES:
+                await asyncio.sleep(0)
+                searched = 0
+            stop = min(at - at % _TEXT_SLICE + _TEXT_SLICE, len(chat))
+            is_whole = stop - at == _TEXT_SLICE
+            # A match looks one byte back, and may run over the slice's end.
+            digest = is_whole and xxh3_64_intdigest(chat[max(at - 1, 0) : stop + _LONGEST_MATCH])
+            if is_whole and self._plain.get(digest):
+                at = stop
+                continue
+            found = _find_media(chat, at, stop + _LONGEST_MATCH)
+            if found is None or found.start() >= stop:
+                if is_whole:
+                    self._plain.put(digest, True)
+                at, searched = stop, searched + stop - at
+                continue
+            searched += found.end() - at + _LONGEST_MATCH  # a match costs more than its bytes
+            only_text, at = False, found.end()
+            if found["part"]:
+                continue
+            end = await _closing_quote(chat, at)
+            if copied - saved < MAX_BYTES:
+                pieces += chat[copied:at][:MAX_BYTES], _stand_in(chat[at:end])
+            saved += end - at - _MEDIA_BYTES
+            searched += _MEDIA_BYTES
+            at = copied = end
+        size = len(chat) * (at - saved) // max(at, 1)
+        head = memoryview(b"".join((*pieces, chat[copied:][:MAX_BYTES]))) if pieces else chat
+        return Shrunk(head, size, only_text and at == len(chat))
 
 
 async def _closing_quote(chat: memoryview, start: int) -> int:

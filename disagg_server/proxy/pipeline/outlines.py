@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from functools import cache
 
 from disagg_server.common.core.recording import HASHED_TOKENS
-from disagg_server.proxy.routing.prompt import MAX_BLOCKS, MAX_BYTES, Prompt
+from disagg_server.proxy.routing.prompt import Prompt
+from disagg_server.proxy.routing.text_blocks import EDGES
 from disagg_server.proxy.telemetry.record import PromptOutline
 
 _HASHED_BYTES = 4 * HASHED_TOKENS
@@ -26,5 +27,4 @@ def outline(prompt: Prompt, conversation: str | None) -> PromptOutline:
 @cache
 def _text_places() -> Sequence[int]:
     """Of the keys that end at a multiple of `_HASHED_BYTES`. Blocks of text differ in length."""
-    token_a_byte = Prompt((), 2 * MAX_BYTES, text_bytes=2 * MAX_BYTES)
-    return [n for n in range(MAX_BLOCKS) if not token_a_byte.tokens_in(n + 1) % _HASHED_BYTES]
+    return [n for n, end in enumerate(EDGES[1:]) if not end % _HASHED_BYTES]

@@ -13,8 +13,9 @@ from xxhash import xxh3_64_hexdigest
 from disagg_server.common.core.fields import BAD_JSON, NULL, encode, is_set, value
 from disagg_server.common.core.request import Request
 from disagg_server.common.tokenizer.hub_tokenizer import HubTokenizer
-from disagg_server.proxy.pipeline.media import Shrunk, shrink_media
-from disagg_server.proxy.routing.prompt import MAX_BLOCKS, MAX_BYTES, Prompt, Scope, block_hashes
+from disagg_server.proxy.pipeline.media import MediaShrinker, Shrunk
+from disagg_server.proxy.routing.prompt import MAX_BLOCKS, Prompt, Scope, block_hashes
+from disagg_server.proxy.routing.text_blocks import MAX_BYTES, TextHasher
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,8 @@ class PromptReader:
         self.base_models: Set[str] = frozenset()  # the workers' names for it, adapters left out
         self._block_tokens = block_tokens
         self._threads = ThreadPoolExecutor(2, "tokenizer")
+        self._hasher = TextHasher()
+        self._media = MediaShrinker()
         self._tokenising = 0
         self._warned = False
         self._tokens_seen, self._bytes_seen = 1.0, 4.0
@@ -59,7 +62,10 @@ class PromptReader:
                 return await self._read_ids(memoryview(ids)[1:-1], scope)
         # Without its closing quote or bracket, so that a longer text starts with the same bytes.
         raw = memoryview(fields.get("messages" if request.chat else "prompt", NULL))[:-1]
-        text = await shrink_media(raw) if request.chat else Shrunk(raw, len(raw), raw[0] == _QUOTE)
+        if request.chat:
+            text = await self._media.shrink(raw)
+        else:
+            text = Shrunk(raw, len(raw), raw[0] == _QUOTE)
         only_text = text.only_text and not any(is_set(fields, name) for name in _MEDIA_FIELDS)
         tokenisable = only_text and self._can_tokenise(request)
         if tokenisable and (prompt := await self._tokenise(request, scope)):
@@ -69,7 +75,8 @@ class PromptReader:
             size += sum(map(len, before))
             head = memoryview(b"".join(memoryview(part)[:MAX_BYTES] for part in (*before, head)))
         tokens = round(size * self._tokens_seen / self._bytes_seen)
-        return Prompt.of_text(head, size, max(tokens, 1), scope, only_text)
+        keys = self._hasher.keys(head, scope.root)
+        return Prompt(keys, max(tokens, 1), 0, scope, (), size, only_text)
 
     def calibrate(self, prompt: Prompt, prompt_tokens: int) -> None:
         """Learn how many tokens a byte of text makes, from a worker's count."""

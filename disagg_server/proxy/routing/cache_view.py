@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from disagg_server.common.core.kv_events import Label, Removed, Stored
 from disagg_server.proxy.routing.holders import Holders
-from disagg_server.proxy.routing.prompt import KEY_MASK, Prompt, block_hashes, chain
+from disagg_server.proxy.routing.prompt import Prompt, block_hashes, chain
 from disagg_server.proxy.routing.recent import RecentPrompts
 from disagg_server.proxy.routing.routed import Claim, RoutedBlocks
+from disagg_server.proxy.routing.text_blocks import KEY_MASK
 
 __all__ = ["CacheView", "Claim"]
 

@@ -4,17 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 import msgspec
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest
 
-# Only this much of a prompt is indexed, which bounds what one prompt can cost the event loop.
+from disagg_server.proxy.routing.text_blocks import EDGES, KEY_MASK
+
+# Only this many blocks of tokens are indexed, which bounds what one prompt can cost the event loop.
 MAX_BLOCKS = 4096
-# Python keeps an integer of up to 60 bits in 32 bytes, and a longer one in 48.
-KEY_MASK = (1 << 60) - 1
-
-# Text is cut finely at first, so that even a short chat has blocks, and then coarsely, for speed.
-_FINE_BYTES, _FINE_BLOCKS, _COARSE_BYTES = 64, 64, 256
-_FINE_END = _FINE_BYTES * _FINE_BLOCKS
-MAX_BYTES = _FINE_END + (MAX_BLOCKS - _FINE_BLOCKS) * _COARSE_BYTES
 
 
 class Scope(msgspec.Struct, frozen=True, gc=False):
@@ -77,28 +72,9 @@ class Prompt(msgspec.Struct, frozen=True, gc=False):
         hashes = hashes[:MAX_BLOCKS]
         return cls(chain(scope.root, hashes), tokens, block_tokens, scope, hashes)
 
-    @classmethod
-    def of_text(
-        cls, head: bytes | memoryview, size: int, tokens: int, scope: Scope, only_text: bool
-    ) -> Self:
-        """`head` is the start of a text of `size` bytes."""
-        head = memoryview(head)[:MAX_BYTES]
-        fine_end = min(len(head), _FINE_END)
-        ends = [
-            *range(_FINE_BYTES, fine_end + 1, _FINE_BYTES),
-            *range(_FINE_END + _COARSE_BYTES, len(head) + 1, _COARSE_BYTES),
-        ]
-        state, start, keys = xxh3_64(seed=scope.root), 0, []
-        for end in ends:
-            state.update(head[start:end])
-            keys.append(state.intdigest() & KEY_MASK)
-            start = end
-        return cls(keys, tokens, scope=scope, text_bytes=size, only_text=only_text)
-
     def tokens_in(self, blocks: int) -> int:
         """How many tokens the first `blocks` hold. A worker always computes the last token."""
         if self.block_tokens:
             return min(blocks * self.block_tokens, self.tokens - 1)
-        coarse = max(blocks - _FINE_BLOCKS, 0)
-        size = (blocks - coarse) * _FINE_BYTES + coarse * _COARSE_BYTES
+        size = EDGES[min(blocks, len(EDGES) - 1)]  # another replica's prompt may have more
         return min(size * self.tokens // max(self.text_bytes, 1), self.tokens - 1)

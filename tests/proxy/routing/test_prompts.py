@@ -10,7 +10,9 @@ from disagg_server.common.core.request import CHAT, COMPLETIONS, parse_request
 from disagg_server.common.tokenizer.load import load_tokenizer
 from disagg_server.proxy.pipeline import media
 from disagg_server.proxy.pipeline.prompts import PromptReader
+from disagg_server.proxy.routing import text_blocks
 from disagg_server.proxy.routing.prompt import MAX_BLOCKS, Prompt, Scope, block_hashes
+from disagg_server.proxy.routing.text_blocks import EDGES
 from tests.support.worker_process import reference
 
 
@@ -47,7 +49,7 @@ async def test_a_huge_prompt_is_indexed_in_part_and_gives_others_a_turn(reader):
     prompt, turns = await with_turns(read(reader, {"prompt": [12345] * 1_000_000}))
     assert (len(prompt.keys), prompt.tokens) == (MAX_BLOCKS, pytest.approx(1_000_000, rel=0.01))
     assert turns > 3
-    assert len((await read(reader, {"prompt": "word " * 1_000_000})).keys) == MAX_BLOCKS
+    assert len((await read(reader, {"prompt": "word " * 1_000_000})).keys) == len(EDGES) - 1
 
 
 @pytest.mark.parametrize("prompt", [[1, "x"], [1, 2.5], [1, [2]], [2**70] * 40, ""])
@@ -94,6 +96,26 @@ async def test_media_is_found_wherever_it_starts(reader):
         assert length + 2000 < prompt.text_bytes < length + 2300
 
 
+async def test_a_follow_up_reads_as_it_would_have_alone_and_hashes_few_blocks(reader, monkeypatch):
+    words = "".join(f"word {at} " for at in range(35_000))
+    turns = chat(text(words)), chat(text(words), text("And? " * 900), image("A" * 90_000))
+    alone = await read(PromptReader(32), turns[1])
+    first = await read(reader, turns[0])
+    hashed, real = [], text_blocks.xxh3_64_intdigest
+    monkeypatch.setattr(text_blocks, "xxh3_64_intdigest", lambda *a: hashed.append(1) or real(*a))
+    second = await read(reader, turns[1])
+    assert second == alone
+    assert second.keys[: len(first.keys)] == first.keys
+    assert len(hashed) < len(second.keys) / 8
+
+
+@pytest.mark.parametrize("shared", [100, 1000, 5000, 32_768, 40_000, 400_000])
+async def test_a_common_start_is_found_nearly_whole(reader, shared):
+    one, other = [await read(reader, {"prompt": "x" * shared + end * 9000}) for end in "ab"]
+    blocks = sum(a == b for a, b in zip(one.keys, other.keys, strict=True))
+    assert 0 <= 1 + shared - EDGES[blocks] < min(max(64, shared / 16), 2048)
+
+
 async def test_text_that_quotes_media_is_still_text(reader):
     prompt = await read(reader, chat(text(json.dumps(image("A" * 40_000)))))
     assert prompt.tokens > 10_000
@@ -122,7 +144,11 @@ async def test_many_images_are_neither_copied_nor_hashed_whole(reader, monkeypat
 
 @pytest.mark.parametrize(
     "parts",
-    [[image("A" * 10_000)] * 500, [image("A" * 10_000_000)], [text('"' * 1_000_000)]],
+    [
+        [image("A" * 10_000)] * 500,
+        [image("A" * 10_000_000)],
+        [text("".join('"' * 1000 + str(at) for at in range(1000)))],
+    ],
     ids=["many images", "one image", "quotes"],
 )
 async def test_searching_a_long_chat_gives_others_a_turn(reader, parts):
