@@ -95,7 +95,10 @@ class Ours(Contender):
         settings = {
             "hostname": "127.0.0.1",
             "port": 0,
-            "context_servers": {"urls": workers.context_urls},
+            "context_servers": {
+                "num_instances": len(workers.context_urls),
+                "urls": workers.context_urls,
+            },
             "generation_servers": {"urls": workers.generation_urls},
             "proxy": {"transport": self.transport, "dialect": self.dialect, "tenants": tenants},
         }
@@ -111,8 +114,10 @@ class Ours(Contender):
         return Launch([*command, "--report_addr", str(address), "-l", "warning"], port)
 
 
-class _RustRouter(Contender):
+class RustRouter(Contender):
     """The two share an ancestor, and with it their basic flags."""
+
+    flags: tuple[str, ...] = ()  # further ones
 
     def install(self) -> None:
         env = ensure_env(self.name, [f"{self.name}=={self.version}"])
@@ -121,7 +126,7 @@ class _RustRouter(Contender):
     def _launch(self, *arguments: str) -> Launch:
         port, metrics_port = free_ports(2)
         command = [
-            *(self._program, *arguments),
+            *(self._program, *arguments, *self.flags),
             *("--host", "127.0.0.1", "--port", str(port)),
             *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port)),
             *("--policy", "cache_aware" if self.by_cache else "round_robin"),
@@ -130,11 +135,13 @@ class _RustRouter(Contender):
         return Launch(command, lambda: port)
 
 
-class VllmRouter(_RustRouter):
+class VllmRouter(RustRouter):
     name = "vllm-router"
     version = "0.1.17"
 
     def launch(self, workers: Workers, folder: Path) -> Launch:
+        if not workers.context_urls:
+            return self._launch("--log-level", "warning", "--worker-urls", *workers.generation_urls)
         return self._launch(
             *("--log-level", "warning", "--vllm-pd-disaggregation"),
             *(word for url in workers.context_urls for word in ("--prefill", url)),
@@ -142,19 +149,21 @@ class VllmRouter(_RustRouter):
         )
 
 
-class Smg(_RustRouter):
+class Smg(RustRouter):
     name = "smg"
     version = "1.13.0"
 
     def launch(self, workers: Workers, folder: Path) -> Launch:
         return self._launch(
-            *("launch", "--log-level", "warn", "--pd-disaggregation", "--backend", "vllm"),
+            *("launch", "--log-level", "warn", "--backend", "vllm"),
+            *(["--pd-disaggregation"] if workers.context_urls else []),
             *("--disable-tokenizer-autoload", "--max-concurrent-requests", "0"),
         )
 
     async def register(self, workers: Workers, proxy: httpx.AsyncClient) -> None:
         engine = {"runtime_type": "vllm", "kv_connector": "NixlConnector"}
-        for role, urls in (("prefill", workers.context_urls), ("decode", workers.generation_urls)):
+        decode = "decode" if workers.context_urls else "regular"
+        for role, urls in (("prefill", workers.context_urls), (decode, workers.generation_urls)):
             for url in urls:
                 worker = {"url": url, "worker_type": role, **engine}
                 (await proxy.post("/workers", json=worker)).raise_for_status()

@@ -27,7 +27,7 @@ class Deployment:
     process: Process
     port: int
     startup_seconds: float
-    core: int
+    core: int | None
 
     @contextmanager
     def load(self, workload: workloads.Workload) -> Iterator[Load]:
@@ -46,11 +46,16 @@ class Deployment:
 
 
 @asynccontextmanager
-async def deploy(contender: Contender, core: int) -> AsyncIterator[Deployment]:
-    """Start the contender on `core`, and wait until it has answered one request properly."""
+async def deploy(
+    contender: Contender, core: int | None, workers: Workers | None = None
+) -> AsyncIterator[Deployment]:
+    """Start the contender on `core`, and wait until it has answered one request properly.
+
+    It gets `workers`, which are serving already, or else scripted ones of its own.
+    """
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="disagg-bench-")))
-        workers = await stack.enter_async_context(
+        workers = workers or await stack.enter_async_context(
             Workers(contender.dialect).serving(contender.fleet_size, contender.num_models)
         )
         launch = contender.launch(workers, folder)

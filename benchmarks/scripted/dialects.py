@@ -41,6 +41,7 @@ class Request:
     serial: int
     num_prompt_tokens: int
     num_tokens: int
+    cached_tokens: int = 0
 
     @classmethod
     def parse(cls, data: bytes) -> "Request":
@@ -256,7 +257,7 @@ def _usage(request: Request, num_tokens: int) -> Json:
         "prompt_tokens": request.num_prompt_tokens,
         "total_tokens": request.num_prompt_tokens + num_tokens,
         "completion_tokens": num_tokens,
-        "prompt_tokens_details": {"cached_tokens": 0},
+        "prompt_tokens_details": {"cached_tokens": request.cached_tokens},
     }
 
 

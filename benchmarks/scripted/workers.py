@@ -22,7 +22,7 @@ Handler = Callable[[Request, asyncio.Transport], None]
 RESET_ON_CLOSE = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 _COMPLETION_PATHS = (b"/v1/completions", b"/v1/chat/completions")
-_STREAM_HEAD = (
+STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\nserver: uvicorn\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
     b"transfer-encoding: chunked\r\n\r\n"
 )
@@ -36,7 +36,7 @@ class Workers:
         self._dialect = DIALECTS[dialect](self.ledger)
         self._connections: set[_Connection] = set()
         self._hold_after: int | None = None
-        self._held: list[_Stream] = []
+        self._held: list[Stream] = []
 
     @asynccontextmanager
     async def serving(self, count: int = 1, models: int = 1) -> AsyncIterator["Workers"]:
@@ -73,9 +73,9 @@ class Workers:
     def _pages(self, name: str) -> dict[bytes, bytes]:
         model = {"id": name, "object": "model", "owned_by": self._dialect.owned_by}
         return {
-            b"/health": _response(HTTPStatus.OK),
-            b"/version": _response(HTTPStatus.OK, {"version": self._dialect.version}),
-            b"/v1/models": _response(HTTPStatus.OK, {"object": "list", "data": [model]}),
+            b"/health": response(HTTPStatus.OK),
+            b"/version": response(HTTPStatus.OK, {"version": self._dialect.version}),
+            b"/v1/models": response(HTTPStatus.OK, {"object": "list", "data": [model]}),
         }
 
     @asynccontextmanager
@@ -95,22 +95,22 @@ class Workers:
                 connection.abort()
 
     def _prefill(self, request: Request, transport: asyncio.Transport) -> None:
-        transport.write(_response(HTTPStatus.OK, self._dialect.prefill(request)))
+        transport.write(response(HTTPStatus.OK, self._dialect.prefill(request)))
 
     def _generate(self, request: Request, transport: asyncio.Transport) -> None:
         self._dialect.claim(request)
         if not request.body.stream:
             reply = self._dialect.reply(request, request.num_tokens)
-            transport.write(_response(HTTPStatus.OK, reply))
+            transport.write(response(HTTPStatus.OK, reply))
             return
-        stream = _Stream(transport, list(self._dialect.events(request)))
-        transport.write(_STREAM_HEAD)
+        stream = Stream(transport, list(self._dialect.events(request)))
+        transport.write(STREAM_HEAD)
         stream.send(self._hold_after)
         if self._hold_after is not None:
             self._held.append(stream)
 
 
-class _Stream:
+class Stream:
     """Framed in advance, so that a paced token costs the load's core only a write."""
 
     def __init__(self, transport: asyncio.Transport, groups: list[list[bytes]]) -> None:
@@ -173,17 +173,17 @@ class _Connection(asyncio.Protocol):
         self._path, self._parts = b"", []
         if path not in _COMPLETION_PATHS:
             page = self._pages.get(path)
-            self._transport.write(page or _response(HTTPStatus.NOT_FOUND, {"detail": "Not Found"}))
+            self._transport.write(page or response(HTTPStatus.NOT_FOUND, {"detail": "Not Found"}))
             return
         self.carried_requests = True
         try:
             self._handler(Request.parse(body), self._transport)
         except Unscripted as error:
             refusal = {"error": {"message": f"{script.REFUSAL}: {error}", "code": 400}}
-            self._transport.write(_response(HTTPStatus.BAD_REQUEST, refusal))
+            self._transport.write(response(HTTPStatus.BAD_REQUEST, refusal))
 
 
-def _response(status: HTTPStatus, content: object = None) -> bytes:
+def response(status: HTTPStatus, content: object = None) -> bytes:
     body = b"" if content is None else msgspec.json.encode(content)
     return (
         b"HTTP/1.1 %d %b\r\nserver: uvicorn\r\ncontent-type: application/json\r\n"
