@@ -127,7 +127,8 @@ class SMetric(Baseline):
         holders = [each for each in candidates if hits[each] == most]
         holder = super().choose(request, holders)
         target = self._args.get("target_scale", 1) * (1 + 0.0625 * tokens / 1000)
-        if most > 0.5 * implied and self._seconds(holder, tokens, most) <= target:
+        least_hit = self._args.get("hit_share", 0.5) * implied
+        if most > least_hit and self._seconds(holder, tokens, most) <= target:
             return holder
         return super().choose(request, candidates)
 

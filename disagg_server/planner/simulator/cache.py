@@ -1,7 +1,7 @@
 """A simulated worker's KV cache: the prefix cache, and the memory of its running requests."""
 
 import math
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 from disagg_server.common.core.kv_events import KvEvent, Removed, Stored
@@ -28,7 +28,7 @@ class BlockCache:
         self._max_blocks = tokens // tokens_per_block
         self._publish = publish
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._pinned: Counter[int] = Counter()  # by how many running requests
+        self._pinned: dict[int, int] = {}  # by how many running requests
         self._private_tokens = 0  # that running requests hold outside any block, such as answers
 
     def hit(self, request: TraceRequest) -> int:
@@ -63,9 +63,11 @@ class BlockCache:
         blocks = request.blocks[: self._max_blocks]
         held = self._held(blocks)
         self._private_tokens += self._private(blocks, tokens)
-        self._pinned.update(blocks)
+        pinned, take = self._pinned, self._evictable.pop
+        for block in blocks:
+            pinned[block] = pinned.get(block, 0) + 1
         for block in blocks[:held]:
-            self._evictable.pop(block, None)
+            take(block, None)
         self._evict_and_publish(blocks, held)
 
     def release(self, request: TraceRequest, tokens: int) -> None:
@@ -75,11 +77,12 @@ class BlockCache:
             return
         pinned, blocks = self._pinned, request.blocks[: self._max_blocks]
         self._private_tokens -= self._private(blocks, tokens)
+        evictable = self._evictable
         for block in reversed(blocks):
-            pinned[block] -= 1
-            if not pinned[block]:
-                pinned.pop(block)
-                self._evictable[block] = None
+            if others := pinned.pop(block) - 1:
+                pinned[block] = others
+            else:
+                evictable[block] = None
 
     def _private(self, blocks: Sequence[int], tokens: int) -> int:
         return max(tokens - len(blocks) * self._tokens_per_block, 0)

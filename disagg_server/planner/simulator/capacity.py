@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from disagg_server.planner.simulator.cluster import prefill_section
@@ -13,6 +14,8 @@ _FIRST_STRIDE = _STEPS_PER_DOUBLING // 2
 _LIMIT = 20 * _STEPS_PER_DOUBLING
 # A count of conversations is found to within 2%, which is less than replays differ by chance.
 _FIRST_GROWTH, _PRECISION = 1.25, 1.02
+# A few cache misses can fail one count by chance, so these multiples of the result must fail too.
+_CONFIRMING = (1.15, 1.1, 1.05)
 MAX_CONVERSATIONS = 20_000
 
 
@@ -25,12 +28,17 @@ class Targets(NamedTuple):
     first_token_p99: float | None = None
 
     def met_by(self, outcome: Outcome) -> bool:
+        return self.worst_ratio(outcome) <= 1
+
+    def worst_ratio(self, outcome: Outcome) -> float:
+        """The highest ratio of a latency to its target."""
         limits = (
             (outcome.first_token, self.percent, self.first_token),
             (outcome.inter_token, self.percent, self.inter_token),
             (outcome.first_token, 99, self.first_token_p99),
         )
-        return all(percentile(times, at) <= most for times, at, most in limits if times and most)
+        ratios = (percentile(times, at) / most for times, at, most in limits if times and most)
+        return max(ratios, default=0.0)
 
 
 def find_capacity(
@@ -56,6 +64,15 @@ def find_capacity(
 
 
 def _most_conversations(meets: Callable[[int], bool], count: int) -> float:
+    meets = cache(meets)
+    while 0 < (good := _bisect_conversations(meets, count)) < math.inf:
+        higher = (min(math.ceil(good * factor), MAX_CONVERSATIONS) for factor in _CONFIRMING)
+        if not (count := next(filter(meets, higher), 0)):
+            break
+    return good
+
+
+def _bisect_conversations(meets: Callable[[int], bool], count: int) -> float:
     good, bad, growth = 0, math.inf, _FIRST_GROWTH
     while bad > max(good + 1, good * _PRECISION):
         if meets(count):

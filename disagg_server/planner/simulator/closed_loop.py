@@ -93,7 +93,12 @@ class Conversations:
         self._unanswered = 0  # of those
 
     def run(self) -> Sequence[int]:
-        """Returns the turns that were under way while it measured, by their order of sending."""
+        """The whole replay. Returns `measured`."""
+        self.start()
+        self._clock.run(math.inf)
+        return self.measured()
+
+    def start(self) -> None:
         loop, requests = self._loop, self._trace.requests
         if loop.concurrency is None:
             starts = [requests[turns[0]].arrival / loop.speed for turns in self._recorded]
@@ -102,8 +107,10 @@ class Conversations:
             starts = [gap * n for n in range(loop.concurrency)]
         for start in starts:
             self._clock.call_at(start, self._start_next)
-        self._clock.run(math.inf)
-        if loop.concurrency is not None:
+
+    def measured(self) -> Sequence[int]:
+        """The turns that were under way while it measured, by their order of sending."""
+        if self._loop.concurrency is not None:
             ended = sum(self._from <= at < self._until for at in self._ended_at)
             self.turns_per_second = ended / self._duration
         measured = [number for number, at in enumerate(self._ended_at) if at >= self._from]
