@@ -98,6 +98,7 @@ class SimCluster:
                 self._pool(scenario, "context"),
                 self._pool(scenario, "generation"),
                 self.clock,
+                decoders_prefill=config.proxy.dialect != "sglang",
             )
             for _ in range(scenario.replicas)
         ]

@@ -88,7 +88,9 @@ class Legs:
         router, whole = self._router, aggregated
         if router.filtered:
             router.check_filters(self.routing_request())
-        if aggregated:
+        if aggregated and router.placement is not None:
+            self._reserved = router.placement.lease(self.routing_request(), whole=True)
+        elif aggregated:
             self._reserved = router.generation.lease(self.routing_request())
         elif router.reserves:
             self._reserved, skip_prefill = router.reserve(self.routing_request())
@@ -105,13 +107,14 @@ class Legs:
             raise self._refused(lease)
         self._lease = lease
         self.on_sent(lease)
-        done = partial(self._prefilled, lease)
+        done = partial(self._prefilled, lease, self._router.clock.time())
         self._abort = self._workers[lease.worker].prefill(self.request, done)
 
-    def _prefilled(self, lease: Lease, cached: int) -> None:
+    def _prefilled(self, lease: Lease, sent_at: float, cached: int) -> None:
         if self.aborted:
             return
         self.on_prefilled(cached)
+        now = self._router.clock.time()
         counts: tuple[int, ...] = (self.request.prompt_tokens, cached)
         if lease is not self._reserved:
             lease.finish(*counts)
@@ -122,15 +125,16 @@ class Legs:
                 lease = self._reserved or self._router.generation.lease(self.routing_request())
             except ApiError as error:
                 raise self._refused(error) from None
-            self._lease, counts = lease, ()
+            self._lease, counts, sent_at = lease, (), now
             self.on_sent(lease)
-        done = partial(self._decoded, lease, counts, self._router.clock.time())
+        done = partial(self._decoded, lease, counts, sent_at, now)
         self._abort = self._workers[lease.worker].batch.add(self.request, done, self.on_joined)
 
-    def _decoded(self, lease: Lease, counts: tuple[int, ...], since: float) -> None:
+    def _decoded(self, lease: Lease, counts: tuple[int, ...], sent_at: float, since: float) -> None:
         """`counts` are those that the reply reports, if this worker computed the prompt."""
         self._abort = None
-        lease.timing = Timing(0, self._router.clock.time() - since, self.request.output_tokens)
+        seconds = self._router.clock.time() - since
+        lease.timing = Timing(since - sent_at, seconds, self.request.output_tokens)
         lease.finish(*counts)
         self._end()
         self.on_done()

@@ -93,6 +93,8 @@ class Dialect(ABC):
 
     name: ClassVar[str]
     needs_server_info: ClassVar[bool] = False
+    # Whether a generation worker can compute a prompt, and so spare it the context leg.
+    decoders_prefill: ClassVar[bool] = True
     # Whether X-Request-Id may become the engine's own id, which no two hand-offs can share.
     adopts_request_id: ClassVar[bool] = True
     # For resuming: the field that asks for token ids in a stream, and the route that tokenises.

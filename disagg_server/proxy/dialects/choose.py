@@ -59,11 +59,10 @@ def make_dialect(name: str, config: Config, model_names: Iterable[str] = ()) -> 
             f"TRTLLM_DISAGG_BENCHMARK_GEN_ONLY needs TensorRT-LLM workers, not {name}. Unset it."
         )
     if name == "sglang":
-        proxy = config.proxy
-        if config.conditional_disagg_config or proxy.overflow_prefills or proxy.local_prefill:
+        if config.conditional_disagg_config or config.proxy.overflow_prefills:
             raise StartupError(
                 "an SGLang decode worker cannot prefill for itself. Remove "
-                "conditional_disagg_config, proxy.overflow_prefills and proxy.local_prefill."
+                "conditional_disagg_config and proxy.overflow_prefills."
             )
         return Sglang()
     if config.schedule_style == "generation_first":

@@ -37,6 +37,7 @@ class Sglang(ConcurrentDialect):
     """SGLang servers started with `--disaggregation-mode prefill` and `decode`."""
 
     name = "sglang"
+    decoders_prefill = False
     id_field = "rid"
     extension_field = "sglext"
     # /ready turns 503 once a /health has waited 20 s for the scheduler, even one that we closed.

@@ -60,7 +60,9 @@ class ModelPool:
         context, generation = (
             make_pool(config, role, (), clock, plugins=shared.plugins[role]) for role in ROLES
         )
-        self.router = Router(config, context, generation, clock)
+        self.router = Router(
+            config, context, generation, clock, decoders_prefill=self.dialect.decoders_prefill
+        )
         self.scheduler = Scheduler(config, self.router)
         overlap = isinstance(self.dialect, ConcurrentDialect)
         self.meter = Meter(self.router, self.scheduler, block_tokens(config), legs_overlap=overlap)

@@ -257,6 +257,9 @@ class RequestPipeline:
         if flow is self._unsplit or attempt.handoff.prefill is not None:
             return flow
         if router.context.optional and router.lacks_context(state.failed):
+            if router.placement is not None and state.resumption is None:
+                router.generation.require()
+                attempt.reserved = router.placement.lease(state.routing_request(), whole=True)
             return self._aggregated
         if not router.reserves:
             return flow

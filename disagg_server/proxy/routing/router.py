@@ -33,7 +33,16 @@ class Reservation(NamedTuple):
 class Router:
     """The context pool with its queue, the generation pool, and the decisions that need both."""
 
-    def __init__(self, config: Config, context: Pool, generation: Pool, clock: Clock) -> None:
+    def __init__(
+        self,
+        config: Config,
+        context: Pool,
+        generation: Pool,
+        clock: Clock,
+        *,
+        decoders_prefill: bool = True,
+    ) -> None:
+        """`decoders_prefill` is whether this engine's generation workers can compute a prompt."""
         self.context = context
         self.generation = generation
         self.queue: PrefillQueue | None = None  # only where the policy times prefills
@@ -49,10 +58,12 @@ class Router:
         conditional = config.conditional_disagg_config
         self._max_local = conditional.max_local_prefill_length if conditional else None
         self._overflow = config.proxy.overflow_prefills
-        self._placement: Placement | None = None
+        self.placement: Placement | None = None
         if config.proxy.local_prefill == "auto" and self.queue is not None:
-            self._placement = Placement(config, context, generation, self.queue, clock)
-        self.reserves = self._max_local is not None or self._overflow or bool(self._placement)
+            self.placement = Placement(
+                config, context, generation, self.queue, clock, decoders_prefill=decoders_prefill
+            )
+        self.reserves = self._max_local is not None or self._overflow or bool(self.placement)
         self.clock = clock
 
     @property
@@ -80,7 +91,7 @@ class Router:
 
     def reserve(self, request: RoutingRequest) -> Reservation:
         """Pick the generation worker first, and decide whether it computes the prompt itself."""
-        lease = (self._placement or self.generation).lease(request)
+        lease = (self.placement or self.generation).lease(request)
         reason = None
         if request.prefills_locally:
             reason = "auto"

@@ -13,19 +13,24 @@ from the context workers' caches.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import nlargest
 from math import inf
+from random import Random
 
 from msgspec.structs import replace
 
 from disagg_server.common.clock import Clock
 from disagg_server.common.config.models import Config, Section
+from disagg_server.common.core.roles import Role
 from disagg_server.proxy.routing.lease import Lease, PoolObserver, Timing
 from disagg_server.proxy.routing.placement.decode_speed import DecodeSpeed
+from disagg_server.proxy.routing.placement.prices import eviction_prices, gap_price, prefill_price
 from disagg_server.proxy.routing.placement.working_set import (
     Conversation,
     Conversations,
+    Live,
     WorkingSets,
 )
 from disagg_server.proxy.routing.pool import Pool
@@ -34,14 +39,9 @@ from disagg_server.proxy.routing.request import RoutingRequest
 from disagg_server.proxy.routing.worker import Worker
 
 _DEFAULT_GAP = 0.025
-# The weights were tuned on the first half of the conversations of `scripts/bench routing agents`.
-_WORK_WEIGHT = 10.0
-# A stream whose mean gap is at the target costs this many seconds. The cost grows by this power.
-_GAP_SECONDS, _GAP_POWER = 5.0, 3
-# For each token that is added to a cache: beyond its room, and in any case.
-_EVICTION_WEIGHT, _FILLING_WEIGHT = 1.0, 1.0
-_TRANSIT_WEIGHT = 0.5  # of a conversation that a context worker holds too
-_USABLE_CACHE = 0.85  # the rest holds conversations that have ended
+# In a pool of more than `_MANY_WORKERS`, only so many holders and sampled workers are priced.
+_MANY_WORKERS, _HOLDERS, _SAMPLED = 32, 8, 16
+_CONTEXT_EVICTION_WEIGHT = 0.4  # turns a price into the unit of the context pool's policy
 _SAME_SHARE = 0.8  # of its last turn, which a conversation must find to count as cached
 _MIN_TRANSFER_TOKENS = 1024  # a smaller transfer shows only the fixed cost
 _SMOOTHING = 0.05
@@ -56,14 +56,26 @@ class _Use:
     previous_tokens: int
     batch_tokens: int
     stalls: int
+    stalled: bool
 
 
 class Placement(PoolObserver):
     """Observes both pools."""
 
     def __init__(
-        self, config: Config, context: Pool, generation: Pool, queue: PrefillQueue, clock: Clock
+        self,
+        config: Config,
+        context: Pool,
+        generation: Pool,
+        queue: PrefillQueue,
+        clock: Clock,
+        *,
+        decoders_prefill: bool,
     ) -> None:
+        """Without `decoders_prefill`, a prefill is remote whenever there is a context pool."""
+        self._decoders_prefill = decoders_prefill
+        self._unheard_replicas = 0
+        self._random = Random(0)
         self._context, self._generation = context, generation
         self._queue = queue
         self._clock = clock
@@ -83,73 +95,125 @@ class Placement(PoolObserver):
             pool.observers.append(self)
             if pool.cache is not None:
                 pool.cache.learns_lifetime = False
+        context.policy.scorers = [*context.policy.scorers, self._add_context_costs]
         self.on_workers((), ())
 
-    def lease(self, request: RoutingRequest) -> Lease:
-        """Pick and charge the generation worker, and set `request.prefills_locally`."""
+    def lease(self, request: RoutingRequest, *, whole: bool = False) -> Lease:
+        """Pick and charge the generation worker, and set `request.prefills_locally`.
+
+        A `whole` request can have no context leg.
+        """
         pool, now, tokens = self._generation, self._clock.time(), request.tokens
-        work, turn = self._queue.backlog.speed.work, self._find(request)
-        remote = self._remote_price(request, turn)
-        pool.match(request)
-        workers, costs, local = pool.candidates(request), [], set()
-        hits = [self._hit(request, worker, turn) for worker in workers]
-        evictions = self._eviction_prices(workers, hits, tokens, turn)
-        for worker, hit, eviction in zip(workers, hits, evictions, strict=True):
-            wait, seconds = max(worker.prefilling_until - now, 0), work(tokens, hit)
-            here = wait + _WORK_WEIGHT * seconds + self._harm(worker, tokens, wait, seconds)
-            there = remote + self._transfer * (tokens - hit) + self._harm(worker, tokens, wait, 0)
-            if here < there or (here == there and hit):
-                local.add(worker)
-            costs.append(min(here, there) + eviction)
+        workers = self._candidates(request)
+        if whole or self._decoders_prefill:
+            costs, local = self._prices(request, workers, now, whole)
+        else:
+            costs, local = [self._harm(each, tokens, 0, 0)[0] for each in workers], set()
         for add_costs in pool.policy.scorers:
             costs = add_costs(request, workers, costs)
         worker = pool.policy.pick(workers, costs)
         request.prefills_locally = worker in local
         return pool.charge(worker, request)
 
+    def _candidates(self, request: RoutingRequest) -> Sequence[Worker]:
+        """In a large pool: the workers that hold most of the prompt, and a sample of the others."""
+        pool, plugins, prompt = self._generation, self._generation.plugins, request.prompt
+        sees_all = plugins.filters or plugins.scorers or self._unheard_replicas
+        if len(pool.usable) <= _MANY_WORKERS or sees_all or pool.index is None or prompt is None:
+            pool.match(request)
+            return pool.candidates(request)
+        workers = pool.candidates(request)
+        others = self._random.sample(workers, min(_SAMPLED, len(workers)))
+        request.matches = pool.index.match_few(prompt, _HOLDERS, others)
+        allowed = request.matches.keys() & workers
+        return [each for each in request.matches if each in allowed]
+
+    def _prices(
+        self, request: RoutingRequest, workers: Sequence[Worker], now: float, whole: bool
+    ) -> tuple[list[float], set[Worker]]:
+        """The price of each worker's cheaper way, and the workers for which that is local."""
+        work, tokens, turn = self._queue.backlog.speed.work, request.tokens, self._find(request)
+        remote = inf if whole else self._remote_price(request, turn)
+        hits = [self._hit(request, worker, turn) for worker in workers]
+        lives = [self._sets["generation"].live(worker, now, turn) for worker in workers]
+        costs, local = self._eviction_prices("generation", lives, hits, tokens), set()
+        for place, (worker, hit) in enumerate(zip(workers, hits, strict=True)):
+            wait, seconds = max(worker.prefilling_until - now, 0), work(tokens, hit)
+            there, here = self._harm(worker, tokens, wait, seconds)
+            here += prefill_price(wait, seconds)
+            there += remote + self._transfer * (tokens - hit)
+            if here < there or (here == there and hit):
+                local.add(worker)
+            costs[place] += min(here, there)
+            if request.affinity is not None and request.affinity.worker is worker:
+                likely = work(tokens, min(max(request.affinity.hit, hit), tokens))
+                costs[place] -= prefill_price(0, seconds) - prefill_price(0, likely)
+        return costs, local
+
+    def _add_context_costs(
+        self, request: RoutingRequest, workers: Sequence[Worker], costs: list[float]
+    ) -> list[float]:
+        """A scorer for the context pool, whose own policy does not know what a prompt evicts."""
+        sets, now, tokens = self._sets["context"], self._clock.time(), request.tokens
+        turn = self._find(request)
+        lives = [sets.live(worker, now, turn) for worker in workers]
+        prices = self._eviction_prices("context", lives, list(map(request.hit, workers)), tokens)
+        return [
+            cost + _CONTEXT_EVICTION_WEIGHT * price
+            for cost, price in zip(costs, prices, strict=True)
+        ]
+
     def _find(self, request: RoutingRequest) -> Conversation | None:
         return None if request.prompt is None else self._conversations.find(request.prompt)
 
     def _eviction_prices(
-        self, workers: Sequence[Worker], hits: Sequence[int], tokens: int, turn: Conversation | None
-    ) -> Iterator[float]:
-        sets, now = self._sets["generation"], self._clock.time()
-        lives = [sets.live(worker, now, turn) for worker in workers]
-        # Until a cache has been seen to fill, we take the fullest to be half full.
-        room = min(_USABLE_CACHE * sets.capacity, 2 * max(live for live, _ in lives) + tokens + 1)
-        per_token = self._queue.backlog.speed.work(tokens, 0) / max(tokens, 1)
-        for hit, (live, homed) in zip(hits, lives, strict=True):
-            added = tokens - hit
-            beyond = min(max(live + tokens - room, 0), added)
-            share = min(max(homed, _TRANSIT_WEIGHT * live) / room, 1)
-            yield per_token * (_EVICTION_WEIGHT * beyond + _FILLING_WEIGHT * added) * share
+        self, role: Role, lives: Sequence[Live], hits: Sequence[int], tokens: int
+    ) -> list[float]:
+        work = self._queue.backlog.speed.work
+        return eviction_prices(lives, hits, tokens, self._sets[role].capacity, work)
 
     def _hit(self, request: RoutingRequest, worker: Worker, turn: Conversation | None) -> int:
         """The index's, unless the conversation has probably been evicted since."""
-        sets, index = self._sets[worker.role], self._pool(worker).index
-        if index is not None and index.announces(worker):
-            return request.hit(worker)
+        hit, sets = request.hit(worker), self._sets[worker.role]
+        if not hit or turn is None:
+            return hit
         evicted = sets.distance(worker, turn) - sets.capacity  # a cache drops a prompt's end first
-        return int(max(request.hit(worker) - max(evicted, 0), 0))
+        index = self._pool(worker).index
+        if evicted <= 0 or (index is not None and index.announces(worker)):
+            return hit
+        return int(max(hit - evicted, 0))
 
     def _remote_price(self, request: RoutingRequest, turn: Conversation | None) -> float:
         request, speed = replace(request, matches={}, affinity=None), self._queue.backlog.speed
         if not self._context.usable:
             return inf
         workers = self._context.eligible(request)
-        waits = self._queue.expected_waits(request, workers)
-        works = (speed.work(request.tokens, self._hit(request, each, turn)) for each in workers)
-        prices = (wait + _WORK_WEIGHT * work for wait, work in zip(waits, works, strict=True))
-        return min(prices) + speed.overhead
+        waits = dict(zip(workers, self._queue.expected_waits(request, workers), strict=True))
+        if len(workers) > _MANY_WORKERS:
+            holders = nlargest(_HOLDERS, request.matches, key=request.matches.__getitem__)
+            workers = [min(waits, key=waits.__getitem__), *filter(waits.__contains__, holders)]
+        return speed.overhead + min(
+            prefill_price(waits[each], speed.work(request.tokens, self._hit(request, each, turn)))
+            for each in workers
+        )
 
-    def _harm(self, worker: Worker, tokens: int, stalled: float, stall: float) -> float:
-        """To the worker's streams and to this one. It is `stalled` for so long already."""
-        decode, batch = self._decode, self._batch_tokens[worker]
-        before = decode.gap(batch) + decode.spread(stalled)
-        after = decode.gap(batch + tokens) + decode.spread(stalled + stall)
-        own = decode.gap(batch + tokens)
-        before, after, own = ((gap / self._target) ** _GAP_POWER for gap in (before, after, own))
-        return _GAP_SECONDS * (worker.in_flight * (after - before) + own)
+    def _harm(
+        self, worker: Worker, tokens: int, stalled: float, stall: float
+    ) -> tuple[float, float]:
+        """To the worker's streams and to this one, without a further `stall` and with it.
+
+        The worker is `stalled` for so long already.
+        """
+        decode, batch, target = self._decode, self._batch_tokens[worker], self._target
+        gap = decode.gap(batch + tokens)
+        own = gap_price(gap / target)
+        if not (streams := worker.in_flight):
+            return own, own
+        spread = decode.spread(stalled)
+        before = gap_price((decode.gap(batch) + spread) / target)
+        fuller = gap_price((gap + spread) / target)
+        stalling = gap_price((gap + spread + decode.spread(stall)) / target)
+        return own + streams * (fuller - before), own + streams * (stalling - before)
 
     def _pool(self, worker: Worker) -> Pool:
         return self._context if worker.role == "context" else self._generation
@@ -161,10 +225,14 @@ class Placement(PoolObserver):
             self._sets[pool.role].set_workers(pool.workers)
         self._stalls = Counter({each: self._stalls[each] for each in self._generation.workers})
 
+    def on_replicas(self, replicas: int, unheard: int) -> None:
+        self._unheard_replicas = unheard
+
     def on_assigned(self, lease: Lease) -> None:
         worker, request, now = lease.worker, lease.request, self._clock.time()
         sets, prompt = self._sets[worker.role], request.prompt
         before = self._find(request)
+        stalled = worker.prefilling_until > now
         distance, previous = sets.distance(worker, before), sets.size(worker, before)
         if worker.role == "generation":
             self._batch_tokens[worker] += request.tokens
@@ -175,11 +243,11 @@ class Placement(PoolObserver):
                 self._stalls[worker] += 1
         turn = None if prompt is None else self._conversations.advance(prompt, now)
         if turn is not None:
-            sets.use(worker, turn)
             if worker.role == "context" or request.prefills_locally:
                 turn.home = worker
+            sets.use(worker, turn)
         batch, stalls = self._batch_tokens[worker], self._stalls[worker]
-        self._uses[lease] = _Use(turn, distance, previous, batch, stalls)
+        self._uses[lease] = _Use(turn, distance, previous, batch, stalls, stalled)
 
     def on_released(self, lease: Lease) -> None:
         worker, use = lease.worker, self._uses.pop(lease)
@@ -209,6 +277,10 @@ class Placement(PoolObserver):
     def _learn_speeds(self, lease: Lease, timing: Timing, use: _Use) -> None:
         worker, request = lease.worker, lease.request
         self._decode.observe_length(timing.tokens)
+        tokens, cached = lease.prompt_tokens, lease.cached_tokens
+        timed = request.prefills_locally and not use.stalled and self._reports_hits
+        if timed and tokens and cached is not None:
+            self._queue.backlog.speed.observe(tokens, min(cached, tokens), timing.start_seconds)
         if self._stalls[worker] != use.stalls:
             return
         batch = (use.batch_tokens + self._batch_tokens[worker]) / 2

@@ -8,6 +8,7 @@ from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
+from typing import NamedTuple
 
 from disagg_server.proxy.routing.prompt import Prompt
 from disagg_server.proxy.routing.worker import Worker
@@ -21,6 +22,18 @@ _LIVE_SHARE, _GAPS, _FIRST_LIFE = 0.9, 256, 60.0
 _MIN_LIFE = 10.0
 # The capacity is fitted to so many recent hits and misses. One miss may be only a restart.
 _SAMPLES, _SAMPLES_PER_FIT, _MIN_MISSES = 512, 8, 2
+_RECOUNT_SECONDS = 2.0  # of a worker's live conversations, while no turn comes or goes
+
+
+class Live(NamedTuple):
+    """The live conversations on one worker."""
+
+    conversations: int
+    tokens: int
+    homed_tokens: int  # of those whose home it is
+
+
+_UNCOUNTED = -inf, Live(0, 0, 0)
 
 
 @dataclass(eq=False, slots=True)
@@ -83,8 +96,10 @@ class WorkingSets:
         self._count = 0
         self._conversations = conversations
         self._sets: dict[Worker, OrderedDict[Conversation, int]] = {}
+        self._live: dict[Worker, tuple[float, Live]] = {}  # with the time until which it holds
 
     def set_workers(self, workers: Sequence[Worker]) -> None:
+        self._live.clear()
         for worker in self._sets.keys() - set(workers):
             for conversation in self._sets[worker]:
                 self._conversations.drop_copy(conversation)
@@ -104,19 +119,31 @@ class WorkingSets:
         """Of its last turn on this worker."""
         return self._sets[worker].get(conversation, 0) if conversation else 0
 
-    def live(self, worker: Worker, now: float, but: Conversation | None) -> tuple[int, int]:
-        """The tokens of its other live conversations, and of those whose home it is."""
-        since, total, homed = now - self._conversations.life, 0, 0
+    def live(self, worker: Worker, now: float, but: Conversation | None = None) -> Live:
+        """Its live conversations, other than `but`."""
+        until, live = self._live.get(worker, _UNCOUNTED)
+        if now >= until:
+            live = self._count_live(worker, now)
+            self._live[worker] = now + _RECOUNT_SECONDS, live
+        if but is None or but.latest.get(worker.role) is not worker:
+            return live
+        return self._count_live(worker, now, but)
+
+    def _count_live(self, worker: Worker, now: float, but: Conversation | None = None) -> Live:
+        since, count, total, homed = now - self._conversations.life, 0, 0, 0
         for each, tokens in reversed(self._sets[worker].items()):
             if each.latest[worker.role] is not worker or each is but:
                 continue
             if each.seen_at < since:
                 break
+            count += 1
             total += tokens
             homed += tokens * (each.home is worker)
-        return total, homed
+        return Live(count, total, homed)
 
     def use(self, worker: Worker, conversation: Conversation) -> None:
+        for changed in (worker, conversation.latest.get(worker.role, worker)):
+            self._live.pop(changed, None)
         own = self._sets[worker]
         conversation.copies += conversation not in own
         own[conversation], conversation.latest[worker.role] = conversation.tokens, worker

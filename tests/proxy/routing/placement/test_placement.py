@@ -6,11 +6,10 @@ import pytest
 
 from disagg_server.common.config.errors import ConfigError
 from disagg_server.common.config.load import parse_config
-from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.simulator.cluster import Scenario
 from disagg_server.planner.simulator.replay import Simulator, percentile
 from disagg_server.planner.trace.model import Trace, TraceRequest
-from tests.proxy.pipeline.test_aggregated import cut_after
+from tests.proxy.pipeline.test_aggregated import NO_CONTEXT, cut_after
 from tests.proxy.routing.test_served import served_by
 from tests.support.harness import PROMPT, STREAM
 from tests.support.streams import assert_undisturbed
@@ -76,9 +75,30 @@ def test_a_config_that_contradicts_it_is_refused(data, message):
         parse_config(AUTO | data)
 
 
-async def test_sglang_is_refused(start):
-    fleet = await start("sglang", run=False, **AUTO)
-    for worker in fleet.workers:
-        await worker.start()
-    with pytest.raises(StartupError, match=r"proxy\.local_prefill"):
-        await fleet.launch().ready()
+async def test_on_sglang_every_turn_goes_to_the_prefill_worker_that_holds_it(start):
+    fleet = await start("sglang", context=2, generation=2, **AUTO)
+    first = PROMPT | STREAM | {"prompt": [5] * 4096}
+    owner, _ = await served_by(fleet, first)
+    assert owner is not None
+    for more in (8, 16, 24):
+        turn = first | {"prompt": [5] * 4096 + [6] * more}
+        assert (await served_by(fleet, turn))[0] == owner
+
+
+@pytest.mark.parametrize("context", [0, 1])
+async def test_with_no_prefill_worker_a_next_turn_still_finds_its_cache(start, context):
+    proxy = AUTO["proxy"] | {"fallback_to_aggregated": True}
+    pools = {} if context else NO_CONTEXT
+    fleet = await start("vllm", context=context, generation=3, proxy=proxy, **pools)
+    for worker in fleet.context:
+        await worker.stop()
+    first = PROMPT | STREAM | {"prompt": [5] * 4096}
+    _, owner = await served_by(fleet, first)
+    for more in (8, 16):
+        turn = first | {"prompt": [5] * 4096 + [6] * more}
+        assert await served_by(fleet, turn) == (None, owner)
+
+
+def test_a_large_pool_keeps_conversations_cached_too():
+    pools = {"context_servers": {"num_instances": 40}, "generation_servers": {"num_instances": 80}}
+    assert replay(conversations(16), AUTO | pools).reused > 0.94

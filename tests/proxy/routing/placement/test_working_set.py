@@ -33,9 +33,9 @@ def test_distance_and_live_tokens():
         turn.seen_at = ended_at
     turns[1].home = ONE
     assert [sets.distance(ONE, turn) for turn in turns] == [60_000, 50_000, 30_000]
-    assert sets.live(ONE, 100, None) == (50_000, 20_000)
+    assert sets.live(ONE, 100, None) == (2, 50_000, 20_000)
     sets.use(OTHER, turns[1])
-    assert sets.live(ONE, 100, None) == (30_000, 0)
+    assert sets.live(ONE, 100, None) == (1, 30_000, 0)
     sets.set_workers([])
     assert conversations.find(prompt(100, 10)) is None
 
