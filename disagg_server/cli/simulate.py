@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,11 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 @click.option("--unstreamed", is_flag=True, help="Clients wait for whole answers.")
 @click.option("--kv_events", is_flag=True, help="Workers publish KV events to the router.")
 @click.option(
+    "--message_delay_ms",
+    type=FINITE,
+    help="Replicas share their load with this delay. By default, 2 with proxy.shared_state.",
+)
+@click.option(
     "--profile",
     "profile_files",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -105,6 +111,7 @@ def simulate(
     client_timeout: float | None,
     unstreamed: bool,
     kv_events: bool,
+    message_delay_ms: float | None,
     profile_files: Sequence[Path],
     plot_file: Path | None,
     no_plot: bool,
@@ -143,6 +150,10 @@ def simulate(
         click.echo(f"Warning: {warning}", err=True)
     profiles = [Curves(click.format_filename(file), read_profile(file)) for file in profile_files]
     scenario = Scenario.of(loaded.config, kv_events=kv_events, profiles=profiles, **speeds)
+    if message_delay_ms is not None:
+        if scenario.replicas == 1:
+            raise click.UsageError("--message_delay_ms needs proxy.replicas of 2 or more.")
+        scenario = replace(scenario, message_delay=message_delay_ms / 1000)
     names = _policy_names(policies, scenario.policy)
     headers = plugin_headers(scenario.config, names)
     trace = load_trace(trace_file, flags, headers)

@@ -31,6 +31,7 @@ def as_data(study: Study, findings: Sequence[PolicyResult]) -> dict[str, Any]:
         "generation": _role(scenario.config.generation.num_instances, scenario.generation),
         "kv_events": scenario.kv_events,
         "replicas": scenario.replicas,
+        "message_delay_seconds": scenario.message_delay,
         "target_seconds": study.target,
         "percentile": study.percent,
         "inter_token_target_seconds": study.inter_token_target,
@@ -101,6 +102,8 @@ def describe(study: Study) -> list[str]:
         lines += _beyond_profile(context, trace)
     if scenario.replicas > 1:
         lines.append(f"Proxies: {scenario.replicas} replicas, picked at random for each request.")
+        if (delay := scenario.message_delay) is not None:
+            lines.append(f"They share their load, with a message delay of {1000 * delay:g} ms.")
     if study.loop is not None:
         lines.append(
             "Closed loop: each turn waits for the last answer, and then for its think time."

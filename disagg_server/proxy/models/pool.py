@@ -64,7 +64,7 @@ class ModelPool:
             config, context, generation, clock, decoders_prefill=self.dialect.decoders_prefill
         )
         self.scheduler = Scheduler(config, self.router)
-        overlap = isinstance(self.dialect, ConcurrentDialect)
+        self.router.legs_overlap = overlap = isinstance(self.dialect, ConcurrentDialect)
         self.meter = Meter(self.router, self.scheduler, block_tokens(config), legs_overlap=overlap)
         indexed = context.index is not None or generation.index is not None
         recorded = bool(config.proxy.record_dir)

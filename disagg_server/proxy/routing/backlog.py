@@ -24,6 +24,7 @@ _MIN_HORIZON, _MAX_HORIZON, _OVERHEADS_IN_HORIZON = 0.05, 0.5, 5
 _NOISE_SECONDS = 0.05  # a reply that is late by less than this is no sign of queueing
 # Prompts between probes for a higher concurrency. The interval doubles with each failed probe.
 _FIRST_PROBE, _LAST_PROBE = 8, 512
+_ENOUGH_SAMPLES = 16
 # A worker is stalled after twice its queued work plus this grace period. The grace period doubles
 # with each further prompt that it leaves unanswered.
 STALL_SECONDS, _MAX_STALL_SECONDS = 1.0, 32.0
@@ -144,6 +145,16 @@ class Backlog:
         self._probe_every = min(2 * self._probe_every, _LAST_PROBE)
         return True
 
+    def adopt(
+        self, samples: int, speed: tuple[float, float, float], concurrency: int | None
+    ) -> None:
+        """Use what a peer has learnt, until this process has seen enough replies of its own."""
+        if self.speed.samples < min(samples, _ENOUGH_SAMPLES):
+            self.speed.start_from(speed)
+            self._update_horizon()
+        if self.concurrency is None:
+            self.concurrency = concurrency
+
     def add(self, lease: Lease, now: float) -> None:
         queue, work = self._queues[lease.worker], self.speed.work(lease.request.tokens, lease.hit)
         sent = _Sent(now, work, len(queue.sent))
@@ -188,10 +199,13 @@ class Backlog:
 
         if not ahead or (self.concurrency == 1 and behind < seconds / 10):
             speed.observe(tokens, cached, seconds - behind)
-            horizon = _OVERHEADS_IN_HORIZON * speed.overhead
-            self.horizon = min(max(horizon, _MIN_HORIZON), _MAX_HORIZON)
+            self._update_horizon()
         elif speed.samples and behind > noise:  # long enough that a wait would show
             self._learn_concurrency(ahead, (seconds - alone) / noise)
+
+    def _update_horizon(self) -> None:
+        horizon = _OVERHEADS_IN_HORIZON * self.speed.overhead
+        self.horizon = min(max(horizon, _MIN_HORIZON), _MAX_HORIZON)
 
     def _learn_concurrency(self, ahead: int, lateness: float) -> None:
         concurrency = self.concurrency

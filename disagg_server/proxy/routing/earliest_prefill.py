@@ -1,7 +1,8 @@
 """The context policy of `kv_cache_aware`: the worker that would finish the prefill first."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from heapq import nlargest
 
 from disagg_server.common.clock import Clock
 from disagg_server.proxy.routing.backlog import Backlog
@@ -16,6 +17,7 @@ _HIT_WEIGHT = 4
 # Whatever its hit, a worker is passed over once it has this many requests more than twice the
 # least loaded worker's. That spreads a popular prefix over several workers.
 _HOT_SPOT = 16
+_BONUSES = 3
 
 
 class EarliestPrefill(Policy, PoolObserver):
@@ -51,6 +53,26 @@ class EarliestPrefill(Policy, PoolObserver):
             wait + queued(worker, 0.0) - bonus[hits.get(worker, 0)]
             for worker, wait in zip(candidates, waits, strict=True)
         ]
+
+    def bonuses(self, request: RoutingRequest) -> dict[Worker, float]:
+        """By how much the best few workers' hits lower their costs, against the next best."""
+        hits, work, tokens = request.hits(), self.backlog.speed.work, request.tokens
+        best = nlargest(_BONUSES + 1, hits, key=hits.__getitem__)
+        usual = hits[best.pop()] if len(best) > _BONUSES else 0
+        return {
+            worker: _HIT_WEIGHT * max(work(tokens, usual) - work(tokens, hits[worker]), 0)
+            for worker in best
+            if hits[worker] > usual
+        }
+
+    def predict(self, bonuses: Mapping[Worker, float], workers: Sequence[Worker]) -> Worker:
+        """The worker that a peer would choose for a prompt with these `bonuses`."""
+        waits, queued = self.backlog.waits(workers, self._clock.time()), self.waiting_work.get
+        costs = [
+            wait + queued(worker, 0.0) - bonuses.get(worker, 0.0)
+            for worker, wait in zip(workers, waits, strict=True)
+        ]
+        return workers[costs.index(min(costs))]
 
     def on_workers(self, workers: Sequence[Worker], usable: Sequence[Worker]) -> None:
         self.backlog.set_workers(workers)

@@ -46,6 +46,7 @@ class Pool:
         self.workers: Sequence[Worker] = ()
         self.usable: Sequence[Worker] = ()  # those that are neither ejected nor draining
         self.addresses: Mapping[Address, str | None] = {}  # of the usable, with engine versions
+        self.mirrored = 0  # leases of other processes
         self.optional = False  # the other pool can serve requests without this one
         self.journal: Journal | None = None
         self.on_membership: Callable[[], None] | None = None  # called before the observers are
@@ -264,6 +265,7 @@ class Pool:
             constraint.on_assigned(worker)
         if request.mirrored:
             worker.mirrored += 1
+            self.mirrored += 1
         elif self.journal is not None:
             self.journal.opened(lease)
         for observer in self.observers:
@@ -280,6 +282,7 @@ class Pool:
             constraint.on_released(worker)
         if request.mirrored:
             worker.mirrored -= 1
+            self.mirrored -= 1
         elif self.journal is not None:
             self.journal.closed(lease)
         for observer in self.observers:

@@ -5,11 +5,16 @@ where a short prompt can pass a long one and the choice of worker can still chan
 
 A short prompt at the head of the queue is sent at once, because a GPU computes short prompts
 faster the more of them it has. It is short if its prefill takes no longer than `Backlog.horizon`.
+
+Each process has a queue of its own, and all see a worker come free at the same moment. So they tell
+each other what they hold, and each leaves the worker to a peer whose prompt is ahead of its own.
 """
 
 from bisect import insort
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
 from disagg_server.common.clock import Clock, Timer
 from disagg_server.common.core.errors import ApiError, drop_tracebacks
@@ -39,10 +44,24 @@ class _Waiter:
     request: RoutingRequest
     grant: Grant
     matched_at: int  # the queue's `_version` when `request.matches` was filled in
+    held: bool = False  # it could not be sent at once
+
+
+class PeerPrompt(NamedTuple):
+    """A prompt in another process's queue."""
+
+    priority: int
+    rank: float  # in seconds from now, when it passes between processes
+    work: float
+    bonuses: Mapping[Worker, float]  # see `EarliestPrefill.bonuses`
 
 
 def _order(waiter: _Waiter) -> tuple[int, float]:
     return -waiter.request.priority, waiter.rank
+
+
+def _peer_order(prompt: PeerPrompt) -> tuple[int, float]:
+    return -prompt.priority, prompt.rank
 
 
 class PrefillQueue(PoolObserver):
@@ -51,11 +70,14 @@ class PrefillQueue(PoolObserver):
     def __init__(self, pool: Pool, policy: EarliestPrefill, clock: Clock, *, hold: bool) -> None:
         """`policy` is the pool's. Without `hold`, the queue only estimates waits."""
         self.backlog = policy.backlog
+        self.on_change: Callable[[], None] | None = None  # of the prompts that are `held`
         self._pool = pool
         self._policy = policy
         self._clock = clock
         self._hold = hold
         self._waiters: list[_Waiter] = []
+        self._by_peer: dict[object, list[PeerPrompt]] = {}
+        self._peer_prompts: list[PeerPrompt] = []  # all of those, in the order of the queue
         self._version = 0  # grows with each change that can outdate a prompt's matches
         self._timer: Timer | None = None
         self._dispatching = False
@@ -71,6 +93,29 @@ class PrefillQueue(PoolObserver):
     def queued(self) -> int:
         return len(self._waiters)
 
+    @property
+    def queued_at_peers(self) -> int:
+        return len(self._peer_prompts)
+
+    def held(self) -> list[PeerPrompt]:
+        """The first prompts of this queue, for its peers."""
+        now, bonuses = self._clock.time(), self._policy.bonuses
+        return [
+            PeerPrompt(each.request.priority, each.rank - now, each.work, bonuses(each.request))
+            for each in self._waiters[:_MAX_LOOKAHEAD]
+        ]
+
+    def set_peer_prompts(self, peer: object, prompts: Sequence[PeerPrompt]) -> None:
+        """Take what `held` gave in that process."""
+        if not self._by_peer.pop(peer, None) and not prompts:
+            return
+        if prompts:
+            now = self._clock.time()
+            self._by_peer[peer] = [each._replace(rank=each.rank + now) for each in prompts]
+        self._peer_prompts = sorted(chain.from_iterable(self._by_peer.values()), key=_peer_order)
+        if self._waiters:
+            self._dispatch()
+
     def submit(self, request: RoutingRequest, grant: Grant) -> Callable[[], None] | None:
         """If the prompt has to wait, returns a function that takes it out of the queue."""
         if not self.holds:
@@ -80,7 +125,12 @@ class PrefillQueue(PoolObserver):
         waiter = _Waiter(rank, work, request, grant, self._version)
         insort(self._waiters, waiter, key=_order)
         self._dispatch()
-        return (lambda: self._withdraw(waiter)) if waiter in self._waiters else None
+        if waiter not in self._waiters:
+            return None
+        waiter.held = True
+        if self.on_change is not None:
+            self.on_change()
+        return lambda: self._withdraw(waiter)
 
     def expected_seconds(self, request: RoutingRequest) -> float:
         """How long until this prompt's prefill would end, if it were submitted now."""
@@ -94,6 +144,8 @@ class PrefillQueue(PoolObserver):
         """How long until each of these would begin it. This also fills in its `matches`."""
         place = (-request.priority, self._rank(request)[0])
         ahead = sum(waiter.work for waiter in self._waiters if _order(waiter) <= place)
+        if self._peer_prompts:
+            ahead += sum(each.work for each in self._peer_prompts if _peer_order(each) <= place)
         # The prompts ahead are shared by all workers, including any that a filter denies this one.
         slots = len(self._pool.usable or workers) * (self.backlog.concurrency or 1)
         return [wait + ahead / slots for wait in self.backlog.waits(workers, self._clock.time())]
@@ -119,8 +171,13 @@ class PrefillQueue(PoolObserver):
 
     def _withdraw(self, waiter: _Waiter) -> None:
         if waiter in self._waiters:
-            self._waiters.remove(waiter)
+            self._remove(waiter)
             self._dispatch()
+
+    def _remove(self, waiter: _Waiter) -> None:
+        self._waiters.remove(waiter)
+        if waiter.held and self.on_change is not None:
+            self.on_change()
 
     def _dispatch(self) -> None:
         if self._dispatching:  # a grant may release a lease, which calls this again
@@ -129,7 +186,7 @@ class PrefillQueue(PoolObserver):
         try:
             while self._waiters and (found := self._next()):
                 waiter, worker = found
-                self._waiters.remove(waiter)
+                self._remove(waiter)
                 if isinstance(worker, ApiError):
                     waiter.grant(worker)
                 else:
@@ -160,12 +217,15 @@ class PrefillQueue(PoolObserver):
                 return (
                     (first, self._rematch_and_choose(first)) if self.backlog.probe_due() else None
                 )
+            theirs = self._peer_prompts[self._lookahead - 1 :: -1]
             for waiter in self._waiters[: self._lookahead]:
+                while theirs and _peer_order(theirs[-1]) < _order(waiter):
+                    ahead = theirs.pop()
+                    self._wait_for(policy.predict(ahead.bonuses, pool.usable), ahead.work)
                 worker = self._choose(waiter, now)
-                if self.backlog.has_room(worker, now) or self._blocks_others(waiter, worker):
+                if self._may_send(worker, now) or self._blocks_others(waiter, worker):
                     return waiter, worker
-                policy.waiting_work[worker] = policy.waiting_work.get(worker, 0.0) + waiter.work
-                policy.waiting_requests[worker] += 1
+                self._wait_for(worker, waiter.work)
             self._end_pass()
             waiter = first
             return self._try_stalled(first, now)
@@ -174,6 +234,17 @@ class PrefillQueue(PoolObserver):
             return waiter, error
         finally:
             self._end_pass()
+
+    def _wait_for(self, worker: Worker, work: float) -> None:
+        policy = self._policy
+        policy.waiting_work[worker] = policy.waiting_work.get(worker, 0.0) + work
+        policy.waiting_requests[worker] += 1
+
+    def _may_send(self, worker: Worker, now: float) -> bool:
+        """A worker with room is left to a peer's earlier prompt, but never until it is idle."""
+        if worker.in_flight and worker in self._policy.waiting_work:
+            return bool(self.backlog.stalled([worker], now))
+        return self.backlog.has_room(worker, now)
 
     def _end_pass(self) -> None:
         self._policy.waiting_work.clear()

@@ -64,12 +64,20 @@ class Router:
                 config, context, generation, self.queue, clock, decoders_prefill=decoders_prefill
             )
         self.reserves = self._max_local is not None or self._overflow or bool(self.placement)
+        self.legs_overlap = False  # the dialect starts both legs together
         self.clock = clock
 
     @property
     def queued(self) -> int:
         """How many prompts wait for a context worker."""
         return 0 if self.queue is None else self.queue.queued
+
+    @property
+    def inbound_at_peers(self) -> int:
+        """How many of other processes' requests have started, and lack a generation worker."""
+        if self.reserves or self.legs_overlap:
+            return 0
+        return self.context.mirrored + (0 if self.queue is None else self.queue.queued_at_peers)
 
     def pool(self, role: Role) -> Pool:
         return self.context if role == "context" else self.generation

@@ -21,6 +21,16 @@ class PrefillSpeed:
         self._mean = list(_PRIOR)
         self._covariance = [[_SPREAD[i] ** 2 * (i == j) for j in range(3)] for i in range(3)]
 
+    @property
+    def figures(self) -> tuple[float, float, float]:
+        return self.overhead, self._per_token, self._per_pair
+
+    def start_from(self, figures: tuple[float, float, float]) -> None:
+        """Take another estimate's `figures`. Ours stays as uncertain as it was."""
+        self._mean = list(figures)
+        self.samples = max(self.samples, 1)
+        self._update_figures()
+
     def work(self, tokens: int, cached: int) -> float:
         """Seconds of a worker's time, without the overhead, which prompts in a batch share."""
         uncached = tokens - cached
@@ -45,6 +55,10 @@ class PrefillSpeed:
                 min(covariance[i][i] * _FORGETTING, _SPREAD[i] ** 2), covariance[i][i]
             )
         self.samples += 1
+        self._update_figures()
+
+    def _update_figures(self) -> None:
+        mean = self._mean
         self.overhead, self._per_pair = max(mean[0], 0.0), max(mean[2], 0.0)
         self._per_token = max(mean[1], _MIN_SECONDS_PER_TOKEN)
 

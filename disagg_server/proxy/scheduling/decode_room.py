@@ -19,6 +19,7 @@ class DecodeRoom(PoolObserver):
     """Forecasts the pool's load, and compares it with its batch size and `proxy.itl_target`."""
 
     def __init__(self, router: Router, declared: float | None, itl_target: float | None) -> None:
+        self._router = router
         self._pool = router.generation
         self._clock = router.clock
         self._itl_target = itl_target
@@ -45,7 +46,7 @@ class DecodeRoom(PoolObserver):
         if (places := self.places(fill)) == inf:
             return -inf
         ending = min(self._lead_seconds / self._decode_seconds, 1) if self._decode_seconds else 0
-        forecast = self._load * (1 - ending) + self._inbound
+        forecast = self._load * (1 - ending) + self._inbound + self._router.inbound_at_peers
         if forecast < _NEARLY_FULL * places:
             self.batch.suffices(now)
         return forecast + 1 - places

@@ -97,6 +97,12 @@ def test_a_capacity_that_is_no_speed_is_explained(target, text, value):
     assert data(*ONE, "--target", target)["policies"]["round_robin"]["capacity"] == value
 
 
+def test_a_message_delay_is_for_replicas():
+    flags = (*ONE, "--no_capacity", "--message_delay_ms", "5")
+    assert data(*flags, config=CONFIG + "proxy: {replicas: 2}")["message_delay_seconds"] == 0.005
+    assert "needs proxy.replicas" in simulate(*flags, "--no_plot").stderr
+
+
 def test_flags_override_the_config():
     flags = "--prefill_tokens_per_second", "512", "--cache_tokens", "0", "--speed", "2"
     found = data(*ONE, *flags, "--no_capacity")["policies"]["round_robin"]

@@ -12,6 +12,7 @@ from tests.planner.build import cold, request, scenario, trace
 
 CACHE_AWARE = {"num_instances": 4, "router": "kv_cache_aware"}
 TWO = {"proxy": {"replicas": 2}}
+SHARING = {"proxy": {"replicas": 2, "shared_state": "redis://store.invalid"}}
 # Two turns each of 200 conversations, far apart in time.
 CHATS = trace(
     *(
@@ -55,3 +56,23 @@ def test_the_report_names_the_replicas():
     study = Study(scenario(top=TWO), CHATS, [])
     assert report.as_data(study, [])["replicas"] == 2
     assert "2 replicas" in report.describe(study)[-1]
+
+
+def test_with_a_store_replicas_reuse_as_much_as_one_proxy():
+    shared = scenario(CACHE_AWARE, top=SHARING)
+    assert shared.message_delay == 0.002
+    assert reused(shared) == reused(scenario(CACHE_AWARE))
+    assert "message delay of 2 ms" in report.describe(Study(shared, CHATS, []))[-1]
+
+
+@pytest.mark.parametrize("router", ["kv_cache_aware", "load_balancing"])
+def test_replicas_keep_out_of_each_others_way_unless_their_messages_are_late(router):
+    # Each prompt takes 1 s, and one of the four workers is always free.
+    steady = trace(*(cold(0.3 * number, 1000) for number in range(100)))
+    shared = scenario(CACHE_AWARE | {"router": router}, top=SHARING)
+
+    def longest(delay):
+        return Simulator(replace(shared, message_delay=delay), steady).replay(1).first_token[-1]
+
+    assert longest(0.002) == pytest.approx(1)
+    assert longest(0.9) > 1.2

@@ -55,7 +55,32 @@ class Closed(Struct, array_like=True, gc=False):
     finished: bool
     prompt_tokens: int | None
     cached_tokens: int | None
-    timing: tuple[float, float, int] | None
+    timing: tuple[Seconds, Seconds, Count] | None
+
+
+class Held(Struct, array_like=True, gc=False):
+    """A `PeerPrompt`."""
+
+    priority: int
+    rank: Annotated[float, Meta(ge=-1e9, le=1e9)]
+    work: Seconds
+    bonuses: dict[int, Seconds]
+
+
+class Learnt(Struct, array_like=True, gc=False):
+    """What a `Backlog` knows of its workers."""
+
+    samples: Count
+    speed: tuple[Seconds, Seconds, Seconds]
+    concurrency: Annotated[int, Meta(ge=1)] | None
+
+
+class Queue(Struct, array_like=True, gc=False):
+    """One pool's `PrefillQueue`. It replaces the last that was sent."""
+
+    pool: int  # a hash of its name
+    held: list[Held]
+    learnt: Learnt
 
 
 class Totals(Struct, array_like=True):
@@ -75,6 +100,7 @@ class Update(Struct, array_like=True):
     opened: list[Opened]
     closed: list[Closed]
     totals: Totals | None
+    queues: list[Queue] = []  # those that have changed, or all if there are totals
 
 
 _encode = msgspec.msgpack.Encoder().encode

@@ -17,7 +17,8 @@ from xxhash import xxh3_64_intdigest
 from disagg_server.common.clock import Clock, Timer
 from disagg_server.common.config.models import Config
 from disagg_server.proxy.routing.pool import Pool
-from disagg_server.proxy.routing.replicas import messages
+from disagg_server.proxy.routing.prefill_queue import PrefillQueue
+from disagg_server.proxy.routing.replicas import messages, queues
 from disagg_server.proxy.routing.replicas.journal import LeaseJournal, WorkerName
 from disagg_server.proxy.routing.replicas.messages import PluginFacts, Totals, Update
 from disagg_server.proxy.routing.replicas.packing import PromptPacker
@@ -32,6 +33,10 @@ TICK_SECONDS = 1.0
 _EXPIRY_TICKS = 3
 # The least time between two messages. Round robin ignores load, so it can wait longer.
 _INTERVAL, _ROUND_ROBIN_INTERVAL = 0.01, 0.25
+
+
+def _key(*name: str | int | None) -> int:
+    return xxh3_64_intdigest(repr(name).encode())
 
 
 class Mirror:
@@ -57,6 +62,8 @@ class Mirror:
         self._journal = LeaseJournal(self._packer, self._send_soon)
         self._workers: dict[int, tuple[Pool, Worker]] = {}  # by their keys in messages
         self._pools: dict[Pool, Sequence[Worker]] = {}  # those that have workers
+        self._queues: dict[int, PrefillQueue] = {}  # of those pools, by their keys
+        self._changed_queues: set[int] = set()
         self._peers: dict[int, Peer] = {}
         # For each other replica: the ticks since it was heard, less those without a store.
         self._absences: dict[int, int] = {}
@@ -70,9 +77,11 @@ class Mirror:
 
     def add(self, name: Sequence[str], router: Router) -> None:
         """Share a router's pools, before they have leases. `name` is the same in every process."""
-        for pool in (router.context, router.generation):
+        if router.queue is not None:
+            router.queue.on_change = partial(self._on_queue_change, _key(*name))
+        for pool, queue in ((router.context, router.queue), (router.generation, None)):
             pool.journal = self._journal
-            pool.on_membership = partial(self._name_workers, name, pool)
+            pool.on_membership = partial(self._on_membership, name, pool, queue)
             pool.on_membership()
 
     def start(self) -> None:
@@ -128,7 +137,8 @@ class Mirror:
             self._absences[update.replica] = 0
         peer = self._peers.get(update.process)
         if peer is None:
-            peer = self._peers[update.process] = Peer(update.replica, self._workers, self._packer)
+            peer = Peer(update.replica, self._workers, self._queues, self._packer)
+            self._peers[update.process] = peer
             self._count_replicas()
             self._totals_due = True  # it may be new, and should not route blind until our tick
             self._send_soon()
@@ -147,7 +157,7 @@ class Mirror:
             for pool in self._pools:
                 pool.set_replicas(replicas, unheard)
 
-    def _name_workers(self, name: Sequence[str], pool: Pool) -> None:
+    def _on_membership(self, name: Sequence[str], pool: Pool, queue: PrefillQueue | None) -> None:
         names = self._journal.names
         if pool not in self._pools:
             pool.set_replicas(self.replicas, self.unheard)
@@ -155,11 +165,19 @@ class Mirror:
             self._workers.pop(names.pop(worker).key, None)
         with_prompts = pool.index is not None or self._places_prefills
         for worker in pool.workers:
-            text = repr((*name, worker.role, worker.address.url, worker.rank))
-            names[worker] = WorkerName(key := xxh3_64_intdigest(text.encode()), with_prompts)
+            key = _key(*name, worker.role, worker.address.url, worker.rank)
+            names[worker] = WorkerName(key, with_prompts)
             self._workers[key] = pool, worker
         if pool.workers:
             self._pools[pool] = pool.workers
+        if queue is not None:
+            self._queues[_key(*name)] = queue
+            if not pool.workers:
+                del self._queues[_key(*name)]
+
+    def _on_queue_change(self, key: int) -> None:
+        self._changed_queues.add(key)
+        self._send_soon()
 
     def _send_soon(self) -> None:
         if self._send_timer is None:
@@ -176,16 +194,20 @@ class Mirror:
         if self._has_plugins and (opened or self._totals_due):
             facts = journal.plugin_facts(0 if self._totals_due else opened[0].id)
         closed = journal.take_closed()
+        changed, self._changed_queues = self._changed_queues, set()
+        described = [
+            queues.describe(key, self._queues[key], journal.names)
+            for key in (self._queues if self._totals_due else changed & self._queues.keys())
+        ]
         if self._totals_due:
             totals = Totals(journal.still_open(), packer.lacks_chunks)
             self._totals_due = packer.lacks_chunks = False
-        elif not opened and not closed:
+        elif not (opened or closed or described):
             return
         self._sequence += 1
         self._sent_at = self._clock.time()
-        data = messages.encode(
-            Update(self._replica, self._process, self._sequence, prompts, opened, closed, totals)
-        )
+        sender = self._replica, self._process, self._sequence
+        data = messages.encode(Update(*sender, prompts, opened, closed, totals, described))
         if self.to_siblings is not None:
             self.to_siblings(data, facts)
         if self.to_replicas is not None:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 from disagg_server.proxy.routing.lease import Lease, Timing
 from disagg_server.proxy.routing.pool import Pool
+from disagg_server.proxy.routing.prefill_queue import PrefillQueue
 from disagg_server.proxy.routing.prompt import Prompt
+from disagg_server.proxy.routing.replicas import queues
 from disagg_server.proxy.routing.replicas.messages import Opened, PluginFacts, Update
 from disagg_server.proxy.routing.replicas.packing import PromptPacker
 from disagg_server.proxy.routing.request import RoutingRequest
@@ -15,12 +17,17 @@ class Peer:
     """Mirrors a process's leases. One on a worker that is unknown here waits for its totals."""
 
     def __init__(
-        self, replica: int, workers: Mapping[int, tuple[Pool, Worker]], packer: PromptPacker
+        self,
+        replica: int,
+        workers: Mapping[int, tuple[Pool, Worker]],
+        queues: Mapping[int, PrefillQueue],
+        packer: PromptPacker,
     ) -> None:
         self.replica = replica
         self.sequence = -1  # of its last message
         self.silent_ticks = 0
         self._workers = workers
+        self._queues = queues
         self._packer = packer
         self._leases: dict[int, Lease] = {}
 
@@ -34,6 +41,9 @@ class Peer:
             if place is not None and place not in prompts and place < len(update.prompts):
                 prompts[place] = self._packer.unpack(update.prompts[place], opened.tokens)
             self._open(opened, prompts.get(place), facts)
+        for theirs in update.queues:
+            if (queue := self._queues.get(theirs.pool)) is not None:
+                queues.apply(theirs, queue, self, self._workers)
         for closed in update.closed:
             if (lease := self._leases.pop(closed.id, None)) is not None:
                 lease.timing = closed.timing and Timing(*closed.timing)
@@ -49,6 +59,8 @@ class Peer:
                 self._leases.pop(id).finish()  # as nearly all leases do
 
     def release_all(self) -> None:
+        for queue in list(self._queues.values()):
+            queue.set_peer_prompts(self, ())
         while self._leases:
             self._leases.popitem()[1].release()
 
