@@ -21,6 +21,7 @@ from disagg_server.proxy.http.access import OPEN_PATHS, Access
 from disagg_server.proxy.http.admin import ADMIN_PATHS, admin_routes
 from disagg_server.proxy.http.cluster_view import ClusterView
 from disagg_server.proxy.http.completions import Completions
+from disagg_server.proxy.http.docs_page import add_docs_page
 from disagg_server.proxy.http.errors import error_response, route_path
 from disagg_server.proxy.http.gateway import with_cors, with_root_path
 from disagg_server.proxy.http.handler import Handler, RequestHandler
@@ -145,16 +146,19 @@ class _Delegated(Response):
 
 
 def _fastapi() -> FastAPI:
-    return FastAPI(
+    api = FastAPI(
         title="disagg-server",
         summary="An OpenAI-compatible proxy for disaggregated LLM serving",
         version=__version__,
+        docs_url=None,  # FastAPI's own loads its script from a CDN
         redoc_url=None,
         redirect_slashes=False,  # a redirect would echo the client's Host header
         exception_handlers=dict.fromkeys(
             (ApiError, HTTPException, RequestValidationError, Exception), _on_error
         ),
     )
+    add_docs_page(api)
+    return api
 
 
 def _state_routes(view: ClusterView, control_plane: ControlPlane) -> APIRouter:
