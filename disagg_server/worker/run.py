@@ -18,8 +18,9 @@ from disagg_server.worker.engines.checkpoint import DEFAULT_MODEL
 from disagg_server.worker.engines.flags import choose_engine
 from disagg_server.worker.engines.load import EngineOptions, load_engine
 from disagg_server.worker.engines.settings import Settings
-from disagg_server.worker.frontends.http.app import create_app, serve_http
+from disagg_server.worker.frontends.http.app import create_app
 from disagg_server.worker.frontends.http.prefill import context_address
+from disagg_server.worker.frontends.http.server import serve_http
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,9 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from disagg_server.common.core.errors import StartupError
@@ -80,6 +82,17 @@ def test_a_signal_stops_it_cleanly(tmp_path, number):
             worker.wait_for(requests_active=1)
             worker.process.send_signal(number)
             assert worker.process.wait(10) == 0
+
+
+def test_a_request_that_outlasts_the_shutdown_does_not_pass_for_an_answer(tmp_path):
+    body = {"prompt": "Hi", "max_tokens": 10_000, "ignore_eos": True}
+    with running(tmp_path, sim(decode=50)) as (worker,), ThreadPoolExecutor() as threads:
+        whole, stream = (threads.submit(worker.post, body | {"stream": s}) for s in (False, True))
+        worker.wait_for(requests_active=2)
+        worker.process.send_signal(signal.SIGTERM)
+        assert whole.result().status_code == 500
+        assert isinstance(stream.exception(), httpx.TransportError)
+        assert worker.process.wait(10) == 0
 
 
 def test_keys_that_are_not_acted_on_get_one_warning(tmp_path, caplog):

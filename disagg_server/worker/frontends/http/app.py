@@ -1,28 +1,19 @@
-"""A worker's routes, and the server that runs them."""
+"""A worker's routes."""
 
-import asyncio
-import signal
-import socket
 import time
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 
-import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from disagg_server import __version__
-from disagg_server.common.net.listener import BACKLOG
 from disagg_server.worker.engine import Engine, Tokenizer
 from disagg_server.worker.engines.settings import Settings
 from disagg_server.worker.frontends.http.completions import Completions
 from disagg_server.worker.frontends.http.kv_events import kv_cache_events
 from disagg_server.worker.frontends.http.metrics import metrics_response
-
-KEEP_ALIVE_SECONDS = 75
-SHUTDOWN_SECONDS = 2
 
 
 def create_app(
@@ -80,58 +71,3 @@ def create_app(
             get("/stats", engine.stats),
         ]
     )
-
-
-class _Server(uvicorn.Server):
-    def __init__(
-        self,
-        config: uvicorn.Config,
-        on_ready: Callable[[], None],
-        registered: AbstractAsyncContextManager[None],
-    ) -> None:
-        super().__init__(config)
-        self._on_ready = on_ready
-        self._registered = registered
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        self._on_ready()
-
-    async def main_loop(self) -> None:
-        async with self._registered:
-            await super().main_loop()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(SHUTDOWN_SECONDS, self._hang_up)
-        await super().shutdown(sockets)
-
-    def _hang_up(self) -> None:
-        # Requests then end as if their clients had left. uvicorn's own time limit would cancel
-        # them, and log a traceback for each.
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-
-
-async def serve_http(
-    app: Starlette,
-    sockets: list[socket.socket],
-    on_ready: Callable[[], None],
-    registered: AbstractAsyncContextManager[None],
-) -> None:
-    """Serve until SIGINT or SIGTERM. `registered` is left while requests are still taken."""
-    config = uvicorn.Config(
-        app,
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-    )
-    server = _Server(config, on_ready, registered)
-    # uvicorn raises the signal again once it has stopped. With this handler, that is a clean exit.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, server.handle_exit)
-    await server.serve(sockets)
