@@ -5,15 +5,15 @@ from collections.abc import Iterable, Set
 from starlette.routing import Route
 from starlette.types import Scope
 
+from disagg_server.common.net.docs_page import DOCS_PATHS
 from disagg_server.proxy.admission.refusals import Refusals
-from disagg_server.proxy.http.docs_page import DOCS_PATHS
 from disagg_server.proxy.tenants.keys import Caller, Keyring, RawHeaders
 from disagg_server.proxy.tenants.rules import Rules
 
 OPEN_PATHS = frozenset({"/health", "/live"})
 CALLER = "disagg_server.caller"  # in a request's scope, if the proxy has keys
 
-_FOR_EVERY_KEY = DOCS_PATHS | {"/version", "/openapi.json"}
+_FOR_EVERY_KEY = DOCS_PATHS | {"/version"}
 
 
 class Access:

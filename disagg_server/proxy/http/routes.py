@@ -16,12 +16,12 @@ from disagg_server import __version__
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import ApiError, drop_tracebacks
 from disagg_server.common.core.request import CHAT, COMPLETIONS, MESSAGES, MODELS, RESPONSES
+from disagg_server.common.net.docs_page import docs_routes
 from disagg_server.proxy.http import openapi
 from disagg_server.proxy.http.access import OPEN_PATHS, Access
 from disagg_server.proxy.http.admin import ADMIN_PATHS, admin_routes
 from disagg_server.proxy.http.cluster_view import ClusterView
 from disagg_server.proxy.http.completions import Completions
-from disagg_server.proxy.http.docs_page import add_docs_page
 from disagg_server.proxy.http.errors import error_response, route_path
 from disagg_server.proxy.http.gateway import with_cors, with_root_path
 from disagg_server.proxy.http.handler import Handler, RequestHandler
@@ -157,7 +157,7 @@ def _fastapi() -> FastAPI:
             (ApiError, HTTPException, RequestValidationError, Exception), _on_error
         ),
     )
-    add_docs_page(api)
+    api.routes.extend(docs_routes(api.title))
     return api
 
 

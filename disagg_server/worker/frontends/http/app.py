@@ -9,11 +9,13 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from disagg_server import __version__
+from disagg_server.common.net.docs_page import SCHEMA_PATH, docs_routes
 from disagg_server.worker.engine import Engine, Tokenizer
 from disagg_server.worker.engines.settings import Settings
 from disagg_server.worker.frontends.http.completions import Completions
 from disagg_server.worker.frontends.http.kv_events import kv_cache_events
 from disagg_server.worker.frontends.http.metrics import metrics_response
+from disagg_server.worker.frontends.http.openapi import TITLE, openapi_schema
 
 
 def create_app(
@@ -69,5 +71,7 @@ def create_app(
             get("/v1/models", lambda: {"object": "list", "data": [card]}),
             get("/server_info", lambda: server_info),
             get("/stats", engine.stats),
+            get(SCHEMA_PATH, openapi_schema),
+            *docs_routes(TITLE),
         ]
     )
