@@ -38,10 +38,7 @@ class ClusterView:
         self.kv_readers = {url: state for url, state in self.kv_readers.items() if url in urls}
 
     def ejected(self) -> dict[str, str]:
-        """The reason for each ejected worker, by its URL."""
-        monitors = (pool.health for pool in self.models.pools.values())
-        workers = (health for monitor in monitors for health in monitor.workers.values())
-        return {health.address.url: health.down for health in workers if health.down}
+        return self.models.ejected()
 
     def model_cards(self) -> list[dict[str, Any]]:
         """The entries of /v1/models. An alias has a copy of its model's."""

@@ -30,6 +30,7 @@ from disagg_server.proxy.membership.startup import StartupWait
 log = logging.getLogger(__name__)
 
 _STARTUP_TICK_SECONDS = 0.25  # between checks of the start-up deadlines
+WAITS_FOR_OTHERS = "healthy, but start-up waits for others"
 _NO_TRAFFIC = "The %s worker %s gets no traffic yet: %s"
 
 
@@ -162,7 +163,7 @@ class ActualWorkers:
         found = await wait_until_healthy(self._http, url, partial(self._describe, key, state), note)
         state.description, state.probe = found, None
         if self.starting:
-            state.problem = "healthy, but start-up waits for others"
+            state.problem = WAITS_FOR_OTHERS
             self._answered.set()
         elif state.pool is not None:
             log.info("The %s worker %s has restarted", role, url)

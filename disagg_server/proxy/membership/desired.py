@@ -96,6 +96,10 @@ class DesiredWorkers:
         self.labels = {url: self.labels[url] for url, _ in desired}
         return desired
 
+    def is_withdrawn(self, key: WorkerKey) -> bool:
+        """For a worker that has just left: whether an operator took it out, and not discovery."""
+        return key in self._removed or not self._discovered
+
     def _replacements(self, old: WorkerKey, new: Set[WorkerKey]) -> set[WorkerKey]:
         """The new workers of its role, and those of another revision, which needs both roles."""
         revision = self.labels[old[0]].revision

@@ -42,6 +42,18 @@ class WorkerStatus(Struct, frozen=True):
     switched_to: Role | None = None
 
 
+class Departure(Struct, frozen=True):
+    """A worker that had joined and is no longer listed, for the status page."""
+
+    url: str
+    role: Role
+    model: str
+    revision: str
+    left_at: float  # Unix time
+    is_planned: bool  # it was drained, or an operator took it out
+    pool_size: int  # its model's workers in its role, just before
+
+
 class MembershipSnapshot(Struct, frozen=True):
     """All workers at one moment. Each snapshot replaces the one before."""
 
@@ -52,6 +64,7 @@ class MembershipSnapshot(Struct, frozen=True):
     known_adapters: frozenset[str] = frozenset()
     cards: tuple[dict[str, Any], ...] = ()  # the union of the workers' /v1/models
     warnings: tuple[str, ...] = ()  # what the operator should correct, for as long as it holds
+    departed: tuple[Departure, ...] = ()  # the latest that have not come back, oldest first
 
     @property
     def dialect(self) -> str | None:

@@ -1,6 +1,7 @@
 """Turns the desired and actual workers into the snapshot that is published. No I/O."""
 
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from disagg_server.common.config.models import Config
@@ -11,10 +12,11 @@ from disagg_server.proxy.membership.actual import ActualWorkers, WorkerState
 from disagg_server.proxy.membership.compatibility import switched_to
 from disagg_server.proxy.membership.desired import DesiredWorkers, WorkerKey
 from disagg_server.proxy.membership.grouping import Grouping
-from disagg_server.proxy.membership.messages import MembershipSnapshot, WorkerStatus
+from disagg_server.proxy.membership.messages import Departure, MembershipSnapshot, WorkerStatus
 from disagg_server.proxy.membership.probes import Card
 
 _NEW_IN_EACH_REPLY = ("created", "permission")
+_MAX_DEPARTED = 256
 
 
 def take_snapshot(
@@ -36,7 +38,23 @@ def take_snapshot(
             *_config_warnings(config, workers),
             *_name_warnings(config, grouping, workers),
         ),
+        _departed(desired, workers, previous),
     )
+
+
+def _departed(
+    desired: DesiredWorkers, workers: Sequence[WorkerStatus], previous: MembershipSnapshot
+) -> tuple[Departure, ...]:
+    present = {worker.url for worker in workers}
+    departed = [one for one in previous.departed if one.url not in present]
+    joined = [(one, one.pool.model) for one in previous.workers if one.pool]
+    sizes = Counter((model, one.role) for one, model in joined if one.state == "serving")
+    for one, model in joined:
+        if one.url not in present:
+            is_planned = one.state == "draining" or desired.is_withdrawn((one.url, one.role))
+            place = one.url, one.role, model, one.revision
+            departed.append(Departure(*place, time.time(), is_planned, sizes[model, one.role]))
+    return tuple(departed[-_MAX_DEPARTED:])
 
 
 def _status(

@@ -59,6 +59,12 @@ class ModelTable:
             return "it has no workers" if self._has_had_workers else STARTING
         return "; ".join(f"for {each.name}, {each.problem}" for each in models[:_MAX_MODELS_NAMED])
 
+    def ejected(self) -> dict[str, str]:
+        """The reason for each ejected worker, by its URL."""
+        monitors = (pool.health for pool in self.pools.values())
+        workers = (health for monitor in monitors for health in monitor.workers.values())
+        return {health.address.url: health.down for health in workers if health.down}
+
     def workers(self) -> Iterator[Worker]:
         """Every rank, including those of workers that have left and are finishing requests."""
         for pool in self.pools.values():

@@ -1,7 +1,10 @@
 """One process's counters and request records, in a form that adds up across processes."""
 
+import os
+import secrets
+import socket
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from time import monotonic
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, cast
 
@@ -14,7 +17,9 @@ from disagg_server.proxy.models.table import ModelTable
 from disagg_server.proxy.rebalancing.mover import Traffic
 from disagg_server.proxy.telemetry.history import Listing
 from disagg_server.proxy.telemetry.metrics import RELAYED, MetricTotals
+from disagg_server.proxy.telemetry.record import RequestRecord
 from disagg_server.proxy.telemetry.recorder import Recorder
+from disagg_server.proxy.telemetry.summary import summarize
 from disagg_server.proxy.telemetry.waterfall import waterfall
 
 
@@ -45,9 +50,9 @@ class Counts(TypedDict):
 
 
 class Collect(NamedTuple):
-    """A query: timings for /perf_metrics, a list of requests for /status, or load to rebalance."""
+    """A query: timings for /perf_metrics, load to rebalance, or else something for /status."""
 
-    kind: Literal["timings", "load"] | Listing
+    kind: Literal["timings", "load", "summary"] | Listing
     id: str | None = None  # only the requests with this id: the running ones, or else the ended
 
 
@@ -64,6 +69,11 @@ class Statistics:
         refusals: Refusals,
     ) -> None:
         self._policies: dict[str, str] = {r: getattr(config, r).router.type for r in ROLES}
+        self._id = secrets.token_hex(3)
+        # Without shared state a replica has no name, yet the status page must tell it from others.
+        self._proxy = (
+            f"{socket.gethostname()}-{os.getppid() if config.num_workers > 1 else self._id}"
+        )
         self._models = models
         self._recorder = recorder
         self._admission = admission
@@ -103,8 +113,23 @@ class Statistics:
             recorder.unclaimed.clear()
             return entries
         running = (one for one in recorder.running.values() if one.route is not RELAYED)
+        if query.kind == "summary":
+            return [self._summary(running)]
         found = recorder.history.top(query.kind, running, monotonic(), query.id)
         return [waterfall(record, self._policies) | {"rank": rank} for rank, record in found]
+
+    def _summary(self, running: Iterable[RequestRecord]) -> dict[str, Any]:
+        counts = self.counts()
+        now = counts["now"]
+        figures = summarize(counts["totals"], running) | {
+            "in_flight": now["admitted_requests"],
+            "queued": now["queued_requests"]
+            + now["queued_prefills"]
+            + sum(now["waiting_requests"].values()),
+            "worker_loads": now["in_flight"],
+        }
+        ejected = self._models.ejected()
+        return {"proxy": self._proxy, "process": self._id, "ejected": ejected, "figures": figures}
 
 
 def traffic_of(counts: Counts) -> Traffic:

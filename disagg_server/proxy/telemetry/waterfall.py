@@ -44,6 +44,7 @@ def waterfall(record: RequestRecord, routers: Mapping[str, str]) -> dict[str, An
         )
     return {
         "id": record.id.decode(),
+        "key": repr(start),  # tells apart requests with one id, and never changes
         "route": record.route,
         "stream": bool(record.stream),
         "model": record.model,

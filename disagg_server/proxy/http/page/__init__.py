@@ -8,7 +8,10 @@ from importlib.resources import files
 PAGE_PATH = "/"
 
 # They share one scope, in this order.
-_SCRIPTS = ("dom", "format", "api", "history", "charts", "pools", "requests", "prompt", "main")
+_SCRIPTS = (
+    *("dom", "format", "api", "history", "cluster", "header", "charts", "table", "pools"),
+    *("overview", "waterfall", "requests", "prompt", "main"),
+)
 
 
 @cache

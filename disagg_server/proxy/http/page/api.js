@@ -2,7 +2,7 @@
 
 const BASE = location.origin + location.pathname.replace(/\/?$/, "/");
 const KEY_ITEM = `api-key ${BASE}`;
-const STATUS_TIMEOUT_MS = 10_000;
+const STATUS_TIMEOUT_MS = 4000;
 
 class ApiError extends Error {
   constructor(status, message) {
@@ -37,9 +37,28 @@ async function call(path, options) {
   );
 }
 
-async function getStatus(request) {
-  const path = request ? `status?${new URLSearchParams({ request })}` : "status";
-  return (await call(path, { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) })).json();
+async function getStatus(query) {
+  const path = `status?${new URLSearchParams(query)}`;
+  const response = await call(path, { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) });
+  return JSON.parse(await response.text(), withoutPrototype);
+}
+
+// Keys are names that users chose, and a tenant may be called "constructor".
+const withoutPrototype = (_, value) =>
+  value && typeof value === "object" && !Array.isArray(value)
+    ? Object.setPrototypeOf(value, null)
+    : value;
+
+// The requests in the answer to a look-up by id. One that ended just then is in both lists.
+function lookedUp({ running, recent }) {
+  const ended = new Set(recent.map((request) => request.key));
+  return [...running.filter((request) => !ended.has(request.key)), ...recent];
+}
+
+function whyNoStatus(error) {
+  if (error instanceof ApiError) return `The proxy's status failed with ${error.message}`;
+  if (error.name === "TimeoutError") return "The proxy does not answer.";
+  return "The proxy cannot be reached.";
 }
 
 // Yields each server-sent event, and throws unless the stream ends well.

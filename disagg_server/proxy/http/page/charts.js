@@ -1,24 +1,28 @@
-// The live charts. Each series is a label, a colour's class, and how to read it from a change.
+// The live charts. Each series is a label, a colour's class, and how to read it from the rates.
 
 const MIN_SPAN_SECONDS = 30;
+const KEPT_SECONDS = 300;
 
-const rate = (name, label, colour) => [label, colour, (change) => change[name]];
 const latency = (name) => [
-  ["mean", "main", (change) => change[name]?.mean],
-  ["p95", "tail", (change) => change[name]?.p95],
+  ["mean", "main", (rates) => mean(rates.seconds[name])],
+  ["p95", "tail", (rates) => quantile(0.95, rates.seconds[name])],
 ];
 
 const charts = [
-  chart("Requests", amount, [rate("ok", "per s", "main"), rate("failed", "failed", "bad")]),
-  chart("Prompt tokens", amount, [rate("prompt", "per s", "prefill")]),
-  chart("Output tokens", amount, [rate("output", "per s", "decode")]),
+  chart("Requests", amount, [
+    ["per s", "main", (rates) => rates.requests?.ok ?? 0],
+    ["failed", "bad", (rates) => failures(rates.requests)],
+  ]),
+  chart("Prompt tokens", amount, [["per s", "prefill", (rates) => rates.prompt_tokens ?? 0]]),
+  chart("Output tokens", amount, [["per s", "decode", (rates) => rates.output_tokens]]),
   chart("First token", duration, latency("first_token")),
   chart("Between tokens", duration, latency("inter_token")),
   chart("Whole request", duration, latency("request")),
 ];
 
-function drawCharts({ points }) {
-  for (const draw of charts) draw(points);
+// Adds a point to each. Rates of null leave a gap.
+function drawCharts(now, rates) {
+  for (const draw of charts) draw(now, rates);
 }
 
 function chart(title, format, series) {
@@ -31,10 +35,12 @@ function chart(title, format, series) {
   const axis = el("div", "axis", since, el("span", "", "now"));
   $("#charts").append(el("figure", "card", el("figcaption", "", title), values, top, plot, axis));
 
-  return (points) => {
-    const now = points.at(-1).at;
+  const points = [];
+  return (now, rates) => {
+    points.push({ at: now, figures: series.map(([, , read]) => rates && read(rates)) });
+    while (points[0].at < now - KEPT_SECONDS) points.shift();
     const span = Math.max(MIN_SPAN_SECONDS, now - points[0].at);
-    const lines = series.map(([, , read]) => points.map(({ change }) => change && read(change)));
+    const lines = series.map((_, i) => points.map(({ figures }) => figures[i]));
     const most = Math.max(...lines.flat().map((value) => value ?? 0));
     const ceiling = roundUp(most || 1);
     // A second line that is all zero would only hide the axis.

@@ -23,10 +23,38 @@ function setText(node, text) {
 }
 
 function setChildren(node, children) {
-  const old = [...node.children];
-  const same =
-    old.length === children.length && old.every((one, i) => one.isEqualNode(children[i]));
-  if (!same) node.replaceChildren(...children);
+  const [old, fresh] = [[...node.childNodes], el("div", "", ...children).childNodes];
+  const same = old.length === fresh.length && old.every((one, i) => one.isEqualNode(fresh[i]));
+  if (!same) node.replaceChildren(...fresh);
+}
+
+// Makes these the node's children. Moving the one that has the focus would drop it, so the
+// others move around it.
+function arrange(node, children) {
+  const wanted = new Set(children);
+  for (const child of [...node.children]) if (!wanted.has(child)) child.remove();
+  let next = null;
+  for (const child of children.toReversed()) {
+    const isPlaced = child.parentNode === node && child.nextSibling === next;
+    if (!isPlaced && !hasFocus(child)) node.insertBefore(child, next);
+    next = child;
+  }
+}
+
+const hasFocus = (node) => node.contains(document.activeElement);
+const badge = (label, tone = "") => el("span", `badge ${tone}`, label);
+const muted = (...children) => el("span", "muted", ...children);
+
+// Text in which no line breaks inside a port, or an IPv4 address with one.
+function unbroken(text) {
+  const parts = text.split(/((?:\d{1,3}(?:\.\d{1,3}){3}|[\w\]]{1,8}):\d{1,5})/);
+  return parts.map((part, i) => (i % 2 ? el("span", "nowrap", part) : part));
+}
+
+// A long host name breaks after a dot.
+function addressOf(url) {
+  const atDots = (part) => part.split?.(/(?<=\.)/).flatMap((label) => [label, el("wbr")]) ?? part;
+  return el("code", "", ...unbroken(address(url)).flatMap(atDots));
 }
 
 function bar(className, from, to) {

@@ -1,74 +1,71 @@
-// Rates and percentiles, from the differences between readings of cumulative totals.
+// Rates and percentiles, from the differences between readings of each replica's counters.
+// Behind a load balancer any replica may answer a poll, and may not have heard from all the others.
 
 const WINDOW_SECONDS = 10;
-const KEPT_SECONDS = 300;
+const FORGET_SECONDS = 30;
 
-const failures = (requests) =>
-  sum(["failed", "turned_away", "internal_error"].map((outcome) => requests[outcome] ?? 0));
+class Readings {
+  replicas = new Map(); // by name: its readings, oldest first
 
-class Timeline {
-  points = []; // { at, change }, where a change of null is a gap
-  #readings = [];
-
-  add(at, { totals, seconds }) {
-    const counters = {
-      ok: totals.requests.ok ?? 0,
-      failed: failures(totals.requests),
-      prompt: totals.prompt_tokens,
-      output: totals.output_tokens,
-    };
-    const reading = { at, counters, seconds };
-    const last = this.#readings.at(-1);
-    if (last && hasReset(last, reading)) this.#readings = [];
-    while (this.#readings[1]?.at <= at - WINDOW_SECONDS) this.#readings.shift();
-    this.#push(at, this.#readings.length ? between(this.#readings[0], reading) : null);
-    this.#readings.push(reading);
-  }
-
-  // The proxy may come back as another process, so no difference spans an outage.
-  interrupt(at) {
-    this.#readings = [];
-    this.#push(at, null);
-  }
-
-  #push(at, change) {
-    this.points.push({ at, change });
-    while (this.points[0].at < at - KEPT_SECONDS) this.points.shift();
-  }
-}
-
-function hasReset(old, now) {
-  const fell = (before, after) => Object.keys(before).some((key) => after[key] < before[key]);
-  return (
-    fell(old.counters, now.counters) ||
-    Object.keys(old.seconds).some((name) =>
-      fell(old.seconds[name].counts, now.seconds[name].counts),
-    )
-  );
-}
-
-function between(old, now) {
-  const change = {};
-  for (const [name, value] of Object.entries(now.counters)) {
-    change[name] = (value - old.counters[name]) / (now.at - old.at);
-  }
-  for (const [name, histogram] of Object.entries(now.seconds)) {
-    const counts = histogram.counts.map((count, i) => count - old.seconds[name].counts[i]);
-    if (sum(counts)) {
-      const mean = (histogram.sum - old.seconds[name].sum) / sum(counts);
-      change[name] = { mean, p95: quantile(0.95, histogram.bounds, counts) };
+  add(at, { replicas, shared_state: shared }) {
+    for (const replica of replicas) {
+      let kept = this.replicas.get(replica.name) ?? [];
+      // A new process counts from zero.
+      if (String(kept[0]?.process_ids) !== String(replica.process_ids)) kept = [];
+      while (kept[1]?.at <= at - WINDOW_SECONDS) kept.shift();
+      this.replicas.set(replica.name, [...kept, { ...replica, at }]);
+    }
+    for (const [name, kept] of this.replicas) {
+      const silence = at - kept.at(-1).at;
+      const hasLeft = shared?.is_connected && !shared.replicas.some((one) => one.name === name);
+      if (silence > (hasLeft ? 0 : FORGET_SECONDS)) this.replicas.delete(name);
     }
   }
-  return change;
+
+  // The proxy may come back as another, so nothing is kept across an outage.
+  clear() {
+    this.replicas.clear();
+  }
+
+  // Each replica's latest reading, with `rates`: its figures' growth a second, or null as yet.
+  latest() {
+    return [...this.replicas.values()].map((kept) => {
+      const [old, now] = [kept[0], kept.at(-1)];
+      const perSecond = (after, before) => (after - before) / (now.at - old.at);
+      return { ...now, rates: old === now ? null : combine(now.figures, old.figures, perSecond) };
+    });
+  }
 }
 
-// As Prometheus does: linear within a bucket, and the last bound for what lies beyond it.
-function quantile(share, bounds, counts) {
-  let rank = share * sum(counts);
-  for (const [i, upper] of bounds.entries()) {
-    const lower = bounds[i - 1] ?? 0;
-    if (rank <= counts[i]) return lower + ((upper - lower) * rank) / counts[i];
-    rank -= counts[i];
+// Applies `how` to each pair of numbers in two nested objects. What one lacks is 0.
+function combine(left, right, how) {
+  if (typeof (left ?? right) === "number") return how(left ?? 0, right ?? 0);
+  const both = Object.create(null);
+  for (const key of Object.keys({ ...left, ...right })) {
+    both[key] = combine(left?.[key], right?.[key], how);
   }
-  return bounds.at(-1);
+  return both;
+}
+
+const added = (figures) => figures.reduce((all, one) => combine(all, one, (a, b) => a + b), null);
+
+// Every outcome that is shown in red.
+const isFailure = (outcome) => !["ok", "client_left", "running"].includes(outcome);
+const failuresOf = (requests) => Object.entries(requests ?? {}).filter(([key]) => isFailure(key));
+const failures = (requests) => sum(failuresOf(requests).map(([, count]) => count));
+const ended = (requests) => sum(Object.values(requests ?? {}));
+
+// A histogram has its `sum`, and its `counts` by the middle of each bucket.
+function mean(histogram) {
+  const count = sum(Object.values(histogram?.counts ?? {}));
+  return count ? histogram.sum / count : null;
+}
+
+function quantile(share, histogram) {
+  const buckets = Object.entries(histogram?.counts ?? {}).filter(([, count]) => count > 0);
+  let rank = share * sum(buckets.map(([, count]) => count));
+  for (const [middle, count] of buckets.sort(([a], [b]) => a - b)) {
+    if ((rank -= count) <= 0) return Number(middle);
+  }
+  return null;
 }

@@ -3,22 +3,39 @@
 const LOOKUPS = 10;
 const LOOKUP_PAUSE_MS = 200;
 
-let model = null;
 let sending = null; // aborts the answer that is streaming
 let latestId = null;
 
+function offerModels({ models, model }) {
+  const select = $("#model");
+  const names = Object.keys(models).filter(Boolean);
+  const offered = [...select.options].map((option) => option.value);
+  if (JSON.stringify(names) === JSON.stringify(offered)) return;
+  const chosen = names.includes(select.value) ? select.value : (model ?? names[0]);
+  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  select.hidden = names.length < 2;
+}
+
+// Neither button is ever `disabled`, which would drop the keyboard's focus.
+function setSending(controller) {
+  sending = controller;
+  $("#send").ariaDisabled = Boolean(sending);
+  $("#stop").ariaDisabled = !sending;
+}
+
 $("#prompt").onkeydown = (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey) && !sending) {
-    $("#prompt-form").requestSubmit();
-  }
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("#prompt-form").requestSubmit();
 };
+$("#send").onclick = (event) => {
+  if (sending || event.detail > 1) event.preventDefault(); // a double click sends once
+};
+$("#stop").onclick = () => sending?.abort();
 
 $("#prompt-form").onsubmit = async (event) => {
   event.preventDefault();
-  if (sending) return sending.abort();
+  if (sending) return;
   const id = (latestId = newRequestId());
-  sending = new AbortController();
-  setText($("#send"), "Stop");
+  setSending(new AbortController());
   for (const part of ["#answer", "#prompt-error", "#way"]) $(part).replaceChildren();
   $("#answer").hidden = false;
   try {
@@ -26,10 +43,9 @@ $("#prompt-form").onsubmit = async (event) => {
   } catch (error) {
     const message =
       error instanceof TypeError ? "The connection to the proxy failed." : error.message;
-    if (!sending.signal.aborted) setText($("#prompt-error"), message);
+    if (!sending.signal.aborted) setChildren($("#prompt-error"), unbroken(message));
   }
-  sending = null;
-  setText($("#send"), "Send");
+  setSending(null);
   $("#answer").hidden = !$("#answer").textContent;
   const way = await findWay(id);
   if (id === latestId) $("#way").replaceChildren(way);
@@ -45,7 +61,7 @@ async function streamAnswer(id, signal) {
   const [text, answer] = [$("#prompt").value, $("#answer")];
   const chat = $("#route").value === "chat";
   const body = {
-    model: model ?? undefined,
+    model: $("#model").value || undefined,
     ...(chat ? { messages: [{ role: "user", content: text }] } : { prompt: text }),
     max_tokens: $("#max-tokens").valueAsNumber,
     stream: true,
@@ -69,11 +85,17 @@ async function streamAnswer(id, signal) {
 
 // The record closes a moment after the last event, or after the proxy sees that we left.
 async function findWay(id) {
+  let status;
   for (let tries = 0; tries < LOOKUPS; tries++) {
-    const status = await getStatus(id).catch(() => null);
-    if (status?.recent.length) return waterfall(status.recent[0]);
+    try {
+      status = await getStatus({ request: id });
+    } catch (error) {
+      return el("p", "muted", `This request could not be looked up. ${whyNoStatus(error)}`);
+    }
+    if (status.recent.length) return waterfall(status.recent[0]);
     await sleep(LOOKUP_PAUSE_MS);
   }
-  const why = "Another replica may have served it, or newer requests have replaced it.";
-  return el("p", "muted", `No record of this request was found. ${why}`);
+  if (status.running.length) return waterfall(status.running[0]);
+  const { unasked } = clusterOf(status, readings);
+  return el("p", "muted", `The proxy has no record of this request. ${unasked}`);
 }

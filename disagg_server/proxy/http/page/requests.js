@@ -1,145 +1,156 @@
-// Requests as waterfalls: a line for each in the list, and a line for each leg once it is opened.
+// The lists of requests, and the look-up by id. The choice is kept in the URL, to be shared.
 
-const PHASES = {
-  queue: "queue",
-  prefill: "prefill",
-  handoff: "hand-off",
-  worker_queue: "worker queue",
-  decode: "decode",
-  generation: "hand-off, queue and decode",
+// What each list holds, and what to say when it is empty.
+const LISTS = {
+  recent: ["The latest to end.", "No request has ended yet."],
+  running: ["Still running, oldest first.", "No request is running."],
+  slowest: ["The longest of the last 5 minutes.", "No request has ended in the last 5 minutes."],
+  slowest_first_token: [
+    "The streams that waited longest in the last 5 minutes.",
+    "No stream has ended in the last 5 minutes.",
+  ],
+  failed: [
+    "The latest of each status in the last 5 minutes.",
+    "No request has failed in the last 5 minutes.",
+  ],
 };
-const NOTES = {
-  retry: "retried",
-  retry_denied: "not retried",
-  resume: "resumed",
-  skipped_prefill: "no prefill",
-  unsplit: "not split",
-};
-const CLIENT_LEFT = 499;
+const NOT_FOUND =
+  "No request with this id is kept. Each process keeps its last 4,096, and for 5 minutes the " +
+  "slowest and the failed.";
 
-let paused = false;
-let recent = [];
-let drawn = null;
+let isPaused = false; // by its button. An open row holds the list still too
+let rows = new Map(); // those shown, by key: { request, element }
+let offered = null; // the latest poll's { requests, note, empty }
 
-function setPaused(value) {
-  paused = value;
-  setText($("#pause"), paused ? "Go live" : "Pause");
-  $("#pause").classList.toggle("primary", paused);
-  drawRecent(recent);
+const openRows = () => [...rows.values()].filter(({ element }) => element.open);
+const isHeld = () => isPaused || openRows().length > 0;
+const keyOf = (request) => `${request.key} ${request.id}`;
+
+function listQuery() {
+  const request = $("#find").value.trim();
+  return request ? { request } : { show: $("#lists :checked").value };
 }
 
-$("#pause").onclick = () => setPaused(!paused);
-// Rows must not move from under a reader's keyboard or press.
-$("#recent").addEventListener("focusin", () => setPaused(true));
-
-function drawRecent(requests) {
-  recent = requests;
-  const list = $("#recent");
-  const identity = requests.map(({ id, seconds }) => `${id} ${seconds}`).join();
-  if (paused || identity === drawn || list.matches(":active")) return;
-  drawn = identity;
-  const longest = Math.max(...requests.map((request) => request.seconds));
-  list.replaceChildren(...requests.map((request) => requestRow(request, longest)));
-  if (!requests.length) list.append(el("p", "muted", "No request has ended yet."));
+function chooseList() {
+  history.replaceState(null, "", `#${new URLSearchParams(listQuery())}`);
+  $("#lists").classList.toggle("unused", "request" in listQuery());
+  [isPaused, rows, offered] = [false, new Map(), null];
+  $("#list").replaceChildren();
+  drawList();
+  pollNow();
 }
 
-function requestRow(request, longest) {
-  const summary = el(
-    "summary",
-    "",
-    el("span", "muted", clock(new Date(request.arrived_at * 1000))),
-    el("span", "badges", ...badges(request)),
-    track(request.legs, longest),
-    el("span", "number", duration(request.seconds)),
+function readUrl() {
+  const chosen = new URLSearchParams(location.hash.slice(1));
+  $("#find").value = chosen.get("request") ?? "";
+  $("#lists").classList.toggle("unused", chosen.has("request"));
+  for (const radio of $("#lists").querySelectorAll("input")) {
+    if (radio.value === chosen.get("show")) radio.checked = true;
+  }
+}
+
+const showRequests = () => $("#requests").scrollIntoView();
+
+readUrl();
+onhashchange = () => {
+  readUrl();
+  chooseList();
+};
+for (const link of document.querySelectorAll("#totals a")) link.onclick = showRequests;
+$("#find").oninput = chooseList;
+$("#lists").onclick = ({ target }) => {
+  if (!target.matches("input")) return;
+  $("#find").value = "";
+  chooseList();
+};
+$("#pause").onclick = () => {
+  isPaused = !isHeld();
+  for (const { element } of openRows()) element.open = false;
+  drawList();
+};
+
+function drawRequests(cluster, query) {
+  if (JSON.stringify(query) !== JSON.stringify(listQuery())) return; // it was changed meanwhile
+  let [note, empty] = LISTS[query.show] ?? ["The requests with this id.", NOT_FOUND];
+  let requests = query.request ? lookedUp(cluster) : cluster[query.show];
+  if (query.show === "failed") requests = requests.toSorted((a, b) => b.arrived_at - a.arrived_at);
+  // The next poll may reach a replica that does not know the request.
+  if (query.request && !requests.length && cluster.unasked) requests = offered?.requests ?? [];
+  offered = { requests, note: `${note} ${cluster.unasked}`, empty };
+  drawList();
+  if (!isPaused) followRunning();
+}
+
+// A row that is held, or has the focus, stays when its request ends and leaves the list.
+async function followRunning() {
+  const listed = new Set(offered.requests.map(keyOf));
+  const lost = [...rows].find(
+    ([key, { request, element }]) =>
+      request.outcome === "running" && !listed.has(key) && (element.open || hasFocus(element)),
   );
-  const row = el("details", "", summary);
-  summary.onclick = () => {
-    if (row.children.length === 1) row.append(waterfall(request));
-    if (!row.open) setPaused(true);
+  if (!lost) return;
+  const [key, row] = lost;
+  const found = await getStatus({ request: row.request.id }).then(lookedUp, () => []);
+  row.request = found.find((request) => keyOf(request) === key) ?? row.request;
+  drawList();
+}
+
+function drawList() {
+  const list = $("#list");
+  setText($("#pause"), isHeld() ? "Go live" : "Pause");
+  $("#pause").classList.toggle("primary", isHeld());
+  const why = isPaused ? "Paused." : "Paused while a row is open.";
+  setText($("#list-note"), isHeld() ? why : (offered?.note ?? ""));
+  // A click is lost if what it pressed moves or is redrawn before the release.
+  if (!offered || isPaused || list.matches(":active")) return;
+
+  const latest = new Map(offered.requests.map((request) => [keyOf(request), request]));
+  if (!isHeld()) {
+    const next = [...latest].map(([key, request]) => [key, rows.get(key) ?? newRow(request)]);
+    // The row that has the keyboard's focus stays.
+    const at = [...rows.values()].findIndex(({ element }) => element.querySelector(":focus-visible"));
+    const focused = [...rows][at];
+    if (focused && !latest.has(focused[0])) next.splice(at, 0, focused);
+    rows = new Map(next);
+  }
+  for (const [key, row] of rows) {
+    if (row.request.outcome === "running") row.request = latest.get(key) ?? row.request;
+  }
+  const longest = Math.max(...[...rows.values()].map(({ request }) => request.seconds));
+  for (const row of rows.values()) fillRow(row, longest);
+  const elements = [...rows.values()].map(({ element }) => element);
+  arrange(list, elements.length ? elements : [el("p", "muted", offered.empty)]);
+}
+
+function newRow(request) {
+  const row = { request, element: el("details", "", el("summary"), el("div")) };
+  row.element.ontoggle = () => {
+    if (row.element.open) setChildren(row.element.lastChild, [waterfall(row.request)]);
+    drawList();
   };
   return row;
 }
 
+function fillRow({ request, element }, longest) {
+  const { legs, seconds } = request;
+  const whose = dotted(request.model, request.tenant);
+  setChildren(element.firstChild, [
+    muted(clock(request.arrived_at)),
+    el("span", "", outcomeBadge(request)),
+    assign(el("code", "minor", request.id), { title: request.id }),
+    assign(el("span", "muted minor", whose), { title: whose }),
+    legs.length ? track(legs, longest) : track([], longest, [{ name: "queue", start: 0, end: seconds }]),
+    el("span", "number muted minor", duration(request.first_token)),
+    el("span", "number", duration(seconds)),
+  ]);
+  if (element.open) setChildren(element.lastChild, [waterfall(request)]);
+}
+
 // How it ended, or else the most notable thing on its way.
-function badges({ status, notes }) {
-  if (status === CLIENT_LEFT) return [el("span", "badge", "client left")];
-  if (status !== 200) return [el("span", "badge bad", `error ${status}`)];
-  const had = (kind) => notes.some((note) => note.kind === kind);
-  const mishap = ["resume", "retry"].find(had);
-  if (mishap) return [el("span", "badge warn", NOTES[mishap])];
-  return [
-    notes.length ? el("span", "badge", NOTES[notes[0].kind]) : el("span", "badge good", "ok"),
-  ];
-}
-
-const hasFailed = (leg) => leg.outcome !== "ok" && leg.outcome !== "cancelled";
-const phaseTime = ({ name, start, end }) => `${PHASES[name]} ${duration(end - start)}`;
-
-function track(legs, seconds) {
-  const bars = legs
-    .flatMap((leg) => leg.phases)
-    .map((phase) =>
-      assign(bar(phase.name, phase.start / seconds, phase.end / seconds), {
-        title: phaseTime(phase),
-      }),
-    );
-  const marks = legs.filter(hasFailed).map((leg) => {
-    const at = leg.phases.at(-1).end / seconds;
-    return assign(bar("mark bad", at, at), { title: words(leg.outcome) });
-  });
-  return el("span", "track", ...bars, ...marks);
-}
-
-function waterfall(request) {
-  const facts = [
-    `${duration(request.seconds)} in all`,
-    request.first_token != null && `first token after ${duration(request.first_token)}`,
-    plural(request.output_tokens, "output token"),
-    request.status !== 200 && `status ${request.status} ${request.code ?? ""}`,
-  ];
-  const notes = request.notes.map(({ kind, reason }) =>
-    el("span", "badge warn", `${NOTES[kind]}: ${words(reason)}`),
-  );
-  return el(
-    "div",
-    "waterfall",
-    el("p", "", facts.filter(Boolean).join(" · ")),
-    notes.length ? el("p", "badges", ...notes) : null,
-    ...request.legs.map((leg) => legRow(leg, request)),
-    request.legs.length ? null : el("p", "muted", "It reached no worker."),
-    request.more_legs ? el("p", "muted", `And ${plural(request.more_legs, "more leg")}.`) : null,
-    el(
-      "p",
-      "muted",
-      `${request.route}${request.stream ? ", streamed" : ""} · `,
-      el("code", "", request.id),
-    ),
-  );
-}
-
-function legRow(leg, request) {
-  const attempts = new Set(request.legs.filter((one) => !one.errand).map((one) => one.attempt));
-  const number = [...attempts].indexOf(leg.attempt) + 1;
-  const purpose = leg.errand ? "counts tokens" : number > 1 && `attempt ${number}`;
-  const cached =
-    leg.prompt_tokens && leg.cached_tokens != null
-      ? ` Hit ${whole(leg.cached_tokens)} of ${plural(leg.prompt_tokens, "token")}.`
-      : "";
-  return el(
-    "div",
-    "leg",
-    el(
-      "div",
-      "heading",
-      el("b", "", leg.role),
-      el("code", "", address(leg.worker)),
-      purpose ? el("span", "badge", purpose) : null,
-      leg.outcome === "ok"
-        ? null
-        : el("span", hasFailed(leg) ? "badge bad" : "badge", words(leg.outcome)),
-      el("span", "times muted", leg.phases.map(phaseTime).join(" · ")),
-    ),
-    track([leg], request.seconds),
-    el("p", "why muted", `${leg.why}.${cached}`),
-  );
+function outcomeBadge({ outcome, status, notes }) {
+  if (isFailure(outcome)) return badge(`error ${status}`, "bad");
+  if (outcome !== "ok") return badge(words(outcome), outcome === "running" ? "main" : "");
+  const mishap = ["resume", "retry"].find((kind) => notes.some((note) => note.kind === kind));
+  if (mishap) return badge(NOTES[mishap], "warn");
+  return notes.length ? badge(NOTES[notes[0].kind]) : badge("ok", "good");
 }

@@ -5,6 +5,7 @@ import json
 import os
 
 from selenium import webdriver
+from selenium.webdriver import ActionChains
 
 from tests.support.programs import program
 from tests.support.waiting import until
@@ -24,6 +25,16 @@ _FLAGS = (
     "--window-size=1400,1000",
     f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND",
 )
+# The page polls ten times as often, counts its polls, and is patient with a loaded machine.
+_PACE = """
+    window.polls = 0;
+    const [later, limit] = [setTimeout, AbortSignal.timeout];
+    window.setTimeout = (callback, ms) => {
+        if (ms === 1000) window.polls++;
+        return later(callback, ms === 1000 ? 100 : ms);
+    };
+    AbortSignal.timeout = (ms) => limit.call(AbortSignal, 15 * ms);
+"""
 
 
 def chromium(profile):
@@ -35,7 +46,9 @@ def chromium(profile):
         options.add_argument("--no-sandbox")  # it does not start as root otherwise
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     # Given a driver's path, Selenium downloads nothing.
-    return webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver")))
+    driver = webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver")))
+    driver.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": _PACE})
+    return driver
 
 
 class Page:
@@ -72,6 +85,30 @@ class Page:
 
     async def shows(self, selector, text):
         return await self.until(selector, lambda texts: any(text in each for each in texts))
+
+    async def polls(self):
+        """Waits until the page has drawn a status that it asked for after this call."""
+        wanted = await self.run("return polls") + 2
+        await until(lambda: self.run("return polls >= arguments[0]", wanted))
+
+    async def focused(self):
+        return await self.run("return document.activeElement.innerText")
+
+    async def resize(self, width, height):
+        """Until the test ends."""
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        command = "Emulation.setDeviceMetricsOverride"
+        await asyncio.to_thread(self.driver.execute_cdp_cmd, command, size)
+
+    async def act(self, action, selector):
+        """One of Selenium's `ActionChains`, on that element."""
+        await asyncio.to_thread(
+            lambda: getattr(ActionChains(self.driver, 0), action)(self._find(selector)).perform()
+        )
+
+    async def keys(self, *keys):
+        """To whatever has the focus."""
+        await asyncio.to_thread(ActionChains(self.driver).send_keys(*keys).perform)
 
     async def click(self, selector):
         await asyncio.to_thread(lambda: self._find(selector).click())

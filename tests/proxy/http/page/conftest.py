@@ -1,6 +1,7 @@
 import pytest
 
 from tests.proxy.http.page.browser import Page, chromium
+from tests.proxy.http.page.gateway import Gateway
 
 
 @pytest.fixture(scope="session")
@@ -10,12 +11,21 @@ def driver(tmp_path_factory):
 
 
 @pytest.fixture
+async def gateway():
+    gateway = await Gateway().start()
+    yield gateway
+    await gateway.close()
+    assert gateway.crashes == []
+
+
+@pytest.fixture
 def page(driver):
     """After the test, it must have raised nothing and asked no other origin for anything."""
     page = Page(driver)
     yield page
     driver.get("about:blank")
+    driver.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
     requested = [url for url in page.requested() if not url.startswith("data:")]
     assert page.complaints() == []
-    assert any(url.endswith("/status") for url in requested)
+    assert any("/status?" in url for url in requested)
     assert [url for url in requested if not url.startswith(f"{page.origin}/")] == []

@@ -5,6 +5,7 @@ import asyncio
 from selenium.webdriver import Keys
 
 from tests.support.harness import PROMPT
+from tests.support.membership import ADMIN, CLUSTER, EMPTY, admin, register
 from tests.support.scripted.model import expected_text
 from tests.support.scripted.server import either, replies
 from tests.support.scripted.trtllm import engine_error
@@ -26,12 +27,72 @@ async def test_a_killed_worker_then_a_pool_then_the_proxy(start, page):
     await fleet.d.stop()
     await page.until("#generation .badge", lambda found: found == ["unhealthy", "healthy"])
     assert address(fleet.d) in (await page.texts("#generation tbody tr"))[0]
-    assert await page.texts("#state, #banner") == ["Ready, 1 worker unhealthy"]
+    half = ["Degraded, 1 worker unhealthy", "Healthy generation workers: 1 of 2."]
+    assert await page.texts("#state, #banner") == half
 
     await fleet.generation[1].stop()
     await page.shows("#banner", "not ready: 0 generation workers are healthy")
     await fleet.proxy.close()
     await page.shows("#banner", "cannot be reached")
+
+
+async def test_with_the_proxy_down_the_banner_stays_in_view_and_nothing_reads_healthy(start, page):
+    fleet = await start()
+    fleet.check_after = False
+    await page.resize(390, 600)
+    await page.open(fleet.proxy.port)
+    await page.shows("#context .badge", "healthy")
+    await fleet.proxy.close()
+    await page.shows("#banner", "cannot be reached")
+    assert set(await page.texts("main .badge")) == {"unknown"}
+
+    await page.press("#send", Keys.ENTER)
+    [way] = await page.shows("#way", "could not be looked up")
+    assert way.endswith("The proxy cannot be reached.")
+    assert "replica" not in way
+    box = await page.run("return document.querySelector('#banner').getBoundingClientRect()")
+    assert await page.run("return scrollY") > 600
+    assert 0 <= box["top"] < box["bottom"] < 200
+
+
+async def test_at_start_only_the_worker_that_is_down_is_named(start, page, monkeypatch):
+    monkeypatch.setattr("disagg_server.proxy.membership.startup._WAIT_FOR_REST_SECONDS", 600)
+    fleet = await start(run=False, generation=2)
+    await fleet.p.start()
+    await fleet.d.start()
+    await page.open(fleet.launch().port)
+    await page.until("#pools .badge", lambda found: found == ["waiting", "waiting", "joining"])
+    [banner] = await page.texts("#banner")
+    assert [each for each in fleet.workers if address(each) in banner] == [fleet.generation[1]]
+    assert len(await page.texts("#pools .error")) == 1
+
+    await fleet.generation[1].start()
+    await page.until("#state", lambda found: found == ["Ready"])
+
+
+async def test_a_lost_worker_stays_until_it_is_replaced_but_a_removed_one_is_no_fault(start, page):
+    fleet = await start(generation=4, disagg_cluster=CLUSTER, proxy=ADMIN, run=False, **EMPTY)
+    kept, removed, lost, spare = fleet.generation
+    for worker in fleet.workers:
+        await worker.start()
+    await page.open(fleet.launch().port)
+    keys = {one: (await register(fleet, one, ttl=600))[0] for one in (fleet.p, kept, removed, lost)}
+    await page.shows("#generation .heading", "3 of 3 healthy")
+
+    await admin(fleet, "remove", removed)
+    await page.shows("#generation tbody tr", f"{address(removed)} taken out at")
+    assert await page.texts("#state, #banner") == ["Ready"]
+
+    await fleet.proxy.http.delete("/delete", params={"key": keys[lost]})
+    await page.shows("#banner", f"Gone, and not replaced: {address(lost)}.")
+    await page.reload()
+    await page.shows("#generation tbody tr", f"{address(lost)} dropped by discovery at")
+    assert await page.texts("#state") == ["Degraded, 1 worker gone"]
+
+    await register(fleet, spare, ttl=600)
+    await page.until("#state, #banner", lambda found: found == ["Ready"])
+    badges = sorted(await page.texts("#generation .badge"))
+    assert badges == ["healthy", "healthy", "left", "replaced"]
 
 
 async def test_a_missing_worker_and_a_second_checkpoint_are_shown(start, page, monkeypatch):
@@ -45,7 +106,7 @@ async def test_a_missing_worker_and_a_second_checkpoint_are_shown(start, page, m
     await fleet.d.start()
     await page.open((await fleet.launch().ready()).port)
     await page.until("#generation .badge", lambda found: found == ["healthy", "joining"])
-    assert await page.texts("#state, #banner") == ["Ready, 1 worker joining"]
+    assert await page.texts("#state") == ["Degraded, 1 worker joining"]
 
     await late.start()
     await page.shows("#banner", f"{root!r} at {late.url}")
@@ -65,7 +126,7 @@ async def test_a_prompt_streams_is_resumed_and_gets_its_waterfall(start, page):
 
     fleet.d.script.append(dies_once_seen)
     await page.open(fleet.proxy.port)
-    await page.shows("#recent", "No request has ended")
+    await page.shows("#list", "No request has ended")
     assert await page.run("return isSecureContext") is False
     await page.press("#route", "Completion")
     await page.press("#prompt", Keys.CONTROL, "a", Keys.NULL, "Hello", Keys.CONTROL, Keys.ENTER)
@@ -86,9 +147,9 @@ async def test_a_prompt_streams_is_resumed_and_gets_its_waterfall(start, page):
 
     secret = PROMPT | {"prompt": "confidential"}
     theirs = (await fleet.post(secret, headers={"x-request-id": "theirs"})).ok().text
-    await page.until("#recent .badge", lambda found: found == ["ok", "resumed"])
-    await page.press("#recent summary", Keys.ENTER)
-    await page.shows("#recent .waterfall", "theirs")
+    await page.until("#list .badge", lambda found: found == ["ok", "resumed"])
+    await page.press("#list summary", Keys.ENTER)
+    await page.shows("#list .waterfall", "theirs")
     everything = await page.run("return document.documentElement.outerHTML")
     assert "confidential" not in everything
     assert theirs.strip() not in everything
@@ -156,4 +217,9 @@ async def test_a_model_that_is_down_is_named_and_each_worker_shows_its_model(sta
 
     await fleet.generation[1].stop()
     await page.shows("#banner", "b is not ready: 0 generation workers are healthy")
-    assert await page.texts("#state") == ["Ready, 1 model not ready, 1 worker unhealthy"]
+    assert await page.texts("#state") == ["Degraded, 1 model not ready, 1 worker unhealthy"]
+    assert await page.texts("#models .badge") == ["serving", "not ready"]
+
+    await page.press("#model", "b")
+    await page.click("#send")
+    await page.shows("#prompt-error", "503")
