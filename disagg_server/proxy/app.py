@@ -12,7 +12,6 @@ from disagg_server.common.core.errors import ApiError
 from disagg_server.common.net.upstream.clients import WorkerClients
 from disagg_server.proxy.admission.readiness import Readiness
 from disagg_server.proxy.dialects.base import SequentialDialect
-from disagg_server.proxy.endpoints.responses.store import MemoryStore
 from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.http.cluster_view import ClusterView
 from disagg_server.proxy.http.completions import Completions
@@ -21,7 +20,6 @@ from disagg_server.proxy.http.routes import create_app
 from disagg_server.proxy.http.server.file_budget import file_limits, share_files
 from disagg_server.proxy.http.server.server import ProxyServer
 from disagg_server.proxy.http.side_routes import SideRoutes
-from disagg_server.proxy.membership.coordinator import Coordinator
 from disagg_server.proxy.membership.messages import (
     CacheUpdate,
     ControlEvent,
@@ -34,6 +32,7 @@ from disagg_server.proxy.models.pool import Shared
 from disagg_server.proxy.models.table import ModelTable
 from disagg_server.proxy.models.tokenizers import Tokenizers
 from disagg_server.proxy.multiprocess.control_plane import ControlPlane, SingleProcess
+from disagg_server.proxy.multiprocess.messages import SharedState
 from disagg_server.proxy.multiprocess.statistics import Statistics
 from disagg_server.proxy.pipeline.poison.quarantine import Quarantine, Suspect
 from disagg_server.proxy.pipeline.redact import hide_addresses
@@ -65,13 +64,8 @@ class ProxyApp:
         self.quotas = handler.quotas
         self._keyring = Keyring(config.proxy, handler.refusals)
         self._server: ProxyServer | None = None
-        self.control_plane = control_plane = control_plane or SingleProcess(
-            config,
-            Coordinator(config, self.clients, self.on_event),
-            self.clients.http,
-            lambda: self.statistics,
-            MemoryStore(config.proxy, clock),
-        )
+        control_plane = control_plane or SingleProcess(config, self.clients, self)
+        self.control_plane: ControlPlane = control_plane
         self.quarantine = Quarantine(control_plane.announce)
         self.readiness = Readiness(logs_changes=control_plane.is_log_leader)
         shared = Shared(
@@ -92,7 +86,13 @@ class ProxyApp:
             lambda: self.readiness.update(self.models),
         )
         self.statistics: Statistics = Statistics(
-            config, self.models, self._recorder, handler.admission, handler.bodies, handler.refusals
+            config,
+            self.models,
+            self._recorder,
+            handler.admission,
+            handler.bodies,
+            handler.refusals,
+            self.readiness,
         )
         self.view = ClusterView(config, self.models, self.readiness)
         header_names = {name for each in plugins.values() for name in each.headers}
@@ -143,7 +143,7 @@ class ProxyApp:
         if not control.cancelled():
             control.result()
 
-    def on_event(self, event: ControlEvent | HealthStatus | Suspect) -> None:
+    def on_event(self, event: ControlEvent | HealthStatus | Suspect | SharedState) -> None:
         """Pass an event from the coordinator, or from another process, to the part it is for."""
         if isinstance(event, CacheUpdate):
             self.models.apply(event)
@@ -155,6 +155,8 @@ class ProxyApp:
             self._reload(event.config)
         elif isinstance(event, WantedWorkers):
             self.view.wanted = event.counts
+        elif isinstance(event, SharedState):
+            self.view.shared = event
         elif isinstance(event, Suspect):
             self.quarantine.adopt(event)
         else:

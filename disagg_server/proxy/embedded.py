@@ -25,7 +25,7 @@ _NOT_RUNNING = "The proxy is not running. It runs only inside `async with proxy:
 # Settings that only the proxy's own server applies, and what to do instead. They are refused, so
 # that nobody relies on a guard that is not there.
 _SERVER_SETTINGS = {
-    "num_workers": "run several processes of your server, with proxy.replicas set to their number",
+    "num_workers": "run several processes of your server, joined by proxy.shared_state",
     "server_keep_alive_timeout": "set your server's keep-alive timeout",
     "proxy.tls_cert_file": "give the certificate to your server",
     "proxy.tls_key_file": "give the key to your server",

@@ -13,7 +13,7 @@ NO_EFFECT = {
     "--metrics-log-interval": "the counters are at /metrics",
     "disagg_coordinator_url": (
         "nothing is sent there. The processes of num_workers share one coordinator of their own, "
-        "and separate proxies need none: set proxy.replicas"
+        "and separate proxies cooperate through proxy.shared_state"
     ),
     "conversation_affinity_header_for_subagents": "the header does not steer routing",
     "subagent_affinity_scope": "the header does not steer routing",

@@ -32,6 +32,10 @@ _BODY = {
     },
 }
 _SPEC = {"requestBody": {"required": True, "content": {"application/json": {"schema": _BODY}}}}
+_UNHEARD = (
+    "Some replicas could not be reached through the shared state. They get this edit once they "
+    "can be, and `in_flight` leaves out their requests."
+)
 
 
 class _Body(msgspec.Struct, forbid_unknown_fields=True):
@@ -55,7 +59,7 @@ def admin_routes(
 
     @routes.get(_PREFIX)
     async def list_workers() -> dict[str, list[dict[str, Any]]]:
-        return {"workers": view.worker_states(await control_plane.counts())}
+        return {"workers": view.workers_with((await control_plane.traffic()).in_flight)}
 
     def add_edit(action: Action) -> None:
         async def edit(request: Request) -> dict[str, Any]:
@@ -72,10 +76,13 @@ def admin_routes(
             if action == "move":
                 _check_drained(before)
             await control_plane.execute(Edit(action, url, role, _labels(action, body)))
-            after = (await list_workers())["workers"]
+            traffic = await control_plane.traffic()  # a replica answers once it has the edit
+            after = view.workers_with(traffic.in_flight)
             reduced = [] if action == "add" else before
             shortages = [_shortage(each, view, after) for each in reduced]
-            warning = " ".join(filter(None, shortages))
+            warning = " ".join(
+                filter(None, [*shortages, None if traffic.is_complete else _UNHEARD])
+            )
             return {"workers": after} | ({"warning": warning} if warning else {})
 
         path, name = f"{_PREFIX}/{action}", f"{action}_worker"

@@ -44,7 +44,7 @@ def add_adapter_routes(
                 reply = await http.post(url + path, json=body)
             except httpx.HTTPError as error:
                 return f"it did not answer: {str(error) or type(error).__name__}"
-            await control_plane.execute(Refresh(url))
+            await control_plane.execute(Refresh(url, everywhere=True))
         if reply.is_success:
             return None
         message = read_refusal(reply.status_code, reply.content).message

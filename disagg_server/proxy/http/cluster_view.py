@@ -1,8 +1,10 @@
 """The cluster as `/cluster_info`, the status page, the metrics and the admin API describe it."""
 
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from typing import Any
+
+from msgspec.structs import asdict
 
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.labels import Labels
@@ -14,6 +16,7 @@ from disagg_server.proxy.membership.desired import minimal_workers
 from disagg_server.proxy.membership.messages import KvReaderStatus, MembershipSnapshot
 from disagg_server.proxy.models.model import Model
 from disagg_server.proxy.models.table import ModelTable
+from disagg_server.proxy.multiprocess.messages import SharedState
 from disagg_server.proxy.multiprocess.statistics import Counts
 from disagg_server.proxy.routing.pool import Pool
 from disagg_server.proxy.telemetry.metrics import notes_by_reason
@@ -27,6 +30,7 @@ class ClusterView:
         self.readiness = readiness
         self.kv_readers: dict[str, KvReaderStatus] = {}  # by worker URL
         self.wanted: dict[tuple[str, Role], int] = {}  # as last published, by model and role
+        self.shared: SharedState | None = None  # as last published, with `proxy.shared_state`
         self.minimal = minimal_workers(config)
         self._registry = config.disagg_cluster
 
@@ -66,6 +70,22 @@ class ClusterView:
         keys = [(model, role) for model in self.model_states() for role in ROLES]
         return {key: self.wanted.get(key, max(joined[key], self.minimal[key[1]])) for key in keys}
 
+    def shared_state(self) -> dict[str, Any] | None:
+        """The store and all the replicas. Each replica's figures are up to a second old."""
+        if (state := self.shared) is None:
+            return None
+        return {
+            "url": state.url,
+            "prefix": state.prefix,
+            "is_connected": state.problem is None,
+            "problem": state.problem,
+            "replicas": [
+                {"name": name, "is_self": name == state.name, "is_leader": name == state.leader}
+                | {"silent_seconds": round(silent_seconds, 1), **asdict(heartbeat)}
+                for name, silent_seconds, heartbeat in state.replicas
+            ],
+        }
+
     def info(self, counts: Counts) -> dict[str, Any]:
         """The body of `/cluster_info`."""
         workers, totals = self.membership.workers, counts["totals"]
@@ -83,6 +103,7 @@ class ClusterView:
             "joining": {one.url: one.problem for one in workers if one.state == "joining"},
             "ejected": self.ejected(),
             **counts["now"],
+            "shared_state": self.shared_state(),
             "refusals": totals["refusals"],
             "retries": notes_by_reason(totals, "retry") | notes_by_reason(totals, "retry_denied"),
             "resumed_streams": sum(notes_by_reason(totals, "resume").values()),
@@ -110,8 +131,12 @@ class ClusterView:
         return info
 
     def worker_states(self, counts: Counts) -> list[dict[str, Any]]:
-        """A row for each worker in each of its roles."""
-        ejected, loads = self.ejected(), counts["now"]["in_flight"]
+        """A row for each worker in each of its roles, with this replica's legs."""
+        return self.workers_with(counts["now"]["in_flight"])
+
+    def workers_with(self, loads: Mapping[str, Mapping[str, int]]) -> list[dict[str, Any]]:
+        """The same rows for any legs in flight, which are given by role and then by url."""
+        ejected = self.ejected()
         rows: dict[tuple[str, str], tuple[str, str | None, str | None, str]] = {
             (one.url, one.role): (one.state, one.problem, one.pool and one.pool.model, one.revision)
             for one in self.membership.workers
@@ -121,7 +146,7 @@ class ClusterView:
                 rows.setdefault((url, role), ("leaving", None, id.model, id.revision))
         workers: list[dict[str, Any]] = []
         for key, (state, problem, model, revision) in rows.items():
-            url, load = key[0], loads[key[1]].get(key[0], 0)
+            url, load = key[0], loads.get(key[1], {}).get(key[0], 0)
             if state == "serving" and url in ejected:
                 state = "ejected"
             elif state == "draining" and not load:

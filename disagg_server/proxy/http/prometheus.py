@@ -90,6 +90,7 @@ def snapshot(view: ClusterView, counts: Counts) -> CollectorRegistry:
         *_models(view, totals),
         *_tenants(view, totals),
         *_state(view, counts["now"]),
+        *_shared_state(view),
         *_as_tensorrt_llm(totals),
     ]
     registry = CollectorRegistry()
@@ -231,6 +232,19 @@ def _state(view: ClusterView, now: Gauges) -> Iterator[Metric]:
     )
     overloaded = {(model,): count > 0 for model, count in now["overloaded"].items()}
     yield _gauge("disagg_overloaded", "Whether load is being shed", "model", overloaded)
+
+
+def _shared_state(view: ClusterView) -> Iterator[Metric]:
+    if (state := view.shared) is None:
+        return
+    for family, name, meaning, figure in (
+        (_gauge, "shared_state_up", "Whether the store answers", state.problem is None),
+        (_counter, "shared_state_outages", "Times that the store went away", state.outages),
+        (_counter, "shared_state_skipped_records", "Unreadable or unsigned", state.skipped_records),
+        (_gauge, "replicas", "This one and those that it knows of", state.count),
+        (_gauge, "leader", "Whether this replica is the leader", state.leader == state.name),
+    ):
+        yield family(f"disagg_{name}", meaning, "", {(): figure})
 
 
 def _as_tensorrt_llm(totals: Totals) -> Iterator[Metric]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from disagg_server.common.background import Background
@@ -26,6 +26,7 @@ from disagg_server.proxy.membership.messages import (
     MembershipSnapshot,
     Refresh,
     Reloaded,
+    WorkerEdits,
 )
 from disagg_server.proxy.membership.perf_metrics import PerfMetrics
 from disagg_server.proxy.membership.probes import Listing
@@ -53,6 +54,7 @@ class Coordinator:
         self._config = config
         self._clients = clients
         self.publish = publish
+        self.on_edit: Callable[[str, str], None] | None = None  # gets the url, and by whom
         self._clock = LoopClock()
         self._tasks = Background()
         self._sources = make_sources(config, clients.http)
@@ -136,7 +138,18 @@ class Coordinator:
             [store] = [source for source in self._sources if isinstance(source, HttpStore)]
             return store.execute(command)
         self._reconcile()
+        if isinstance(command, Edit) and self.on_edit is not None:
+            self.on_edit(command.url, by)
         return None
+
+    def edits_of(self, url: str) -> WorkerEdits:
+        return self._desired.edits_of(url)
+
+    def restore_edits(self, by_url: Mapping[str, WorkerEdits]) -> None:
+        """Take over another replica's edits."""
+        self._desired.restore(by_url)
+        if self._running:
+            self._reconcile()
 
     # The `JoinListener` of the actual workers.
 

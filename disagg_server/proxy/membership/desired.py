@@ -1,7 +1,7 @@
 """The workers that the proxy should have, by its config, discovery and the admin API. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -10,7 +10,7 @@ from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.labels import NO_LABELS, Labels
 from disagg_server.common.core.roles import ROLES, Role
 from disagg_server.common.registry.members import Member, Source
-from disagg_server.proxy.membership.messages import Edit
+from disagg_server.proxy.membership.messages import Edit, WorkerEdits
 
 WorkerKey = tuple[str, Role]  # one url may serve in both roles
 
@@ -51,6 +51,9 @@ class DesiredWorkers:
         self._added: dict[WorkerKey, None] = {}
         self._moved: dict[WorkerKey, None] = {}  # by new role; listed under the old one
         self._removed: set[WorkerKey] = set()
+        # The urls with another replica's edits that no source has listed here yet. Until one does,
+        # those edits do not lapse.
+        self._unseen: set[str] = set()
         self.load(config)
 
     def load(self, config: Config) -> None:
@@ -92,7 +95,7 @@ class DesiredWorkers:
                     del self.retiring[key]
         desired = listed | {key: set[str]() for key in self.retiring}
         self._desired = set(desired)
-        self.draining &= self._desired
+        self.draining = {k for k in self.draining if k in desired or k[0] in self._unseen}
         self.labels = {url: self.labels[url] for url, _ in desired}
         return desired
 
@@ -112,7 +115,7 @@ class DesiredWorkers:
     def _update_labels(self, urls: Set[str]) -> None:
         """A worker that is no longer listed keeps its labels until it has left."""
         edited = self._edited_labels = {
-            u: its for u, its in self._edited_labels.items() if u in urls
+            u: its for u, its in self._edited_labels.items() if u in urls or u in self._unseen
         }
         given = {each.url: each.labels for each in self._members() if each.labels != NO_LABELS}
         self.labels |= {url: edited.get(url) or given.get(url, NO_LABELS) for url in urls}
@@ -125,12 +128,13 @@ class DesiredWorkers:
         listed: defaultdict[WorkerKey, set[str]] = defaultdict(set)
         for member in self._members():
             listed[member.url, member.role].update(filter(None, [member.id]))
-        self._removed &= listed.keys()
+        self._unseen.difference_update(url for url, _ in listed)
+        self._removed = {key for key in self._removed if key in listed or key[0] in self._unseen}
         desired = {key: ids for key, ids in listed.items() if key not in self._removed}
         for key in list(self._moved):
             if id_sets := [listed[key[0], role] for role in ROLES if (key[0], role) in listed]:
                 desired[key] = set().union(*id_sets)
-            else:
+            elif key[0] not in self._unseen:
                 del self._moved[key]
         for key in self._added:
             desired.setdefault(key, set())
@@ -153,17 +157,47 @@ class DesiredWorkers:
         if edit.action == "drain":
             self.draining.update(keys)
             return
+        self._unseen.discard(edit.url)
         added = any(key in self._added for key in keys)
         for key in keys:
             self._added.pop(key, None)
             self._moved.pop(key, None)
             self._removed.add(key)
-            # The operator named this worker, so it does not wait for a replacement.
-            self._desired.discard(key)
-            self.retiring.pop(key, None)
+            self._drop(key)
         if edit.action == "move":
             assert edit.role is not None
             self._add((edit.url, edit.role), self._added if added else self._moved)
+
+    def edits_of(self, url: str) -> WorkerEdits:
+        kinds = (self._added, self._moved, self._removed, self.draining)
+        added, moved, removed, draining = (
+            frozenset(role for role in ROLES if (url, role) in keys) for keys in kinds
+        )
+        return WorkerEdits(added, moved, removed, draining, self._edited_labels.get(url))
+
+    def restore(self, by_url: Mapping[str, WorkerEdits]) -> None:
+        """Replace these workers' edits with those that another replica has."""
+        before = self._listed()
+
+        def replaced(keys: Iterable[WorkerKey], kind: str) -> dict[WorkerKey, None]:
+            new = ((url, role) for url, edits in by_url.items() for role in getattr(edits, kind))
+            return dict.fromkeys(chain((key for key in keys if key[0] not in by_url), sorted(new)))
+
+        self._added, self._moved = replaced(self._added, "added"), replaced(self._moved, "moved")
+        self._removed = set(replaced(self._removed, "removed"))
+        self.draining = set(replaced(self.draining, "draining"))
+        for url, edits in by_url.items():
+            self._edited_labels.pop(url, None)
+            if edits.labels is not None:
+                self._edited_labels[url] = edits.labels
+        self._unseen = (self._unseen - by_url.keys()) | {url for url in by_url if by_url[url]}
+        for key in before.keys() - self._listed().keys():
+            self._drop(key)
+
+    def _drop(self, key: WorkerKey) -> None:
+        """The operator named this worker, so it does not wait for a replacement."""
+        self._desired.discard(key)
+        self.retiring.pop(key, None)
 
     def _add(self, key: WorkerKey, edits: dict[WorkerKey, None]) -> None:
         self._removed.discard(key)

@@ -115,6 +115,30 @@ class Edit(Struct, frozen=True):
     labels: Labels | None = None  # for an add. None leaves them as they are
 
 
+class WorkerEdits(Struct, frozen=True):
+    """What the edits so far have made of one worker. Its length is the number of facts."""
+
+    added: frozenset[Role] = frozenset()
+    moved: frozenset[Role] = frozenset()  # to these
+    removed: frozenset[Role] = frozenset()
+    draining: frozenset[Role] = frozenset()
+    labels: Labels | None = None
+
+    def __len__(self) -> int:
+        roles = (self.added, self.moved, self.removed, self.draining)
+        return sum(map(len, roles)) + (self.labels is not None)
+
+    def __str__(self) -> str:
+        facts = {
+            "added to": self.added,
+            "moved to": self.moved,
+            "removed from": self.removed,
+            "drained in": self.draining,
+        }
+        told = (f"{fact} {role}" for fact, roles in facts.items() for role in sorted(roles))
+        return ", ".join(told) or "as its sources list it"
+
+
 class Refresh(Struct, frozen=True):
     """Describe a worker again, since it may have restarted or loaded an adapter.
 
@@ -122,6 +146,7 @@ class Refresh(Struct, frozen=True):
     """
 
     url: str
+    everywhere: bool = False  # in the other replicas too
 
 
 class JoinTimings(Struct, frozen=True):

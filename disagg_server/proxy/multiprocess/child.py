@@ -1,54 +1,40 @@
 """The control plane of one serving process of several, which goes through the supervisor."""
 
 import asyncio
-import hashlib
 import socket
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
-from disagg_server.common.clock import LoopClock
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError
 from disagg_server.proxy.health.worker_health import HealthStatus
-from disagg_server.proxy.membership.messages import Command, ControlEvent
-from disagg_server.proxy.models.table import ModelTable
+from disagg_server.proxy.membership.messages import Command
 from disagg_server.proxy.multiprocess.control_plane import ControlPlane
 from disagg_server.proxy.multiprocess.link import Link
 from disagg_server.proxy.multiprocess.messages import (
     AskAnswers,
     AskCounts,
-    Leases,
-    Relayed,
+    AskTraffic,
+    CollectEverywhere,
+    PeerMessage,
     Replaced,
-    Spending,
     Stop,
     Welcome,
 )
-from disagg_server.proxy.multiprocess.quota_peers import QuotaPeers
+from disagg_server.proxy.multiprocess.peers import Peers, Process
 from disagg_server.proxy.multiprocess.remote_store import RemoteStore
-from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Statistics
+from disagg_server.proxy.multiprocess.statistics import Collect, Counts
 from disagg_server.proxy.pipeline.poison.quarantine import Suspect
-from disagg_server.proxy.routing.replicas.mirror import Mirror
-from disagg_server.proxy.tenants.quotas import Quotas
-
-
-class Process(Protocol):
-    """The parts of a serving process that the supervisor's messages are for."""
-
-    models: ModelTable
-    quotas: Quotas
-    statistics: Statistics
-
-    def on_event(self, event: ControlEvent | HealthStatus | Suspect) -> None: ...
+from disagg_server.proxy.rebalancing.mover import Traffic
 
 
 class ChildProcess(ControlPlane):
     """A serving process's end of its link to the supervisor."""
 
     _process: Process
-    mirror: Mirror
+    _peers: Peers
 
     def __init__(self, build: Callable[[Welcome], Process], stop: Callable[[Stop], None]) -> None:
         """`build` makes the process's parts, once the supervisor has sent the config."""
@@ -89,20 +75,21 @@ class ChildProcess(ControlPlane):
         counts: Counts = await self._link.call(AskCounts())
         return counts
 
-    async def collect(self, query: Collect) -> list[Any]:
-        return list(await self._link.call(query))
+    async def traffic(self) -> Traffic:
+        traffic: Traffic = await self._link.call(AskTraffic())
+        return traffic
+
+    async def collect(self, query: Collect, everywhere: bool = False) -> list[Any]:
+        return list(await self._link.call(CollectEverywhere(query) if everywhere else query))
 
     def _on_message(self, message: Any) -> None:
-        if isinstance(message, Leases):
-            self.mirror.receive(message.data, message.facts)
-        elif isinstance(message, Spending):
-            self._process.quotas.merge(message.number, message.totals, urgent=message.wants_receipt)
-        elif isinstance(message, Relayed):
-            self._quota_peers.on_relayed()
+        if isinstance(message, PeerMessage):
+            self._peers.receive(message)
         elif isinstance(message, Welcome):
             self._start(message)
         elif isinstance(message, Replaced):
-            self._process.quotas.forget(message.number)
+            quotas = self._process.quotas
+            quotas.forget((quotas.replica, message.number))
         elif isinstance(message, Stop):
             self._stop(message)
         else:
@@ -122,17 +109,10 @@ class ChildProcess(ControlPlane):
         self._number, self._process_count = welcome.number, config.num_workers
         self.is_log_leader = welcome.number == 0
         self._process = self._build(welcome)
-        replica = int.from_bytes(hashlib.sha256(welcome.salt).digest()[:8])
-        self.mirror = mirror = Mirror(config, LoopClock(), replica)
-        mirror.to_siblings = lambda data, facts: self._link.send(Leases(data, facts))
-        self._process.models.on_new_pool = lambda pool: mirror.add(pool.id, pool.router)
         quotas = self._process.quotas
         quotas.accounts = welcome.accounts
         quotas.configure(config.proxy.tenants)
-        quotas.peers = self._quota_peers = QuotaPeers(
-            quotas, self._link, welcome.number, config.num_workers
-        )
+        self._peers = Peers(config, self._process, welcome.replica, self._number, self._link.send)
         for event in welcome.past_events:
             self._process.on_event(event)
-        mirror.start()
         self._welcomed.set()

@@ -1,19 +1,27 @@
-"""Messages between the supervisor and the serving processes, besides the coordinator's."""
+"""Messages between the serving processes and their hub, besides the coordinator's.
 
-from typing import Literal, NamedTuple
+`Leases`, `Spending`, `Heartbeat` and `AskTraffic` also go to other replicas. Any change to them
+but a last field with a default needs a new `records.VERSION`.
+"""
+
+from typing import Any, Literal, NamedTuple, Protocol
+
+from msgspec import Struct
 
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.address import Address
 from disagg_server.proxy.health.worker_health import HealthStatus
 from disagg_server.proxy.membership.messages import ControlEvent
+from disagg_server.proxy.multiprocess.statistics import Collect, Counts
 from disagg_server.proxy.routing.replicas.messages import PluginFacts
-from disagg_server.proxy.tenants.accounts import Account, Totals
+from disagg_server.proxy.tenants.accounts import Account, Usage
 
 
 class Welcome(NamedTuple):
     """The supervisor's first message: all that a new process needs to start."""
 
     config: Config
+    replica: str  # the name of this one
     number: int  # from 0. A replacement has the number of the process that it replaces
     log_level: int
     past_events: list[ControlEvent | HealthStatus]
@@ -21,23 +29,74 @@ class Welcome(NamedTuple):
     salt: bytes  # of the hashes that `proxy.record_dir` gets
 
 
-class Leases(NamedTuple):
-    """A message of one process's `Mirror`, for the others'. The supervisor only relays it."""
+class Leases(Struct, array_like=True):
+    """A message of one process's `Mirror`, for the others'. The hub only relays it."""
 
     data: bytes
-    facts: PluginFacts
+    facts: PluginFacts | None = None  # None if it goes through the store
 
 
-class Spending(NamedTuple):
-    """What one process has taken of the quotas, by tenant. The supervisor relays it."""
+class Spending(Struct, array_like=True):
+    """What one process has taken of the quotas, by tenant.
 
+    It comes back to its sender, which by then has been sent all that came before it.
+    """
+
+    replica: str
     number: int
-    totals: dict[str, Totals]
-    wants_receipt: bool  # a request waits for it, since its tenant is near a limit
+    usage: dict[str, Usage]
+    is_awaited: bool  # by a request, since its tenant is near a limit
 
 
-class Relayed(NamedTuple):
-    """The receipt for a `Spending`. Its sender has by now been sent all that came before that."""
+class Heartbeat(Struct, frozen=True):
+    """What a replica says of itself, each second. `/cluster_info` shows it under these names."""
+
+    version: str
+    age_seconds: float = 0.0
+    processes: int = 0
+    is_ready: bool = False
+    draining: bool = False
+    in_flight: int = 0
+    queued: int = 0
+    requests: dict[str, int] = {}  # that have ended, by outcome
+    output_tokens: int = 0
+
+
+class ReplicaStatus(NamedTuple):
+    name: str
+    silent_seconds: float
+    heartbeat: Heartbeat
+
+
+class SharedState(Struct, frozen=True):
+    """The store and the replicas, as one replica sees them. Sent each second, and on a change."""
+
+    url: str
+    prefix: str
+    problem: str | None  # why the store is away
+    name: str  # of this replica
+    leader: str | None
+    replicas: tuple[ReplicaStatus, ...]  # while the store is away, the last known
+    count: int  # of the replicas, with any that only `proxy.replicas` tells of
+    shares_quotas: bool  # if not, the store is away or slow, and each replica keeps to its share
+    outages: int
+    skipped_records: int
+
+
+PeerMessage = Leases | Spending | SharedState
+
+
+class Processes(Protocol):
+    """A replica's serving processes, as their hub reaches them."""
+
+    def publish(self, event: ControlEvent) -> None: ...
+
+    def relay(self, message: PeerMessage) -> None: ...
+
+    async def counts(self) -> Counts | None:
+        """Their sum. None until one has reported."""
+
+    async def collect(self, query: Collect) -> list[Any]: ...
 
 
 class Replaced(NamedTuple):
@@ -54,6 +113,16 @@ class Stop(NamedTuple):
 
 class AskCounts(NamedTuple):
     """Asks a child for its `Counts`, or the supervisor for their sum."""
+
+
+class AskTraffic(Struct):
+    """Asks the supervisor for the `Traffic` of all replicas, or another replica for its own."""
+
+
+class CollectEverywhere(NamedTuple):
+    """Asks the supervisor for the records of all replicas."""
+
+    query: Collect
 
 
 class StoreCall(NamedTuple):

@@ -12,9 +12,9 @@ from disagg_server.common.config.models import Config
 from disagg_server.common.core.roles import ROLES
 from disagg_server.proxy.admission.bodies import Bodies
 from disagg_server.proxy.admission.queue import Admission
+from disagg_server.proxy.admission.readiness import Readiness
 from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.models.table import ModelTable
-from disagg_server.proxy.rebalancing.mover import Traffic
 from disagg_server.proxy.telemetry.history import Listing
 from disagg_server.proxy.telemetry.metrics import RELAYED, MetricTotals
 from disagg_server.proxy.telemetry.record import RequestRecord
@@ -47,6 +47,7 @@ class Counts(TypedDict):
 
     totals: Totals
     now: Gauges
+    readiness: dict[str, int]  # how many processes are `ready`, and how many `draining`
 
 
 class Collect(NamedTuple):
@@ -67,6 +68,7 @@ class Statistics:
         admission: Admission,
         bodies: Bodies,
         refusals: Refusals,
+        readiness: Readiness,
     ) -> None:
         self._policies: dict[str, str] = {r: getattr(config, r).router.type for r in ROLES}
         self._id = secrets.token_hex(3)
@@ -79,6 +81,7 @@ class Statistics:
         self._admission = admission
         self._bodies = bodies
         self._refusals = refusals
+        self._readiness = readiness
 
     def counts(self) -> Counts:
         in_flight: dict[str, dict[str, int]] = {role: {} for role in ROLES}
@@ -100,6 +103,10 @@ class Statistics:
                 "admitted_requests": self._admission.in_flight,
                 "queued_requests": self._admission.queued,
                 "buffered_bytes": self._bodies.buffered,
+            },
+            "readiness": {
+                "ready": not self._readiness.problem,
+                "draining": self._readiness.draining,
             },
         }
 
@@ -130,10 +137,6 @@ class Statistics:
         }
         ejected = self._models.ejected()
         return {"proxy": self._proxy, "process": self._id, "ejected": ejected, "figures": figures}
-
-
-def traffic_of(counts: Counts) -> Traffic:
-    return Traffic(counts["now"]["in_flight"], counts["totals"]["legs"])
 
 
 _Numbers = TypeVar("_Numbers", bound=Mapping[Any, Any])

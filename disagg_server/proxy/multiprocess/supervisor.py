@@ -20,26 +20,27 @@ from disagg_server.common.core.address import Address
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.net.upstream.clients import WorkerClients
 from disagg_server.proxy.admission.refusals import Refusals
-from disagg_server.proxy.endpoints.responses.store import MemoryStore
 from disagg_server.proxy.health.worker_health import HealthStatus
-from disagg_server.proxy.membership.coordinator import Coordinator
 from disagg_server.proxy.membership.messages import ControlEvent, MembershipSnapshot, Reloaded
+from disagg_server.proxy.multiprocess.hub import Hub
 from disagg_server.proxy.multiprocess.link import Link, frame
 from disagg_server.proxy.multiprocess.messages import (
     AskAnswers,
     AskCounts,
+    AskTraffic,
+    CollectEverywhere,
     Leases,
-    Relayed,
+    PeerMessage,
     Replaced,
+    SharedState,
     Spending,
     Stop,
     StoreCall,
     Welcome,
 )
-from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Totals, add, traffic_of
+from disagg_server.proxy.multiprocess.quota_peers import follow_replicas
+from disagg_server.proxy.multiprocess.statistics import Collect, Counts, Totals, add
 from disagg_server.proxy.pipeline.poison.quarantine import Suspect
-from disagg_server.proxy.rebalancing.mover import Traffic
-from disagg_server.proxy.rebalancing.rebalancer import Rebalancer
 from disagg_server.proxy.telemetry.traffic_files import new_salt
 from disagg_server.proxy.tenants.quotas import Quotas
 
@@ -60,7 +61,7 @@ class _Child:
 
 
 class Supervisor:
-    """The parent process under `num_workers`. It runs the coordinator, and serves no request."""
+    """The parent process under `num_workers`. It runs the hub, and serves no request."""
 
     def __init__(self, config: Config, child_module: str) -> None:
         """Each child runs `python -m child_module`."""
@@ -68,12 +69,11 @@ class Supervisor:
         self._child_module = child_module
         self._salt = new_salt()
         self._clients = WorkerClients(config.proxy)
-        self.coordinator = Coordinator(config, self._clients, self._publish)
-        load, http = partial(self._collect, Collect("load")), self._clients.http
-        self._rebalancer = Rebalancer(config, self.coordinator, http, load, self._traffic)
-        self._responses = MemoryStore(config.proxy, LoopClock())
+        self._hub = Hub(config, self._clients, self)
+        self.coordinator = self._hub.coordinator
         # It admits nothing. A new child starts from its accounts, and so not with full quotas.
         self._quotas = Quotas(LoopClock(), Refusals())
+        self._quotas.replica = self._hub.name
         self._quotas.configure(config.proxy.tenants)
         self._children: dict[int, _Child] = {}
         self._sockets: Sequence[list[socket.socket]] = ()
@@ -85,7 +85,7 @@ class Supervisor:
     async def serve(self, sockets: Sequence[list[socket.socket]]) -> None:
         """Run one child for each list of listening sockets. Raises `StartupError`."""
         self._sockets = sockets
-        running = asyncio.create_task(self._rebalancer.run_with_coordinator())
+        running = asyncio.create_task(self._hub.run())
         running.add_done_callback(lambda _: self._end(Stop("now")))
         liveness = asyncio.create_task(self._kill_hung_children())
         try:
@@ -133,7 +133,7 @@ class Supervisor:
         del self._children[number]
         if child.counts is not None:
             self._exited_totals = self._with_exited(child.counts["totals"])
-        self._quotas.forget(number)
+        self._quotas.forget((self._hub.name, number))
         self._broadcast(Replaced(number))
         status = await _reap(child.process)
         if not self._stopping:
@@ -153,9 +153,10 @@ class Supervisor:
         await link.connect(ours)
         level = logging.getLogger("disagg_server").getEffectiveLevel()
         past_events = [*self.coordinator.current_state(), *self._ejected.values()]
-        link.send(
-            Welcome(self._config, number, level, past_events, self._quotas.accounts, self._salt)
-        )
+        name, accounts = self._hub.name, self._quotas.accounts
+        link.send(Welcome(self._config, name, number, level, past_events, accounts, self._salt))
+        if self._hub.replica is not None:
+            link.send(self._hub.replica.state())
         child = self._children[number] = _Child(link, process)
         self._broadcast(Replaced(number), but=number)
         if self._stopping:
@@ -163,7 +164,7 @@ class Supervisor:
         log.info("Proxy process %d has started", process.pid)
         return child
 
-    def _publish(self, event: ControlEvent) -> None:
+    def publish(self, event: ControlEvent) -> None:
         if isinstance(event, MembershipSnapshot):
             urls = self._members = {one.url for one in event.workers if one.state != "joining"}
             self._ejected = {at: one for at, one in self._ejected.items() if at.url in urls}
@@ -173,8 +174,8 @@ class Supervisor:
         self._broadcast(event)
 
     def _on_message(self, number: int, message: Leases | Spending | Suspect | HealthStatus) -> None:
-        if isinstance(message, Spending):
-            self._relay_spending(message)
+        if isinstance(message, Spending) or (isinstance(message, Leases) and message.facts is None):
+            self._hub.send(message)
             return
         if isinstance(message, Leases | Suspect):
             self._broadcast(message, but=number)
@@ -185,38 +186,38 @@ class Supervisor:
         # Echo it to its sender too, so that all processes apply concurrent changes in one order.
         self._broadcast(message)
 
-    def _relay_spending(self, spending: Spending) -> None:
-        if spending.totals:
-            self._quotas.merge(spending.number, spending.totals, urgent=False)
-            self._broadcast(spending, but=spending.number)
-        if spending.wants_receipt and (sender := self._children.get(spending.number)):
-            sender.link.send(Relayed())
+    def relay(self, message: PeerMessage) -> None:
+        if isinstance(message, SharedState):
+            follow_replicas(self._quotas, message)
+        elif isinstance(message, Spending):
+            self._quotas.merge((message.replica, message.number), message.usage, urgent=False)
+        self._broadcast(message)
 
     async def _answer(self, question: Any) -> object:
         if isinstance(question, StoreCall):
-            method = getattr(self._responses, question.method)
+            method = getattr(self._hub.responses, question.method)
             return await method(question.owner, question.argument)
         if isinstance(question, AskCounts):
-            if counts := await self._counts():
+            if counts := await self.counts():
                 return counts
             raise ApiError(503, "No proxy process has reported yet.", code="not_ready")
         if isinstance(question, AskAnswers):
             return any(await self._ask_all(question))
         if isinstance(question, Collect):
-            return await self._collect(question)
-        return await self.coordinator.execute(question)
+            return await self.collect(question)
+        if isinstance(question, CollectEverywhere):
+            return await self._hub.collect(question.query, everywhere=True)
+        if isinstance(question, AskTraffic):
+            return await self._hub.traffic()
+        return await self._hub.execute(question)
 
     async def _ask_all(self, question: object) -> list[Any]:
         return await asyncio.gather(*(_ask(child, question) for child in self._children.values()))
 
-    async def _collect(self, query: Collect) -> list[Any]:
+    async def collect(self, query: Collect) -> list[Any]:
         return [item for items in await self._ask_all(query) for item in items or ()]
 
-    async def _traffic(self) -> Traffic:
-        counts = await self._counts()
-        return traffic_of(counts) if counts else Traffic({}, {})
-
-    async def _counts(self) -> Counts | None:
+    async def counts(self) -> Counts | None:
         """The sum over the children. For one that is slow to answer, its last report is used."""
 
         async def update(child: _Child) -> None:
@@ -228,7 +229,7 @@ class Supervisor:
         if not reports:
             return None
         counts = reduce(add, reports)
-        return {"totals": self._with_exited(counts["totals"]), "now": counts["now"]}
+        return counts | {"totals": self._with_exited(counts["totals"])}
 
     def _with_exited(self, totals: Totals) -> Totals:
         return add(self._exited_totals, totals) if self._exited_totals else totals
@@ -236,7 +237,7 @@ class Supervisor:
     async def _kill_hung_children(self) -> None:
         while True:
             await asyncio.sleep(_LIVENESS_CHECK_SECONDS)
-            await self._counts()
+            await self.counts()
             for child in self._children.values():
                 if monotonic() - child.answered_at > _HUNG_SECONDS:
                     log.error("Proxy process %d has hung", child.process.pid)

@@ -39,7 +39,8 @@ class LoadHistory:
     def __init__(self, settings: ProxySettings, *, legs_overlap: bool) -> None:
         self.now = 0.0  # the seconds that have been sampled
         self._dwell = settings.rebalance_dwell
-        self._replicas = settings.replicas
+        # With shared state, each sample is that of all replicas already.
+        self._replicas = settings.replicas if settings.shared_state is None else 1
         self._legs_overlap = legs_overlap
         self._entries: deque[_Entry] = deque()
         self._kept_seconds = 0.0

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from time import monotonic
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ from disagg_server.proxy.telemetry.record import CANCELLED, OK
 
 log = logging.getLogger(__name__)
 
+REBALANCING = "rebalancing"  # the author of its edits
+
 _MAX_POLL_SECONDS = 0.25
 _CHECK_SECONDS = 30.0  # for a moved worker to join, and then for its first legs to end
 _SWITCH_TRIES = 4  # an engine that must be idle may be answering a health probe
@@ -32,6 +35,7 @@ class Traffic(NamedTuple):
 
     in_flight: Mapping[str, Mapping[str, int]]  # by role, then by url
     ended: Mapping[tuple[str, str, str], int]  # by role, url and outcome
+    is_complete: bool = True  # if not, some replica did not answer
 
 
 class _Failed(Exception):
@@ -52,6 +56,7 @@ class Mover:
         http: httpx.AsyncClient,
         traffic: Callable[[], Awaitable[Traffic]],
     ) -> None:
+        """`traffic` raises `ApiError` to call a move off."""
         self.set_aside: set[str] = set()  # the urls that it has left drained
         self._settings = config.proxy
         self._tick = sample_seconds(config)
@@ -76,10 +81,10 @@ class Mover:
                 await self._undo(url, old, dialect)
                 return False
         except (_Failed, _Broken) as failure:
-            self._set_aside(url, str(failure))
+            await self._set_aside(url, str(failure))
             return False
-        except ApiError:
-            log.info("The move of %s was dropped: the worker has left, or was edited", url)
+        except ApiError as error:
+            log.info("The move of %s was dropped: %s", url, error.message)
             return False
         log.info("The worker %s now serves as %s", url, new)
         return True
@@ -90,7 +95,8 @@ class Mover:
                 raise ApiError(409, "The admin API has undone the drain.")
             if is_missed():
                 raise _Failed(f"too few other {role} workers are left")
-            return not (await self._traffic()).in_flight.get(role, {}).get(url)
+            traffic = await self._traffic()
+            return traffic.is_complete and not traffic.in_flight.get(role, {}).get(url)
 
         await self._edit("drain", url, role)
         if not await self._within(timeout := self._settings.request_timeout, is_drained):
@@ -167,9 +173,11 @@ class Mover:
             await self._drain(url, other(role), lambda: False)
             await self._switch(url, role, dialect)
 
-    def _set_aside(self, url: str, why: str) -> None:
-        """It is drained already."""
+    async def _set_aside(self, url: str, why: str) -> None:
+        """It is drained again, under another author, so that no later leader undoes that."""
         self.set_aside.add(url)
+        with suppress(ApiError):  # it has left
+            await self._coordinator.execute(Edit("drain", url, None), by="a failed move")
         log.error(
             "The worker %s stays drained, and no more of its pool are moved: %s. Restart it, and "
             "add it with the admin API, or take it off the list",
@@ -178,7 +186,7 @@ class Mover:
         )
 
     async def _edit(self, action: Action, url: str, role: Role) -> None:
-        await self._coordinator.execute(Edit(action, url, role), by="rebalancing")
+        await self._coordinator.execute(Edit(action, url, role), by=REBALANCING)
 
     def _status(self, url: str, role: Role) -> WorkerStatus:
         for each in self._coordinator.snapshot.workers:

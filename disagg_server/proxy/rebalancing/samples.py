@@ -54,3 +54,16 @@ def merged(reports: Sequence[Report]) -> Report:
         hits.update(each.cache_hits)
         sizes |= each.cache_sizes
     return Report(sample, reports[0].ranks, hits, sizes)
+
+
+def scaled(report: Report, times: int) -> Report:
+    """The load of this many replicas, if each has as much as the one that reports."""
+    sample = report.sample
+    whole = Sample._make(times * figure for figure in sample)._replace(
+        seconds=sample.seconds,
+        busy_seconds=min(times * sample.busy_seconds, sample.context_ranks * sample.seconds),
+        context_ranks=sample.context_ranks,
+        generation_ranks=sample.generation_ranks,
+        batch_size=sample.batch_size,
+    )
+    return report._replace(sample=whole)

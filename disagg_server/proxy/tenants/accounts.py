@@ -1,7 +1,7 @@
 """One tenant's quotas, and what has been taken of them. Each of its requests runs this."""
 
 import math
-from collections.abc import Hashable
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
@@ -12,10 +12,20 @@ RATE_LIMIT_HEADERS = tuple(
 )
 
 # One process's requests and tokens since it started, and its requests in flight. These are sums
-# and not changes, so a later report makes up for one that was lost.
+# and not changes, so a later report shows that one was lost.
 Totals = tuple[int, int, int]
 NOTHING: Totals = (0, 0, 0)
 Room = tuple[float, float, float]  # what is left of each quota, in the same order
+Peer = tuple[str, int]  # a process: its replica's name, and its number there
+
+
+class Usage(NamedTuple):
+    """One process's report on one account."""
+
+    totals: Totals
+    previous: Totals  # as in its last report
+    used: tuple[float, float]  # of the requests and the tokens, by all, as far as it knows
+
 
 # As OpenAI writes a time: `20ms`, `1s` or `6m0s`.
 _MILLISECONDS = [b"%dms" % count for count in range(1000)]
@@ -54,6 +64,11 @@ class Bucket(Struct, gc=False):
         self._at = now
         return self._size - used
 
+    def catch_up(self, used: float) -> None:
+        """Another replica knows of this much use. Call `spend` just before."""
+        if self.limit and used > self.used:
+            self.used = used if self.may_owe else min(used, self._size)
+
     def seconds_until_room(self) -> float:
         return max(self._spent() + 1 - self._size, 0) / self._rate
 
@@ -77,12 +92,16 @@ class Account(Struct, eq=False):
     requests: Bucket = field(default_factory=lambda: Bucket("requests", may_owe=False))
     tokens: Bucket = field(default_factory=lambda: Bucket("tokens", may_owe=True))
     max_in_flight: float = math.inf
+    # How many times each use counts. While other replicas cannot be heard, each is taken to use
+    # as much as this one, which so keeps to its share.
+    weight: float = 1.0
     own: Totals = NOTHING
-    others: Totals = NOTHING  # the sum of `reported`, and the spending of peers that have gone
-    reported: dict[Hashable, Totals] = {}  # by peer
+    previous: Totals = NOTHING  # `own`, as last reported
+    others: Totals = NOTHING  # the peers' spending since we have heard them, and their requests
+    reported: dict[Peer, Totals] = {}
 
     def room(self, now: float) -> Room:
-        slots = self.max_in_flight - self.own[2] - self.others[2]
+        slots = self.max_in_flight - (self.own[2] + self.others[2]) * self.weight
         return self.requests.spend(0.0, now), self.tokens.spend(0.0, now), slots
 
     def header_lines(self) -> bytes:
@@ -92,29 +111,43 @@ class Account(Struct, eq=False):
         """For a request of this process. Call `room` just before."""
         own = self.own
         self.own = own[0] + 1, own[1] + tokens, own[2] + 1
-        self.requests.used += 1.0
-        self.tokens.used += tokens
+        self.requests.used += self.weight
+        self.tokens.used += tokens * self.weight
 
     def settle(self, tokens: int, now: float) -> None:
         """Such a request has ended, with so many tokens more than it took."""
         own = self.own
         self.own = own[0], own[1] + tokens, own[2] - 1
-        self.tokens.spend(float(tokens), now)
+        self.tokens.spend(tokens * self.weight, now)
 
     def give_back(self, tokens: int, now: float) -> None:
         """Undo a `take`."""
         self.settle(-tokens, now)
         self.own = self.own[0] - 1, *self.own[1:]
-        self.requests.spend(-1.0, now)
+        self.requests.spend(-self.weight, now)
 
-    def merge(self, peer: Hashable, new: Totals, now: float) -> None:
-        old, self.reported[peer], others = self.reported.get(peer, NOTHING), new, self.others
+    def take_usage(self, now: float) -> Usage:
+        self.room(now)
+        previous, self.previous = self.previous, self.own
+        return Usage(self.own, previous, (self.requests.used, self.tokens.used))
+
+    def merge(self, peer: Peer, usage: Usage, now: float, *, is_remote: bool = False) -> None:
+        """Reports that we have missed may be hours old, so they are not charged now.
+
+        If the peer is of another replica, its own level of use stands in for them.
+        """
+        new, old = usage.totals, usage.previous
+        known, self.reported[peer], others = self.reported.get(peer), new, self.others
         requests, tokens = new[0] - old[0], new[1] - old[1]
-        self.others = others[0] + requests, others[1] + tokens, others[2] + new[2] - old[2]
-        self.requests.spend(float(requests), now)
-        self.tokens.spend(float(tokens), now)
+        in_flight = others[2] + new[2] - (known or NOTHING)[2]
+        self.others = others[0] + requests, others[1] + tokens, in_flight
+        self.requests.spend(requests * self.weight, now)
+        self.tokens.spend(tokens * self.weight, now)
+        if is_remote and known != old:
+            self.requests.catch_up(usage.used[0])
+            self.tokens.catch_up(usage.used[1])
 
-    def forget(self, peer: Hashable) -> None:
+    def forget(self, peer: Peer) -> None:
         in_flight = self.reported.pop(peer, NOTHING)[2]
         self.others = *self.others[:2], self.others[2] - in_flight
 

@@ -1,12 +1,12 @@
 """Each tenant's requests and tokens a minute, and its requests at once.
 
 A request takes its share when it arrives, with an estimate for its tokens, and settles when it
-ends. Every process keeps all the accounts, and adds the `Totals` that its `Peers` report.
+ends. Every process keeps all the accounts, and adds the `Usage` that its `Peers` report.
 """
 
 import asyncio
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Protocol
 
 from msgspec import Struct
@@ -16,7 +16,7 @@ from disagg_server.common.config.tenants import TenantSettings
 from disagg_server.common.core.errors import ApiError
 from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.telemetry.record import RequestRecord
-from disagg_server.proxy.tenants.accounts import Account, Room, Totals
+from disagg_server.proxy.tenants.accounts import Account, Peer, Room, Totals, Usage
 
 _BYTES_PER_TOKEN = 4
 # A process reports before it has admitted more than this many of a tenant's requests unreported.
@@ -29,7 +29,7 @@ class Peers(Protocol):
     count: int
 
     def report(self, urgent: bool) -> None:
-        """Give them `Quotas.take_totals` soon."""
+        """Give them `Quotas.take_usage` soon."""
 
     def sync(self, done: Callable[[], None]) -> None:
         """Report at once. Call `done` when all earlier reports are merged, and no later one is."""
@@ -51,6 +51,8 @@ class Quotas:
         # An account outlives its tenant's removal, so that its totals never start again.
         self.accounts: dict[str, Account] = {}
         self.peers: Peers | None = None
+        self.replica = ""  # the name of this process's
+        self._weight = 1.0
         self._now = clock.time
         self._refusals = refusals
         self._limited: dict[str, Account] = {}
@@ -65,6 +67,7 @@ class Quotas:
                 account.requests.resize(each.requests_per_minute, now)
                 account.tokens.resize(each.tokens_per_minute, now)
                 account.max_in_flight = each.max_concurrent_requests or math.inf
+                account.weight = self._weight
 
     def open(self, record: RequestRecord, headers: Iterable[tuple[bytes, bytes]]) -> Permit | None:
         """None if the tenant has no quota. Raises a 429."""
@@ -78,7 +81,8 @@ class Quotas:
         room = account.room(self._now())
         if self.peers is not None and not self._is_ample(account, room, tokens, self.peers):
             # Refuse now only for what no peer can give back.
-            self._check(account, (room[0], math.inf, room[2] + account.others[2]), record)
+            slots = room[2] + account.others[2] * account.weight
+            self._check(account, (room[0], math.inf, slots), record)
             return Permit(account, tokens, is_near_limit=True)
         self._check(account, room, record)
         self._take(permit := Permit(account, tokens), record)
@@ -93,7 +97,8 @@ class Quotas:
         self._check(account, room, record)
         self._take(permit, record)
         after = await self._sync(account)
-        requests, tokens, slots = (r - (a - b) for r, a, b in zip(room, after, before, strict=True))
+        claimed = ((a - b) * account.weight for a, b in zip(after, before, strict=True))
+        requests, tokens, slots = (left - gone for left, gone in zip(room, claimed, strict=True))
         if min(requests, tokens, slots) < 1:
             self._give_back(permit)
             self._check(account, (requests, tokens, slots), record)
@@ -112,29 +117,42 @@ class Quotas:
             is_large = 0 < account.tokens.limit < more * _MAX_UNREPORTED
             peers.report(permit.is_near_limit or is_large)
 
-    def take_totals(self) -> dict[str, Totals]:
-        """This process's, for the tenants where they have changed since the last call."""
-        changed, self._unreported = self._unreported, {}
-        return {account.name: account.own for account in changed}
+    def take_usage(self) -> dict[str, Usage]:
+        """This process's, for the tenants where it has changed since the last call."""
+        changed, self._unreported, now = self._unreported, {}, self._now()
+        return {account.name: account.take_usage(now) for account in changed}
 
-    def merge(self, peer: Hashable, totals: Mapping[str, Totals], *, urgent: bool) -> None:
+    def report_all(self) -> None:
+        assert self.peers is not None
+        self._unreported = dict.fromkeys(self._limited.values(), 0) | self._unreported
+        self.peers.report(True)
+
+    def merge(self, peer: Peer, usage: Mapping[str, Usage], *, urgent: bool) -> None:
         """`urgent` if that peer is near a limit, and so must hear what we have taken of it."""
         now = self._now()
-        for name, new in totals.items():
+        for name, each in usage.items():
             if (account := self.accounts.get(name)) is not None:
-                account.merge(peer, new, now)
+                account.merge(peer, each, now, is_remote=peer[0] != self.replica)
                 if urgent and self.peers is not None and account in self._unreported:
                     self.peers.report(True)
 
-    def forget(self, peer: Hashable) -> None:
+    def forget(self, peer: Peer) -> None:
         """That peer has gone, and with it its requests in flight."""
         for account in self.accounts.values():
             account.forget(peer)
 
+    def share_with(self, heard: Set[str], weight: int) -> None:
+        """Count only the `heard` of the other replicas, and each use `weight` times."""
+        self._weight, kept = float(weight), {self.replica, *heard}
+        for account in self.accounts.values():
+            account.weight = self._weight
+            for peer in [peer for peer in account.reported if peer[0] not in kept]:
+                account.forget(peer)
+
     def _is_ample(self, account: Account, room: Room, tokens: int, peers: Peers) -> bool:
         """Whether there is room even if every process has admitted all it may leave unreported."""
-        unknown = _MAX_UNREPORTED * (peers.count + 1)
-        return (
+        unknown = _MAX_UNREPORTED * (peers.count + 1) * account.weight
+        return not peers.count or (
             room[0] > unknown
             and room[1] > unknown * tokens
             and room[2] > unknown

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from disagg_server.proxy.tenants.accounts import Account
+from disagg_server.proxy.tenants.accounts import NOTHING, Account, Usage
 from tests.proxy.tenants.callers import OPERATOR, A, B, key, keyed, tenants
 from tests.support.harness import MESSAGES, PROMPT, STREAM, every_stack
 from tests.support.program import MANY
@@ -110,7 +110,7 @@ async def test_a_request_that_the_proxy_turns_away_costs_no_quota(shared, clock)
 def test_other_processes_claims_do_not_lengthen_the_wait():
     account = Account("a")
     account.requests.resize(5, 0)
-    account.merge("peer", (8, 0, 8), 0)
+    account.merge(("", 1), Usage((8, 0, 8), NOTHING, (8, 0)), 0)
     assert account.requests.seconds_until_room() == pytest.approx(12)
     assert b"reset-requests: 1m0s" in account.header_lines()
 
