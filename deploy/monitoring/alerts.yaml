@@ -48,6 +48,24 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests are turned away with a 429"
           description: Add workers, or raise the proxy's limits if the workers have room.
 
+  - name: disagg-shared-state
+    rules:
+      - alert: DisaggSharedStateAway
+        # The average also catches a store that comes and goes.
+        expr: count by (job, namespace) (avg_over_time(disagg_shared_state_up[5m]) < 0.8)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} replicas of {{ $labels.job }} cannot use their Valkey or Redis server"
+          description: They serve on with less capacity, and each keeps to its share of the quotas. /cluster_info says why.
+      - alert: DisaggSharedRecordsSkipped
+        expr: sum by (job, namespace) (rate(disagg_shared_state_skipped_records_total[5m])) > 0
+        for: 15m  # longer than a rollout
+        labels: {severity: warning}
+        annotations:
+          summary: Replicas of {{ $labels.job }} refuse records in their shared state
+          description: They differ in admin_key, release or clock, or another program writes there. Their logs say which.
+
   - name: disagg-latency
     rules:
       - alert: DisaggLongQueue

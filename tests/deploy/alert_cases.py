@@ -103,6 +103,12 @@ CASES = {
         [refusals(20, "queue_full")],
         [refusals(5, "queue_full"), refusals(500, "invalid_api_key")],
     ),
+    "DisaggSharedStateAway": Case(
+        {},
+        [[series("shared_state_up", GOES_OFF)], [series("shared_state_up", "0 1 " * 30)]],
+        [[series("shared_state_up", ON)], [series("shared_state_up", "1x56 0 1x3")]],
+    ),
+    "DisaggSharedRecordsSkipped": lasting("shared_state_skipped_records_total"),
     "DisaggLongQueue": latency("queue", "2.5", "5.0"),
     "DisaggSlowFirstToken": latency("first_token", "5.0", "7.5"),
     "DisaggSlowTokens": latency("inter_token", "0.1", "0.25"),

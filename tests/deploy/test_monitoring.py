@@ -96,6 +96,7 @@ async def test_every_query_and_every_rules_selector_has_data(replicas, tmp_path)
         for (title, legend), query in QUERIES.items()
     }
     wanted |= {found for rule in RULES.values() for found in SELECTOR.findall(rule["expr"])}
+    wanted = {query for query in wanted if "shared_state" not in query}  # tested with a store
     # Replicas share their workers, which must not count twice.
     for title, legend, figure, lines in (
         ("Ready proxies", "ready", 2, 1),

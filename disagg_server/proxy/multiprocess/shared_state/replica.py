@@ -244,6 +244,7 @@ def _heartbeat(counts: Counts, age: float) -> Heartbeat:
     for (route, _, outcome, _), count in totals["requests"].items():
         if route != RELAYED:
             requests[outcome] = requests.get(outcome, 0) + count
+    queued = now["queued_requests"] + now["queued_prefills"] + sum(now["waiting_requests"].values())
     return Heartbeat(
         version=__version__,
         age_seconds=round(age, 1),
@@ -251,7 +252,7 @@ def _heartbeat(counts: Counts, age: float) -> Heartbeat:
         is_ready=counts["readiness"]["ready"] == now["processes"],
         draining=counts["readiness"]["draining"] > 0,
         in_flight=now["admitted_requests"],
-        queued=now["queued_requests"] + now["queued_prefills"],
+        queued=queued,
         requests=requests,
         output_tokens=totals["output_tokens"],
     )

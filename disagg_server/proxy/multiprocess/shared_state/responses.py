@@ -44,6 +44,13 @@ local function keep_index()
   redis.call('PEXPIRE', order, ttl)
   redis.call('PEXPIRE', sizes, ttl)
 end
+local function touch_entries()
+  for i = 3, #KEYS do
+    redis.call('PEXPIRE', KEYS[i], ttl)
+    redis.call('ZADD', order, 'XX', now, KEYS[i])
+  end
+  keep_index()
+end
 """
 # ARGV[2]: the most bytes in all. ARGV[3]: those of an entry's overhead. Then the values.
 _PUT = f"""{_COMMON}
@@ -70,14 +77,11 @@ _GET = f"""{_COMMON}
 local size, values = 0, {{}}
 for i = 3, #KEYS do size = size + redis.call('STRLEN', KEYS[i]) end
 if size > tonumber(ARGV[2]) then return false end
-for i = 3, #KEYS do
-  values[i - 2] = redis.call('GET', KEYS[i])
-  redis.call('PEXPIRE', KEYS[i], ttl)
-  redis.call('ZADD', order, 'XX', now, KEYS[i])
-end
-keep_index()
+for i = 3, #KEYS do values[i - 2] = redis.call('GET', KEYS[i]) end
+touch_entries()
 return values
 """
+_TOUCH = f"{_COMMON} touch_entries()"
 _DELETE = f"{_COMMON} for i = 3, #KEYS do remove(KEYS[i]) end"
 
 
@@ -122,7 +126,9 @@ class SharedResponses:
 
     async def get(self, owner: str, keys: Sequence[str]) -> list[bytes | None]:
         values = await self._copies.get(owner, keys)
-        # Asked even for what we have, since that counts as a use.
+        if None not in values:  # the store must learn of the use, but nobody waits for that
+            self._tasks.start(self._try(_TOUCH, owner, keys))
+            return values
         with suppress(*STORE_ERRORS):
             if (records := await self._run(_GET, owner, keys, MAX_CALL_BYTES)) is None:
                 raise too_large()
@@ -152,8 +158,11 @@ class SharedResponses:
 
     async def _put(self, owner: str, entries: Mapping[str, bytes]) -> None:
         records = map(as_record, entries.values())
+        await self._try(_PUT, owner, list(entries), self._max_bytes, _ENTRY_BYTES, *records)
+
+    async def _try(self, script: str, owner: str, keys: Sequence[str], *arguments: object) -> None:
         with suppress(*STORE_ERRORS):
-            await self._run(_PUT, owner, list(entries), self._max_bytes, _ENTRY_BYTES, *records)
+            await self._run(script, owner, keys, *arguments)
 
     async def _run(self, script: str, owner: str, keys: Sequence[str], *arguments: object) -> Any:
         """Raises one of `STORE_ERRORS`."""

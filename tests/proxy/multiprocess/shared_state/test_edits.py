@@ -157,6 +157,14 @@ async def test_without_an_admin_key_no_worker_can_be_added(replicas, caplog, reb
     assert listed(two, new) == []
 
 
+async def test_an_edit_without_a_signature_is_refused(spare, caplog, monkeypatch):
+    (one, two), new = spare
+    monkeypatch.setattr(one.app.control_plane.hub.replica.edits, "_sign", lambda _: b"")
+    await admin(at(one), "add", new, role="decode")
+    assert "not signed with this replica's admin_key" in caplog.text
+    assert listed(two, new) == []
+
+
 async def test_a_recorded_edit_cannot_be_replayed(spare, store, caplog, monkeypatch):
     all, new = spare
     with store.client.pubsub() as tap:

@@ -1,14 +1,19 @@
 """Replicas find each other, and serve on whatever becomes of the store or of one of them."""
 
 import os
+import re
 import signal
 import sys
 
 import pytest
 import trustme
 
+from disagg_server.common.config.load import parse_config
+from disagg_server.common.core.errors import StartupError
+from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.multiprocess.shared_state import connection, replica
 from disagg_server.proxy.multiprocess.shared_state.records import as_record
+from tests.deploy.test_monitoring import ALERTS
 from tests.proxy.multiprocess.shared_state.replicas import at, is_leader, shared
 from tests.proxy.tenants.callers import OPERATOR, A, key, tenants
 from tests.support.harness import PROMPT
@@ -106,6 +111,21 @@ async def test_a_proxy_starts_without_the_store_and_joins_once_it_is_there(repli
     await store.start()
     await all.connected()
     assert await figures(proxy) == (1, 1, 1)
+
+
+async def test_without_the_extra_the_error_names_it(store, monkeypatch):
+    monkeypatch.setitem(sys.modules, "redis", None)
+    config = parse_config({"proxy": ADMIN | {"shared_state": store.url}}, {}).config
+    with pytest.raises(StartupError, match=r"proxy\.shared_state.*\[redis\]"):
+        ProxyApp(config)
+
+
+async def test_the_alerts_use_metrics_that_a_replica_has(replicas):
+    [proxy] = await replicas(1)
+    exported = (await proxy.http.get("/metrics")).text
+    names = re.findall(r"disagg_shared_state_\w+", ALERTS.read_text())
+    assert names
+    assert [name for name in names if f"\n{name} " not in exported] == []
 
 
 async def test_records_that_cannot_be_read_are_skipped_with_one_warning(replicas, store, caplog):

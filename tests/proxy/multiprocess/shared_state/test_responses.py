@@ -62,6 +62,30 @@ async def test_a_replica_continues_its_own_responses_while_the_store_is_away(rep
     assert questions(all) == ["1", "2", "3", "4"]
 
 
+async def test_reading_an_own_copy_waits_for_no_store_and_still_counts_as_a_use(replicas, store):
+    [one] = await replicas(1)
+    first = await stored(one)
+
+    def last_use():
+        return store.client.zrange("disagg:responses:order", -1, -1, withscores=True)[0][1]
+
+    before = last_use()
+    store.freeze()
+    assert await status(one, first) == 200
+    assert one.app.view.shared.problem is None  # so no timeout has passed
+    store.thaw()
+    await until(lambda: last_use() > before)
+
+
+async def test_a_user_may_be_confined_to_the_prefix(replicas, store):
+    rules = ("on", ">secret", "~disagg:*", "&disagg:*", "+@all", "-@dangerous")
+    store.client.execute_command("ACL", "SETUSER", "proxy", *rules)
+    url = store.url.replace("//", "//proxy:secret@")
+    one, two = await replicas(proxy={"shared_state": url})
+    assert await status(two, await stored(one), "DELETE") == 200
+    assert store.client.acl_log() == []
+
+
 async def test_all_replicas_together_keep_to_the_limit_and_drop_the_least_recently_used(
     replicas, store
 ):
