@@ -1,10 +1,11 @@
-"""`scripts/interop kubernetes`: the manifests and the proxy, against a real API server."""
+"""`scripts/interop kubernetes`: the chart and the manifests, against a real API server."""
 
 import asyncio
+import os
 import secrets
 import signal
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +16,9 @@ import httpx
 from benchmarks.envs import InstallError, ensure_conda_env
 from benchmarks.failures import Failed
 from benchmarks.outcome import Json
-from interop.kubernetes_cluster import NAMESPACE, Cluster
+from interop.deploy_programs import HELM_VERSION, VALKEY_VERSION, ensure_helm, ensure_valkey
+from interop.kubernetes_chart import check_chart
+from interop.kubernetes_cluster import NAMESPACE, Cluster, passes, url_of
 from interop.namespace import confirm, require, run_isolated
 from interop.rollout import Clients, streaming, until
 
@@ -26,49 +29,60 @@ _OUTAGE_SECONDS = 5
 
 
 @click.command()
-def kubernetes() -> None:
-    """Apply deploy/kubernetes, and check that the proxy follows pods under its RBAC."""
+@click.option("--only", type=click.Choice(["chart", "kustomize"]), help="Only this one.")
+def kubernetes(only: str | None) -> None:
+    """Install the Helm chart and deploy/kubernetes, and check that the proxies follow the pods."""
     require(etcd="etcd-server", ip="iproute2", openssl="openssl")
     if find_spec("kubernetes_asyncio") is None:
         raise click.ClickException("the proxy needs its extra: run `scripts/setup kubernetes`.")
     packages = f"kubernetes-server={VERSION}", f"kubernetes-client={VERSION}"
     try:
         env = ensure_conda_env(f"kubernetes-{VERSION}", *packages)
+        os.environ["PATH"] = f"{ensure_helm()}:{ensure_valkey()}:{os.environ['PATH']}"
     except InstallError as error:
         raise click.ClickException(str(error)) from error
     folder = Path(tempfile.mkdtemp(prefix="interop-kubernetes-"))
-    click.echo(f"Kubernetes {VERSION}; logs in {folder}")
-    run_isolated(partial(_check, env / "bin", folder))
+    click.echo(
+        f"Kubernetes {VERSION}, Helm {HELM_VERSION}, Valkey {VALKEY_VERSION}; logs in {folder}"
+    )
+    run_isolated(partial(_check, env / "bin", folder, only))
 
 
-async def _check(programs: Path, folder: Path) -> None:
+async def _check(programs: Path, folder: Path, only: str | None) -> None:
     with ExitStack() as stack:
         cluster = Cluster(programs, folder, stack)
         await cluster.create()
-        _apply(cluster)
-        key = f"--from-literal=handoff-key={secrets.token_hex(32)}"
-        cluster.kubectl("create", "secret", "generic", "disagg", key)
-        _check_rights(cluster)
+        if only != "kustomize":
+            await check_chart(cluster, folder)
+        if only != "chart":
+            await _check_kustomize(cluster)
 
-        fleet = _Fleet(cluster, await cluster.schedule("disagg-proxy"))
-        cluster.start(fleet.proxy)
-        await until(lambda: _passes(fleet.proxy, "startupProbe"), "the proxy")
-        confirm(
-            _passes(fleet.proxy, "livenessProbe") and not _passes(fleet.proxy, "readinessProbe"),
-            "with no workers, the proxy is live and not ready",
-        )
-        await fleet.add("context")
-        await fleet.add("generation")
-        await fleet.followed("the first pod of each role joins")
-        confirm(_passes(fleet.proxy, "readinessProbe"), "the proxy is ready")
 
-        async with streaming(_url(fleet.proxy), lanes=4, tokens=32) as clients:
-            await _pods_change(cluster, fleet, clients)
-            await _control_plane_restarts(cluster, fleet, clients)
-            await _role_is_taken_away(cluster, fleet)
-        failures = clients.failures()
-        confirm(not failures, f"none of {len(clients.answers)} streams failed", failures[:3])
-        confirm("Traceback" not in cluster.log_of(fleet.proxy), "the proxy logged no traceback")
+async def _check_kustomize(cluster: Cluster) -> None:
+    _apply(cluster)
+    key = f"--from-literal=handoff-key={secrets.token_hex(32)}"
+    cluster.kubectl("create", "secret", "generic", "disagg", key)
+    _check_rights(cluster)
+
+    fleet = _Fleet(cluster, await cluster.schedule("disagg-proxy"))
+    cluster.start(fleet.proxy)
+    await until(lambda: passes(fleet.proxy, "startupProbe"), "the proxy")
+    confirm(
+        passes(fleet.proxy, "livenessProbe") and not passes(fleet.proxy, "readinessProbe"),
+        "with no workers, the proxy is live and not ready",
+    )
+    await fleet.add("context")
+    await fleet.add("generation")
+    await fleet.followed("the first pod of each role joins")
+    confirm(passes(fleet.proxy, "readinessProbe"), "the proxy is ready")
+
+    async with streaming(url_of(fleet.proxy), lanes=4, tokens=32) as clients:
+        await _pods_change(cluster, fleet, clients)
+        await _control_plane_restarts(cluster, fleet, clients)
+        await _role_is_taken_away(cluster, fleet)
+    failures = clients.failures()
+    confirm(not failures, f"none of {len(clients.answers)} streams failed", failures[:3])
+    confirm("Traceback" not in cluster.log_of(fleet.proxy), "the proxy logged no traceback")
 
 
 def _apply(cluster: Cluster) -> None:
@@ -85,8 +99,9 @@ def _check_rights(cluster: Cluster) -> None:
     own = rights("disagg-proxy", NAMESPACE) - rights("default", NAMESPACE)
     elsewhere = rights("disagg-proxy", "default") - rights("default", "default")
     confirm(
-        own == {"endpointslices.discovery.k8s.io [] [] [list watch]"} and not elsewhere,
-        "the proxy may list and watch its namespace's EndpointSlices, and no more",
+        own == {"endpointslices.discovery.k8s.io [] [] [list watch]", "pods [] [] [list]"}
+        and not elsewhere,
+        "the proxy may follow its namespace's EndpointSlices and list its pods, and no more",
         own | elsewhere,
     )
 
@@ -105,19 +120,19 @@ class _Fleet:
         pod = await self._cluster.schedule(f"disagg-{role}")
         self._cluster.start(pod, "--engine=sim")
         for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
-            await until(partial(_passes, pod, probe), f"the {probe} of a {role} pod")
+            await until(partial(passes, pod, probe), f"the {probe} of a {role} pod")
         self._cluster.set_ready(pod, True)
         self.pods[role].append(pod)
 
     def info(self) -> Json:
-        found: Json = httpx.get(f"{_url(self.proxy)}/cluster_info", trust_env=False).json()
+        found: Json = httpx.get(f"{url_of(self.proxy)}/cluster_info", trust_env=False).json()
         return found
 
     def is_followed(self) -> bool:
         info = self.info()
         return not info["joining"] and all(
             sorted(f"http://{each}" for each in info["server_lists"][role])
-            == sorted(map(_url, pods))
+            == sorted(map(url_of, pods))
             for role, pods in self.pods.items()
         )
 
@@ -146,7 +161,7 @@ async def _pods_change(cluster: Cluster, fleet: _Fleet, clients: Clients) -> Non
     await fleet.followed("a terminating pod leaves")
 
     def active() -> int:
-        return int(httpx.get(f"{_url(old)}/stats", trust_env=False).json()["requests_active"])
+        return int(httpx.get(f"{url_of(old)}/stats", trust_env=False).json()["requests_active"])
 
     await until(lambda: active() == 1, "the terminating pod to have only its long stream")
     confirm(not long_stream.done() and (await long_stream).whole, "it finishes its stream")
@@ -191,18 +206,3 @@ async def _role_is_taken_away(cluster: Cluster, fleet: _Fleet) -> None:
     click.echo("ok  without its RoleBinding, the proxy sees no change and logs the fix")
     cluster.kubectl("apply", "-f", str(_MANIFESTS / "rbac.yaml"))
     await fleet.followed("with it back, the proxy catches up")
-
-
-def _url(pod: Json) -> str:
-    [port] = pod["spec"]["containers"][0]["ports"]
-    return f"http://{pod['status']['podIP']}:{port['containerPort']}"
-
-
-def _passes(pod: Json, probe: str) -> bool:
-    container = pod["spec"]["containers"][0]
-    get = container[probe]["httpGet"]
-    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-    with suppress(httpx.TransportError):
-        url = f"http://{pod['status']['podIP']}:{ports[get['port']]}{get['path']}"
-        return httpx.get(url, trust_env=False).is_success
-    return False

@@ -5,6 +5,7 @@ pods and the EndpointSlices.
 """
 
 import json
+import os
 import re
 import secrets
 import sys
@@ -12,6 +13,8 @@ from base64 import b64decode
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
+
+import httpx
 
 from benchmarks.failures import Failed
 from benchmarks.outcome import Json
@@ -53,7 +56,7 @@ class Cluster:
         urls = f"--listen-client-urls={_ETCD}", f"--advertise-client-urls={_ETCD}"
         self._spawn("etcd", ["etcd", "--data-dir=/run/etcd", *urls])
         await self.start_control_plane()
-        self._create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": _NODE}})
+        self.add({"apiVersion": "v1", "kind": "Node", "metadata": {"name": _NODE}})
 
     async def start_control_plane(self) -> None:
         api = self._spawn(
@@ -86,7 +89,7 @@ class Cluster:
         controllers = [
             str(self._programs / "kube-controller-manager"),
             "--kubeconfig=kubeconfig",
-            "--controllers=deployment,replicaset,endpointslice,serviceaccount",
+            "--controllers=deployment,replicaset,endpointslice,serviceaccount,garbagecollector",
             "--max-endpoints-per-slice=2",  # so that three pods need several
             "--leader-elect=false",
             "--secure-port=0",
@@ -101,9 +104,20 @@ class Cluster:
         own = f"--kubeconfig={self._folder}/kubeconfig", f"--cache-dir={self._folder}/cache"
         return run(self._programs / "kubectl", *own, *arguments, env={})
 
+    def helm(self, *arguments: str) -> str:
+        own = f"--kubeconfig={self._folder}/kubeconfig"
+        return run(
+            "helm", own, *arguments, env={"HOME": str(self._folder), "PATH": os.environ["PATH"]}
+        )
+
     def get(self, *arguments: str) -> Json:
         found: Json = json.loads(self.kubectl("get", "--output=json", *arguments))
         return found
+
+    def add(self, resource: Json) -> None:
+        path = self._folder / "resource.json"
+        path.write_text(json.dumps(resource))
+        self.kubectl("create", "-f", str(path))
 
     async def schedule(self, deployment: str) -> Json:
         """One more of its pods, bound to the node and with an address."""
@@ -117,7 +131,7 @@ class Cluster:
         await until(look, f"a new pod of {deployment}")
         name, address = pending[0]["metadata"]["name"], next(self._addresses)
         target = {"kind": "Node", "name": _NODE}
-        self._create(
+        self.add(
             {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}, "target": target}
         )
         run("ip", "address", "add", f"{address}/32", "dev", "lo")
@@ -129,8 +143,8 @@ class Cluster:
         name, [container] = pod["metadata"]["name"], pod["spec"]["containers"]
         env = {each["name"]: self._value(each["valueFrom"], pod) for each in container["env"]}
         arguments = [re.sub(r"\$\((\w+)\)", lambda m: env[m[1]], a) for a in container["args"]]
-        volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
-        for mount in container["volumeMounts"]:
+        volumes = {volume["name"]: volume for volume in pod["spec"].get("volumes", ())}
+        for mount in container.get("volumeMounts", ()):
             volume, path = volumes[mount["name"]], mount["mountPath"]
             if "configMap" in volume:
                 folder = self._folder / name
@@ -139,8 +153,8 @@ class Cluster:
             elif "projected" in volume:  # the service account, under our own /run
                 _write(Path("/run") / Path(path).relative_to("/var/run"), self._account(pod))
         env |= {"KUBERNETES_SERVICE_HOST": _API_HOST, "KUBERNETES_SERVICE_PORT": _API_PORT}
-        command = [sys.executable, "-m", "disagg_server", *arguments, *more_arguments]
-        self.processes[name] = self._spawn(name, command, env)
+        command = container.get("command", [sys.executable, "-m", "disagg_server"])
+        self.processes[name] = self._spawn(name, [*command, *arguments, *more_arguments], env)
 
     def set_ready(self, pod: Json, ready: bool) -> None:
         condition = {"type": "Ready", "status": str(ready)}
@@ -168,15 +182,26 @@ class Cluster:
         patch = json.dumps({"status": status})
         self.kubectl("patch", "pod", name, "--subresource=status", "--type=merge", "-p", patch)
 
-    def _create(self, resource: Json) -> None:
-        path = self._folder / "resource.json"
-        path.write_text(json.dumps(resource))
-        self.kubectl("create", "-f", str(path))
-
     def _spawn(self, name: str, command: list[str], env: dict[str, str] | None = None) -> Process:
         process = Process(command, None, self._folder / f"{next(self._logs)}-{name}.log", env)
         self._stack.callback(process.kill)
         return process
+
+
+def url_of(pod: Json) -> str:
+    port = pod["spec"]["containers"][0]["ports"][0]
+    return f"http://{pod['status']['podIP']}:{port['containerPort']}"
+
+
+def passes(pod: Json, probe: str) -> bool:
+    """Whether the pod answers that HTTP probe of its spec."""
+    container = pod["spec"]["containers"][0]
+    get = container[probe]["httpGet"]
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    with suppress(httpx.TransportError):
+        url = f"http://{pod['status']['podIP']}:{ports[get['port']]}{get['path']}"
+        return httpx.get(url, trust_env=False).is_success
+    return False
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:

@@ -119,6 +119,12 @@ async def restart_in_turn(
         await clients.served_by(proxy)
 
 
+def counts_replicas(url: str, replicas: int) -> bool:
+    """Whether the proxy reaches its store, and sees that many replicas there."""
+    lines = httpx.get(f"{url}/metrics", trust_env=False).text.splitlines()
+    return {"disagg_shared_state_up 1.0", f"disagg_replicas {replicas}.0"} <= set(lines)
+
+
 async def until(condition: Callable[[], object], what: str, seconds: float = _WAIT_SECONDS) -> None:
     deadline = asyncio.get_running_loop().time() + seconds
     while not condition():

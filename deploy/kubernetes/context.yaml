@@ -1,8 +1,10 @@
-# The context workers, on the CPU. For another engine, change the container and keep the rest.
+# scripts/make-kustomize writes this file from the Helm chart. Patch it in an overlay.
 apiVersion: v1
 kind: Service
 metadata:
   name: disagg-context
+  labels:
+    app.kubernetes.io/name: disagg-context
 spec:
   clusterIP: None  # the proxy picks a pod itself
   selector: {app.kubernetes.io/name: disagg-context}
@@ -13,37 +15,48 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: disagg-context
+  labels:
+    app.kubernetes.io/name: disagg-context
 spec:
   replicas: 1
   strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
   minReadySeconds: 5  # for the proxies to probe a new pod before an old one goes
   selector:
     matchLabels: {app.kubernetes.io/name: disagg-context}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: disagg-context}
+      labels:
+        app.kubernetes.io/name: disagg-context
+        disagg-server/service: disagg-context
     spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 70  # more than the preStop sleep
+      enableServiceLinks: false
       securityContext:
+        runAsGroup: 10001
         runAsNonRoot: true
         runAsUser: 10001
-        runAsGroup: 10001
-        seccompProfile: {type: RuntimeDefault}
+        seccompProfile:
+          type: RuntimeDefault
+      volumes:
+      - emptyDir: {}
+        name: models
+      - emptyDir: {}
+        name: tmp
       containers:
         - name: worker
           image: disagg-server
-          args: [serve, --host=$(POD_IP), --port=8001, --server_role=context]
-          env:
-            - name: DISAGG_INTERNAL_REQUEST_AUTH_KEY
-              valueFrom:
-                secretKeyRef: {name: disagg, key: handoff-key}
-            - name: POD_IP
-              valueFrom:
-                fieldRef: {fieldPath: status.podIP}
+          args:
+            - "serve"
+            - "--host=$(POD_IP)"
+            - "--port=8001"
+            - "--server_role=context"
           ports:
-            - {name: http, containerPort: 8001}
+            - containerPort: 8001
+              name: http
           # A terminating pod gets nothing new. This holds SIGTERM back while it finishes the rest.
           lifecycle:
             preStop:
@@ -60,16 +73,30 @@ spec:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 10
             failureThreshold: 6
+          env:
+          - name: DISAGG_INTERNAL_REQUEST_AUTH_KEY
+            valueFrom:
+              secretKeyRef:
+                key: handoff-key
+                name: disagg
+          - name: POD_IP
+            valueFrom:
+              fieldRef:
+                fieldPath: status.podIP
           resources:
-            requests: {cpu: "1", memory: 2Gi}
-            limits: {memory: 4Gi}
+            limits:
+              memory: 4Gi
+            requests:
+              cpu: "1"
+              memory: 2Gi
           securityContext:
             allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
             readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: models, mountPath: /var/cache/huggingface}
-            - {name: tmp, mountPath: /tmp}
-      volumes:
-        - {name: models, emptyDir: {}}
-        - {name: tmp, emptyDir: {}}
+          - mountPath: /var/cache/huggingface
+            name: models
+          - mountPath: /tmp
+            name: tmp

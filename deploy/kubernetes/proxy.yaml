@@ -1,7 +1,21 @@
+# scripts/make-kustomize writes this file from the Helm chart. Patch it in an overlay.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: disagg-proxy
+  labels:
+    app.kubernetes.io/name: disagg-proxy
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: disagg-proxy}
+---
 apiVersion: v1
 kind: Service
 metadata:
   name: disagg-proxy
+  labels:
+    app.kubernetes.io/name: disagg-proxy
 spec:
   selector: {app.kubernetes.io/name: disagg-proxy}
   ports:
@@ -11,6 +25,8 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: disagg-proxy
+  labels:
+    app.kubernetes.io/name: disagg-proxy
 spec:
   replicas: 2
   strategy:
@@ -19,33 +35,41 @@ spec:
     matchLabels: {app.kubernetes.io/name: disagg-proxy}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: disagg-proxy}
-      annotations:  # each pod has counters of its own, so never scrape through the Service
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "8000"
+      labels:
+        app.kubernetes.io/name: disagg-proxy
+      annotations:
         prometheus.io/path: /metrics
+        prometheus.io/port: "8000"
+        prometheus.io/scrape: "true"
     spec:
       serviceAccountName: disagg-proxy
-      terminationGracePeriodSeconds: 195  # more than shutdown_grace plus drain_timeout
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 10001
-        runAsGroup: 10001
-        seccompProfile: {type: RuntimeDefault}
+      # More than shutdown_grace plus drain_timeout.
+      terminationGracePeriodSeconds: 195
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {app.kubernetes.io/name: disagg-proxy}
+      enableServiceLinks: false
+      securityContext:
+        runAsGroup: 10001
+        runAsNonRoot: true
+        runAsUser: 10001
+        seccompProfile:
+          type: RuntimeDefault
+      volumes:
+      - configMap:
+          name: disagg-proxy
+        name: config
+      - emptyDir: {}
+        name: models
+      - emptyDir: {}
+        name: tmp
       containers:
         - name: proxy
           image: disagg-server
           args: [disaggregated, -c, /etc/disagg-server/proxy.yaml]
-          env:
-            - name: DISAGG_INTERNAL_REQUEST_AUTH_KEY
-              valueFrom:
-                secretKeyRef: {name: disagg, key: handoff-key}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:
@@ -61,27 +85,29 @@ spec:
           livenessProbe:
             httpGet: {path: /live, port: http}
             timeoutSeconds: 5
+          env:
+          - name: DISAGG_INTERNAL_REQUEST_AUTH_KEY
+            valueFrom:
+              secretKeyRef:
+                key: handoff-key
+                name: disagg
           resources:
-            requests: {cpu: "1", memory: 512Mi}
-            limits: {memory: 4Gi}  # several times max_buffered_bytes
+            limits:
+              memory: 4Gi
+            requests:
+              cpu: "1"
+              memory: 512Mi
           securityContext:
             allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
             readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: config, mountPath: /etc/disagg-server, readOnly: true}
-            - {name: models, mountPath: /var/cache/huggingface}
-            - {name: tmp, mountPath: /tmp}
-      volumes:
-        - {name: config, configMap: {name: disagg-proxy}}
-        - {name: models, emptyDir: {}}  # for a router's tokenizer
-        - {name: tmp, emptyDir: {}}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: disagg-proxy
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels: {app.kubernetes.io/name: disagg-proxy}
+          - mountPath: /etc/disagg-server
+            name: config
+            readOnly: true
+          - mountPath: /var/cache/huggingface
+            name: models
+          - mountPath: /tmp
+            name: tmp

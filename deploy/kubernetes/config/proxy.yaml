@@ -1,18 +1,15 @@
-# The proxies' config. The hand-off key comes from the environment.
-hostname: 0.0.0.0
-port: 8000
-
+# scripts/make-kustomize writes this file from the Helm chart. Patch it in an overlay.
 context_servers:
   router: kv_cache_aware
-
 generation_servers:
   router: load_balancing
-
+hostname: 0.0.0.0
+port: 8000
 proxy:
-  replicas: 2  # as in the Deployment
-  shutdown_grace: 10  # for every node to stop sending to this pod
-  drain_timeout: 180  # as long as request_timeout, so that no request is cut
+  drain_timeout: 180
   kubernetes:
     context_service: disagg-context
     generation_service: disagg-generation
     port_name: http
+  replicas: 2
+  shutdown_grace: 10
