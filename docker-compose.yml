@@ -1,4 +1,4 @@
-# HAProxy, two proxies and a worker in each role. See docs/guides/deploy.md.
+# HAProxy, two proxies with their store, and a worker in each role. See docs/guides/deploy.md.
 #   export HANDOFF_KEY=$(openssl rand -hex 32)
 #   docker compose up --build --wait                    # workers on the CPU
 #   docker compose --profile trtllm up --build --wait   # TensorRT-LLM workers on two GPUs
@@ -15,7 +15,7 @@ x-ours: &ours
   build: .
   init: true
   tmpfs: [/tmp]
-  environment:
+  environment: &environment
     DISAGG_INTERNAL_REQUEST_AUTH_KEY: ${HANDOFF_KEY:?set it to a secret, which signs hand-offs}
     DISAGG_API_KEYS:  # these two are passed on if they are set
     HF_TOKEN:
@@ -35,6 +35,9 @@ x-ours: &ours
 x-proxy: &proxy
   <<: *ours
   command: [disaggregated, -c, /etc/disagg-server/proxy.yaml]
+  environment:
+    <<: *environment
+    STORE_PASSWORD: &store-password ${STORE_PASSWORD:-${HANDOFF_KEY}}
   volumes: ["./deploy/compose/proxy.yaml:/etc/disagg-server/proxy.yaml:ro"]
   ulimits: {nofile: 65536}
   stop_grace_period: 190s  # more than shutdown_grace plus drain_timeout
@@ -69,6 +72,22 @@ services:
     volumes: ["./deploy/compose/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro"]
     ports: ["${PUBLISH:-127.0.0.1:8000}:8000"]
     stop_grace_period: 190s
+
+  # The proxies serve without it, so they need not wait for it. It keeps nothing on disk.
+  store:
+    <<: *confined
+    image: valkey/valkey:9.0-alpine
+    user: "10001:10001"
+    command:
+      - valkey-server
+      - --requirepass
+      - *store-password
+      - --save
+      - ""
+      - --maxmemory
+      - 512mb
+      - --maxmemory-policy
+      - volatile-lru
 
   proxy-1: *proxy
   proxy-2: *proxy

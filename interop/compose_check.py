@@ -22,8 +22,9 @@ from benchmarks.failures import Failed
 from benchmarks.outcome import Json
 from benchmarks.process import Process
 from interop.containers import Network
+from interop.deploy_programs import VALKEY_VERSION, ensure_valkey
 from interop.namespace import confirm, require, run, run_isolated
-from interop.rollout import restart_in_turn, streaming, until
+from interop.rollout import counts_replicas, restart_in_turn, streaming, until
 
 VERSION = "5.5.1"
 
@@ -44,9 +45,10 @@ def compose() -> None:
     """Validate docker-compose.yml, and run its services as plain processes."""
     require(haproxy="haproxy", ip="iproute2", nsenter="util-linux")
     folder = Path(tempfile.mkdtemp(prefix="interop-compose-"))
-    click.echo(f"Docker Compose {VERSION}; logs in {folder}")
+    click.echo(f"Docker Compose {VERSION}, Valkey {VALKEY_VERSION}; logs in {folder}")
     try:
         env = ensure_conda_env(f"docker-compose-{VERSION}", f"docker-compose={VERSION}")
+        os.environ["PATH"] += f":{ensure_valkey()}"
         services = _validate(env / "bin/docker-compose", folder)
         image = _install(folder)
         # Now, because there is no way out of the namespace.
@@ -72,7 +74,7 @@ def _validate(program: Path, folder: Path) -> Json:
         ("trtllm", gpu, {"trtllm-context", "trtllm-generation"}),
     ):
         confirm(
-            set(found["services"]) == {"balancer", *_PROXIES, *workers},
+            set(found["services"]) == {"balancer", "store", *_PROXIES, *workers},
             f"the {name} profile is valid, and has only its own workers",
             list(found["services"]),
         )
@@ -144,12 +146,20 @@ async def _check(services: Json, image: Path, models: Path, folder: Path) -> Non
             start(name)
         await until(lambda: _status(network.addresses[_PROXIES[0]], "/live") == 200, "a proxy")
         confirm(not passes_check(_PROXIES[0]), "a proxy with no workers fails its health check")
-        for name in ("context", "generation"):
+        for name in ("store", "context", "generation"):
             start(name)
         for name in ("context", "generation", *_PROXIES):
             await until(partial(passes_check, name), f"the health check of {name}")
         await until(lambda: _status(network.addresses["balancer"], "/health") == 200, "HAProxy")
         click.echo("ok  every service starts, on a read-only root, and passes its health check")
+
+        def share_state() -> bool:
+            return all(
+                counts_replicas(f"http://{network.addresses[each]}:8000", 2) for each in _PROXIES
+            )
+
+        await until(share_state, "the proxies to count each other")
+        click.echo("ok  the proxies find the store, and count each other")
 
         [port] = services["balancer"]["ports"]
         url = f"http://{network.addresses['balancer']}:{port['target']}"
@@ -160,9 +170,12 @@ async def _check(services: Json, image: Path, models: Path, folder: Path) -> Non
 
         async with streaming(url, lanes=2, tokens=4) as clients:
             await restart_in_turn(clients, _PROXIES, restart, 128)
+            await restart("store")
+            await until(share_state, "the proxies to find the new store")
         confirm(
             not clients.failures(),
-            f"the proxies restart at new addresses; none of {len(clients.answers)} streams fails",
+            "the proxies and the store restart at new addresses; "
+            f"none of {len(clients.answers)} streams fails",
             clients.failures()[:3],
         )
 

@@ -39,7 +39,7 @@ class Network:
         self._attach(name)
         mounts = {
             each["target"]: Path(each["source"]) if each["type"] == "bind" else volume
-            for each in service["volumes"]
+            for each in service.get("volumes", ())
         }
         script = [f"hostname {name}", "mount -t tmpfs tmpfs /run"]
         for index, (target, source) in enumerate(mounts.items()):

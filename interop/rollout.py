@@ -121,7 +121,7 @@ async def restart_in_turn(
 
 def counts_replicas(url: str, replicas: int) -> bool:
     """Whether the proxy reaches its store, and sees that many replicas there."""
-    lines = httpx.get(f"{url}/metrics", trust_env=False).text.splitlines()
+    lines = httpx.get(f"{url}/metrics", trust_env=False, timeout=_WAIT_SECONDS).text.splitlines()
     return {"disagg_shared_state_up 1.0", f"disagg_replicas {replicas}.0"} <= set(lines)
 
 

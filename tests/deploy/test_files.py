@@ -7,6 +7,7 @@ import yaml
 
 from disagg_server.common.config.kubernetes import KubernetesSettings
 from disagg_server.common.config.load import load_config, parse_config
+from disagg_server.common.config.shared_state import store_address
 
 ROOT = Path(__file__).parents[2]
 COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
@@ -20,7 +21,7 @@ LAST_EVENTS_SECONDS = 2
 
 
 def settings_in(path):
-    loaded = load_config(ROOT / path, {})
+    loaded = load_config(ROOT / path, {"STORE_PASSWORD": "password"})
     assert loaded.warnings == []
     return loaded.config.proxy
 
@@ -38,6 +39,14 @@ def test_compose_fits_its_proxies_config():
         assert int(service["stop_grace_period"].removesuffix("s")) >= time_to_stop(settings)
     haproxy = (ROOT / "deploy/compose/haproxy.cfg").read_text()
     assert int(re.search(r"timeout server (\d+)s", haproxy)[1]) > settings.request_timeout
+
+
+def test_compose_gives_the_proxies_their_stores_address_and_password():
+    store = store_address(settings_in("deploy/compose/proxy.yaml").shared_state)
+    command = COMPOSE[store.host]["command"]
+    password = command[command.index("--requirepass") + 1]
+    assert COMPOSE["proxy-1"]["environment"]["STORE_PASSWORD"] == password
+    assert store.password.get_secret_value() == "password"
 
 
 def test_compose_publishes_only_the_balancer_and_on_loopback():
@@ -63,3 +72,16 @@ def test_the_manual_has_every_key_and_an_example_that_loads():
     assert [key for key in KubernetesSettings.model_fields if f"`{key}`" not in manual] == []
     [example] = re.findall(r"```yaml\n(proxy:\n  kubernetes:.*?)```", manual, re.DOTALL)
     assert parse_config(yaml.safe_load(example)).config.proxy.kubernetes is not None
+
+
+def test_the_manifests_keep_the_names_and_selectors_that_users_have_applied():
+    """A Deployment's selector cannot be changed, and a Service's must match the running pods."""
+    for name in ("disagg-proxy", "disagg-context", "disagg-generation"):
+        labels = {"app.kubernetes.io/name": name}
+        assert MANIFESTS["Service", name]["spec"]["selector"] == labels
+        assert MANIFESTS["Deployment", name]["spec"]["selector"] == {"matchLabels": labels}
+    others = {kind for kind, name in MANIFESTS if name == "disagg-proxy"} - {
+        "Service",
+        "Deployment",
+    }
+    assert others == {"ServiceAccount", "Role", "RoleBinding", "PodDisruptionBudget"}

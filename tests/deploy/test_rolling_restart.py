@@ -1,9 +1,9 @@
-"""Two proxies behind the real HAProxy, with the configs that docker-compose.yml mounts."""
+"""Two proxies with a store, behind the real HAProxy, with the configs that Compose mounts."""
 
 import asyncio
 import signal
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import httpx
@@ -11,8 +11,9 @@ import yaml
 
 from benchmarks.chaos.fleet import Server
 from benchmarks.process import Process
-from interop.rollout import restart_in_turn, streaming
+from interop.rollout import counts_replicas, restart_in_turn, streaming
 from tests.support.programs import program
+from tests.support.store import Store
 from tests.support.waiting import until
 from tests.support.worker_process import running, sim
 
@@ -45,6 +46,9 @@ async def test_no_request_fails_while_the_proxies_restart_in_turn(tmp_path):
     long_tokens = (config["proxy"]["shutdown_grace"] + 1) * TOKENS_PER_SECOND
     specs = sim(**KEY), sim(decode=TOKENS_PER_SECOND, **KEY)
     with running(tmp_path, *specs) as (context, generation), ExitStack() as stack:
+        store = stack.enter_context(closing(Store(tmp_path)))
+        await store.start()
+        config["proxy"]["shared_state"] = store.url
         config["context_servers"]["urls"] = [context.url]
         config["generation_servers"]["urls"] = [generation.url]
         config |= KEY | {"hostname": "127.0.0.1"}
@@ -68,6 +72,7 @@ async def test_no_request_fails_while_the_proxies_restart_in_turn(tmp_path):
             await restart_in_turn(clients, list(proxies), restart, long_tokens)
 
         assert clients.failures() == []
+        await until(lambda: all(counts_replicas(each.url, 2) for each in proxies.values()))
         long_streams = [a.proxy for a in clients.answers if a.body["max_tokens"] == long_tokens]
         assert long_streams == list(proxies)
         for answer in clients.answers:
