@@ -4,6 +4,7 @@ import click
 
 from interop.agents.command import agents
 from interop.aiperf_check import aiperf
+from interop.chart_flags_check import chart_flags
 from interop.compose_check import compose
 from interop.dynamo_check import dynamo
 from interop.fuzz import fuzz
@@ -19,6 +20,7 @@ interop = click.Group(
     commands=[
         agents,
         aiperf,
+        chart_flags,
         compose,
         dynamo,
         fuzz,

@@ -73,7 +73,7 @@ class VllmLauncher(Launcher):
         self, http: httpx.Client, logs: Path, version: str, *, reasoning: bool = True
     ) -> None:
         super().__init__(http, logs)
-        self._command, self._model = _install(version), download(MODEL)
+        self._command, self._model = install(version), download(MODEL)
         self._flags = _FLAGS + _REASONING_FLAGS * reasoning
 
     def vllm(self, name: str, transfer: Json | None = None, *flags: str, **environ: str) -> Server:
@@ -123,7 +123,7 @@ class VllmLauncher(Launcher):
         return second, self.proxy("steered-proxy", context, {"urls": [pair.decode.url]})
 
 
-def _install(version: str) -> list[str]:
+def install(version: str) -> list[str]:
     """Returns the command that starts a server."""
     cpu_build = _install_cpu_build()
     if version == _CPU_BUILD:
