@@ -82,10 +82,12 @@ async def _roll_out(cluster: Cluster, folder: Path) -> None:
 
     def upgrade(pools: Json) -> None:
         address = {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+        # All pods share one network here, so none may listen on every address. Without local
+        # prefills, every request needs a hand-off, and so the Secret's key.
+        config = {"hostname": "${POD_IP}", "proxy": {"local_prefill": None}}
         values = {
             "secret": {"entries": ["admin-key"]},
-            # All pods share one network here, so none may listen on every address.
-            "proxy": {"config": {"hostname": "${POD_IP}"}, "env": [address]},
+            "proxy": {"config": config, "env": [address]},
             "valkey": {"enabled": True},
             "workers": {"engine": "sim", "model": "m", "config": {"max_batch_size": 64}},
             "pools": pools,

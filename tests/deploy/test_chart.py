@@ -83,6 +83,14 @@ def test_proxies_count_themselves_only_with_a_store(tmp_path):
     ]
 
 
+def test_the_recommended_routing_can_be_tuned_or_replaced(tmp_path):
+    tuned = {"context_servers": {"router": {"type": "kv_cache_aware"}}}
+    replaced = {"router": {"type": "round_robin"}, "proxy": {"local_prefill": None}}
+    for config, expected in ((tuned, "auto"), (replaced, None)):
+        release = Release({"proxy": {"config": config}})
+        assert checked(release, tmp_path)["local_prefill"] == expected
+
+
 def test_the_proxy_is_told_the_models_and_their_connectors(everything):
     models = everything.config("proxy")["proxy"]["models"]
     assert len(models) == 6

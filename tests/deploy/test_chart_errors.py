@@ -48,6 +48,9 @@ WRONG = {
     "would hide the Secret's api-keys": proxy(api_keys="${A}")
     | {"secret": {"entries": ["api-keys"]}},
     "Prometheus would get 401": proxy(api_keys="${A}") | {"serviceMonitor": {"enabled": True}},
+    "local_prefill to null": {
+        "proxy": {"config": {"generation_servers": {"router": "round_robin"}}}
+    },
     "two stores": proxy(shared_state="redis://store") | {"valkey": {"enabled": True}},
     "rebalance needs a store": proxy(rebalance=True),
     "needs keda.enabled": pool(maxReplicas=2),

@@ -26,11 +26,8 @@ proxy:
   config:
     hostname: 0.0.0.0  # "::" in an IPv6-only cluster
     port: 8000
-    context_servers:
-      router: kv_cache_aware
-    generation_servers:
-      router: load_balancing
     proxy:
+      local_prefill: auto  # the recommended routing. Set it to null to choose other routers
       shutdown_grace: 10  # for every node to stop sending to this pod
       drain_timeout: 180  # as long as request_timeout, so that no request is cut
   service:

@@ -1,8 +1,4 @@
 # scripts/make-kustomize writes this file from the Helm chart. Patch it in an overlay.
-context_servers:
-  router: kv_cache_aware
-generation_servers:
-  router: load_balancing
 hostname: 0.0.0.0
 port: 8000
 proxy:
@@ -11,5 +7,6 @@ proxy:
     context_service: disagg-context
     generation_service: disagg-generation
     port_name: http
+  local_prefill: auto
   replicas: 2
   shutdown_grace: 10

@@ -43,6 +43,15 @@
 {{- if and $settings.rebalance (gt (int .Values.proxy.replicas) 1) (not $stores) }}
   {{- fail "With several proxies, rebalance needs a store to elect a leader. Set valkey.enabled." }}
 {{- end }}
+{{- $otherRouting := or $config.conditional_disagg_config $settings.overflow_prefills }}
+{{- range list $config $config.context_servers $config.generation_servers }}
+  {{- $router := get (. | default dict) "router" }}
+  {{- if kindIs "map" $router }}{{ $router = $router.type }}{{ end }}
+  {{- $otherRouting = or $otherRouting (and $router (ne $router "kv_cache_aware")) }}
+{{- end }}
+{{- if and $settings.local_prefill $otherRouting }}
+  {{- fail "proxy.config chooses its own routing, but the chart's default is local_prefill: auto. Set proxy.config.proxy.local_prefill to null." }}
+{{- end }}
 {{- $revisions := list }}
 {{- range $workers }}
   {{- $revisions = append $revisions (.revision | default "default") | uniq }}
