@@ -35,8 +35,17 @@ class CacheTracker(PoolObserver):
         """Fill in the request's `matches` and `affinity`."""
         if request.prompt is not None:
             request.matches = self.index.match(request.prompt)
-            if self._affinity is not None and self._affinity.needed and not request.mirrored:
+            if self._affinity is not None and self._affinity.needed:
                 request.affinity = self._affinity.find(request, request.prompt)
+
+    def match_mirrored(self, request: RoutingRequest, worker: Worker) -> None:
+        """Its worker is chosen already, so fill in only the `matches` that observers read."""
+        if (prompt := request.prompt) is None:
+            return
+        if self._learns_affinity:
+            request.matches = self.index.match_few(prompt, 1, [worker])
+        elif self._prefills or request.prefills_locally:
+            request.matches = {worker: self.index.match_one(prompt, worker)}
 
     def on_workers(self, workers: Sequence[Worker], usable: Sequence[Worker]) -> None:
         self.index.set_workers(workers)
@@ -73,7 +82,7 @@ class CacheTracker(PoolObserver):
             # A generation worker's prompt is indexed only now. Any earlier, another request could
             # skip its prefill for KV that has not arrived.
             view = self.index.view(worker)
-            claim = view.claim(prompt, self.index.match_few(prompt, 0, [worker])[worker])
+            claim = view.claim(prompt, self.index.match_one(prompt, worker))
         else:
             return
         if self.learns_lifetime and lease.prompt_tokens and lease.cached_tokens is not None:
@@ -92,7 +101,7 @@ class Shortlist(PoolObserver):
     def match(self, request: RoutingRequest) -> bool:
         """As `CacheTracker.match`, for a few workers. Returns False if all must be compared."""
         index, prompt, idle = self._index, request.prompt, self.idle
-        if len(idle) <= _MANY_IDLE or prompt is None or request.mirrored:
+        if len(idle) <= _MANY_IDLE or prompt is None:
             request.shortlisted = False
             return False
         request.shortlisted = True

@@ -38,6 +38,14 @@ class Holders:
             if held != bit:
                 shard[key] = held & ~bit
 
+    def depth(self, keys: Sequence[int], bit: int) -> int:
+        """How many leading keys one worker holds."""
+        shards = self._shards
+        for depth, key in enumerate(keys):
+            if not shards[key & _SHARD_MASK].get(key, 0) & bit:
+                return depth
+        return len(keys)
+
     def depths(self, keys: Sequence[int], bits: int) -> Iterator[tuple[int, int]]:
         """Splits the workers in `bits` by how many leading keys they hold: (mask, count) pairs."""
         shards, last = self._shards, None

@@ -70,6 +70,10 @@ class PrefixIndex:
                 at = digits.find("1", at + 1)
         return found
 
+    def match_one(self, prompt: Prompt, worker: Worker) -> int:
+        """How many leading blocks this worker holds."""
+        return self._holders.depth(prompt.keys, self._views[worker].bit)
+
     def match_few(self, prompt: Prompt, best: int, also: Iterable[Worker]) -> dict[Worker, int]:
         """As `match`, for the `best` workers that hold most, and for all of `also`."""
         groups = list(self._holders.depths(prompt.keys, self._live_bits))

@@ -251,7 +251,8 @@ class Pool:
     def mirror(self, worker: Worker, request: RoutingRequest, hit: int | None = None) -> Lease:
         """Charge a worker that another process has picked, expecting that cache hit."""
         request.mirrored = True
-        self.match(request)
+        if self.cache is not None:
+            self.cache.match_mirrored(request, worker)
         return self.charge(worker, request, hit)
 
     def charge(self, worker: Worker, request: RoutingRequest, hit: int | None = None) -> Lease:
