@@ -298,6 +298,24 @@ def test_a_worker_is_not_kept_idle_for_a_dead_replicas_prompt():
     assert granted
 
 
+@pytest.mark.parametrize("emptied", [0, 1])
+def test_a_peers_held_prompts_do_not_outlast_either_pool(emptied):
+    fleet, running = busy_fleet()
+    withdraw = fleet.routers[1].queue.submit(request(tokens(10_000)), lambda lease: None)
+    fleet.run()
+    assert fleet.routers[0].queue.queued_at_peers == 1
+    fleet.drops = lambda: True
+    withdraw()
+    fleet.run()
+    fleet.drops = lambda: False
+    running.finish()
+    fleet.run()
+    assert fleet.routers[emptied].context.workers[0].in_flight == 0
+    fleet.routers[emptied].context.set_workers([])
+    fleet.run(1.1)
+    assert fleet.routers[0].queue.queued_at_peers == 0
+
+
 def test_waits_and_room_allow_for_what_a_peer_holds():
     fleet, _ = busy_fleet()
     one, other = fleet.routers

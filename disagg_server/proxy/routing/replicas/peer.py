@@ -30,6 +30,7 @@ class Peer:
         self._queues = queues
         self._packer = packer
         self._leases: dict[int, Lease] = {}
+        self._told: set[PrefillQueue] = set()  # the queues that have had its held prompts
 
     def apply(self, update: Update, facts: PluginFacts | None) -> None:
         """`facts` is None for another replica's. Raises `ValueError` if a prompt is malformed."""
@@ -41,9 +42,14 @@ class Peer:
             if place is not None and place not in prompts and place < len(update.prompts):
                 prompts[place] = self._packer.unpack(update.prompts[place], opened.tokens)
             self._open(opened, prompts.get(place), facts)
+        told = set()
         for theirs in update.queues:
             if (queue := self._queues.get(theirs.pool)) is not None:
                 queues.apply(theirs, queue, self, self._workers)
+                told.add(queue)
+        if update.totals is not None:
+            self._withdraw_from(self._told - told)
+        self._told |= told
         for closed in update.closed:
             if (lease := self._leases.pop(closed.id, None)) is not None:
                 lease.timing = closed.timing and Timing(*closed.timing)
@@ -59,10 +65,14 @@ class Peer:
                 self._leases.pop(id).finish()  # as nearly all leases do
 
     def release_all(self) -> None:
-        for queue in list(self._queues.values()):
-            queue.set_peer_prompts(self, ())
+        self._withdraw_from(set(self._told))
         while self._leases:
             self._leases.popitem()[1].release()
+
+    def _withdraw_from(self, stale: set[PrefillQueue]) -> None:
+        self._told -= stale
+        for queue in stale:
+            queue.set_peer_prompts(self, ())
 
     def _open(self, opened: Opened, prompt: Prompt | None, facts: PluginFacts | None) -> None:
         found = self._workers.get(opened.worker)
