@@ -25,6 +25,10 @@ _names_request = re.compile(
     r"(?i)prompt|token|length|too l[oa]|messages|input|model|adapter|lora|must|valid|support"
     r"|, got |cannot be less"
 ).search
+# Without chunked prefill, TensorRT-LLM refuses to compute a prompt that is longer than one step.
+_exceeds_step = re.compile(
+    r"The (?:sum of )?prompt length .{,80} should not exceed max_num_tokens \((\d{1,9})\)"
+).match
 
 
 class RetryBudget:
@@ -63,6 +67,8 @@ class Retries:
         """If the request is stopped for crashing workers, `failure.error` is changed to say so."""
         state = attempt.state
         state.end_trial()
+        if failure.kind is Kind.REFUSED and self._needs_context_leg(attempt, failure):
+            return True
         if failure.kind is Kind.REFUSED and not self._doubt_refusal(attempt, failure):
             return False
         stale = failure.kind is Kind.STALE and state.stale_retries < _MAX_STALE
@@ -81,6 +87,19 @@ class Retries:
             return False
         if state.trial is not None:
             await state.trial.wait()
+        return True
+
+    def _needs_context_leg(self, attempt: Attempt, failure: LegFailed) -> bool:
+        """Whether `local_prefill: auto` gave a generation worker more than it can compute."""
+        placement, state, worker = self._router.placement, attempt.state, failure.worker
+        if placement is None or worker.role == "context" or attempt.handoff.address is not None:
+            return False
+        found = _exceeds_step(failure.error.message)
+        if not found or state.refused or self._router.lacks_context(state.failed):
+            return False
+        placement.longest_local = int(found[1])
+        state.refused = True
+        state.failed.add(worker.address)
         return True
 
     def _doubt_refusal(self, attempt: Attempt, failure: LegFailed) -> bool:

@@ -51,6 +51,17 @@ async def test_they_agree_on_cache_placement_and_read_events_once(run):
     assert len(set(ids)) == len(ids) == 25
 
 
+async def test_under_auto_a_next_turn_finds_its_decode_worker_through_any_of_them(run):
+    fleet = await run(1, 3, proxy={"local_prefill": "auto"})
+    first = PROMPT | {"prompt": [5] * 4096}
+    (await fleet.post(first)).ok()
+    for more in range(1, MANY + 1):
+        await fleet.proxy.agree(lambda info: not any(info["in_flight"]["generation"].values()))
+        (await fleet.post(first | {"prompt": [5] * 4096 + [6] * more})).ok()
+    assert len(fleet.p.calls) == 1
+    assert sorted(len(each.calls) for each in fleet.generation) == [0, 0, MANY + 1]
+
+
 async def test_they_agree_on_load_and_on_conversations(run):
     fleet = await run(3, 2, router="conversation")
     post, go = await held_stream(fleet, fleet.d)

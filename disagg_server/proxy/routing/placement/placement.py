@@ -43,6 +43,7 @@ _DEFAULT_GAP = 0.025
 _MANY_WORKERS, _HOLDERS, _SAMPLED = 32, 8, 16
 _CONTEXT_EVICTION_WEIGHT = 0.4  # turns a price into the unit of the context pool's policy
 _SAME_SHARE = 0.8  # of its last turn, which a conversation must find to count as cached
+_TIE_BREAK = 1e-9  # seconds for each cached token, since no transfer may have been timed yet
 _MIN_TRANSFER_TOKENS = 1024  # a smaller transfer shows only the fixed cost
 _SMOOTHING = 0.05
 
@@ -73,7 +74,7 @@ class Placement(PoolObserver):
         decoders_prefill: bool,
     ) -> None:
         """Without `decoders_prefill`, a prefill is remote whenever there is a context pool."""
-        self._decoders_prefill = decoders_prefill
+        self.longest_local = inf if decoders_prefill else -inf  # a refusal can lower it
         self._unheard_replicas = 0
         self._random = Random(0)
         self._context, self._generation = context, generation
@@ -92,7 +93,7 @@ class Placement(PoolObserver):
         self._stalls: Counter[Worker] = Counter()
         self._uses: dict[Lease, _Use] = {}
         for pool in (context, generation):
-            pool.observers.append(self)
+            pool.observers.insert(0, self)  # before the queue, which prices a new worker at once
             if pool.cache is not None:
                 pool.cache.learns_lifetime = False
         context.policy.scorers = [*context.policy.scorers, self._add_context_costs]
@@ -105,7 +106,9 @@ class Placement(PoolObserver):
         """
         pool, now, tokens = self._generation, self._clock.time(), request.tokens
         workers = self._candidates(request)
-        if whole or self._decoders_prefill:
+        # Text's tokens are only estimated, so a retry does not risk a second refusal.
+        longest = -inf if request.failed and self.longest_local < inf else self.longest_local
+        if whole or tokens <= longest:
             costs, local = self._prices(request, workers, now, whole)
         else:
             costs, local = [self._harm(each, tokens, 0, 0)[0] for each in workers], set()
@@ -144,7 +147,7 @@ class Placement(PoolObserver):
             there += remote + self._transfer * (tokens - hit)
             if here < there or (here == there and hit):
                 local.add(worker)
-            costs[place] += min(here, there)
+            costs[place] += min(here, there) - _TIE_BREAK * hit
             if request.affinity is not None and request.affinity.worker is worker:
                 likely = work(tokens, min(max(request.affinity.hit, hit), tokens))
                 costs[place] -= prefill_price(0, seconds) - prefill_price(0, likely)

@@ -48,7 +48,7 @@ def test_long_uncached_prompts_do_not_stall_streams():
     assert percentile(outcome.inter_token, 90) < 0.015
 
 
-@pytest.mark.parametrize("engine", ["trtllm", "vllm"])
+@pytest.mark.parametrize("engine", ["trtllm", "generation_first", "vllm"])
 async def test_a_next_turn_is_computed_by_its_decode_worker_and_can_be_resumed(start, engine):
     fleet = await start(engine, generation=2, **AUTO)
     first = PROMPT | STREAM | {"prompt": [5] * 4096}
@@ -60,6 +60,19 @@ async def test_a_next_turn_is_computed_by_its_decode_worker_and_can_be_resumed(s
 
     cut_after(fleet.generation[owner], 2)
     assert_undisturbed(await fleet.post(turn), turn)
+
+
+async def test_a_decode_worker_is_not_asked_again_for_a_prompt_that_exceeds_its_step(start):
+    fleet = await start("trtllm", **AUTO)
+    [decoder], first = fleet.generation, PROMPT | STREAM | {"prompt": [5] * 4096}
+    await served_by(fleet, first)
+    message = "The sum of prompt length (4104), query length (0) should not exceed max_num_tokens"
+    error = {"object": "error", "message": f"{message} (256)", "type": "BadRequestError"}
+    decoder.script.append(lambda call: call.reply(error, 400))
+    for more, calls in ((8, 3), (16, 4)):
+        turn = first | {"prompt": [5] * 4096 + [6] * more}
+        assert await served_by(fleet, turn) == (0, 0)
+        assert len(decoder.calls) == calls
 
 
 @pytest.mark.parametrize(
