@@ -44,7 +44,7 @@ def config_of(context_workers: int, **proxy: object) -> Config:
     sections = {
         "context_servers": {"num_instances": context_workers, **_WORKER},
         "generation_servers": {"num_instances": WORKERS - context_workers, **_WORKER},
-        "router": {"type": "load_balancing"},
+        "router": {"type": "kv_cache_aware" if "local_prefill" in proxy else "load_balancing"},
     }
     return Fleet("", sections, 0, 0).config(**proxy)
 

@@ -8,17 +8,19 @@ from disagg_server.common.core.roles import Role
 from disagg_server.proxy.membership.desired import minimal_workers
 from disagg_server.proxy.rebalancing.demand import LoadHistory
 from disagg_server.proxy.rebalancing.plan import (
+    SUSTAINED,
+    URGENT,
     Limits,
     Move,
     Standing,
+    Trigger,
     next_move,
     other,
     wanted_workers,
 )
 from disagg_server.proxy.rebalancing.samples import Report, Sample
 
-# In dwell times: the window of the demand, and how long a worker whose move failed is left alone.
-_WINDOW, _BARRED = 0.5, 10
+_BARRED = 10  # dwell times for which a worker whose move failed is left alone
 _SAMPLES_PER_DWELL, _MAX_SAMPLE_SECONDS = 40, 1.0
 _MAX_SHARE_MOVING = 0.25
 
@@ -43,7 +45,7 @@ class Balance:
     def __init__(self, config: Config, *, legs_overlap: bool) -> None:
         self.moving: dict[str, Standing] = {}
         self._limits = limits_of(config)
-        self._window = _WINDOW * self._limits.dwell
+        self._window = SUSTAINED.window * self._limits.dwell
         self._history = LoadHistory(config.proxy, legs_overlap=legs_overlap)
         self._report = Report(Sample(0.0), {})
         # By url: the tokens that hit its cache in about the last dwell time, and the cache's size.
@@ -74,19 +76,23 @@ class Balance:
         return wanted_workers(self._history.demand(self._window), workers, self._limits.minimum)
 
     def moves(self, can_move: Callable[[str], bool]) -> Iterator[Move]:
-        """The moves to begin now. Each half of the window must call for them.
+        """The moves to begin now.
 
         Workers go one at a time until a move has worked. After a failure none goes for a while.
         """
-        history, half = self._history, self._window / 2
+        if all(self._history.now - at >= self._limits.dwell for at in self._failed_at.values()):
+            for trigger in (SUSTAINED, URGENT):
+                yield from self._triggered(trigger, can_move)
+
+    def _triggered(self, trigger: Trigger, can_move: Callable[[str], bool]) -> Iterator[Move]:
+        history, half = self._history, trigger.window * self._limits.dwell / 2
         latest, earlier = history.demand(half), history.demand(half, ago=half)
-        paused = any(history.now - at < self._limits.dwell for at in self._failed_at.values())
-        if latest is None or earlier is None or paused or not history.has_load(self._window):
+        if latest is None or earlier is None or history.requests(2 * half) < trigger.requests:
             return
         workers = {(each.url, each.role): each for each in self._workers(can_move)}
         most = max(_MAX_SHARE_MOVING * len(workers) * self._last_move_worked, 1)
         while len(self.moving) + 1 <= most and (
-            move := next_move((latest, earlier), list(workers.values()), self._limits)
+            move := next_move((latest, earlier), list(workers.values()), self._limits, trigger)
         ):
             [old] = [workers.pop(key) for key in list(workers) if key[0] == move.url]
             new = Standing(move.url, move.role, old.ranks, movable=False, moved_ago=0)

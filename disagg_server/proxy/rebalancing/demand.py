@@ -95,10 +95,10 @@ class LoadHistory:
             tokens / capacity.tokens_per_second,
         )
 
-    def has_load(self, seconds: float) -> bool:
-        """Whether there have been too many requests lately for the demand to be chance."""
+    def requests(self, seconds: float) -> int:
+        """Those that came in the last `seconds`, and those that wait."""
         window = [each.sample for each in _span(self._entries, seconds)]
-        return sum(each.arrivals for each in window) + window[0].waiting >= _MIN_REQUESTS
+        return sum(each.arrivals for each in window) + window[0].waiting
 
     def seconds_per_prompt_token(self) -> float:
         prefilled = self._prefilled(list(self._entries), self._dwell)

@@ -24,6 +24,20 @@ class Standing(NamedTuple):
     cache_seconds: float = 0.0  # of prefill, to compute again what its cache would have saved
 
 
+class Trigger(NamedTuple):
+    """When a worker moves. Utilisations are shares of what a role's workers can take."""
+
+    window: float  # in dwell times. Each half of it must call for the move
+    requests: int  # the fewest in the window, since the demand of fewer may be chance
+    short_above: float = TARGET_UTILISATION  # the role that gains the worker
+    giver_below: float = inf  # the other role, after the move
+
+
+SUSTAINED = Trigger(0.5, 10)
+# An overload beside idle workers is unlikely to be noise, and requests are lost while it lasts.
+URGENT = Trigger(0.1, 20, 1.0, 0.7)
+
+
 class Limits(NamedTuple):
     dwell: float
     minimum: Mapping[Role, int]
@@ -55,7 +69,10 @@ def wanted_workers(
 
 
 def next_move(
-    demands: Sequence[Demand], workers: Sequence[Standing], limits: Limits
+    demands: Sequence[Demand],
+    workers: Sequence[Standing],
+    limits: Limits,
+    trigger: Trigger = SUSTAINED,
 ) -> Move | None:
     """A move that would have helped under each of `demands`, of which the first is the latest."""
     ranks = {role: sum(each.ranks for each in workers if each.role == role) for role in ROLES}
@@ -65,7 +82,7 @@ def next_move(
     short = max(ROLES, key=before[0].__getitem__)
     givers = [each for each in workers if each.role != short]
     if (
-        any(each[short] <= TARGET_UTILISATION for each in before)
+        any(each[short] <= trigger.short_above for each in before)
         or len(givers) <= max(limits.minimum[other(short)], 1)
         or any(each.moved_ago < limits.dwell for each in givers)
     ):
@@ -76,6 +93,7 @@ def next_move(
         after = [_utilisation(d._replace(context=d.context + price), moved) for d in demands]
         if worker.movable and all(
             max(new[short], _MARGIN * new[worker.role]) < old[short]
+            and new[worker.role] < trigger.giver_below
             for old, new in zip(before, after, strict=True)
         ):
             return Move(worker.url, short, _reason(worker, before[0], after[0]))

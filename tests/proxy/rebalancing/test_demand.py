@@ -111,26 +111,33 @@ def test_processes_add_their_requests_but_share_the_workers():
 class Pool:
     """Ten context workers with little to do, and two generation workers with far too much."""
 
-    def __init__(self, **caches):
+    def __init__(self, arrivals=40, **caches):
+        self.arrivals = arrivals
         self.balance = Balance(config(rebalance=True), legs_overlap=False)
         self.roles = {f"p{n}": "context" for n in range(10)} | dict.fromkeys("de", "generation")
         self.caches = caches
 
     def moves_after(self, seconds):
         for _ in range(seconds):
-            sample = STEADY._replace(arrivals=40, busy_seconds=0.1)
+            sample = STEADY._replace(arrivals=self.arrivals, busy_seconds=0.1)
             self.balance.add(Report(sample, dict.fromkeys(self.roles.items(), 1), **self.caches))
         return [move.url for move in self.balance.moves(lambda _: True)]
 
 
 def test_workers_move_together_only_once_a_move_has_worked():
     pool = Pool()
-    assert pool.moves_after(29) == []
+    assert pool.moves_after(5) == []
     assert pool.moves_after(1) == ["p0"]
     assert pool.moves_after(1) == []
     pool.balance.ended("p0", worked=True)
     pool.roles["p0"] = "generation"
     assert pool.moves_after(1) == ["p1", "p2", "p3"]
+
+
+def test_a_role_that_is_busy_but_keeps_up_waits_for_the_whole_window():
+    pool = Pool(arrivals=9)
+    assert pool.moves_after(29) == []
+    assert pool.moves_after(1) == ["p0"]
 
 
 def test_after_a_failure_the_pool_waits_and_then_tries_another():

@@ -34,6 +34,21 @@ def test_it_beats_the_best_fixed_splits_when_the_load_swings():
     }
 
 
+@pytest.mark.parametrize("settings", [TARGETS, {"local_prefill": "auto"}], ids=["429s", "auto"])
+def test_an_overload_beside_idle_workers_moves_them_within_seconds(settings):
+    trace = phases([PREFILL_HEAVY, DECODE_HEAVY], 80)
+    results, moves = simulated(config_of(5, rebalance=True, **settings), trace)
+    assert moves[0].move.role == "generation"
+    assert 80 < moves[0].at < 92
+    assert goodput(results) > 0.8
+
+
+def test_under_auto_a_worker_can_join_while_prompts_wait():
+    config = config_of(3, rebalance=True, local_prefill="auto")
+    _, moves = simulated(config, phases([PREFILL_HEAVY], 60, seed=3))
+    assert [move.role for _, move in moves] == ["context", "context"]
+
+
 @pytest.mark.parametrize("load", [PREFILL_HEAVY, EVEN, DECODE_HEAVY], ids=lambda load: load.name)
 def test_a_steady_load_moves_nothing(load):
     _, moves = simulated(config_of(load.context_workers, rebalance=True), phases([load], 200))
