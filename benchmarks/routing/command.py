@@ -9,24 +9,38 @@ from benchmarks.corpus import corpus_option, find_trace
 from benchmarks.failures import Failed
 from benchmarks.routing import capacity
 from benchmarks.routing.accuracy import accuracy
-from benchmarks.routing.agents import agents
+from benchmarks.routing.agents import agents, tuned
 from benchmarks.routing.cost import cost
 from benchmarks.routing.fleet import fleet
 from benchmarks.routing.live import live
 from benchmarks.routing.memory import memory
+from benchmarks.routing.peers import peers
 from benchmarks.routing.replicas import replicas
+from benchmarks.routing.rules import conversations
 from benchmarks.scorecard import Line, Scorecard, scored
 from benchmarks.verdict import Skipped
 from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.trace.read import read_trace
 
-_PARTS = ("accuracy", "mooncake", "azure", "agents", "replicas", "live", "fleet", "cost", "memory")
+_PARTS = (
+    "accuracy",
+    "mooncake",
+    "azure",
+    "agents",
+    "peers",
+    "replicas",
+    "live",
+    "fleet",
+    "cost",
+    "memory",
+)
 _MOONCAKE, _AZURE = "mooncake_conversation.jsonl", "azure_code.csv"
+_ON_AGENTS = {"agents": agents, "tune": tuned, "peers": peers}
 _AGENTS = "agent_conversations.tar.xz"
 
 
 @click.command()
-@click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
+@click.argument("parts", nargs=-1, type=click.Choice([*_PARTS, "tune"]))
 @corpus_option
 @click.option("--first-half", is_flag=True, help="Of each trace: the half to tune on.")
 @click.option("--bursts", is_flag=True, help="Requests that share a timestamp come at once.")
@@ -41,6 +55,8 @@ def routing(
     mooncake  Simulated capacity on the second half of that trace, beside the baselines
     azure     The same on a trace with no reuse
     agents    Simulated TTFT and capacity on agent conversations, with `local_prefill: auto`
+    tune      Search the first half for each rule's split and settings. Run only if named
+    peers     The same conversations through real proxies: ours, vllm-router and smg (Linux)
     replicas  Simulated reuse and capacity of 1, 2 and 4 replicas, on the Mooncake half
     live      Tokens reused through the real proxy and sim workers, beside the simulation
     fleet     Tokens reused through two real processes, and two replicas, beside one (Linux)
@@ -62,12 +78,12 @@ def _run(part: str, corpus: Path | None, first_half: bool, bursts: bool) -> Iter
     if measure := {"accuracy": accuracy, "cost": cost, "memory": memory}.get(part):
         yield from measure()
         return
-    name = {"azure": _AZURE, "agents": _AGENTS}.get(part, _MOONCAKE)
+    name = _AGENTS if part in _ON_AGENTS else _AZURE if part == "azure" else _MOONCAKE
     if isinstance(path := find_trace(corpus, name), Skipped):
         yield path
         return
-    if part == "agents":
-        yield from agents(read_trace(path), first_half=first_half)
+    if part in _ON_AGENTS:
+        yield from _ON_AGENTS[part](conversations(read_trace(path)), first_half=first_half)
         return
     trace = read_trace(path) if bursts else read_trace(path).spread()
     if part == "azure":

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from benchmarks.failures import Failed
+from benchmarks.routing.placement_cost import placement_cost
 from benchmarks.routing.pools import context_pool
 from benchmarks.verdict import Verdict
 from disagg_server.common.core.request import CHAT, COMPLETIONS, parse_request
@@ -54,6 +55,7 @@ def cost() -> Iterator[str | Verdict]:
         for replicas, among in ((1, ""), (2, ", with replicas")):
             with closing(PromptReader(32)) as reader:
                 yield from _Trial(reader, encode, replicas).verdicts(kind + among)
+    yield from placement_cost()
 
 
 class _Trial:

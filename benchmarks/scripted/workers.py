@@ -19,6 +19,7 @@ from benchmarks.scripted.ledger import Ledger
 Handler = Callable[[Request, asyncio.Transport], None]
 
 # Closing with a reset skips TIME_WAIT, in which thousands of streams would use up the ports.
+Pages = dict[bytes, bytes | Callable[[bytes], bytes]]  # by path. A function gets the body
 RESET_ON_CLOSE = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 _COMPLETION_PATHS = (b"/v1/completions", b"/v1/chat/completions")
@@ -70,7 +71,7 @@ class Workers:
             if connection.carried_requests:
                 connection.abort()
 
-    def _pages(self, name: str) -> dict[bytes, bytes]:
+    def _pages(self, name: str) -> Pages:
         model = {"id": name, "object": "model", "owned_by": self._dialect.owned_by}
         return {
             b"/health": response(HTTPStatus.OK),
@@ -79,7 +80,7 @@ class Workers:
         }
 
     @asynccontextmanager
-    async def _listening(self, handler: Handler, pages: dict[bytes, bytes]) -> AsyncIterator[str]:
+    async def _listening(self, handler: Handler, pages: Pages) -> AsyncIterator[str]:
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(*RESET_ON_CLOSE)
         server = await asyncio.get_running_loop().create_server(
@@ -133,9 +134,7 @@ class Stream:
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(
-        self, handler: Handler, pages: dict[bytes, bytes], connections: set["_Connection"]
-    ) -> None:
+    def __init__(self, handler: Handler, pages: Pages, connections: set["_Connection"]) -> None:
         self.carried_requests = False
         self._handler = handler
         self._pages = pages
@@ -172,7 +171,8 @@ class _Connection(asyncio.Protocol):
         path, body = self._path, b"".join(self._parts)
         self._path, self._parts = b"", []
         if path not in _COMPLETION_PATHS:
-            page = self._pages.get(path)
+            if callable(page := self._pages.get(path)):
+                page = page(body)
             self._transport.write(page or response(HTTPStatus.NOT_FOUND, {"detail": "Not Found"}))
             return
         self.carried_requests = True
