@@ -2,8 +2,6 @@
 #   disagg-server disaggregated -c configs/sglang.yaml
 hostname: localhost
 port: 8000
-router:
-  type: load_balancing
 
 context_servers:
   urls:
@@ -15,5 +13,6 @@ generation_servers:
     - 127.0.0.1:30001
 
 proxy:
+  local_prefill: auto  # the recommended routing: see docs/reference/routing.md
   dialect: sglang
   server_start_timeout: 900

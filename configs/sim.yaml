@@ -5,11 +5,12 @@ engine: sim
 sim:
   prefill_tokens_per_second: 20000
   decode_tokens_per_second: 100
-router:
-  type: load_balancing
 
 context_servers:
   num_instances: 2
 
 generation_servers:
   num_instances: 2
+
+proxy:
+  local_prefill: auto  # the recommended routing: see docs/reference/routing.md

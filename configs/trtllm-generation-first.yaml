@@ -13,5 +13,6 @@ generation_servers:
     - localhost:8003
 
 proxy:
+  local_prefill: auto  # the recommended routing: see docs/reference/routing.md
   dialect: trtllm
   server_start_timeout: 900

@@ -7,19 +7,15 @@ port: 8000
 # internal_request_auth_key: ${HANDOFF_KEY}
 
 context_servers:
-  router:
-    type: load_balancing
-    use_tokens: true
   urls:
     - localhost:8001
     - localhost:8002
 
 generation_servers:
-  router:
-    type: load_balancing
   urls:
     - localhost:8003
 
 proxy:
+  local_prefill: auto  # the recommended routing: see docs/reference/routing.md
   # Large models take minutes to load.
   server_start_timeout: 900

@@ -3,8 +3,6 @@
 #   disagg-server disaggregated -c configs/vllm.yaml
 hostname: localhost
 port: 8000
-router:
-  type: load_balancing
 
 context_servers:
   urls:
@@ -15,6 +13,7 @@ generation_servers:
     - localhost:8200
 
 proxy:
+  local_prefill: auto  # the recommended routing: see docs/reference/routing.md
   dialect: vllm
   # As kv_connector_extra_config.kv_lease_duration on the prefill servers.
   kv_lease_duration: 30

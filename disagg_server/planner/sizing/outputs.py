@@ -11,7 +11,7 @@ from disagg_server.planner.profile.launch import kept_args
 from disagg_server.planner.profile.model import EMBEDDED_ENGINES, PHASES, Profile, WorkerFacts
 from disagg_server.planner.sizing import summary
 from disagg_server.planner.sizing.fit import sim_settings
-from disagg_server.planner.sizing.replayer import CONTEXT_ROUTER, GENERATION_ROUTER
+from disagg_server.planner.sizing.replayer import CONTEXT_ROUTER, GENERATION_ROUTER, RECOMMENDED
 from disagg_server.planner.sizing.search import Plan
 
 SIGNATURE = "Written by `disagg-server plan`."
@@ -23,11 +23,13 @@ _SECTIONS = {
 
 
 def proxy_config(plan: Plan) -> str:
-    sections = {}
+    sections: dict[str, Any] = {}
     for phase, role in plan.roles.items():
         name, router = _SECTIONS[phase]
-        own = {"num_instances": role.count, "router": {"type": router}}
-        sections[name] = own | _worker_args(role.curves.profile)
+        routing = {} if plan.uses_auto else {"router": {"type": router}}
+        sections[name] = {"num_instances": role.count} | routing | _worker_args(role.curves.profile)
+    if plan.uses_auto:
+        sections["proxy"] = RECOMMENDED
     workers = [role.curves.worker for role in plan.roles.values()]
     return _config_text(sections, [*summary.question(plan), summary.headline(plan)], workers)
 
@@ -35,10 +37,10 @@ def proxy_config(plan: Plan) -> str:
 def aggregated_config(plan: Plan) -> str:
     option = plan.aggregated
     assert option is not None
-    own = {"num_instances": option.count, "router": {"type": plan.replayer.aggregated_router}}
     sections = {
         "context_servers": {"num_instances": 0},
-        "generation_servers": own | _worker_args(option.curves.profile),
+        "generation_servers": {"num_instances": option.count} | _worker_args(option.curves.profile),
+        "proxy": RECOMMENDED,
     }
     comments = [*summary.question(plan), summary.aggregated(plan)]
     return _config_text(sections, comments, [option.curves.worker])

@@ -1,16 +1,18 @@
 """One replay of the load, and how near its times are to the targets."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from disagg_server.common.config.load import parse_config
-from disagg_server.planner.simulator.cluster import Scenario
+from disagg_server.planner.simulator.cluster import Scenario, prefill_section
 from disagg_server.planner.simulator.replay import Simulator, Timeline, percentile
 from disagg_server.planner.simulator.speeds import Speeds, WorkerModel
 from disagg_server.planner.sizing.load import Load, Targets
 
+# The roles are sized under these routers, with which every prompt goes to a context worker.
 CONTEXT_ROUTER, GENERATION_ROUTER = "kv_cache_aware", "load_balancing"
+RECOMMENDED = {"local_prefill": "auto"}  # in the `proxy` block
 INSTANT = WorkerModel(math.inf, decode_tokens_per_second=math.inf, cache_tokens=0)
 
 
@@ -32,31 +34,27 @@ class Replayer:
     targets: Targets
     replaying: Callable[[str], object] = lambda subject: None
 
-    @property
-    def aggregated_router(self) -> str:
-        return "kv_cache_aware" if self.load.has_prefixes else GENERATION_ROUTER
-
     def replay(
         self,
         subject: str,
         context: tuple[Speeds, int],
         generation: tuple[Speeds, int],
         speed: float = 1.0,
+        proxy: Mapping[str, str] | None = None,
     ) -> Timeline:
-        """A role is its workers' speeds and their number. With no context worker: aggregated."""
+        """A role is its workers' speeds and their number. With no context worker: aggregated.
+
+        `proxy` is that block of the config, and takes the place of the routers.
+        """
         self.replaying(subject)
-        routers = [CONTEXT_ROUTER, GENERATION_ROUTER]
-        if context[0] is INSTANT:
-            routers[0] = "round_robin"
-        if not context[1]:
-            routers[1] = self.aggregated_router
-        config = parse_config(
-            {
-                "context_servers": {"num_instances": context[1], "router": routers[0]},
-                "generation_servers": {"num_instances": generation[1], "router": routers[1]},
-            }
-        ).config
-        scenario = Scenario(config, context[0], generation[0], routers[config.aggregated])
+        prefill: dict[str, object] = {"num_instances": context[1]}
+        decode: dict[str, object] = {"num_instances": generation[1]}
+        if proxy is None:
+            prefill["router"] = "round_robin" if context[0] is INSTANT else CONTEXT_ROUTER
+            decode["router"] = GENERATION_ROUTER
+        sections = {"context_servers": prefill, "generation_servers": decode, "proxy": proxy}
+        config = parse_config(sections).config
+        scenario = Scenario(config, context[0], generation[0], prefill_section(config).router.name)
         load = self.load
         if load.loop is not None:
             simulator = Simulator(scenario, load.trace, loop=load.loop)

@@ -9,7 +9,7 @@ from functools import cache
 from disagg_server.common.core.errors import StartupError
 from disagg_server.planner.profile.model import Phase
 from disagg_server.planner.simulator.curves import Curves
-from disagg_server.planner.sizing.replayer import Latency, Replayer
+from disagg_server.planner.sizing.replayer import RECOMMENDED, Latency, Replayer
 from disagg_server.planner.sizing.trials import (
     NEAR,
     AggregatedTrials,
@@ -84,6 +84,15 @@ class Plan:
     roles: dict[Phase, RolePlan]  # empty if the budget does not hold two workers
     latency: Latency | None  # of both roles in one replay
     aggregated: Option | None  # on no more GPUs than the targets take otherwise
+    auto: Latency | None  # of both roles under `RECOMMENDED`, if the profiles can tell
+
+    @property
+    def uses_auto(self) -> bool:
+        """Whether `RECOMMENDED` meets the targets, or comes as near as the roles kept apart."""
+        if self.auto is None or self.latency is None:
+            return False
+        ratio = self.replayer.target_ratio
+        return ratio(self.auto) <= max(ratio(self.latency), 1)
 
     @property
     def gpus(self) -> int:
@@ -156,7 +165,27 @@ def make_plan(
     roles = {phase: _role(*each) for phase, each in zip(options, chosen, strict=False)}
     latency = both_roles(*((role.curves, role.count) for role in roles.values())) if roles else None
     aggregated = _aggregated([each.curves for each in prefill], decoders, replayer, needed, speed)
-    return Plan(replayer, budget, speed, options, roles, latency, aggregated)
+    auto = _under_auto(replayer, *roles.values()) if roles else None
+    return Plan(replayer, budget, speed, options, roles, latency, aggregated, auto)
+
+
+def _under_auto(replayer: Replayer, prefill: RolePlan, decode: RolePlan) -> Latency | None:
+    """None if no profile says how fast the generation workers would prefill."""
+    decoder, proxy = decode.curves, RECOMMENDED
+    if decoder.worker.engine == "sglang":
+        proxy = proxy | {"dialect": "sglang"}
+    elif not decoder.profile.prefill:
+        if decoder.worker.layout != prefill.curves.worker.layout:
+            return None
+        decoder = _both_phases(prefill.curves, decoder)
+    context, generation = (prefill.curves, prefill.count), (decoder, decode.count)
+    timeline = replayer.replay("local_prefill: auto", context, generation, proxy=proxy)
+    return replayer.latency(timeline, replayer.targets.handoff)
+
+
+def _both_phases(prefill: Curves, decode: Curves) -> Curves:
+    both = decode.profile.model_copy(update={"prefill": prefill.profile.prefill})
+    return Curves(decode.name, both)
 
 
 def _check_alike(profiles: Sequence[Curves]) -> None:
@@ -270,8 +299,7 @@ def _aggregated(
     options = []
     for first, second in pairs:
         if most := gpus // second.worker.gpus:
-            both = second.profile.model_copy(update={"prefill": first.profile.prefill})
-            trials = AggregatedTrials(replayer, Curves(second.name, both))
+            trials = AggregatedTrials(replayer, _both_phases(first, second))
             count = trials.fewest(speed, most) if trials.meets(most, speed) else None
             options.append(Option(trials, count or most, speed, reaches=count is not None))
     return min(options, key=lambda each: each.rank, default=None)

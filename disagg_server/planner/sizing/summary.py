@@ -134,7 +134,25 @@ def options_table(plan: Plan) -> Table:
 
 
 def findings(plan: Plan) -> list[str]:
-    return [*_verdict(plan), aggregated(plan)]
+    return [*_verdict(plan), *_routing(plan), aggregated(plan)]
+
+
+def _routing(plan: Plan) -> Iterator[str]:
+    if not plan.roles or not all(_expected(plan, phase) for phase in plan.roles):
+        return
+    if plan.auto is None:
+        yield "The config leaves out local_prefill: auto, as no profile has the decoders' prefill."
+    elif plan.uses_auto:
+        yield (
+            "The table is for prefill on the prefill workers alone. The config has "
+            f"local_prefill: auto, with which to expect: {_times(plan.auto)}."
+        )
+    else:
+        yield f"The config leaves out local_prefill: auto, which gives: {_times(plan.auto)}."
+
+
+def _times(latency: Latency) -> str:
+    return f"first token {ms(latency.first_token)}, inter-token {ms(latency.inter_token)}"
 
 
 def _floor(plan: Plan, phase: Phase) -> tuple[float, Option] | None:
@@ -188,7 +206,7 @@ def aggregated(plan: Plan) -> str:
     at = f" at {plan.speed:g} times the load" * (plan.speed > 1)
     if latency is None:
         return f"Aggregated serving is not cheaper: {what} would be overloaded{at}."
-    times = f"first token {ms(latency.first_token)}, inter-token {ms(latency.inter_token)}{at}"
+    times = _times(latency) + at
     if not option.reaches:
         return f"Aggregated serving is not cheaper: {what} would not keep to the targets ({times})."
     verdict = "would be cheaper" if option.gpus < plan.needed_gpus else "would cost the same"

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from disagg_server.planner.simulator.curves import Curves
 from disagg_server.planner.simulator.replay import Timeline
-from disagg_server.planner.sizing.replayer import INSTANT, Latency, Replayer
+from disagg_server.planner.sizing.replayer import INSTANT, RECOMMENDED, Latency, Replayer
 from disagg_server.planner.trace.model import TraceRequest
 
 MOST_SPEED = 16.0  # the search for headroom tries from 1/16 to 16 times the load
@@ -251,5 +251,6 @@ class AggregatedTrials(Trials):
 
     def _replay(self, count: int, speed: float) -> Latency:
         subject = f"aggregated serving on {self.curves.name}"
-        timeline = self.replayer.replay(subject, (INSTANT, 0), (self.curves, count), speed)
+        workers = (self.curves, count)
+        timeline = self.replayer.replay(subject, (INSTANT, 0), workers, speed, RECOMMENDED)
         return self.replayer.latency(timeline, 0)

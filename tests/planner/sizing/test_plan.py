@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -161,6 +162,18 @@ def test_aggregated_serving_pays_for_its_prefills():
     assert lax["aggregated"]["workers"] == 1
     assert lax["aggregated"]["expected"]["inter_token_seconds"] > 0.1
     assert "would be cheaper" in lax["findings"][-1]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_the_config_is_the_recommended_one_where_that_meets_the_targets(engine):
+    profile = json.loads(Path(saved()).read_text())
+    profile["worker"]["engine"] = engine
+    Path("p.json").write_text(json.dumps(profile))
+    found = data("p.json")
+    config = yaml.safe_load(Path("plan/config.yaml").read_text())
+    assert config["proxy"] == {"local_prefill": "auto"}
+    assert "router" not in config["context_servers"] | config["generation_servers"]
+    assert any("The config has local_prefill: auto" in each for each in found["findings"])
 
 
 def test_a_plan_that_recommends_aggregated_serving_writes_that_config():
