@@ -51,24 +51,28 @@ def split_keys(text: bytes | Raw, limit: int = MAX_KEYS) -> Fields:
     if len(text) <= COUNTED_BYTES:
         fields = split_object(text)
         if len(fields) > limit:
-            raise _too_many_keys()
+            raise too_many_keys()
         return fields
 
     def count(_: type, key: str) -> _Key:
         nonlocal limit
         limit -= 1
         if limit < 0:
-            raise _too_many_keys()
+            raise too_many_keys()
         if len(key) > COUNTED_BYTES:
-            raise too_complex(f"The request has a key of more than {COUNTED_BYTES} characters.")
+            raise key_too_long()
         return _Key(key)
 
     found = msgspec.json.decode(text, type=dict[_Key, Raw], dec_hook=count)
     return {str(key): raw for key, raw in found.items()}
 
 
-def _too_many_keys() -> ApiError:
+def too_many_keys() -> ApiError:
     return too_complex(f"The request has more than {MAX_KEYS} fields.")
+
+
+def key_too_long() -> ApiError:
+    return too_complex(f"The request has a key of more than {COUNTED_BYTES} characters.")
 
 
 def split_items(text: Raw, limit: int) -> list[Raw] | None:

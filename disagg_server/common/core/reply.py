@@ -8,9 +8,11 @@ from msgspec import Raw
 from disagg_server.common.core.errors import ApiError, Headers
 from disagg_server.common.core.fields import (
     BAD_JSON,
+    LONG_BYTES,
     NULL,
     Fields,
     is_set,
+    split_long,
     split_object,
     split_objects,
     value,
@@ -25,7 +27,7 @@ _EMPTY = (NULL, Raw(b'""'), Raw(b"[]"))
 
 def split_reply(body: bytes) -> Fields:
     """Split a reply, and each of its choices, into fields. Raises one of `BAD_JSON`."""
-    reply: Fields = split_object(body)
+    reply = split_long(body, split_object) if len(body) > LONG_BYTES else split_object(body)
     if (choices := reply.get("choices", NULL)) != NULL:
         reply["choices"] = split_objects(choices)
     else:

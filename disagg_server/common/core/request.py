@@ -15,8 +15,17 @@ from disagg_server.common.core.bounded import (
     too_complex,
 )
 from disagg_server.common.core.errors import ApiError
-from disagg_server.common.core.fields import BAD_JSON, NULL, Fields, encode, is_set, value
-from disagg_server.common.core.nesting import MAX_PARTS, TOO_DEEP, nests_deeper
+from disagg_server.common.core.fields import (
+    BAD_JSON,
+    LONG_BYTES,
+    NULL,
+    Fields,
+    encode,
+    is_set,
+    split_long,
+    value,
+)
+from disagg_server.common.core.scanner import MAX_PARTS, Scanner, needs_scan, too_deep
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -140,36 +149,34 @@ has_media = re.compile(
 ).search
 
 
-def client_fields(body: bytes, max_depth: int | None = None, max_parts: int = MAX_PARTS) -> Fields:
-    """Split a client's JSON body, leaving out anything that names a hand-off or a rank."""
+def client_fields(body: bytes) -> Fields:
+    """Split a client's JSON body, leaving out anything that names a hand-off or a rank.
+
+    This is for a body that does not `needs_scan`. `read_fields` takes any.
+    """
     try:
-        fields = split_keys(body)
-    except msgspec.ValidationError:
-        raise ApiError(400, "The request body must be a JSON object.") from None
-    except RecursionError:
-        raise _too_deep() from None
+        fields = split_long(body, split_keys) if len(body) > LONG_BYTES else split_keys(body)
     except BAD_JSON as error:
-        if body.startswith(_GZIP_MAGIC):
-            problem = "The request body is gzipped, and needs the header `Content-Encoding: gzip`."
-            raise ApiError(400, problem) from None
-        raise ApiError(400, f"The request body is not valid JSON: {error}") from None
-    if max_depth is not None and nests_deeper(body, fields.values(), max_depth, max_parts):
-        raise _too_deep()
-    # `casefold`, not `lower`: a sidecar written in Go would read the long s (U+017F) as an s.
-    if _SUSPECT.isdisjoint(map(str.casefold, fields)):
-        return fields
-    return _without_handoff(fields, _EXTRAS, MAX_KEYS - len(fields))[0]
+        raise _not_an_object(body, error) from None
+    return _for_workers(fields)
+
+
+async def read_fields(body: bytes, max_depth: int, max_parts: int = MAX_PARTS) -> Fields:
+    """As `client_fields`, within these limits, and without holding up other requests."""
+    if not needs_scan(body, max_depth):
+        return client_fields(body)
+    try:
+        fields = await Scanner(body, max_depth, max_parts).fields()
+    except BAD_JSON as error:
+        raise _not_an_object(body, error) from None
+    return _for_workers(fields)
 
 
 def parse_request(
-    path: str,
-    body: bytes,
-    headers: Iterable[tuple[bytes, bytes]] | None = None,
-    max_depth: int | None = None,
-    max_prompts: int = MAX_PROMPTS,
+    path: str, body: bytes, headers: Iterable[tuple[bytes, bytes]] | None = None
 ) -> Request:
     """Parse and check a completion request. `headers` serve only to find a conversation id."""
-    return request_of(path, client_fields(body, max_depth), len(body), headers, max_prompts)
+    return request_of(path, client_fields(body), len(body), headers)
 
 
 def request_of(
@@ -252,7 +259,11 @@ def _prompt_list(fields: Fields, limit: int) -> list[Raw] | None:
     if prompt == NULL and is_set(fields, "prompt_embeds"):
         return None
     if _is_prompt_list(prompt):
-        if (prompts := split_items(prompt, limit)) is None:
+        try:
+            prompts = split_items(prompt, limit)
+        except BAD_JSON as error:
+            raise ApiError(400, f"`prompt` is not valid JSON: {error}", param="prompt") from None
+        if prompts is None:
             problem = f"This request has more prompts than the limit of {limit} hand-offs."
             raise ApiError(400, problem, param="prompt", code=TOO_MANY_HANDOFFS)
         if all(_is_prompt(item) for item in prompts):
@@ -260,6 +271,13 @@ def _prompt_list(fields: Fields, limit: int) -> list[Raw] | None:
     raise _invalid(
         "prompt", "a string, a list of token ids, or a list of either, and no empty list"
     )
+
+
+def _for_workers(fields: Fields) -> Fields:
+    # `casefold`, not `lower`: a sidecar written in Go would read the long s (U+017F) as an s.
+    if _SUSPECT.isdisjoint(map(str.casefold, fields)):
+        return fields
+    return _without_handoff(fields, _EXTRAS, MAX_KEYS - len(fields))[0]
 
 
 def _without_handoff(fields: Fields, extras: Mapping[str, Any], room: int) -> tuple[Fields, int]:
@@ -297,8 +315,16 @@ def _first_invalid(fields: Fields) -> ApiError:
     return _invalid(name, get_args(annotated)[1].description)
 
 
-def _too_deep() -> ApiError:
-    return ApiError(400, "The request body is nested too deeply.", code=TOO_DEEP)
+def _not_an_object(body: bytes, error: Exception) -> ApiError:
+    if isinstance(error, RecursionError):
+        return too_deep()
+    if body.startswith(_GZIP_MAGIC):
+        problem = "is gzipped, and needs the header `Content-Encoding: gzip`."
+    elif isinstance(error, msgspec.ValidationError):
+        problem = "must be a JSON object."
+    else:
+        problem = f"is not valid JSON: {error}"
+    return ApiError(400, f"The request body {problem}")
 
 
 def _invalid(name: str, expected: str) -> ApiError:

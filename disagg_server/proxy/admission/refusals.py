@@ -2,7 +2,7 @@
 
 from disagg_server.common.core.bounded import TOO_COMPLEX
 from disagg_server.common.core.errors import ApiError, Headers
-from disagg_server.common.core.nesting import TOO_DEEP
+from disagg_server.common.core.scanner import TOO_DEEP
 from disagg_server.proxy.admission.content_encoding import UNSUPPORTED_ENCODING
 from disagg_server.proxy.scheduling.scheduler import REFUSALS
 

@@ -12,8 +12,10 @@ from disagg_server.common.core.request import (
     Request,
     check_chat_template,
     client_fields,
+    read_fields,
     request_of,
 )
+from disagg_server.common.core.scanner import needs_scan
 from disagg_server.proxy.http.access import CALLER, plugin_headers
 from disagg_server.proxy.http.client import Client
 from disagg_server.proxy.models import dispatch
@@ -37,7 +39,20 @@ class Completions:
         self._allows_template = config.allow_request_chat_template
 
     def complete(self, path: str, scope: Scope, body: bytes, client: Client) -> Awaitable[None]:
-        request = self.request(path, client_fields(body, self._max_depth), len(body), scope)
+        """Not a coroutine, since each one above a wait costs CPU at every wake-up."""
+        if needs_scan(body, self._max_depth):
+            return self._scan_and_complete(path, scope, body, client)
+        return self._complete(
+            self.request(path, client_fields(body), len(body), scope), scope, client
+        )
+
+    async def _scan_and_complete(
+        self, path: str, scope: Scope, body: bytes, client: Client
+    ) -> None:
+        fields = await read_fields(body, self._max_depth)
+        await self._complete(self.request(path, fields, len(body), scope), scope, client)
+
+    def _complete(self, request: Request, scope: Scope, client: Client) -> Awaitable[None]:
         if request.stream and not request.include_usage and client.record.answers is not None:
             request, client.record.hides_usage = asking_for_usage(request), True
         return dispatch.complete(self._models, request, client, scope["headers"])

@@ -1,6 +1,5 @@
 """The handlers of /v1/messages and /v1/messages/count_tokens."""
 
-from collections.abc import Awaitable
 from contextlib import suppress
 
 from msgspec import Raw
@@ -32,14 +31,14 @@ class MessagesHandlers:
         self._translator = translator
         self._side_routes = side_routes
 
-    def create(self, path: str, scope: Scope, body: bytes, client: Client) -> Awaitable[None]:
-        fields = self._translator.split(body)
+    async def create(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
+        fields = await self._translator.split(body)
         translation = to_chat(fields)
         writer = MessageWriter(fields["model"], translation.stream)
-        return self._translator.serve(translation, writer, scope, client)
+        await self._translator.serve(translation, writer, scope, client)
 
     async def count_tokens(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
-        chat = to_chat(self._translator.split(body), counting=True).chat
+        chat = to_chat(await self._translator.split(body), counting=True).chat
         prompt = {name: chat[name] for name in _PROMPT_FIELDS if is_set(chat, name)}
         count = await self._tokenize(prompt, scope, client)
         if count is None:

@@ -8,7 +8,7 @@ from starlette.types import Scope
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import Fields, encode
-from disagg_server.common.core.nesting import nests_deeper
+from disagg_server.common.core.scanner import Scanner
 from disagg_server.proxy.admission.bodies import Bodies
 from disagg_server.proxy.endpoints.reading import decode_flag, decode_string, read
 from disagg_server.proxy.endpoints.responses.answer import ResponseWriter
@@ -36,7 +36,7 @@ class ResponsesHandlers:
         self._max_depth = settings.max_json_depth
 
     async def create(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
-        fields = self._translator.split(body)
+        fields = await self._translator.split(body)
         check_supported(fields)
         input = fields["input"] = read(fields, "input", as_item_list) or _NO_ITEMS
         items = read(fields, "input", decode_items) or []
@@ -47,7 +47,7 @@ class ResponsesHandlers:
         # What comes from the store is held to the same limits as what comes in a body.
         resolved = self._bodies.keep(await self._history(scope).resolve(previous_id, input, items))
         try:
-            nests_deeper(resolved, [Raw(resolved)], self._max_depth, MAX_PARTS)
+            await Scanner(resolved, self._max_depth, MAX_PARTS).end_of(0)
             own, items = len(items), decode_items(resolved)
             await self._answer(fields, Raw(resolved), items, len(items) - own, scope, client)
         finally:

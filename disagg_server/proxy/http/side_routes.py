@@ -17,7 +17,7 @@ from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import Fields, encode, value
 from disagg_server.common.core.open_files import OUT_OF_FILES, ShortageLog
 from disagg_server.common.core.reply import read_refusal
-from disagg_server.common.core.request import check_chat_template, client_fields
+from disagg_server.common.core.request import check_chat_template, read_fields
 from disagg_server.common.net.upstream.exchange import errno_of
 from disagg_server.proxy.admission.refusals import Refusals
 from disagg_server.proxy.http.access import plugin_headers, rules_of
@@ -73,7 +73,7 @@ class SideRoutes:
     async def relay(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
         """GET `path` from a worker, or POST `body` to it."""
         is_post = scope["method"] == "POST"
-        fields = client_fields(body, self._settings.max_json_depth) if is_post else None
+        fields = await read_fields(body, self._settings.max_json_depth) if is_post else None
         if whole := await self._ask_any(path, fields, scope, client, streams=True):
             note_usage(client.record, whole.body)
             client.respond(200, whole.body, content_type=whole.content_type)

@@ -7,7 +7,7 @@ from starlette.types import Scope
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.errors import ApiError, drop_tracebacks
 from disagg_server.common.core.fields import Fields, without
-from disagg_server.common.core.request import CHAT, Request, client_fields
+from disagg_server.common.core.request import CHAT, Request, read_fields
 from disagg_server.proxy.endpoints.answer import AnswerReader
 from disagg_server.proxy.endpoints.base import AnswerWriter, Ending, Translation
 from disagg_server.proxy.endpoints.overflow import read_overflow
@@ -32,9 +32,9 @@ class Translator:
         self._settings = settings
         self._completions = completions
 
-    def split(self, body: bytes) -> Fields:
+    def split(self, body: bytes) -> Awaitable[Fields]:
         """A request's top-level fields."""
-        return client_fields(body, self._settings.max_json_depth, MAX_PARTS)
+        return read_fields(body, self._settings.max_json_depth, MAX_PARTS)
 
     async def serve(
         self,

@@ -10,6 +10,7 @@ from disagg_server.common.core.request import Request
 
 # Every part sends its own copy of the body. This bounds one request's copies in flight.
 _MAX_BYTES = 32 << 20
+_STARTED_IN_A_TURN = 8  # of the event loop. A thousand at once would hold up others for 50 ms
 
 
 class Slots(Protocol):
@@ -51,6 +52,8 @@ async def run_parts(
                 task = asyncio.create_task(run(waiting.popleft()))
                 running.add(task)
                 task.add_done_callback(on_end)
+                if len(running) % _STARTED_IN_A_TURN == 0:
+                    await asyncio.sleep(0)
             (await ended.get()).result()
     finally:
         for task in running:

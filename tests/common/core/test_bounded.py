@@ -1,5 +1,6 @@
 """A client's JSON is split within limits, and what is beyond them is never built."""
 
+import asyncio
 import json
 import tracemalloc
 
@@ -9,14 +10,15 @@ from msgspec import Raw
 from disagg_server.common.core.bounded import COUNTED_BYTES, MAX_KEYS, split_items, split_keys
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import encode
-from disagg_server.common.core.nesting import MAX_PARTS
 from disagg_server.common.core.request import (
     CHAT,
     COMPLETIONS,
     SMALL_FIELDS,
     check_chat_template,
-    parse_request,
+    read_fields,
+    request_of,
 )
+from disagg_server.common.core.scanner import MAX_PARTS
 from disagg_server.proxy.dialects.sglang import Sglang
 from disagg_server.proxy.pipeline.fan_out import fan_out
 
@@ -29,7 +31,7 @@ def keys(count):
 
 
 def accept(body, path=COMPLETIONS):
-    request = parse_request(path, body, [], 128)
+    request = request_of(path, asyncio.run(read_fields(body, 128)), len(body), [])
     check_chat_template(request.fields)
     return fan_out(request, Sglang(), 1024)
 

@@ -15,7 +15,7 @@ from disagg_server.proxy.scheduling.ticket import Ticket
 from disagg_server.proxy.telemetry.record import RequestRecord
 from tests.support.pools import Pools
 
-REQUEST = parse_request("/v1/completions", b'{"prompt": "Hi"}', None, 64, 1)
+REQUEST = parse_request("/v1/completions", b'{"prompt": "Hi"}')
 FAILURES = {
     "unreachable": (Kind.UNREACHABLE, 503, ""),
     "stale": (Kind.STALE, 502, ""),

@@ -18,7 +18,11 @@ class Call:
         self.path = head.target.decode()
         self.headers = {name.decode(): value.decode() for name, value in head.headers}
         self.raw = raw
-        self.body = json.loads(raw) if raw else None
+        self.body = self.malformed = None
+        try:
+            self.body = json.loads(raw or "null")
+        except json.JSONDecodeError as error:
+            self.malformed = {"error": f"JSON decode error: {error.msg}"}
         self.left = asyncio.Event()  # the proxy closed the connection before the reply's end
         self.ended = False
         self.transport = writer.transport
@@ -83,6 +87,7 @@ class Server:
         self.script = deque()
         self.pages = {"/health": (200, b"")}
         self.bearer = None  # a key that every request must carry
+        self.refuses_malformed = False  # otherwise a body that is not JSON fails the test
         self.thawed = asyncio.Event()  # clear it, and the server reads but answers nothing
         self.thawed.set()
         self.events = None  # a list here is served at /kv_cache_events, and not as a call
@@ -154,6 +159,10 @@ class Server:
                 if self.bearer and call.headers.get("authorization") != f"Bearer {self.bearer}":
                     await call.reply({"error": "Unauthorized"}, 401)
                     continue
+                if call.malformed and self.refuses_malformed:
+                    await call.reply(call.malformed, 400)
+                    continue
+                assert not call.malformed, call.raw[:1000]
                 if call.path == "/kv_cache_events" and self.events is not None:
                     await self.serve_events(call)
                     continue

@@ -82,6 +82,7 @@ class HttpConnection(asyncio.Protocol):
         self._output = _Output()
         self._url = b""  # these two belong to the head that is being parsed
         self._headers: list[tuple[bytes, bytes]] = []
+        self._last_url: bytes | None = None  # the one in `_scope`
         self._newest: Exchange | None = None  # the last request whose head has been parsed
         self._active: Exchange | None = None  # the request that is being answered
         self._client: DirectClient | None = None  # of the active request
@@ -113,6 +114,7 @@ class HttpConnection(asyncio.Protocol):
         if state.in_body or data != b"\r\n":  # which some clients send after a body
             state.idle_until = None
         state.head_bytes += len(data)
+        state.may_be_large = state.head_bytes > self._max_header_bytes
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -162,21 +164,16 @@ class HttpConnection(asyncio.Protocol):
         self._url, self._headers, state.head_bytes = b"", [], 0
         if state.in_body:  # the head that `_decline_upgrade` made up
             return
-        size = len(url)
-        for name, value in headers:
-            size += len(name) + len(value) + 4
-        if size > self._max_header_bytes:
+        if state.may_be_large and _head_size(url, headers) > self._max_header_bytes:
             self._refuse_headers()
             raise _StopParsing
         if self._active is not None and len(self._pipelined) >= _MAX_PIPELINED:
             self._take_no_more()
             raise _StopParsing
 
-        target, scope = httptools.parse_url(url), self._scope.copy()
-        path = target.path.decode("ascii")
-        scope["path"] = unquote(path) if "%" in path else path
-        scope["raw_path"] = target.path
-        scope["query_string"] = target.query or b""
+        if url != self._last_url:
+            self._set_target(url)
+        scope = self._scope.copy()
         scope["headers"] = headers
         method = scope["method"] = parser.get_method().decode()
         version = scope["http_version"] = parser.get_http_version()
@@ -290,6 +287,13 @@ class HttpConnection(asyncio.Protocol):
                 exchange.keep_alive = False
                 started = exchange.response_started
                 exchange.end_response(b"" if started else self._response(internal_error()))
+
+    def _set_target(self, url: bytes) -> None:
+        """Most connections repeat one URL, so it is parsed only when it changes."""
+        target = httptools.parse_url(url)
+        path = unquote(target.path.decode("ascii"))
+        self._scope.update(path=path, raw_path=target.path, query_string=target.query or b"")
+        self._last_url = url
 
     def _new_parser(self) -> None:
         self._parser = httptools.HttpRequestParser(self)
@@ -430,6 +434,7 @@ class HttpConnection(asyncio.Protocol):
 
 class _Input(Struct, gc=False):
     head_bytes: int = 0  # read since the last complete head or piece of body, so trailers count too
+    may_be_large: bool = False  # a head that ends in the last read needs measuring
     body_bytes: int = 0  # since the last sweep
     in_body: bool = False
     ignored: bool = False  # further input is discarded
@@ -444,6 +449,10 @@ class _Output(Struct, gc=False):
     unsent: int = 0
     refusal: bytes = b""  # sent after the responses to the requests before the refused one
     due: float | None = None  # when the client is a slow reader
+
+
+def _head_size(url: bytes, headers: list[tuple[bytes, bytes]]) -> int:
+    return len(url) + sum(len(name) + len(value) + 4 for name, value in headers)
 
 
 def _host_and_port(address: Any) -> tuple[str, int] | None:
