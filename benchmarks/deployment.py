@@ -28,6 +28,7 @@ class Deployment:
     port: int
     startup_seconds: float
     core: int | None
+    folder: Path  # where it runs
 
     @contextmanager
     def load(self, workload: workloads.Workload) -> Iterator[Load]:
@@ -82,7 +83,7 @@ async def deploy(
         except (TimeoutError, httpx.HTTPError) as error:
             reason = process.obituary() or str(error) or f"not ready in {_START_TIMEOUT:.0f} s"
             raise Failed(f"did not start: {reason}") from error
-        yield Deployment(contender, workers, process, port, startup_seconds, core)
+        yield Deployment(contender, workers, process, port, startup_seconds, core, folder)
 
 
 async def _own_port(process: Process, launch: Launch) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -14,6 +15,7 @@ import httpx
 import uvloop
 
 from benchmarks import workloads
+from benchmarks.bodies import timed_proxy
 from benchmarks.bodies.shapes import SHAPES, Shape, text
 from benchmarks.bodies.workers import TOKEN_SECONDS, PacedWorker
 from benchmarks.contenders import Launch, Ours
@@ -22,13 +24,15 @@ from benchmarks.failures import Failed
 from benchmarks.machine import allow_open_files, two_cores
 from benchmarks.scorecard import Scorecard, scored
 from benchmarks.scripted.workers import Workers
+from benchmarks.verdict import Verdict
 
 _MB = 1_000_000
 _CAP_MB = 500
 _MAX_SECONDS = 60  # for one body
 _PIECE_BYTES = 1 << 18
 _STREAM = workloads.chat(100, num_tokens=round(_MAX_SECONDS / TOKEN_SECONDS), stream=True)
-_ROW = "{:<35}{:>7}{:>8}{:>16}{:>16}{:>16}"
+_ROW = "{:<35}{:>7}{:>8}{:>16}{:>16}{:>16}{:>17}"
+_MAX_TURN_MS, _MAX_TURN_BYTES = 5, 8 * _MB
 
 
 class Cost(NamedTuple):
@@ -37,6 +41,7 @@ class Cost(NamedTuple):
     cpu_ms: float
     peak_mb: float  # of the whole process
     gap_ms: float  # the longest between two tokens of the stream
+    turn_ms: float  # the most CPU time for which the event loop ran no timer
 
 
 class Capped(Ours):
@@ -45,14 +50,16 @@ class Capped(Ours):
     def launch(self, workers: Workers, folder: Path) -> Launch:
         launch = super().launch(workers, folder)
         limit = f'ulimit -d {_CAP_MB * _MB // 1024} && exec "$@"'
-        return replace(launch, command=["sh", "-c", limit, "sh", *launch.command])
+        python, _, _, *arguments = launch.command
+        command = ["sh", "-c", limit, "sh", python, "-P", timed_proxy.__file__, *arguments]
+        return replace(launch, command=command)
 
 
 @click.command()
 @click.argument("words", nargs=-1)
 @click.option(
     "--megabytes",
-    type=click.IntRange(16, 67),
+    type=click.IntRange(8, 67),
     default=55,
     show_default=True,
     help="The size of most bodies. 55 MB is 5 million keys.",
@@ -74,7 +81,11 @@ def bodies(card: Scorecard, words: tuple[str, ...], megabytes: int) -> None:
     allow_open_files(4000)
     os.sched_setaffinity(0, {load_core})
     click.echo(f"The stream has a token every {TOKEN_SECONDS * 1e3:g} ms.")
-    click.echo(_ROW.format("Body", "MB", "Status", "CPU ms", "Peak MB", "Longest gap ms"))
+    click.echo(
+        _ROW.format(
+            "Body", "MB", "Status", "CPU ms", "Peak MB", "Longest gap ms", "Longest turn ms"
+        )
+    )
     plain: dict[int, Cost] = {}
     for shape in shapes:
         size = shape.size or megabytes * _MB
@@ -87,6 +98,9 @@ def bodies(card: Scorecard, words: tuple[str, ...], megabytes: int) -> None:
             continue
         pairs = (f"{own:.0f} ({other:.0f})" for own, other in zip(cost, plain[size], strict=True))
         click.echo(_ROW.format(shape.name, f"{size / _MB:g}", shape.status, *pairs))
+        if size <= _MAX_TURN_BYTES and cost.turn_ms > _MAX_TURN_MS:
+            what = f"the longest turn for {shape.name}"
+            card.add(Verdict(what, f"{cost.turn_ms:.1f} ms", f"≤ {_MAX_TURN_MS} ms", False))
 
 
 async def _measure(shape: Shape, size: int, core: int) -> Cost:
@@ -124,6 +138,7 @@ async def _beside_a_stream(
                     arrivals.append(time.perf_counter())
 
         async def send() -> Cost:
+            process.signal(signal.SIGUSR1)
             started = process.cpu_seconds()
             answers = await asyncio.gather(
                 *(
@@ -134,13 +149,13 @@ async def _beside_a_stream(
             await asyncio.sleep(3 * TOKEN_SECONDS)  # for the token that ends the last gap
             worker.hurry = True
             gap = max(b - a for a, b in pairwise([*arrivals, time.perf_counter()]))
-            cost = Cost(
-                (process.cpu_seconds() - started) * 1e3, process.peak_bytes() / _MB, gap * 1e3
-            )
+            cpu, peak = process.cpu_seconds() - started, process.peak_bytes()
+            turn = float((proxy.folder / timed_proxy.FILE).read_text())
+            cost = Cost(cpu * 1e3, peak / _MB, gap * 1e3, turn * 1e3)
             for answer in answers:
                 if answer.status_code != shape.status:
-                    spent = "{:.0f} ms of CPU, {:.0f} MB and a gap of {:.0f} ms".format(*cost)
-                    raise Failed(f"status {answer.status_code}, not {shape.status}, after {spent}")
+                    spent = f"{cost.cpu_ms:.0f} ms of CPU and {cost.peak_mb:.0f} MB"
+                    raise Failed(f"status {answer.status_code} after {spent}: {answer.text[:200]}")
             return cost
 
         cost, _ = await asyncio.gather(send(), listen())

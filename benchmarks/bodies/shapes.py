@@ -25,11 +25,8 @@ class Shape:
     settings: Mapping[str, object] = field(default_factory=dict)
 
     def body(self, size: int) -> bytes:
-        prompt = (
-            b'"messages":[{"role":"user","content":"Hi"}]'
-            if self.path == CHAT
-            else b'"prompt":"Hi"'
-        )
+        is_chat = self.path not in (COMPLETIONS, "/tokenize")
+        prompt = b'"messages":[{"role":"user","content":"Hi"}]' if is_chat else b'"prompt":"Hi"'
         body = b'{"n":%d,%b,%b}' % (self.samples, prompt, self.build(size))
         return gzip.compress(body, 6) if self.gzipped else body
 
@@ -47,6 +44,10 @@ def _keys(before: bytes = b"", after: bytes = b"") -> Callable[[int], bytes]:
     return build
 
 
+def _token_ids(size: int) -> bytes:
+    return b'"prompt":' + script.token_ids(1, size // 6)
+
+
 def _in_chat(unit: bytes) -> Callable[[int], bytes]:
     """After enough messages for the proxy to check the depth of the whole chat."""
     start = b'"messages":[' + b'{"role":"user","content":"Hi"},' * 200
@@ -59,6 +60,18 @@ _TURN = (
     b'{"name":"read","arguments":"{\\"path\\": \\"log\\"}"}}]},'
     b'{"role":"tool","tool_call_id":"1","content":"%b"},' % (_SENTENCE * 20)
 )
+_AGENT_CHAT = _repeat(b'"messages":[', _TURN, b"{}]")
+_TEXT_TURN = b'{"role":"assistant","content":"Go on."},{"role":"user","content":"%b"}' % (
+    _SENTENCE * 20
+)
+_AGENT_MESSAGES = _repeat(
+    b'"model":"m","max_tokens":1,"messages":[{"role":"user","content":"Hi"}',
+    b"," + _TEXT_TURN,
+    b"]",
+)
+_AGENT_INPUT = _repeat(
+    b'"model":"m","input":[{"role":"user","content":"Hi"}', b"," + _TEXT_TURN, b"]"
+)
 _BY_CACHE = {"router": {"type": "kv_cache_aware"}}
 _BY_CONVERSATION = {"router": {"type": "conversation"}}
 _IMAGE = (
@@ -68,10 +81,13 @@ _IMAGE = (
 text = _repeat(b'"prompt":"', _SENTENCE, b'"')
 
 SHAPES = (
-    Shape(
-        "token ids", lambda size: b'"prompt":' + script.token_ids(1, size // 6), 200, size=6 * _MB
-    ),
-    Shape("agent chat", _repeat(b'"messages":[', _TURN, b"{}]"), 200, CHAT, 8 * _MB),
+    Shape("token ids", _token_ids, 200, size=6 * _MB),
+    Shape("token ids, routed by cache", _token_ids, 200, size=6 * _MB, settings=_BY_CACHE),
+    Shape("agent chat", _AGENT_CHAT, 200, CHAT, 8 * _MB),
+    Shape("agent chat, routed by cache", _AGENT_CHAT, 200, CHAT, 8 * _MB, settings=_BY_CACHE),
+    Shape("agent chat, as messages", _AGENT_MESSAGES, 200, "/v1/messages", 8 * _MB),
+    Shape("agent chat, as responses", _AGENT_INPUT, 200, "/v1/responses", 8 * _MB),
+    Shape("text, routed by cache", text, 200, settings=_BY_CACHE),
     Shape("inline image", _repeat(_IMAGE, b"AbC9", b'"}}]}]'), 200, CHAT),
     Shape("n 1024, 100,000 keys", _keys(), 400, size=_MB, samples=1024),
     Shape("n 1024, 8 kB of text", text, 200, size=8000, samples=1024),
@@ -85,7 +101,7 @@ SHAPES = (
     Shape("keys in vllm_xargs", _keys(b'"vllm_xargs":{', b"}"), 400),
     Shape("keys in chat_template_kwargs", _keys(b'"chat_template_kwargs":{', b"}"), 400, CHAT),
     Shape("keys in stream_options", _keys(b'"stream_options":{', b"}"), 400),
-    Shape("keys in response_format", _keys(b'"response_format":{', b"}"), 200),
+    Shape("keys in response_format", _keys(b'"response_format":{', b"}"), 200, size=8 * _MB),
     Shape(
         "keys in conversation_params",
         _keys(b'"conversation_params":{', b"}"),
@@ -93,11 +109,16 @@ SHAPES = (
         settings=_BY_CONVERSATION,
     ),
     Shape(
-        "keys in response_format, streamed", _keys(b'"stream":true,"response_format":{', b"}"), 200
+        "keys in response_format, streamed",
+        _keys(b'"stream":true,"response_format":{', b"}"),
+        200,
+        size=8 * _MB,
     ),
     Shape("stop strings", _repeat(b'"stop":[', b'"ab",', b'"ab"]'), 400),
     Shape("items in logprobs", _repeat(b'"echo":true,"logprobs":[', b"0.5,", b"0]"), 400),
-    Shape("salts", _repeat(b'"prompt":["a","b"],"cache_salt":[', b'"ab",', b'""]'), 200),
+    Shape(
+        "salts", _repeat(b'"prompt":["a","b"],"cache_salt":[', b'"ab",', b'""]'), 200, size=4 * _MB
+    ),
     Shape("tiny prompts", _repeat(b'"prompt":[', b'"a",', b'"a"]'), 400),
     Shape("tiny messages", _repeat(b'"messages":[', b"{},", b"{}]"), 400, CHAT),
     Shape(
@@ -105,6 +126,7 @@ SHAPES = (
         _repeat(b'"messages":[{"content":[', b'"image_url",', b"0]}]"),
         200,
         CHAT,
+        8 * _MB,
         settings=_BY_CACHE,
     ),
     Shape("brackets", _repeat(b'"x":[', b"[" * 126 + b"]" * 126 + b",", b"0]"), 400),

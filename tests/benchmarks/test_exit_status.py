@@ -147,7 +147,12 @@ def test_scale(monkeypatch, two, expected):
 
 
 @pytest.mark.parametrize(
-    ("cost", "expected"), [(bodies.Cost(1, 1, 1), PASSES), (Failed("it died"), FAILS)]
+    ("cost", "expected"),
+    [
+        (bodies.Cost(1, 1, 1, 1), PASSES),
+        (bodies.Cost(1, 1, 1, 6), UNMET),
+        (Failed("it died"), FAILS),
+    ],
 )
 def test_bodies(monkeypatch, cost, expected):
     monkeypatch.setattr(bodies, "_measure", returning(lambda *_: cost))
