@@ -27,7 +27,7 @@ _EMPTY = (NULL, Raw(b'""'), Raw(b"[]"))
 
 def split_reply(body: bytes) -> Fields:
     """Split a reply, and each of its choices, into fields. Raises one of `BAD_JSON`."""
-    reply = split_long(body, split_object) if len(body) > LONG_BYTES else split_object(body)
+    reply: Fields = split_long(body, split_object) if len(body) > LONG_BYTES else split_object(body)
     if (choices := reply.get("choices", NULL)) != NULL:
         reply["choices"] = split_objects(choices)
     else:

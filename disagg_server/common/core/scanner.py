@@ -78,7 +78,8 @@ class Scanner:
 
     async def fields(self) -> Fields:
         """As `split_keys`. The object itself is the first level of depth."""
-        text, fields = self._text, {}
+        text = self._text
+        fields: Fields = {}
         at = await self._skip(_space, 0)
         if not text.startswith(b"{", at):
             raise msgspec.ValidationError("Expected `object`")
