@@ -21,6 +21,7 @@ from disagg_server.proxy.pipeline.parts import Slots
 from disagg_server.proxy.pipeline.pipeline import RequestPipeline
 from disagg_server.proxy.pipeline.poison.quarantine import Quarantine
 from disagg_server.proxy.pipeline.prompts import PromptReader
+from disagg_server.proxy.pipeline.retry_loop import RetryLoop
 from disagg_server.proxy.rebalancing.meter import Meter
 from disagg_server.proxy.routing.plugins import Plugins
 from disagg_server.proxy.routing.registry import block_tokens, make_pool
@@ -78,19 +79,28 @@ class ModelPool:
             self.router.pairs,
             clock,
         )
-        self.pipeline = RequestPipeline(
+        retry_loop = RetryLoop(
             config,
             dialect=self.dialect,
             transport=transport,
             router=self.router,
             scheduler=self.scheduler,
             prompts=self.prompts if indexed else None,
+            monitor=self.health,
+            redact=shared.redact,
+            background=shared.background,
+            clock=clock,
+        )
+        self.pipeline = RequestPipeline(
+            config.proxy,
+            dialect=self.dialect,
+            retry_loop=retry_loop,
+            scheduler=self.scheduler,
+            prompts=self.prompts if indexed else None,
             recorded_prompts=self.prompts if recorded else None,
             monitor=self.health,
             slots=shared.slots,
             quarantine=shared.quarantine,
-            redact=shared.redact,
-            background=shared.background,
             clock=clock,
         )
         self.members = Members(self.router, self.health, partial(on_empty, self))

@@ -8,6 +8,7 @@ import types
 import pytest
 
 from disagg_server.proxy.pipeline.pipeline import RequestPipeline
+from disagg_server.proxy.pipeline.retry_loop import RetryLoop
 from tests.support.harness import MESSAGES, PROMPT, STREAM, every_engine
 from tests.support.scripted.server import resets
 from tests.support.streams import dies
@@ -24,14 +25,14 @@ class Leaver:
 
     def __init__(self, monkeypatch):
         self.countdown, self.at_end, self.client = -1, False, None
-        complete, run = RequestPipeline.complete, RequestPipeline._run
+        complete, run = RequestPipeline.complete, RetryLoop.run
 
         def watched(service, request, client):
             self.client = client
             return self._counted(complete(service, request, client))
 
         monkeypatch.setattr(RequestPipeline, "complete", watched)
-        monkeypatch.setattr(RequestPipeline, "_run", lambda *args: self._counted(run(*args)))
+        monkeypatch.setattr(RetryLoop, "run", lambda *a, **k: self._counted(run(*a, **k)))
 
     async def _counted(self, coroutine):
         return await self._drive(coroutine)
