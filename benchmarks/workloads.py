@@ -8,10 +8,29 @@ from benchmarks.failures import Failed, Refused
 from benchmarks.scripted import script
 
 SERIAL = "<serial>"
+_ASKING_FOR: dict[str, dict[str, object]] = {
+    "logprobs": {"logprobs": True},
+    "tools": {"tools": [{"type": "function", "function": {"name": "note", "parameters": {}}}]},
+}
+
+
+class _Function(msgspec.Struct):
+    arguments: str = ""
+
+
+class _Call(msgspec.Struct):
+    function: _Function
 
 
 class _Message(msgspec.Struct):
     content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_Call] | None = None
+
+    def text(self) -> str | None:
+        if self.tool_calls:
+            return self.tool_calls[0].function.arguments
+        return self.content or self.reasoning
 
 
 class _Choice(msgspec.Struct):
@@ -63,7 +82,7 @@ class Workload:
             usage = reply.usage
             for choice in reply.choices:
                 message = choice.message or choice.delta
-                text += (message.content if message else choice.text) or ""
+                text += (message.text() if message else choice.text) or ""
                 finish_reason = choice.finish_reason
         if text != "".join(script.answer_tokens(serial, self.num_tokens)):
             raise Failed(f"wrong text for request {serial}: {text[:200]!r}")
@@ -73,10 +92,21 @@ class Workload:
             raise Failed(f"wrong usage: {usage}")
 
 
-def chat(size: int, *, num_tokens: int = 16, stream: bool = False) -> Workload:
-    """One user message of about `size` bytes."""
-    messages = [{"role": "user", "content": f"{SERIAL} {script.prose(size)}"}]
-    return _workload(b"/v1/chat/completions", {"messages": messages}, num_tokens, stream)
+def chat(
+    size: int, *, num_tokens: int = 16, stream: bool = False, chunks: str | None = None
+) -> Workload:
+    """One user message of about `size` bytes. `chunks` is one of `script.CHUNKS`."""
+    fields: dict[str, object] = {
+        "messages": [{"role": "user", "content": f"{SERIAL} {script.prose(size)}"}]
+    }
+    if chunks is not None:
+        fields |= {"user": chunks, **_ASKING_FOR.get(chunks, {})}
+    return _workload(b"/v1/chat/completions", fields, num_tokens, stream)
+
+
+def completion(size: int) -> Workload:
+    """A prompt of plain words."""
+    return _workload(b"/v1/completions", {"prompt": f"{SERIAL} {script.words(size)}"}, 16, False)
 
 
 @dataclass(frozen=True, kw_only=True)

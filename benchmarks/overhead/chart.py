@@ -18,7 +18,11 @@ _OVER_LINES = {"color": "white", "pad": 0}
 
 
 def draw(report: Json) -> Figure:
-    measures = [each for each in report["measures"].values() if each["max_ratio"]]
+    measures = [
+        each
+        for each in report["measures"].values()
+        if each["max_ratio"] and each["baseline"] == report["baseline"]
+    ]
     names = [name for name in _SHOWN if name in report["contenders"]]
     figure = Figure(figsize=(9, 1.3 + 0.2 * len(measures) * (len(names) + 1)), layout="constrained")
     axes, height = figure.subplots(), 0.8 / max(len(names), 1)

@@ -13,6 +13,7 @@ from benchmarks.deployment import Deployment, deploy
 from benchmarks.failures import PeakTooLow, TooSlow
 from benchmarks.overhead import agent_workloads
 from benchmarks.overhead.agent_workloads import Conversation
+from benchmarks.scripted.script import CHUNKS
 from benchmarks.workloads import Workload
 
 BASELINE = "vllm-router"
@@ -20,6 +21,7 @@ NUM_HELD_STREAMS = 5000
 
 _SMALL = workloads.chat(1024)
 _LARGE = workloads.chat(128 * 1024)
+_TRTLLM_RATIO = 0.8  # its hand-off also carries the prompt's token ids
 _NUM_TENANTS, _TENANT_TURNS = 1000, 7
 _INDEX_FILLING = 2500  # requests
 _WARM_UP_SECONDS = 0.1
@@ -53,6 +55,14 @@ class Measure:
     fresh_process: bool = False
     ours_only: bool = False
     by_cache: bool = False
+    baseline: str = BASELINE
+    for_trtllm: bool = False  # the target holds for that dialect too, as `_TRTLLM_RATIO`
+
+    def limit(self, contender: Contender) -> float | None:
+        """The most that its ratio may be, or else its value."""
+        if contender.held_to_targets:
+            return self.max_ratio or self.max_value
+        return _TRTLLM_RATIO if self.for_trtllm and contender.name == "fast-trtllm" else None
 
     def applies_to(self, contender: Contender) -> bool:
         if self.by_cache and contender.single_hop:
@@ -70,9 +80,14 @@ async def _request_cpu(workload: Workload, at_once: int, trial: Trial) -> Sample
     with trial.deployment.load(workload) as load:
         await load.closed_loop(at_once, _WARM_UP_SECONDS)
         before = await _cpu_at_rest(trial.deployment)
+        started = time.perf_counter()
         num_requests = len(await load.closed_loop(at_once, 0.5 * trial.scale))
+        elapsed = time.perf_counter() - started
         spent = await _cpu_at_rest(trial.deployment) - before
-    return Sample(spent / num_requests * 1e6)
+    # A proxy with time to spare sleeps and wakes more often. For a peer, that would flatter us.
+    is_unfair = spent < _SATURATED * elapsed and not trial.deployment.contender.ours
+    caveat = "the load did not keep it busy, so its true cost is lower" if is_unfair else None
+    return Sample(spent / num_requests * 1e6, caveat)
 
 
 async def _routed_cpu(trial: Trial) -> Sample:
@@ -211,39 +226,51 @@ def _translation_measures(name: str, api: _MakeWorkload) -> list[Measure]:
     ]
 
 
+def _request_measures(size: str, size_bytes: int, at_once: int, max_ratio: float) -> list[Measure]:
+    """The peers parse the prompt, so plain words cost them least, and a chat's escapes more."""
+    kinds = {"": ("of plain words", workloads.completion), "-chat": ("chat", workloads.chat)}
+    return [
+        Measure(
+            f"cpu-{size.lower().replace(' ', '')}{suffix}",
+            f"CPU, {size} {title}, {at_once} at once",
+            "µs",
+            partial(_request_cpu, make(size_bytes), at_once),
+            max_ratio=max_ratio,
+            for_trtllm=True,
+        )
+        for suffix, (title, make) in kinds.items()
+    ]
+
+
+def _chunk_measures() -> list[Measure]:
+    """The target is for the plain chunk."""
+    return [
+        Measure(
+            f"cpu-chunk-{kind}" if kind else "cpu-chunk",
+            f"CPU a chunk {CHUNKS[kind]}" if kind else "CPU a chunk, 256 streams, 20 ms apart",
+            "µs",
+            partial(_chunk_cpu, partial(workloads.chat, 1024, chunks=kind)),
+            max_ratio=None if kind else 0.95,
+        )
+        for kind in (None, *CHUNKS)
+    ]
+
+
 MEASURES = {
     measure.name: measure
     for measure in (
-        Measure(
-            "cpu-1kb",
-            "CPU, 1 KB request, 64 at once",
-            "µs",
-            partial(_request_cpu, _SMALL, 64),
-            max_ratio=1.0,
-        ),
-        Measure(
-            "cpu-128kb",
-            "CPU, 128 KB request, 16 at once",
-            "µs",
-            partial(_request_cpu, _LARGE, 16),
-            max_ratio=0.7,
-        ),
+        *_request_measures("1 KB", 1024, 64, max_ratio=0.8),
+        *_request_measures("128 KB", 128 * 1024, 16, max_ratio=0.55),
         Measure(
             "cpu-ids",
             "CPU, prompt of 32k token ids, 16 at once",
             "µs",
             partial(_request_cpu, workloads.token_ids(32 * 1024), 16),
-            max_ratio=0.25,
+            max_ratio=0.12,
         ),
-        Measure(
-            "cpu-chunk",
-            "CPU a chunk, 256 streams, 20 ms apart",
-            "µs",
-            partial(_chunk_cpu, partial(workloads.chat, 1024)),
-            max_ratio=1.1,
-        ),
-        Measure("latency", "Median latency, one at a time", "µs", _median_latency, max_ratio=1.2),
-        Measure("peak", "Peak, 1 KB request, 64 at once", "requests/s", _peak),
+        *_chunk_measures(),
+        Measure("latency", "Median latency, one at a time", "µs", _median_latency, max_ratio=1.0),
+        Measure("peak", "Peak, 1 KB chat, 64 at once", "requests/s", _peak),
         Measure("p99", "p99 latency at 80% of the slower peak", "ms", _p99_latency, max_ratio=1.5),
         Measure(
             "memory",
@@ -255,12 +282,13 @@ MEASURES = {
         ),
         Measure(
             "cpu-routed",
-            "CPU, 128 KB chat routed by cache, 8 + 8 workers",
+            "CPU, 128 KB chat routed by cache, 8 + 8 workers, beside smg",
             "µs",
             _routed_cpu,
             max_ratio=1.0,
             fresh_process=True,
             by_cache=True,
+            baseline="smg",
         ),
         Measure(
             "cpu-tenants",

@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 
 def document(plan: Plan, results: Results) -> Json:
-    held_to_targets = {each.name for each in plan.contenders if each.held_to_targets}
+    contenders = {each.name: each for each in plan.contenders}
     return {
         "machine": _machine(),
         "rounds": plan.rounds,
@@ -29,14 +29,17 @@ def document(plan: Plan, results: Results) -> Json:
             measure.name: {
                 "title": measure.title,
                 "unit": measure.unit,
+                "baseline": measure.baseline,
                 "max_ratio": measure.max_ratio,
                 "max_value": measure.max_value,
                 "results": {
                     name: _result(
                         measure,
                         series,
-                        results[measure.name].get(BASELINE) if name != BASELINE else None,
-                        name in held_to_targets,
+                        None
+                        if name == measure.baseline
+                        else results[measure.name].get(measure.baseline),
+                        measure.limit(contenders[name]),
                     )
                     for name, series in results[measure.name].items()
                 },
@@ -49,19 +52,20 @@ def document(plan: Plan, results: Results) -> Json:
 def shortfalls(plan: Plan, results: Results) -> Iterator[Line]:
     """The failures, and the targets that were missed or could not be judged."""
     contenders = {each.name: each for each in plan.contenders}
+    measures = {each.name: each for each in plan.measures}
     for key, measure in document(plan, results)["measures"].items():
         for name, result in measure["results"].items():
             what, failure = f"{name}, {key}", results[key][name].failure
             if _fails_the_run(failure, ours=contenders[name].ours):
                 yield Failed(f"{what}: {failure}")
-            elif contenders[name].held_to_targets and (target := _target(measure)):
+            elif limit := measures[key].limit(contenders[name]):
                 if result.get("meets_target") is False:
                     figure = result["ratio" if measure["max_ratio"] else "median"]
-                    yield Verdict(what, f"{figure:.2f}", target, False)
+                    yield Verdict(what, f"{figure:.2f}", f"≤ {limit}", False)
                 elif why := failure or result["caveat"]:
                     yield Skipped(f"{what}: {why}")
                 elif result["meets_target"] is None:
-                    yield Skipped(f"{what}: there is no figure for {BASELINE}")
+                    yield Skipped(f"{what}: there is no fair figure for {measure['baseline']}")
     if not any(each.held_to_targets for each in plan.contenders):
         yield Skipped("none of these contenders is held to the targets")
 
@@ -73,18 +77,19 @@ def _fails_the_run(failure: Failed | None, *, ours: bool) -> bool:
     return type(failure) is Failed
 
 
-def _result(measure: Measure, series: Series, baseline: Series | None, judged: bool) -> Json:
+def _result(measure: Measure, series: Series, baseline: Series | None, limit: float | None) -> Json:
     if series.failure:
         return {"status": series.failure.verdict, "reason": str(series.failure)}
     ratio = series.ratio_to(baseline)
-    figure, limit = (
-        (ratio, measure.max_ratio) if measure.max_ratio else (series.median, measure.max_value)
-    )
+    figure = ratio if measure.max_ratio else series.median
+    if measure.max_ratio and baseline is not None and baseline.caveat:
+        figure = None
     return {
         "status": "ok",
         "median": series.median,
         "ratio": ratio,
-        "meets_target": figure <= limit if judged and figure is not None and limit else None,
+        "spread": series.spread_to(baseline),
+        "meets_target": figure <= limit if figure is not None and limit else None,
         "caveat": series.caveat,
         "samples": series.values,
     }
@@ -116,7 +121,7 @@ def markdown(report: Json) -> str:
         *(f"| {' | '.join(row)} |" for row in rows),
         "",
         f"Medians of {rounds} round{'s' * (rounds > 1)}{fewer}. In brackets, the median of "
-        f"same-round ratios to {report['baseline']}. "
+        f"same-round ratios to {report['baseline']}, and their middle half. "
         f"{machine['cpu']}, Linux {machine['kernel']}, Python {machine['python']}.",
     ]
     if notes:
@@ -136,7 +141,8 @@ def _cell(name: str, result: Json | None, notes: list[str]) -> str:
     if result["status"] == "ok":
         text, note = _number(result["median"]), result["caveat"]
         if result["ratio"] is not None:
-            text += f" ({result['ratio']:.2f}x)"
+            spread = ", {:.2f} to {:.2f}".format(*result["spread"]) if result["spread"] else ""
+            text += f" ({result['ratio']:.2f}x{spread})"
         if result["meets_target"] is not None:
             text += " met" if result["meets_target"] else " **missed**"
     else:

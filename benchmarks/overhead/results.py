@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from benchmarks.failures import Failed
 from benchmarks.overhead.measures import Sample
 
+_LEAST_FOR_SPREAD = 5  # rounds
+
 
 @dataclass
 class Series:
@@ -30,10 +32,21 @@ class Series:
 
     def ratio_to(self, baseline: "Series | None") -> float | None:
         """The median of same-round ratios, which a machine's drift between rounds cannot move."""
-        if baseline is None or not self.values or min(baseline.values, default=0) <= 0:
+        ratios = self._ratios(baseline)
+        return statistics.median(ratios) if ratios else None
+
+    def spread_to(self, baseline: "Series | None") -> tuple[float, float] | None:
+        """The middle half of those ratios."""
+        if len(ratios := self._ratios(baseline)) < _LEAST_FOR_SPREAD:
             return None
+        low, _, high = statistics.quantiles(ratios, method="inclusive")
+        return low, high
+
+    def _ratios(self, baseline: "Series | None") -> list[float]:
+        if baseline is None or min(baseline.values, default=0) <= 0:
+            return []
         pairs = zip(self.values, baseline.values, strict=False)  # Slow ones stop early.
-        return statistics.median(own / other for own, other in pairs)
+        return [own / other for own, other in pairs]
 
 
 Results = dict[str, dict[str, Series]]  # By measure, then by contender.

@@ -27,6 +27,7 @@ class Body(msgspec.Struct):
     max_completion_tokens: int | None = None
     stream: bool | None = None
     stream_options: dict[str, bool | None] | None = None
+    user: str | None = None  # one of `script.CHUNKS`
     return_token_ids: bool | None = None
     kv_transfer_params: Json | None = None
     disaggregated_params: Json | None = None
@@ -107,15 +108,18 @@ class Dialect(ABC):
         """The events of a stream, in one group for each token."""
         envelope = _envelope(request, "chat.completion.chunk")
 
-        with_ids = request.body.return_token_ids
+        with_ids, kind = request.body.return_token_ids, request.body.user
+        places = count()
         once = {"prompt_token_ids": Raw(request.token_ids())} if with_ids else {}
 
         def event(delta: Json, finish_reason: str | None = None) -> bytes:
             content = {"delta": delta} if request.chat else {"text": delta["content"]}
             choice = _choice(content, finish_reason) | self.chunk_choice_fields
             chunk = envelope | {"choices": [choice]}
-            if with_ids and delta["content"]:
-                choice["token_ids"] = [1000 + len(delta["content"])]
+            if token := delta["content"]:
+                if with_ids:
+                    choice["token_ids"] = [1000 + len(token)] * (3 if kind == "tokens" else 1)
+                choice.update(_carrying(kind, token, next(places)))
             (chunk if request.chat else choice).update(once)
             once.clear()
             return _event(chunk)
@@ -250,6 +254,19 @@ def _envelope(request: Request, chat_object: str) -> Json:
 
 def _choice(content: Json, finish_reason: str | None) -> Json:
     return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _carrying(kind: str | None, token: str, place: int) -> Json:
+    """The fields in which a choice of this kind differs from one of plain text."""
+    if kind == "logprobs":
+        entry = {"token": token, "logprob": -len(token) / 7, "bytes": list(token.encode())}
+        return {"logprobs": {"content": [entry | {"top_logprobs": []}]}}
+    if kind == "tools" and place:  # a call may be held back, so the answer starts with text
+        call: Json = {"index": 0, "function": {"arguments": token}}
+        if place == 1:
+            call.update(id="call-1", type="function", function={"name": "note", "arguments": token})
+        return {"delta": {"tool_calls": [call]}}
+    return {"delta": {"reasoning": token}} if kind == "reasoning" else {}
 
 
 def _usage(request: Request, num_tokens: int) -> Json:

@@ -13,6 +13,14 @@ MODEL = "bench/scripted-8b-instruct"
 BYTES_PER_TOKEN = 4
 REFUSAL = "the scripted worker refused"
 
+# What else a stream's chunks can carry. A request names one of these as its `user`.
+CHUNKS = {
+    "logprobs": "with logprobs",
+    "tokens": "of three tokens",
+    "reasoning": "of reasoning",
+    "tools": "of a tool's arguments",
+}
+
 _ANSWER = [" The", " cache", " moves", " once", ",", " and", " decoding", " carries", " on", "."]
 _PARAGRAPH = (
     'The keeper wrote "wind rising" in the log, trimmed the lamp and went down to the café for '
@@ -25,6 +33,12 @@ _NUMBER = re.compile(rb"\d+")
 def prose(size: int) -> str:
     """About `size` bytes of text, with a usual share of JSON escapes and of non-ASCII."""
     return (_PARAGRAPH * (size // len(_PARAGRAPH) + 1))[:size]
+
+
+def words(size: int) -> str:
+    """`size` bytes of text that JSON takes as it is."""
+    line = " ".join(re.findall("[a-z]+", _PARAGRAPH)) + " "
+    return (line * (size // len(line) + 1))[:size]
 
 
 @cache

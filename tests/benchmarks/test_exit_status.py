@@ -58,17 +58,18 @@ def test_every_benchmark_has_strict(name):
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        ({"fast-vllm": Sample(9), "vllm-router": Sample(10)}, PASSES),
+        ({"fast-vllm": Sample(7), "vllm-router": Sample(10)}, PASSES),
         ({"fast-vllm": Sample(11), "vllm-router": Sample(10)}, UNMET),
-        ({"fast-vllm": Sample(9, "it fell behind"), "vllm-router": Sample(10)}, UNMET),
-        ({"fast-vllm": Sample(9)}, UNMET),
-        ({"fast-vllm": Sample(9), "vllm-router": Refused("400")}, UNMET),
+        ({"fast-vllm": Sample(7, "it fell behind"), "vllm-router": Sample(10)}, UNMET),
+        ({"fast-vllm": Sample(7), "vllm-router": Sample(10, "not kept busy")}, UNMET),
+        ({"fast-vllm": Sample(7)}, UNMET),
+        ({"fast-vllm": Sample(7), "vllm-router": Refused("400")}, UNMET),
         ({"vllm-router": Sample(10)}, UNMET),
         ({"fast-vllm": Refused("429"), "vllm-router": Sample(10)}, FAILS),
         ({"fast-vllm": TooSlow("timed out"), "vllm-router": Sample(10)}, FAILS),
         ({"fast-vllm": Failed("crashed"), "vllm-router": Sample(10)}, FAILS),
         *(
-            ({"fast-vllm": Sample(9), "vllm-router": Sample(10), name: result}, expected)
+            ({"fast-vllm": Sample(7), "vllm-router": Sample(10), name: result}, expected)
             for name, result, expected in [
                 ("httpx-vllm", Sample(50), PASSES),
                 ("httpx-vllm", PeakTooLow("below the offered load"), PASSES),

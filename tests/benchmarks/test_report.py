@@ -18,10 +18,22 @@ def render(measure, row):
 
 
 def test_the_ratio_is_the_median_of_same_round_ratios():
-    # The ratio of the medians would be 1.5, and a miss.
-    row = {"fast-vllm": series(90, 300, 360), "vllm-router": series(100, 200, 400)}
-    assert "| 300 (0.90x) met | 200 |" in render("cpu-1kb", row)[1]
-    assert "| 300 (0.90x) **missed** | 200 |" in render("cpu-128kb", row)[1]
+    # The ratio of the medians would be 1.4, and a miss.
+    row = {"fast-vllm": series(70, 300, 280), "vllm-router": series(100, 200, 400)}
+    assert "| 280 (0.70x) met | 200 |" in render("cpu-1kb", row)[1]
+    assert "| 280 (0.70x) **missed** | 200 |" in render("cpu-128kb", row)[1]
+
+
+def test_the_spread_is_the_middle_half_of_the_ratios():
+    row = {"fast-vllm": series(1, 5, 6, 7, 20), "vllm-router": series(*[10] * 5)}
+    assert "(0.60x, 0.50 to 0.70) met" in render("cpu-1kb", row)[1]
+
+
+def test_each_dialect_has_its_own_target_and_routing_its_own_peer():
+    row = {"fast-vllm": series(7), "fast-trtllm": series(7), "vllm-router": series(10)}
+    assert "(0.70x) **missed** | 7.00 (0.70x) met |" in render("cpu-128kb", row)[1]
+    row = {"fast-vllm": series(6), "vllm-router": series(10), "smg": series(5)}
+    assert "(1.20x) **missed**" in render("cpu-routed", row)[1]
 
 
 def test_a_failure_in_any_round_leaves_no_number():

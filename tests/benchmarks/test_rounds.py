@@ -66,7 +66,7 @@ async def test_cheats_and_crashes_get_no_figure_and_do_not_stop_the_others():
 
 @pytest.mark.parametrize("name", ["fast-vllm", "fast-trtllm"])
 async def test_our_proxy_passes_the_benchmarks_checks(name):
-    results = await run([CONTENDERS[name]], ["cpu-ids", "cpu-chunk", "latency"], rounds=1)
+    results = await run([CONTENDERS[name]], ["cpu-ids", "cpu-chunk-tools", "latency"], rounds=1)
     for row in results.values():
         assert row[name].failure is None
         assert row[name].median > 0
