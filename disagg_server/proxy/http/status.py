@@ -44,12 +44,12 @@ async def read_status(
         # The running ones first, so that a request that ends meanwhile is not missed.
         names: tuple[Listing, ...] = (listing,) if request_id is None else ("running", "recent")
         for name in names:
-            requests = await control_plane.collect(Collect(name, request_id))
+            requests = await control_plane.collect(Collect(name, request_id), everywhere=True)
             found[name] = sorted(requests, key=lambda each: tuple(each["rank"]))[:LISTED]
         return found
 
     counts, processes, requests = await asyncio.gather(
-        control_plane.counts(), control_plane.collect(Collect("summary")), lists()
+        control_plane.counts(), control_plane.collect(Collect("summary"), everywhere=True), lists()
     )
     return {**_own_status(config, view, counts), "replicas": _by_replica(processes), **requests}
 
@@ -94,7 +94,7 @@ def _own_status(config: Config, view: ClusterView, counts: Counts) -> dict[str, 
             "context": config.context.router.type,
             "generation": config.generation.router.type,
         },
-        "shared_state": None,
+        "shared_state": view.shared_state(),
         "processes": now["processes"],
         "in_flight": now["admitted_requests"],
         "queued": now["queued_requests"] + now["queued_prefills"],

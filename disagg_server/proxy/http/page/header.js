@@ -58,6 +58,7 @@ function drawHeader(cluster) {
     }),
     gone.length && `Gone, and not replaced: ${some(gone)}.`,
     shared?.problem && `The shared state at ${shared.url} is away: ${shared.problem}.`,
+    shared?.problem && replicas.length > 1 && "Other replicas' figures are old or missing.",
     ...warnings,
   ].filter(Boolean);
   if (notReady) drawState("Not ready", "bad", problems);

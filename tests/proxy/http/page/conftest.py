@@ -2,6 +2,7 @@ import pytest
 
 from tests.proxy.http.page.browser import Page, chromium
 from tests.proxy.http.page.gateway import Gateway
+from tests.proxy.multiprocess.shared_state.conftest import replicas, store  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -45,6 +45,7 @@ async def test_with_the_proxy_down_the_banner_stays_in_view_and_nothing_reads_he
     await fleet.proxy.close()
     await page.shows("#banner", "cannot be reached")
     assert set(await page.texts("main .badge")) == {"unknown"}
+    assert "healthy" not in (await page.texts("main"))[0]
 
     await page.press("#send", Keys.ENTER)
     [way] = await page.shows("#way", "could not be looked up")
