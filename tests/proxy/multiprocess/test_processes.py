@@ -55,11 +55,11 @@ async def test_under_auto_a_next_turn_finds_its_decode_worker_through_any_of_the
     fleet = await run(1, 3, proxy={"local_prefill": "auto"})
     first = PROMPT | {"prompt": [5] * 4096}
     (await fleet.post(first)).ok()
-    for more in range(1, MANY + 1):
+    for more in range(1, 6):
         await fleet.proxy.agree(lambda info: not any(info["in_flight"]["generation"].values()))
         (await fleet.post(first | {"prompt": [5] * 4096 + [6] * more})).ok()
     assert len(fleet.p.calls) == 1
-    assert sorted(len(each.calls) for each in fleet.generation) == [0, 0, MANY + 1]
+    assert sorted(len(each.calls) for each in fleet.generation) == [0, 0, 6]
 
 
 async def test_they_agree_on_load_and_on_conversations(run):

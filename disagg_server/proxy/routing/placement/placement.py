@@ -41,7 +41,7 @@ from disagg_server.proxy.routing.worker import Worker
 _DEFAULT_GAP = 0.025
 # In a pool of more than `_MANY_WORKERS`, only so many holders and sampled workers are priced.
 _MANY_WORKERS, _HOLDERS, _SAMPLED = 32, 8, 16
-_CONTEXT_EVICTION_WEIGHT = 0.4  # turns a price into the unit of the context pool's policy
+_CONTEXT_EVICTION_WEIGHT = 0.5  # turns a price into the unit of the context pool's policy
 _SAME_SHARE = 0.8  # of its last turn, which a conversation must find to count as cached
 _TIE_BREAK = 1e-9  # seconds for each cached token, since no transfer may have been timed yet
 _MIN_TRANSFER_TOKENS = 1024  # a smaller transfer shows only the fixed cost
@@ -161,10 +161,9 @@ class Placement(PoolObserver):
         turn = self._find(request)
         lives = [sets.live(worker, now, turn) for worker in workers]
         prices = self._eviction_prices("context", lives, list(map(request.hit, workers)), tokens)
-        return [
-            cost + _CONTEXT_EVICTION_WEIGHT * price
-            for cost, price in zip(costs, prices, strict=True)
-        ]
+        # Where most prompts have no next turn, sparing them would only lengthen the queues.
+        weight = _CONTEXT_EVICTION_WEIGHT * self._conversations.continued**4
+        return [cost + weight * price for cost, price in zip(costs, prices, strict=True)]
 
     def _find(self, request: RoutingRequest) -> Conversation | None:
         return None if request.prompt is None else self._conversations.find(request.prompt)

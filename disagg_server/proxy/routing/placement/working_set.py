@@ -20,6 +20,7 @@ _MAX_PER_WORKER = 256
 # A conversation is live for the time within which this share of next turns have come.
 _LIVE_SHARE, _GAPS, _FIRST_LIFE = 0.9, 256, 60.0
 _MIN_LIFE = 10.0
+_SMOOTHING = 0.01
 # The capacity is fitted to so many recent hits and misses. One miss may be only a restart.
 _SAMPLES, _SAMPLES_PER_FIT, _MIN_MISSES = 512, 8, 2
 _RECOUNT_SECONDS = 2.0  # of a worker's live conversations, while no turn comes or goes
@@ -53,6 +54,7 @@ class Conversations:
 
     def __init__(self) -> None:
         self.life = _FIRST_LIFE
+        self.continued = 0.5  # the share of recent turns that had an earlier one
         self._by_anchor: dict[int, Conversation] = {}
         self._gaps: deque[float] = deque(maxlen=_GAPS)
         self._turns = 0
@@ -69,6 +71,9 @@ class Conversations:
         found = self.find(prompt) or Conversation(anchor, 0)
         if found.seen_at < now:
             self._learn_gap(now - found.seen_at)
+            self.continued += _SMOOTHING * (1 - self.continued)
+        elif not found.tokens:
+            self.continued -= _SMOOTHING * self.continued
         self._by_anchor.pop(found.anchor, None)
         found.anchor, found.tokens, found.seen_at = anchor, prompt.tokens, inf
         self._by_anchor[anchor] = found

@@ -40,6 +40,17 @@ def test_distance_and_live_tokens():
     assert conversations.find(prompt(100, 10)) is None
 
 
+def test_it_learns_whether_prompts_have_next_turns():
+    chats, agents = Conversations(), Conversations()
+    for n in range(300):
+        for conversations, first in ((chats, 100 * n), (agents, 0)):
+            for _ in ("generation", "context"):
+                turn = conversations.advance(prompt(first, 10), n)
+            turn.seen_at = n
+    assert chats.continued < 0.1
+    assert agents.continued > 0.9
+
+
 def test_the_capacity_parts_hits_from_misses_and_one_restart_does_not_shrink_it():
     sets = WorkingSets(Conversations(), None)
     for distance in range(100, 1000, 100):
