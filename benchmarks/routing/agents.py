@@ -46,17 +46,16 @@ _CACHES = (
         1.25,
         (
             (Rule(AUTO, 1), 140),
-            (Rule(AUTO_SGLANG, 10), 90),
+            (Rule(AUTO_SGLANG, 9), 90),
             (Rule(_OURS, 9), 60),
             (Rule("thunder_agent", 9, _THUNDER), 95),
             (Rule("llm_d", 10, {"affinity_threshold": 0.3, "max_penalty_seconds": 6}), 93),
             (Rule("smetric", 9, {"target_scale": 2, "hit_share": 0.8}), 90),
             (Rule(_LEAST_WORK, 10), 88),
             (Rule("lmetric", 11), 67),
+            (Rule(AUTO, 0), 140),
             (Rule("smetric", 0, {"target_scale": 6}), 144),
             (Rule("thunder_agent", 0, _THUNDER), 142),
-            (Rule("lmetric", 0), 102),
-            (Rule("llm_d", 0, {"max_penalty_seconds": 6}), 87),
         ),
     ),
     Caches(
@@ -64,7 +63,6 @@ _CACHES = (
         1.1,
         (
             (Rule(AUTO, 3), 205),
-            (Rule(AUTO_SGLANG, 7), 170),
             (Rule(_OURS, 6), 181),
             (Rule("thunder_agent", 7, _THUNDER), 150),
             (Rule("llm_d", 7), 166),
@@ -73,8 +71,6 @@ _CACHES = (
             (Rule("lmetric", 10), 100),
             (Rule("smetric", 0, {"target_scale": 2}), 160),
             (Rule("thunder_agent", 0, _THUNDER), 150),
-            (Rule("lmetric", 0), 144),
-            (Rule("llm_d", 0, {"max_penalty_seconds": 6}), 100),
         ),
     ),
 )

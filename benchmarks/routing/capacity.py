@@ -7,13 +7,17 @@ from benchmarks.verdict import Verdict
 from disagg_server.common.config.load import parse_config
 from disagg_server.planner.parallel import usable_cores
 from disagg_server.planner.simulator import report
+from disagg_server.planner.simulator.capacity import Targets, find_capacity
 from disagg_server.planner.simulator.cluster import BASELINES, Scenario
-from disagg_server.planner.simulator.replay import percentile
+from disagg_server.planner.simulator.replay import Simulator, percentile
 from disagg_server.planner.simulator.study import PolicyResult, Study
 from disagg_server.planner.trace.model import Trace
 
 _OURS = "kv_cache_aware"
 _OVER_ROUND_ROBIN, _OVER_BASELINES = 3, 1.15
+_POOL = {"num_instances": 8}
+_TTFT_TARGET = 2
+_AUTO_TARGETS = Targets(_TTFT_TARGET, inter_token=0.025)
 
 
 def mooncake(trace: Trace) -> Iterator[str | Verdict]:
@@ -28,20 +32,42 @@ def mooncake(trace: Trace) -> Iterator[str | Verdict]:
             what = f"{cache / 1e6:.1f}M tokens, {how}"
             yield _ratio(what, ours, found["round_robin"], _OVER_ROUND_ROBIN)
             yield _ratio(what, ours, best, _OVER_BASELINES)
+        yield from _recommended(trace, found[_OURS], cache)
 
 
 def azure(trace: Trace) -> Iterator[str | Verdict]:
     table, found = _compare(trace, [_OURS, "load_balancing", "round_robin", "least_token_work"])
     yield table
     yield _ratio("No reuse", found[_OURS], found["load_balancing"], 1)
+    yield from _recommended(trace, found[_OURS])
+
+
+def _recommended(
+    trace: Trace, plain: PolicyResult, cache_tokens: int | None = None
+) -> Iterator[Verdict]:
+    """It can gain by stalling the generation workers, so it must keep to an ITL target too."""
+    for dialect in ("vllm", "sglang"):
+        proxy = {"local_prefill": "auto", "dialect": dialect}
+        pools = dict.fromkeys(("context_servers", "generation_servers"), _POOL)
+        config = parse_config(pools | {"proxy": proxy}).config
+        scenario = Scenario.of(config, profiles=[gpu_worker()], cache_tokens=cache_tokens)
+        simulator, least = Simulator(scenario, trace), plain.capacity or 0
+        capacity = find_capacity(simulator, _AUTO_TARGETS if dialect == "vllm" else _TTFT_TARGET)
+        outcome = simulator.replay(capacity or 1)
+        figure = (
+            f"{capacity:.2f}, with {outcome.reused:.1%} reused and "
+            f"a p99 of {percentile(outcome.first_token, 99):.2f} s"
+        )
+        what = f"Capacity with local_prefill: auto, on {dialect}"
+        yield Verdict(what, figure, f"at least {least:.2f}", capacity >= least)
 
 
 def _compare(
     trace: Trace, policies: Sequence[str], cache_tokens: int | None = None, kv_events: bool = False
 ) -> tuple[str, dict[str, PolicyResult]]:
     sections = {
-        "context_servers": {"num_instances": 8, "router": _OURS},
-        "generation_servers": {"num_instances": 8, "router": "load_balancing"},
+        "context_servers": _POOL | {"router": _OURS},
+        "generation_servers": _POOL | {"router": "load_balancing"},
     }
     config = parse_config(sections).config
     scenario = Scenario.of(
