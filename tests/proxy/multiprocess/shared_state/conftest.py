@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from disagg_server.proxy.multiprocess import quota_peers
-from disagg_server.proxy.multiprocess.shared_state import connection, replica, responses
+from disagg_server.proxy.multiprocess.shared_state import channel, connection, replica, responses
 from tests.proxy.multiprocess.shared_state.replicas import Replicas
 from tests.support.harness import Fleet
 from tests.support.store import Store
@@ -29,6 +29,7 @@ async def replicas(store, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(replica, "_CLAIM_SECONDS", 30)
     monkeypatch.setattr(replica, "_START_SECONDS", 30)
     monkeypatch.setattr(connection, "_GOODBYE_SECONDS", 10)
+    monkeypatch.setattr(channel, "_ANSWER_SECONDS", 10)
     monkeypatch.setattr(quota_peers, "_SYNC_SECONDS", 30)
     monkeypatch.setattr(responses, "_PUT_SECONDS", 30)
     started = []

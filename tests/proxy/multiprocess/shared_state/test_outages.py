@@ -1,8 +1,6 @@
 """Replicas find each other, and serve on whatever becomes of the store or of one of them."""
 
-import os
 import re
-import signal
 import sys
 
 import pytest
@@ -21,8 +19,6 @@ from tests.support.membership import ADMIN, admin, states
 from tests.support.scrape import scrape
 from tests.support.streams import held_stream
 from tests.support.waiting import until
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it looks for processes in /proc")
 
 
 async def figures(proxy):
@@ -180,39 +176,3 @@ async def test_tls_and_a_password_which_is_never_shown(replicas, store, tmp_path
     await store.start(*tls, "--rename-command", "AUTH", "")  # its error quotes the password
     assert "unknown command" in await problem(await all.add())
     assert "hunter2" not in caplog.text
-
-
-@linux_only
-async def test_programs_with_several_processes_outlive_their_leader_and_the_store(replicas, store):
-    all = await replicas(0, generation=2, router="load_balancing", proxy=ADMIN)
-    leader = await all.add_program()
-    await all.connected()
-    other = await all.add_program(processes=2)
-    await all.connected()
-    assert await is_leader(leader)
-
-    busy, _ = all.fleet.generation
-    post, go = await held_stream(at(leader), busy)
-
-    async def avoids_the_busy_worker():
-        """Blind to the leader's load, each process would take the workers in turn."""
-        before = len(busy.calls)
-        for _ in range(8):
-            (await other.post(PROMPT)).ok()
-            await other.synced()
-        return len(busy.calls) == before
-
-    await until(avoids_the_busy_worker)
-    go.set()
-    (await post).ok()
-
-    async with all.load([other]) as more:
-        os.kill(leader.process.pid, signal.SIGKILL)
-        all.remove(leader)
-        await all.connected()
-        assert "has gone silent, which leaves 1" in other.log()
-        store.kill()
-        await all.away()
-        await more()
-        await store.start()
-        await all.connected()

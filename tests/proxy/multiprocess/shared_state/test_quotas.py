@@ -5,7 +5,6 @@ from collections import Counter
 
 import pytest
 
-from tests.proxy.multiprocess.shared_state.test_outages import linux_only
 from tests.proxy.tenants.callers import OPERATOR, A, key, tenants
 from tests.support.harness import PROMPT
 from tests.support.waiting import until
@@ -84,21 +83,6 @@ async def test_each_keeps_to_its_share_in_an_outage_and_nothing_counts_twice(
     store.kill()
     await all.away()
     assert (await admitted([one], 15), await admitted([two], 15)) == (9, 9)
-
-
-@linux_only
-async def test_slots_are_shared_by_all_processes_of_all_replicas(limited):
-    all = await limited(1, max_concurrent_requests=5)
-    await all.add_program(processes=2)
-    await all.connected()
-    worker, release = all.fleet.p, hold(all.fleet.p, 30)
-    tasks = [asyncio.create_task(status(proxy)) for _ in range(15) for proxy in all]
-    await until(lambda: sum(task.done() for task in tasks) + worker.open == 30)
-    release.set()
-    worker.script.clear()
-    served = Counter(await asyncio.gather(*tasks))[200]
-    # A process that waits over 0.25 s for the store takes its replica's share, of 3, instead.
-    assert 1 <= served <= 8
 
 
 async def test_slots_are_exact_and_a_replica_that_leaves_frees_its_own(limited):

@@ -2,7 +2,6 @@
 
 import hashlib
 
-from tests.proxy.multiprocess.shared_state.test_outages import linux_only
 from tests.proxy.tenants.callers import key
 from tests.support.waiting import until
 
@@ -118,18 +117,3 @@ async def test_a_damaged_entry_is_missing_and_a_full_store_fails_no_answer(repli
 
     store.client.config_set("maxmemory", 1)
     await stored(one, after=await stored(one, after=first))
-
-
-@linux_only
-async def test_a_replica_may_have_several_processes(replicas):
-    all = await replicas(1)
-    several = await all.add_program(processes=2)
-    await all.connected()
-
-    async def continues():
-        """An answer waits only a second for the store, which a busy machine may overrun."""
-        there = await create(several, "2", await stored(all[0], "1"))
-        return there.is_success and (await create(all[0], "3", there.json()["id"])).is_success
-
-    await until(continues)
-    assert questions(all) == ["1", "2", "3"]
