@@ -31,7 +31,9 @@ async def test_replicas_count_themselves_and_see_each_others_load(replicas):
     one, two = all = await replicas(generation=2, router="load_balancing")
     busy, idle = all.fleet.generation
     post, go = await held_stream(at(one), busy)
-    await until(lambda: two.in_flight() == 1)
+    await until(
+        lambda: [each.address.url for each in two.workers() if each.in_flight] == [busy.url]
+    )
     for _ in range(4):
         (await two.post(PROMPT)).ok()
     assert (len(busy.calls), len(idle.calls)) == (1, 4)
