@@ -12,6 +12,7 @@ from disagg_server.common.config.load import parse_config
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.roles import ROLES
 from disagg_server.planner.simulator.clock import SimClock
+from disagg_server.proxy.routing.lease import Timing
 from disagg_server.proxy.routing.prompt import Prompt, Scope, block_hashes
 from disagg_server.proxy.routing.registry import make_pool
 from disagg_server.proxy.routing.replicas import messages
@@ -343,6 +344,16 @@ def test_a_local_prefill_stalls_its_worker_at_every_replica():
     assert lease.worker.prefilling_until == pytest.approx(
         next_lease.worker.prefilling_until, abs=0.01
     )
+
+
+def test_only_its_own_local_prefills_teach_a_replica_the_speed():
+    fleet = Fleet(local_prefill="auto")
+    lease = fleet.routers[0].placement.lease(request(tokens(20_000)), whole=True)
+    fleet.run()
+    lease.timing = Timing(start_seconds=3, seconds=1, tokens=100)
+    lease.finish(20_000, 64)
+    fleet.run()
+    assert [router.queue.backlog.speed.samples for router in fleet.routers] == [1, 0]
 
 
 def test_unreadable_messages_are_logged_once_and_change_nothing(caplog):

@@ -281,7 +281,8 @@ class Placement(PoolObserver):
         self._decode.observe_length(timing.tokens)
         tokens, cached = lease.prompt_tokens, lease.cached_tokens
         timed = request.prefills_locally and not use.stalled and self._reports_hits
-        if timed and tokens and cached is not None:
+        # Peers' remote prefills are not timed, so their local ones would outweigh ours.
+        if timed and tokens and cached is not None and not request.mirrored:
             self._queue.backlog.speed.observe(tokens, min(cached, tokens), timing.start_seconds)
         if self._stalls[worker] != use.stalls:
             return
