@@ -1,6 +1,6 @@
 """The `routing` command line."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
@@ -15,11 +15,13 @@ from benchmarks.routing.fleet import fleet
 from benchmarks.routing.live import live
 from benchmarks.routing.memory import memory
 from benchmarks.routing.peers import peers
-from benchmarks.routing.replicas import replicas
+from benchmarks.routing.replicas import agent_replicas, replicas
 from benchmarks.routing.rules import conversations
+from benchmarks.routing.shared_state import shared_state
 from benchmarks.scorecard import Line, Scorecard, scored
 from benchmarks.verdict import Skipped
 from disagg_server.common.core.errors import StartupError
+from disagg_server.planner.trace.model import Trace
 from disagg_server.planner.trace.read import read_trace
 
 _PARTS = (
@@ -29,13 +31,22 @@ _PARTS = (
     "agents",
     "peers",
     "replicas",
+    "agent_replicas",
     "live",
     "fleet",
+    "store",
     "cost",
     "memory",
 )
 _MOONCAKE, _AZURE = "mooncake_conversation.jsonl", "azure_code.csv"
-_ON_AGENTS = {"agents": agents, "tune": tuned, "peers": peers}
+_ON_AGENTS = {"agents": agents, "tune": tuned, "peers": peers, "agent_replicas": agent_replicas}
+_ON_MOONCAKE: dict[str, Callable[[Trace], Iterator[Line]]] = {
+    "mooncake": capacity.mooncake,
+    "replicas": replicas,
+    "live": live,
+    "fleet": fleet,
+    "store": shared_state,
+}
 _AGENTS = "agent_conversations.tar.xz"
 
 
@@ -57,9 +68,11 @@ def routing(
     agents    Simulated TTFT and capacity on agent conversations, with `local_prefill: auto`
     tune      Search the first half for each rule's split and settings. Run only if named
     peers     The same conversations through real proxies: ours, vllm-router and smg (Linux)
-    replicas  Simulated reuse and capacity of 1, 2 and 4 replicas, on the Mooncake half
+    replicas  Simulated capacity of 1, 2 and 4 replicas, on the Mooncake half
+    agent_replicas  The same on agent conversations
     live      Tokens reused through the real proxy and sim workers, beside the simulation
     fleet     Tokens reused through two real processes, and two replicas, beside one (Linux)
+    store     Latency of two real replicas behind HAProxy, with redis-server, beside one (Linux)
     cost      CPU time to choose among 1,000 workers
     memory    The size of an index of a million blocks (Linux)
 
@@ -92,5 +105,4 @@ def _run(part: str, corpus: Path | None, first_half: bool, bursts: bool) -> Iter
     middle = len(trace.requests) // 2
     half = trace.part(0, middle) if first_half else trace.part(middle, len(trace.requests))
     yield f"The {'first' if first_half else 'second'} half of {name}."
-    parts = {"mooncake": capacity.mooncake, "replicas": replicas, "live": live, "fleet": fleet}
-    yield from parts[part](half)
+    yield from _ON_MOONCAKE[part](half)

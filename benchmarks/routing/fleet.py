@@ -9,7 +9,6 @@ from pathlib import Path
 import httpx
 
 from benchmarks.failures import Failed
-from benchmarks.routing.replicas import kept_reuse
 from benchmarks.routing.serving import LiveSlice, Replicas, Watcher
 from benchmarks.verdict import Verdict
 from disagg_server.planner.simulator.replay import percentile
@@ -19,6 +18,7 @@ _WAYS = (("One process", 1, 1), ("Two processes", 2, 1), ("Two replicas", 1, 2))
 # Looking up a connection takes milliseconds, so only one in this many is.
 _SAMPLE_EVERY = 15
 _MIN_SHARE = 0.25
+_MIN_KEPT = 0.9
 
 
 def fleet(whole: Trace) -> Iterator[str | Verdict]:
@@ -39,7 +39,15 @@ def fleet(whole: Trace) -> Iterator[str | Verdict]:
         )
     alone = reused.pop(_WAYS[0][0])
     for way, share in reused.items():
-        yield kept_reuse(way, share, alone)
+        yield _kept_reuse(way, share, alone)
+
+
+def _kept_reuse(what: str, reused: float, alone: float) -> Verdict:
+    what, target = f"{what}, reuse over one process's", f"at least {_MIN_KEPT:.0%}"
+    if not alone:
+        return Verdict(what, "one process reused nothing", target, False)
+    figure = f"{reused / alone:.1%}, or {reused:.1%} of tokens against {alone:.1%}"
+    return Verdict(what, figure, target, reused >= _MIN_KEPT * alone)
 
 
 class _Census:

@@ -28,6 +28,7 @@ _TOKENS_PER_BLOCK = 128
 _CACHE_BLOCKS = 1500
 _OUTPUT_TOKENS = 2
 _MAX_IN_FLIGHT = 200
+_MAX_PROBE_TOKENS = 500  # of the health checks, which send a slow worker a short prompt
 _FIRST_ID = 1000  # above the sim engine's own tokens
 
 # Called with each reply while its connection is still open.
@@ -67,7 +68,14 @@ class LiveSlice:
             f"{self._rate:,.0f} tokens/s and cache {_CACHE_BLOCKS:,} blocks."
         )
 
-    def config(self, *, kv_events: bool = False, processes: int = 1, replicas: int = 1) -> Config:
+    def config(
+        self,
+        *,
+        kv_events: bool = False,
+        processes: int = 1,
+        replicas: int = 1,
+        store: str | None = None,
+    ) -> Config:
         cache = {
             "max_tokens": _CACHE_BLOCKS * _TOKENS_PER_BLOCK,
             "event_buffer_max_size": 4096 if kv_events else 0,
@@ -75,7 +83,7 @@ class LiveSlice:
         context = {"num_instances": _WORKERS, "router": "kv_cache_aware", "kv_cache_config": cache}
         shared = {"engine": "sim", "sim": {"prefill_tokens_per_second": self._rate}}
         address = {"hostname": "127.0.0.1", "port": 0}
-        proxies = {"num_workers": processes, "proxy": {"replicas": replicas}}
+        proxies = {"num_workers": processes, "proxy": {"replicas": replicas, "shared_state": store}}
         return parse_config(address | shared | proxies | {"context_servers": context}).config
 
     def serve(
@@ -83,15 +91,23 @@ class LiveSlice:
         config: Config,
         *,
         kv_events: bool = False,
+        load: float = 1,
+        balancer: Callable[[Sequence[str]], str] | None = None,
         watch: Callable[[Replicas], Watcher] | None = None,
     ) -> Served:
-        """With `watch`, each request has a connection of its own, as if from its own client."""
+        """Requests come at `load` times the slice's speed, and go to the proxies at random.
+
+        `balancer` starts a load balancer for the proxies' urls, and gives its own. With `watch`,
+        each request has a connection of its own, as if from its own client.
+        """
         bodies = [_body(request) for request in self.trace.requests]
-        times = [request.arrival / self.speed for request in self.trace.requests]
+        times = [request.arrival / self.speed / load for request in self.trace.requests]
         # Each process picks a free port and reports it, so every address here is our own.
         with Replicas(config, plan_workers(config), "warning") as cluster:
             cluster.start()
-            urls = random.Random(1).choices(list(cluster.proxies), k=len(bodies))
+            proxies = list(cluster.proxies)
+            entries = [balancer(proxies)] if balancer else proxies
+            urls = random.Random(1).choices(entries, k=len(bodies))
             watcher = watch(cluster) if watch else None
             try:
                 latencies = asyncio.run(_send(urls, times, bodies, watcher))
@@ -99,13 +115,16 @@ class LiveSlice:
                 raise Failed(f"the replay broke off: {errors.exceptions[0]!r}") from None
             context = [worker for worker in cluster.workers if "context" in worker.plan.roles]
             stats = [cluster.http.get(f"{worker.url}/stats").json() for worker in context]
-            feeds = cluster.http.get(f"{cluster.url}/cluster_info").json()["kv_events"].values()
+            info = cluster.http.get(f"{cluster.url}/cluster_info").json()
 
+        feeds, store = info["kv_events"].values(), info["shared_state"]
+        if store and not (store["is_connected"] and len(store["replicas"]) == len(proxies)):
+            raise Failed(f"the replicas have not met in the store: {store}")
         if sum(feed["live"] for feed in feeds) != (_WORKERS if kv_events else 0):
             raise Failed(f"the proxy's KV event feeds are not as configured: {list(feeds)}")
         cached = sum(each["prompt_tokens_cached"] for each in stats)
         seen, sent = cached + sum(each["prompt_tokens_computed"] for each in stats), self._tokens
-        if seen != sent:
+        if not 0 <= seen - sent <= _MAX_PROBE_TOKENS:
             raise Failed(f"the context workers saw {seen:,} prompt tokens, and {sent:,} were sent")
         return Served(cached / sent, sorted(latencies))
 
