@@ -42,6 +42,7 @@ _DEFAULT_GAP = 0.025
 # In a pool of more than `_MANY_WORKERS`, only so many holders and sampled workers are priced.
 _MANY_WORKERS, _HOLDERS, _SAMPLED = 32, 8, 16
 _CONTEXT_EVICTION_WEIGHT = 0.5  # turns a price into the unit of the context pool's policy
+_MOSTLY_CONTINUED = 0.6
 _SAME_SHARE = 0.8  # of its last turn, which a conversation must find to count as cached
 _TIE_BREAK = 1e-9  # seconds for each cached token, since no transfer may have been timed yet
 _MIN_TRANSFER_TOKENS = 1024  # a smaller transfer shows only the fixed cost
@@ -266,6 +267,9 @@ class Placement(PoolObserver):
             hit = cached / lease.prompt_tokens >= _SAME_SHARE * expected
             self._sets[worker.role].learn(use.distance, hit=hit)
         if worker.role == "context":
+            if self.longest_local < 0 and (cache := self._context.cache) is not None:
+                # Without next turns we cannot tell what is evicted, so the index must learn it.
+                cache.learns_lifetime = self._conversations.continued < _MOSTLY_CONTINUED
             return
         if use.conversation is not None:
             use.conversation.seen_at = self._clock.time()
