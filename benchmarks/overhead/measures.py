@@ -65,7 +65,8 @@ class Measure:
         return _TRTLLM_RATIO if self.for_trtllm and contender.name == "fast-trtllm" else None
 
     def applies_to(self, contender: Contender) -> bool:
-        if self.by_cache and contender.single_hop:
+        # vllm-router routes by cache only if the workers tokenize for it, which these do not.
+        if self.by_cache and (contender.single_hop or contender.name == BASELINE):
             return False
         return contender.ours or not self.ours_only
 

@@ -32,7 +32,7 @@ def test_the_spread_is_the_middle_half_of_the_ratios():
 def test_each_dialect_has_its_own_target_and_routing_its_own_peer():
     row = {"fast-vllm": series(7), "fast-trtllm": series(7), "vllm-router": series(10)}
     assert "(0.70x) **missed** | 7.00 (0.70x) met |" in render("cpu-128kb", row)[1]
-    row = {"fast-vllm": series(6), "vllm-router": series(10), "smg": series(5)}
+    row = {"fast-vllm": series(6), "smg": series(5)}
     assert "(1.20x) **missed**" in render("cpu-routed", row)[1]
 
 
