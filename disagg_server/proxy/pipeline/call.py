@@ -2,7 +2,9 @@
 
 import asyncio
 from time import monotonic
-from typing import Protocol
+from typing import Protocol, cast
+
+from msgspec import Struct
 
 from disagg_server.common.core.errors import ApiError, Headers, drop_tracebacks
 from disagg_server.common.core.fields import BAD_JSON, Fields
@@ -29,6 +31,7 @@ _FOUND = {
     **dict.fromkeys(("reply_too_large", "resume_diverged", "untranslatable_reply"), Kind.REFUSED),
 }
 _BROKEN = (Kind.UNREACHABLE, Kind.STALE, Kind.LOST, Kind.ERROR)
+_NOT_SENT = cast(Exchange, None)
 
 
 class Owner(Protocol):
@@ -58,67 +61,37 @@ class _StuckTransfer(TransportError):
     pass
 
 
-class UpstreamCall:
+class UpstreamCall(Struct, eq=False):
     """One HTTP request to a worker, which starts when it is made.
 
     Its owner must `close` it, or `drop` it once it is `abandoned`. The health checks see it as a
     `PendingCall`, whose methods are described there.
     """
 
-    __slots__ = (
-        "_connect_timeout",
-        "_dialect",
-        "_headers",
-        "_is_large",
-        "_omit",
-        "_paused",
-        "_progress",
-        "_progress_at",
-        "_receiver",
-        "_traffic",
-        "_transport",
-        "abandoned",
-        "exchange",
-        "leg",
-        "lingers",
-        "owner",
-        "record",
-        "refusal",
-        "size",
-        "worker",
-    )
+    _transport: Transport
+    _dialect: Dialect
+    worker: Worker
+    _traffic: Traffic
+    owner: Owner | None
+    leg: Leg
+    _headers: Headers
+    _connect_timeout: float
+    _receiver: Receiver | None = None
+    record: LegRecord | None = None
+    _is_large: bool = False
 
-    def __init__(
-        self,
-        transport: Transport,
-        dialect: Dialect,
-        worker: Worker,
-        traffic: Traffic,
-        owner: Owner | None,
-        leg: Leg,
-        headers: Headers,
-        connect_timeout: float,
-        receiver: Receiver | None = None,
-        record: LegRecord | None = None,
-        is_large: bool = False,
-    ) -> None:
-        self._is_large = is_large
-        self.record = record
-        self._headers = headers
-        self.worker = worker
-        self.owner = owner
-        self.refusal = b""  # the body of a reply other than 200
-        self._transport = transport
-        self._dialect = dialect
-        self._traffic = traffic
-        self.leg = leg
-        self._paused = False
-        self.lingers = False  # set it to have a cancelled `body` abandon the call, and not end it
-        self.abandoned = False
-        self._connect_timeout = connect_timeout
-        self._receiver = receiver
-        self._omit = worker.unknown_fields
-        self._progress, self._progress_at = 0, 0.0
+    lingers: bool = False  # set it to have a cancelled `body` abandon the call, and not end it
+    abandoned: bool = False
+    refusal: bytes = b""  # the body of a reply other than 200
+    size: int = 0  # of the request's body
+    exchange: Exchange = _NOT_SENT
+    _omit: frozenset[str] = frozenset()
+    _paused: bool = False
+    _progress: int = 0
+    _progress_at: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._omit = self.worker.unknown_fields
         self.exchange = self._send()
 
     @property
@@ -148,7 +121,9 @@ class UpstreamCall:
         try:
             while True:
                 try:
-                    body = await self.exchange.result()
+                    if (waiter := self.exchange.waiter()) is not None:
+                        await waiter
+                    body = self.exchange.body()
                 except TransportError as error:
                     drop_tracebacks(error)  # the exchange keeps it, and its frames lead back here
                     raise self._broken(error) from None

@@ -95,8 +95,10 @@ class LegRouter:
 
     def _require_both(self) -> None:
         """A prefill with no generation worker to collect it would only strand its KV."""
-        self._router.context.require()
-        self._router.generation.require()
+        router = self._router
+        if not (router.context.usable and router.generation.usable):
+            router.context.require()
+            router.generation.require()
 
     def _took_context(self, attempt: Attempt, lease: Lease) -> Lease:
         attempt.state.last_worker = attempt.handoff.address = lease.worker.address

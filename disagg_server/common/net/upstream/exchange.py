@@ -85,9 +85,18 @@ class Exchange(Struct, eq=False):
 
     async def result(self) -> bytes:
         """Wait for the reply's end. The body is empty if it went to the receiver."""
-        if not self._settled:
-            self._waiter = asyncio.Future()
-            await self._waiter
+        if (waiter := self.waiter()) is not None:
+            await waiter
+        return self.body()
+
+    def waiter(self) -> asyncio.Future[None] | None:
+        """With `body`, this is `result` without a coroutine, for the request path."""
+        if self._settled:
+            return None
+        waiter = self._waiter = asyncio.Future()
+        return waiter
+
+    def body(self) -> bytes:
         if self._error is not None:
             raise self._error
         return b"".join(self._chunks)
