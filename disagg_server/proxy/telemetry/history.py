@@ -8,6 +8,7 @@ from itertools import chain, islice
 from operator import itemgetter
 from typing import Literal
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from disagg_server.proxy.telemetry.record import CLIENT_LEFT, RequestRecord
@@ -19,8 +20,35 @@ Rank = tuple[float, ...]
 LISTED = 30
 MAX_LEGS = 24  # that are kept of one request
 KEPT_SECONDS = 300
-_LATEST = 4096
+_LATEST, _BATCH = 16_384, 32
 _PERIOD_SECONDS = 30
+
+_pack = msgpack.Encoder().encode
+# The hook is for the fields that are empty once a record is closed, so it is never called.
+_unpack = msgpack.Decoder(list[RequestRecord], dec_hook=lambda _, found: found).decode
+
+
+class _Latest:
+    """The latest records, all but the last few as bytes.
+
+    As objects they would fill the CPU's cache several times over, which costs each request 7%.
+    """
+
+    def __init__(self) -> None:
+        self.last: list[RequestRecord] = []
+        self._packed: deque[bytes] = deque(maxlen=_LATEST // _BATCH)
+
+    def add(self, record: RequestRecord) -> None:
+        last = self.last
+        last.append(record)
+        if len(last) == LISTED + _BATCH:
+            self._packed.append(_pack(last[:_BATCH]))
+            del last[:_BATCH]
+
+    def near(self, request_id: bytes) -> Iterator[RequestRecord]:
+        """The latest that have this id, among others."""
+        found = (batch for batch in reversed(self._packed) if _pack(request_id) in batch)
+        return chain(self.last, *map(_unpack, islice(found, LISTED)))
 
 
 class _Slowest:
@@ -57,14 +85,14 @@ class History:
     """Keeps a bounded number of closed records. An ordinary one costs a few comparisons."""
 
     def __init__(self) -> None:
-        self._latest: deque[RequestRecord] = deque(maxlen=_LATEST)
+        self._latest = _Latest()
         self._periods = deque([_Period(0.0)], maxlen=KEPT_SECONDS // _PERIOD_SECONDS + 1)
 
     def add(self, record: RequestRecord) -> None:
         first_token_at = record.stream and record.first_token_at
         if record.asks_timing or record.returned or len(record.legs) > MAX_LEGS:
             record = _trimmed(record)
-        self._latest.append(record)
+        self._latest.add(record)
         period, arrived_at, ended_at = self._periods[-1], record.arrived_at, record.ended_at
         if ended_at >= period.ends_at:
             self._periods.append(period := _Period(ended_at + _PERIOD_SECONDS))
@@ -88,7 +116,7 @@ class History:
             found = (record for record in running if only in (None, record.id.decode()))
             ranked = (((record.arrived_at - now,), record) for record in found)
         elif listing == "recent" or only is not None:
-            ended = islice(reversed(self._latest), LISTED) if only is None else self._find(only)
+            ended = self._latest.last[-LISTED:] if only is None else self._find(only)
             ranked = (((now - record.arrived_at,), record) for record in ended)
         elif listing == "failed":
             ranked = _each_status_in_turn(_failed(periods), now)
@@ -101,8 +129,9 @@ class History:
         """All that are kept with this id, since a client may use one again."""
         heaps = (each.heap for one in self._periods for each in (one.whole, one.first_token))
         slowest = (record for heap in heaps for _, _, record in heap)
-        kept, wanted = chain(self._latest, slowest, _failed(self._periods)), request_id.encode()
-        return list({id(record): record for record in kept if record.id == wanted}.values())
+        wanted = request_id.encode()
+        kept = chain(self._latest.near(wanted), slowest, _failed(self._periods))
+        return list({record.arrived_at: record for record in kept if record.id == wanted}.values())
 
 
 def _failed(periods: Iterable[_Period]) -> Iterator[RequestRecord]:
@@ -121,6 +150,8 @@ def _each_status_in_turn(
 
 def _trimmed(record: RequestRecord) -> RequestRecord:
     """A copy without what could be large. The response may still need the original's headers."""
-    legs = [replace(leg, timing=None, headers=None) for leg in record.legs[:MAX_LEGS]]
+    legs = [
+        replace(leg, timing=None, headers=None, handoff_id=None) for leg in record.legs[:MAX_LEGS]
+    ]
     dropped = len(record.legs) - len(legs)
     return replace(record, legs=legs, notes=record.notes[:MAX_LEGS], dropped_legs=dropped)

@@ -35,7 +35,7 @@ class OpenStream(Protocol):
         """The tokens of the client's prompt and those cached, if a worker has counted them."""
 
 
-class LegRecord(Struct, gc=False):
+class LegRecord(Struct, array_like=True, gc=False):
     """One request to a worker: why routing chose it, its times and its outcome."""
 
     role: str
@@ -95,7 +95,7 @@ class Trace(Protocol):
     def close(self, record: "RequestRecord") -> None: ...
 
 
-class RequestRecord(Struct, gc=False):
+class RequestRecord(Struct, array_like=True, gc=False):
     """All that telemetry knows of one client request. The pipeline fills it in as it goes."""
 
     id: bytes

@@ -132,6 +132,8 @@ class Recorder:
                 self.unclaimed.extend(timings.entries(record))
             if self._file is not None:
                 self._file.add(msgspec.json.encode(timings.line(record)))
+            for leg in record.legs if self.unclaimed.maxlen else ():
+                leg.handoff_id = None  # a worker's, so it may be too large for the history
 
     async def stop(self) -> None:
         """Write out what is still in memory."""

@@ -41,14 +41,14 @@ def test_the_slow_and_the_failed_outlast_a_flood_for_some_minutes():
     history.add(ended("late", 100, 2, first_token=1.9))
     history.add(ended("broken", 100, status=502))
     history.add(ended("left", 100, 0.001, status=499))
-    for n in range(10_000):
-        history.add(ended(f"r{n}", 100 + n / 40, status=429 if n % 2 else 200))
+    for n in range(20_000):
+        history.add(ended(f"r{n}", 100 + n / 80, status=429 if n % 2 else 200))
     now = 100 + KEPT_SECONDS
     assert names(history, "slowest", now)[:2] == ["long", "late"]
     assert names(history, "slowest_first_token", now) == ["late", "long"]
-    assert names(history, "failed", now)[:3] == ["r9999", "broken", "r9997"]
-    assert names(history, "recent", now) == [f"r{9999 - n}" for n in range(LISTED)]
-    for name, found in {"long": 1, "broken": 1, "r7000": 1, "r9999": 1, "left": 0}.items():
+    assert names(history, "failed", now)[:3] == ["r19999", "broken", "r19997"]
+    assert names(history, "recent", now) == [f"r{19_999 - n}" for n in range(LISTED)]
+    for name, found in {"long": 1, "broken": 1, "r4000": 1, "r19999": 1, "left": 0}.items():
         assert names(history, "recent", now, name) == [name] * found
     assert "long" not in names(history, "slowest", now + 60)
     assert names(history, "failed", now + 600) == []
@@ -58,14 +58,17 @@ def test_it_keeps_a_bounded_number_of_bounded_records():
     history = History()
     for n in range(30_000):
         history.add(ended("r", n / 10, seconds=n / 1000, status=500, first_token=n / 2000))
-    kept, todo = set(), [history]
+    kept, packed, todo = set(), 0, [history]
     while todo:
         for each in gc.get_referents(todo.pop()):
             if isinstance(each, RequestRecord):
                 kept.add(id(each))
+            elif isinstance(each, bytes):
+                packed += len(each)
             elif not callable(each):
                 todo.append(each)
-    assert 4000 < len(kept) < 5000
+    assert len(kept) < 1000
+    assert 1_000_000 < packed < 3_000_000
 
     large = ended("large", 4000)
     large.legs = [leg("context", 1, timing={"a": "b"}) for _ in range(100)]
@@ -73,6 +76,18 @@ def test_it_keeps_a_bounded_number_of_bounded_records():
     [(_, found)] = history.top("recent", [], 4000, "large")
     assert [each.timing for each in found.legs] == [None] * MAX_LEGS
     assert waterfall(found, ROUTERS)["more_legs"] == 100 - MAX_LEGS
+
+
+async def test_a_request_reads_the_same_once_it_is_packed(start):
+    fleet = await start(perf_metrics_max_requests=10)
+    (await fleet.post(PROMPT | TEN, headers={"x-request-id": "old"})).ok()
+    [before] = await listed(fleet, "recent", request="old")
+    history = fleet.proxy.app.handler._recorder.history
+    for _ in range(100):
+        history.add(ended("newer", 0, seconds=1000, first_token=1000))  # and slower
+    [after] = await listed(fleet, "recent", request="old")
+    by_the_clock = {"rank": 0, "arrived_at": 0}
+    assert after | by_the_clock == before | by_the_clock
 
 
 @pytest.mark.parametrize(

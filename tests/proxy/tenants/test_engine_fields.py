@@ -124,5 +124,7 @@ async def test_routing_expects_no_hit_across_salts(shared):
     hits = []
     for headers in (A, B, A):
         (await fleet.post(PROMPT | {"prompt": list(range(1000))}, headers=headers)).ok()
-        hits.append(fleet.proxy.app.handler._recorder.history._latest[-1].legs[0].predicted > 0)
+        hits.append(
+            fleet.proxy.app.handler._recorder.history._latest.last[-1].legs[0].predicted > 0
+        )
     assert hits == [False, False, True]

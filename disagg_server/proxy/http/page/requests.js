@@ -15,7 +15,7 @@ const LISTS = {
   ],
 };
 const NOT_FOUND =
-  "No request with this id is kept. Each process keeps its last 4,096, and for 5 minutes the " +
+  "No request with this id is kept. Each process keeps its last 16,384, and for 5 minutes the " +
   "slowest and the failed.";
 
 let isPaused = false; // by its button. An open row holds the list still too
