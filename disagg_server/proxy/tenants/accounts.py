@@ -141,11 +141,14 @@ class Account(Struct, eq=False):
         requests, tokens = new[0] - old[0], new[1] - old[1]
         in_flight = others[2] + new[2] - (known or NOTHING)[2]
         self.others = others[0] + requests, others[1] + tokens, in_flight
-        self.requests.spend(requests * self.weight, now)
-        self.tokens.spend(tokens * self.weight, now)
         if is_remote and known != old:
+            # That level includes this report's use, for which `weight` may have charged us already.
+            self.room(now)
             self.requests.catch_up(usage.used[0])
             self.tokens.catch_up(usage.used[1])
+        else:
+            self.requests.spend(requests * self.weight, now)
+            self.tokens.spend(tokens * self.weight, now)
 
     def forget(self, peer: Peer) -> None:
         in_flight = self.reported.pop(peer, NOTHING)[2]

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from disagg_server.proxy.tenants.accounts import Account
 from tests.proxy.tenants.callers import OPERATOR, A, key, tenants
 from tests.support.harness import PROMPT
 from tests.support.waiting import until
@@ -83,6 +84,22 @@ async def test_each_keeps_to_its_share_in_an_outage_and_nothing_counts_twice(
     store.kill()
     await all.away()
     assert (await admitted([one], 15), await admitted([two], 15)) == (9, 9)
+
+
+@pytest.mark.parametrize("lost", [0, 5])
+def test_use_in_an_outage_that_is_reported_after_it_counts_once(lost):
+    one, two = Account("a"), Account("a")
+    for account in (one, two):
+        account.requests.resize(60, 0)
+        account.weight = 2
+        for _ in range(lost):
+            account.take(0)
+        account.take_usage(0)  # which the other never gets
+        for _ in range(9 - lost):
+            account.take(0)
+        account.weight = 1
+    one.merge(("two", 0), two.take_usage(0), 0, is_remote=True)
+    assert one.requests.used == 18
 
 
 async def test_slots_are_exact_and_a_replica_that_leaves_frees_its_own(limited):
