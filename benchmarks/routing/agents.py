@@ -1,6 +1,6 @@
 """Agent conversations, simulated: the recommended config beside the published rules.
 
-Each rule has the split and the settings that `tuned` found on the first half of the conversations.
+Each baseline has the split and settings that `tuned` found on the first half of the conversations.
 """
 
 from collections.abc import Iterator
