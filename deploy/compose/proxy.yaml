@@ -3,16 +3,15 @@ hostname: 0.0.0.0
 port: 8000
 
 context_servers:
-  router: kv_cache_aware
   urls:
     - context:8000
 
 generation_servers:
-  router: load_balancing
   urls:
     - generation:8000
 
 proxy:
+  local_prefill: auto
   shared_state: redis://:${STORE_PASSWORD}@store:6379
   replicas: 2  # for a proxy that starts while the store is away
   server_start_timeout: 1800  # the workers may have a model to download
