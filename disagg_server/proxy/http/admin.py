@@ -80,9 +80,9 @@ def admin_routes(
             after = view.workers_with(traffic.in_flight)
             reduced = [] if action == "add" else before
             shortages = [_shortage(each, view, after) for each in reduced]
-            warning = " ".join(
-                filter(None, [*shortages, None if traffic.is_complete else _UNHEARD])
-            )
+            differences = view.shared.differences if view.shared else ()
+            unheard = None if traffic.is_complete else _UNHEARD
+            warning = " ".join(filter(None, [*shortages, *differences, unheard]))
             return {"workers": after} | ({"warning": warning} if warning else {})
 
         path, name = f"{_PREFIX}/{action}", f"{action}_worker"

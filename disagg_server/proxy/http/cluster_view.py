@@ -16,7 +16,7 @@ from disagg_server.proxy.membership.desired import minimal_workers
 from disagg_server.proxy.membership.messages import KvReaderStatus, MembershipSnapshot
 from disagg_server.proxy.models.model import Model
 from disagg_server.proxy.models.table import ModelTable
-from disagg_server.proxy.multiprocess.messages import SharedState
+from disagg_server.proxy.multiprocess.messages import Heartbeat, SharedState
 from disagg_server.proxy.multiprocess.statistics import Counts
 from disagg_server.proxy.routing.pool import Pool
 from disagg_server.proxy.telemetry.metrics import notes_by_reason
@@ -81,10 +81,19 @@ class ClusterView:
             "problem": state.problem,
             "replicas": [
                 {"name": name, "is_self": name == state.name, "is_leader": name == state.leader}
-                | {"silent_seconds": round(silent_seconds, 1), **asdict(heartbeat)}
+                | {"silent_seconds": round(silent_seconds, 1), **_figures(heartbeat)}
                 for name, silent_seconds, heartbeat in state.replicas
             ],
         }
+
+    def warnings(self) -> list[str]:
+        """What an operator should correct, in the workers or the replicas."""
+        warnings = list(self.membership.warnings)
+        if (state := self.shared) is not None:
+            warnings += state.differences
+            if state.lost:
+                warnings.append(f"Replicas gone silent, and not replaced: {', '.join(state.lost)}.")
+        return warnings
 
     def info(self, counts: Counts) -> dict[str, Any]:
         """The body of `/cluster_info`."""
@@ -95,7 +104,7 @@ class ClusterView:
             "draining": self.readiness.draining,
             "dialect": self.membership.dialect,
             "models": self.model_states(),
-            "warnings": list(self.membership.warnings),
+            "warnings": self.warnings(),
             "server_lists": {
                 role: [one.url.partition("://")[2] for one in workers if one.role == role]
                 for role in ROLES
@@ -156,6 +165,10 @@ class ClusterView:
             place = {"url": url, "role": key[1], "model": model, "revision": revision}
             workers.append(place | {"state": state, "in_flight": load, "problem": problem})
         return workers
+
+
+def _figures(heartbeat: Heartbeat) -> dict[str, Any]:
+    return {name: value for name, value in asdict(heartbeat).items() if name != "digests"}
 
 
 def _model_state(model: Model) -> dict[str, Any]:

@@ -82,7 +82,7 @@ def _own_status(config: Config, view: ClusterView, counts: Counts) -> dict[str, 
     return {
         "version": __version__,
         "not_ready": "it is shutting down" if readiness.draining else readiness.problem,
-        "warnings": view.membership.warnings,
+        "warnings": view.warnings(),
         "dialect": view.membership.dialect,
         "model": next((name for name in sorted(models) if name and models[name]["is_ready"]), None),
         "models": models,

@@ -125,7 +125,7 @@ class Hub:
         from disagg_server.proxy.multiprocess.shared_state.replica import Replica
 
         replica = self.replica = Replica(
-            config.proxy, self.name, self.coordinator, self._processes, self.responses
+            config, self.name, self.coordinator, self._processes, self.responses
         )
         self.responses, channel = replica.responses, replica.channel
         channel.on(WantedWorkers, self._on_wanted)
@@ -136,7 +136,7 @@ class Hub:
 
     def _publish(self, event: ControlEvent) -> None:
         if isinstance(event, Reloaded) and self.replica is not None:
-            self.replica.edits.settings = event.config.proxy
+            self.replica.reload(event.config)
         self._processes.publish(event)
 
     def _on_wanted(self, sender: str, wanted: WantedWorkers) -> None:

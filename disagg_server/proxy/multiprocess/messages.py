@@ -49,7 +49,7 @@ class Spending(Struct, array_like=True):
 
 
 class Heartbeat(Struct, frozen=True):
-    """What a replica says of itself, each second. `/cluster_info` shows it under these names."""
+    """What a replica says of itself, each second. `/cluster_info` shows all but `digests`."""
 
     version: str
     age_seconds: float = 0.0
@@ -60,6 +60,7 @@ class Heartbeat(Struct, frozen=True):
     queued: int = 0
     requests: dict[str, int] = {}  # that have ended, by outcome
     output_tokens: int = 0
+    digests: dict[str, bytes] = {}  # of the settings that all replicas must agree on, by name
 
 
 class ReplicaStatus(NamedTuple):
@@ -81,6 +82,8 @@ class SharedState(Struct, frozen=True):
     shares_quotas: bool  # if not, the store is away or slow, and each replica keeps to its share
     outages: int
     skipped_records: int
+    lost: tuple[str, ...]  # the replicas that went silent lately, and have not been replaced
+    differences: tuple[str, ...]  # a sentence for each setting in which another replica differs
 
 
 PeerMessage = Leases | Spending | SharedState

@@ -67,6 +67,7 @@ class Connection:
         self.leader: str | None = None
         self.salt = secrets.token_bytes(16)  # the first replica's becomes that of all
         self._name = name
+        self._causes: set[str] = set()  # of this outage, each logged once
         self._channel = f"{prefix}:messages:{address.database}"  # databases share their channels
         self._client: Redis | None = None
         self._subscription: PubSub | None = None
@@ -155,7 +156,8 @@ class Connection:
             await channel.get_message(timeout=None)  # the confirmation
         await subscriber.prepare()
         self.problem = None
-        log.info("Sharing state through %s, as the replica %s", self.address, self._name)
+        message = "Sharing state through %s under the prefix %r, as the replica %s"
+        log.info(message, self.address, self.prefix, self._name)
         subscriber.on_connected()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._read(channel, subscriber))
@@ -206,12 +208,16 @@ class Connection:
     def _disconnected(self, problem: str) -> None:
         if self.problem is None or not self.outages:
             self.outages += 1
+            self._causes.clear()
             log.warning(
                 "The shared state at %s is away: %s. Until it is back, this replica routes by "
                 "hashing, and keeps to its share of each quota",
                 self.address,
                 problem,
             )
+        elif problem not in self._causes:  # such as a wrong password, once the server is up
+            log.warning("The shared state at %s is still away: %s", self.address, problem)
+        self._causes.add(problem)
         self.problem, self.leader, self._unsent = problem, None, []
 
     async def _leave(self, subscriber: Subscriber) -> None:

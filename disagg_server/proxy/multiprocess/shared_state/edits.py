@@ -97,6 +97,11 @@ class SharedEdits:
     def has_new_key(self) -> bool:
         return self._key_is_from != (self._admin_key(), self._store.salt)
 
+    @property
+    def key_id(self) -> bytes:
+        """Equal on replicas that accept each other's edits. It tells no more than a signature."""
+        return self._sign(b"name")[:8]
+
     def share(self) -> None:
         """Publish all edits, and store them for replicas that start later."""
         if not self._entries or self._store.problem:
@@ -171,7 +176,7 @@ class SharedEdits:
 
     def _store_key(self) -> str:
         """One for each admin key, so that a replica with the wrong key overwrites nothing."""
-        return self._store.key(f"edits:{self._sign(b'name')[:8].hex()}")
+        return self._store.key(f"edits:{self.key_id.hex()}")
 
 
 def _is_expired(entry: _Entry, now: float) -> bool:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from disagg_server import __version__
 from disagg_server.common.background import Background
-from disagg_server.common.config.proxy import ProxySettings
+from disagg_server.common.config.models import Config
 from disagg_server.common.config.shared_state import store_address
 from disagg_server.proxy.endpoints.responses.store import ResponseStore
 from disagg_server.proxy.membership.coordinator import Coordinator
@@ -25,6 +25,7 @@ from disagg_server.proxy.multiprocess.messages import (
     Spending,
 )
 from disagg_server.proxy.multiprocess.shared_state import connection
+from disagg_server.proxy.multiprocess.shared_state.agreement import Agreement
 from disagg_server.proxy.multiprocess.shared_state.channel import Channel
 from disagg_server.proxy.multiprocess.shared_state.connection import STORE_ERRORS, Connection
 from disagg_server.proxy.multiprocess.shared_state.edits import SharedEdits
@@ -58,12 +59,13 @@ class Replica:
 
     def __init__(
         self,
-        settings: ProxySettings,
+        config: Config,
         name: str,
         coordinator: Coordinator,
         processes: Processes,
         own_responses: ResponseStore,
     ) -> None:
+        settings = config.proxy
         assert settings.shared_state is not None
         self.name = name
         self._configured_count = settings.replicas
@@ -80,7 +82,8 @@ class Replica:
         )
         self._has_tried = asyncio.Event()  # to connect, with or without success
         self._roster = Roster(connection.EXPIRY_SECONDS)
-        self._heartbeat = Heartbeat(__version__)
+        self._agreement = Agreement(name, config)
+        self._figures = Heartbeat(__version__)
         self._unechoed: deque[tuple[Spending, asyncio.TimerHandle]] = deque()
         self._late_echoes = 0  # of reports that our processes have been given without them
         channel.on(Leases, lambda _, leases: processes.relay(Leases(leases.data)))
@@ -117,7 +120,13 @@ class Replica:
             shares_quotas=self._shares_quotas,
             outages=store.outages,
             skipped_records=self._reader.skipped,
+            lost=tuple(self._roster.lost),
+            differences=self._agreement.differences,
         )
+
+    def reload(self, config: Config) -> None:
+        self.edits.settings = config.proxy
+        self._agreement.configure(config)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -176,6 +185,10 @@ class Replica:
         return self.channel.record(Goodbye())
 
     @property
+    def _heartbeat(self) -> Heartbeat:
+        return replace(self._figures, digests=self._agreement.digests(self.edits.key_id))
+
+    @property
     def _shares_quotas(self) -> bool:
         return self.is_connected and not self._late_echoes
 
@@ -223,10 +236,11 @@ class Replica:
 
     async def _tick(self) -> None:
         if counts := await self._processes.counts():
-            self._heartbeat = _heartbeat(counts, monotonic() - self._started_at)
+            self._figures = _heartbeat(counts, monotonic() - self._started_at)
         if self.is_connected:
             self.channel.send(self._heartbeat)
             self._roster.expire(monotonic())
+            self._agreement.compare(self.edits.key_id, self._roster.current())
         self.edits.refresh()
         self._publish_state()
         if self.is_connected and self.edits.has_new_key:

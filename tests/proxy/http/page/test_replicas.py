@@ -42,6 +42,8 @@ async def test_it_finds_the_requests_of_another_replicas_processes(replicas, pag
 
     there.process.kill()
     await page.shows("#state", "1 replica silent")
+    here.app.control_plane.hub.replica._roster._expiry = 0
+    await page.shows("#banner", f"gone silent, and not replaced: {other.split()[0]}")
 
 
 async def test_it_says_what_it_cannot_see_while_the_store_is_away(replicas, store, page):
