@@ -1,11 +1,17 @@
 """`disagg-server check`: validate a config, and say what it means."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from disagg_server.cli.options import config_option, metadata_server_option
+from disagg_server.common.core.extras import install_line
+
+if TYPE_CHECKING:
+    from disagg_server.common.config.models import Config
 
 
 @click.command()
@@ -23,11 +29,27 @@ def check(config_file: Path, metadata_server_config_file: Path | None, as_json: 
     config, file = loaded.config, metadata_server_config_file
     if file:
         config = override(config, metadata_server=load_metadata_server(file))
-    for warning in loaded.warnings:
+    warnings = [*loaded.warnings, *_missing_extras(config)]
+    for warning in warnings:
         click.echo(f"Warning: {warning}", err=True)
     if as_json:
         click.echo(json.dumps(as_data(config), indent=2))
     else:
-        count = len(loaded.warnings)
+        count = len(warnings)
         but = f", but has {count} warning{'s' * (count > 1)}" if count else ""
         click.echo(f"{config_file} is valid{but}.\n\n{as_text(config)}")
+
+
+def _missing_extras(config: "Config") -> list[str]:
+    """Only warnings, since the file may be meant for another machine."""
+    traces = config.otlp_config and config.otlp_config.otlp_traces_endpoint
+    needs = [
+        ("proxy.shared_state", config.proxy.shared_state, "redis", "redis"),
+        ("proxy.kubernetes", config.proxy.kubernetes, "kubernetes_asyncio", "kubernetes"),
+        ("otlp_config", traces, "opentelemetry", "otlp"),
+    ]
+    return [
+        f"{key}: needs {module}, which is not installed here. Run {install_line(extra)}."
+        for key, value, module, extra in needs
+        if value and find_spec(module) is None
+    ]

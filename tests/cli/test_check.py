@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 import yaml
@@ -96,3 +97,20 @@ def test_a_misplaced_api_key_is_not_simply_valid(tmp_path):
     assert (result.exit_code, "hunter2" in result.output) == (0, False)
     assert "is valid, but has 1 warning." in result.stdout
     assert "api_key: SECURITY SETTING NOT APPLIED" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("module", "extra"),
+    [("redis", "redis"), ("kubernetes_asyncio", "kubernetes"), ("opentelemetry", "otlp")],
+)
+def test_a_missing_extra_is_a_warning_if_the_file_needs_it(tmp_path, monkeypatch, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    services = {"context_service": "a", "generation_service": "b"}
+    data = {
+        "proxy": {"shared_state": "redis://store", "kubernetes": services},
+        "otlp_config": {"otlp_traces_endpoint": "grpc://collector:4317"},
+    }
+    result = check(write(tmp_path, data))
+    assert (result.exit_code, result.stderr.count("pip install")) == (0, 1)
+    assert f"'.[{extra}]'" in result.stderr
+    assert check(write(tmp_path, {"port": 81})).stderr == ""
