@@ -2,6 +2,8 @@
 
 import pytest
 
+from disagg_server.common.config.models import Settings
+from disagg_server.common.config.proxy import ProxySettings
 from tests.deploy.chart import helm
 
 VLLM = {"engine": "vllm", "image": "vllm:1", "model": "m"}
@@ -53,6 +55,11 @@ WRONG = {
     },
     "two stores": proxy(shared_state="redis://store") | {"valkey": {"enabled": True}},
     "rebalance needs a store": proxy(rebalance=True),
+    "--api-key and its value in one item": pool(**VLLM, args=["--api-key hunter2"]),
+    "killed at its limit of 1Gi": {"valkey": {"enabled": True, "maxMemory": "1024mb"}},
+    "killed at its limit of 0.5G": {
+        "valkey": {"enabled": True, "resources": {"limits": {"memory": "0.5G"}}}
+    },
     "needs keda.enabled": pool(maxReplicas=2),
     "nothing to scale": KEDA,
     "keda.serverAddress is not set": pool(maxReplicas=2) | {"keda": {"enabled": True}},
@@ -69,3 +76,24 @@ def test_a_wrong_value_is_named(cause):
     assert done.returncode != 0
     assert cause in done.stderr
     assert "hunter2" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["llm.prod", "70b"])
+def test_a_release_name_that_no_service_may_have_is_refused(name):
+    assert "must start with a letter and have no dots" in helm("template", name, values={}).stderr
+
+
+def test_only_the_proxys_top_level_keys_may_be_at_the_top_of_its_config():
+    """With `api_keys` one level too high, the proxy would start, and be open to all."""
+    right = {*Settings.model_fields, "router", "decode_servers"} - {"hostname", "port", "proxy"}
+    wrong = sorted({*ProxySettings.model_fields, "max_retires"})
+    config = dict.fromkeys([*right, *wrong], "hunter2")
+    error = helm("template", "r", values={"proxy": {"config": config}}).stderr
+    assert f"top level: {', '.join(wrong)}. " in error
+    assert "hunter2" not in error
+
+
+@pytest.mark.parametrize("limits", [None, {"memory": "2Gi"}, {"memory": 2 << 30}])
+def test_valkey_may_have_any_memory_below_its_limit(limits):
+    valkey = {"enabled": True, "maxMemory": "1gb", "resources": {"limits": limits}}
+    assert helm("template", "r", values={"valkey": valkey}).stderr == ""

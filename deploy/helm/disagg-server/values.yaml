@@ -73,7 +73,7 @@ pools: {}
 valkey:
   enabled: false
   image: valkey/valkey:9.0-alpine
-  maxMemory: 512mb
+  maxMemory: 512mb  # below its memory limit
   resources:
     requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 1Gi}

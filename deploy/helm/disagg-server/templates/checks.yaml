@@ -4,6 +4,27 @@
 {{- $settings := $config.proxy }}
 {{- $workers := include "disagg.workers" . | fromJsonArray }}
 
+{{- /* A release's name may have dots and start with a digit, but a Service's may not. */}}
+{{- if not (regexMatch "^[a-z][a-z0-9-]*$" .Release.Name) }}
+  {{- fail (printf "The release's name %s starts each Service's name, so it must start with a letter and have no dots." .Release.Name) }}
+{{- end }}
+
+{{- /* The proxy takes an unknown top-level key for a worker's, and would start without the setting. */}}
+{{- $topLevel := list "hostname" "port" "proxy" "num_workers" "max_retries" "node_id" "schedule_style" "router" }}
+{{- $topLevel = concat $topLevel (list "allow_request_chat_template" "server_keep_alive_timeout" "internal_request_auth_key" "bounded_replay_on_generation") }}
+{{- $topLevel = concat $topLevel (list "conditional_disagg_config" "disagg_cluster" "disagg_coordinator_url" "otlp_config" "output_length_prediction") }}
+{{- $topLevel = concat $topLevel (list "perf_metrics_max_requests" "perf_metrics_output_dir" "return_perf_metrics") }}
+{{- $topLevel = concat $topLevel (list "conversation_affinity_header_for_subagents" "subagent_affinity_scope") }}
+{{- $strays := list }}
+{{- range $key, $_ := $config }}
+  {{- if not (or (has $key $topLevel) (regexMatch "^(context|ctx|prefill|generation|gen|decode)_(servers|strip_message_history|tokids_.*)$" $key)) }}
+    {{- $strays = append $strays $key }}
+  {{- end }}
+{{- end }}
+{{- if $strays }}
+  {{- fail (printf "proxy.config has keys that do not belong at its top level: %s. Most of the proxy's settings go under proxy.config.proxy, and those of a role's workers under its context_servers or generation_servers." (join ", " $strays)) }}
+{{- end }}
+
 {{- /* Keys */}}
 {{- $keys := dict "internal_request_auth_key" $config.internal_request_auth_key }}
 {{- range list "api_keys" "admin_key" "monitor_key" "gateway_key" "worker_api_key" "record_salt" }}
@@ -79,6 +100,11 @@
       {{- fail (printf "%s has %s, which is only for %s. Its engine is %s." $one.where $key (join ", " $engines) $one.engine) }}
     {{- end }}
   {{- end }}
+  {{- range .args }}
+    {{- if regexMatch "^--?[A-Za-z][A-Za-z0-9._-]* " (toString .) }}
+      {{- fail (printf "%s has %s and its value in one item of args, which the engine would read as one flag. Join them with =, or list them apart." $one.where (splitList " " . | first)) }}
+    {{- end }}
+  {{- end }}
   {{- if and .config .config.internal_request_auth_key }}
     {{- fail (printf "%s has internal_request_auth_key in its config. Remove it: workers get the Secret's handoff-key." .where) }}
   {{- end }}
@@ -120,6 +146,17 @@
 {{- end }}
 {{- if and .Values.keda.enabled (not .Values.keda.serverAddress) }}
   {{- fail "keda.serverAddress is not set. KEDA needs the URL of the Prometheus that scrapes the proxies." }}
+{{- end }}
+{{- $limit := dig "resources" "limits" "memory" "" .Values.valkey | toString }}
+{{- if and .Values.valkey.enabled (regexMatch "^[0-9.]+(Ki|Mi|Gi|k|M|G)$" $limit) }}
+  {{- $units := dict "kb" 1024 "mb" 1048576 "gb" 1073741824 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "k" 1e3 "M" 1e6 "G" 1e9 }}
+  {{- $bytes := list }}
+  {{- range list .Values.valkey.maxMemory $limit }}
+    {{- $bytes = append $bytes (mulf (regexFind "^[0-9.]+" .) (get $units (regexFind "[A-Za-z]+$" .))) }}
+  {{- end }}
+  {{- if ge (first $bytes) (last $bytes) }}
+    {{- fail (printf "valkey.maxMemory is %s, so Valkey would be killed at its limit of %s before it evicts anything. Raise valkey.resources.limits.memory." .Values.valkey.maxMemory $limit) }}
+  {{- end }}
 {{- end }}
 {{- if and .Values.ingress.enabled (not .Values.ingress.hosts) }}
   {{- fail "ingress.hosts is empty. List the names that clients will use." }}
