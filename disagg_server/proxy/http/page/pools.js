@@ -35,7 +35,7 @@ function poolCard(role, title, phase) {
       cell: ({ in_flight: load }) => gauge(whole(load), bar(phase, 0, load / fullBar)),
     },
     {
-      name: role === "context" ? "Cache hits / predicted" : "Cache hits",
+      name: "Cache hits / predicted",
       title: "The share of prompt tokens that the worker reported cached / that routing predicted",
       className: "hits minor",
       by: ({ tokens }) => tokenShare(tokens, "cached"),
