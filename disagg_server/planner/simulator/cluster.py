@@ -91,7 +91,7 @@ class SimCluster:
     def __init__(self, scenario: Scenario[Speeds], tokens_per_block: int) -> None:
         self.clock = SimClock()
         self.workers: dict[Worker, SimWorker] = {}
-        config = scenario.config
+        config = with_prefill_policy(scenario.config, scenario.policy)
         self.routers = [
             Router(
                 config,
@@ -103,8 +103,7 @@ class SimCluster:
             for _ in range(scenario.replicas)
         ]
         if scenario.replicas > 1 and scenario.message_delay is not None:
-            shared = with_prefill_policy(config, scenario.policy)
-            SimStore(shared, self.routers, self.clock, scenario.message_delay)
+            SimStore(config, self.routers, self.clock, scenario.message_delay)
         self._scenario, self._tokens_per_block = scenario, tokens_per_block
         for role in ROLES:
             for aliases in zip(*(each.pool(role).workers for each in self.routers), strict=True):
@@ -152,7 +151,10 @@ def with_prefill_policy(config: Config, policy: str) -> Config:
     args = router.scorer_args if kind == router.type else {}
     router = router.model_copy(update={"type": kind, "scorers": (), "scorer_args": args})
     section = prefill_section(config).model_copy(update={"router": router})
-    return config.model_copy(update={_prefill_role(config): section})
+    proxy = config.proxy
+    if kind != "kv_cache_aware":  # or `auto` would choose among aggregated workers in its place
+        proxy = proxy.model_copy(update={"local_prefill": None})
+    return config.model_copy(update={_prefill_role(config): section, "proxy": proxy})
 
 
 def plugin_headers(config: Config, policies: Sequence[str]) -> set[str] | None:
