@@ -1,5 +1,7 @@
 """Scenarios and traces in round numbers, so that a replay can be worked out on paper."""
 
+import json
+
 from disagg_server.common.config.load import parse_config
 from disagg_server.planner.simulator.cluster import Scenario
 from disagg_server.planner.trace.model import Trace, TraceRequest, in_order
@@ -48,3 +50,13 @@ def conversations(*each, common=()):
                 turn._replace(conversation=number, follows=follows, think_time=think_time)
             )
     return Trace(in_order(requests), BLOCK, common_blocks=frozenset(common))
+
+
+def sessions(count, think_time):
+    """The text of a trace in which a session of two turns starts every second."""
+    turn = {"input_length": 100, "output_length": 2}
+    return "\n".join(
+        json.dumps(turn | {"session_id": f"s{n}"} | when)
+        for n in range(count)
+        for when in ({"timestamp": 1000 * n}, {"delay": 1000 * think_time})
+    )

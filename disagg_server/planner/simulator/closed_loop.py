@@ -3,6 +3,7 @@
 import itertools
 import math
 import statistics
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from disagg_server.proxy.routing.prompt import Prompt, block_hashes
 _WARM_UP_LIVES = 1.5
 _STAGGERED_SHARE = 2 / 3  # of the warm-up
 _MIN_TURNS = 2000
+_ENOUGH_OF_SPEED = 0.8  # the share of a speed that must show as further conversations
 _MAX_OVERTIME = 600  # seconds. A policy that starves a turn would otherwise run for ever
 
 Send = Callable[[TraceRequest, Prompt, Callable[[], None]], None]  # calls back when the turn ends
@@ -60,6 +62,42 @@ def usual_turn_seconds(trace: Trace) -> float:
     return statistics.fmean(
         each.think_time + usual_seconds(each.output_tokens) for each in trace.requests
     )
+
+
+def speed_warning(trace: Trace, speed: float, recorded_speed: float = 1.0) -> str | None:
+    """Says so if `speed` adds much less load than its number suggests.
+
+    It moves only the starts of conversations, which adds nothing once they all overlap.
+    `recorded_speed` is the one that gives the trace as it was recorded.
+    """
+    if not trace.has_conversations or (asked := speed / recorded_speed) <= 1:
+        return None
+    before, after = (_others_under_way(trace, each) for each in (recorded_speed, speed))
+    if after >= _ENOUGH_OF_SPEED * asked * before:
+        return None
+    return (
+        f"A speed of {asked:.3g} is not {asked:.3g} times the load, because conversations last "
+        f"for much of this trace: about {after + 1:,.0f} are then under way at once, against "
+        f"{before + 1:,.0f} as recorded. Use --concurrency to set their number."
+    )
+
+
+def _others_under_way(trace: Trace, speed: float) -> float:
+    """The mean number of other conversations that a turn meets, on a usual server."""
+    requests, sent, starts, ends = trace.requests, [], [], []
+    for turns in trace.conversations():
+        first, ended = requests[turns[0]].arrival, dict[int | None, float]()
+        for turn in turns:
+            request = requests[turn]
+            at = first / speed + (request.arrival - first)
+            if request.follows in ended:
+                at = ended[request.follows] + request.think_time
+            sent.append(at)
+            ended[turn] = at + usual_seconds(request.output_tokens)
+        starts.append(first / speed)
+        ends.append(max(ended.values()))
+    ends.sort()
+    return statistics.fmean(bisect_right(starts, at) - bisect_right(ends, at) - 1 for at in sent)
 
 
 def prompt_of(request: TraceRequest, tokens_per_block: int) -> Prompt:

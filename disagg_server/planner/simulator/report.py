@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 from disagg_server.planner.simulator.capacity import MAX_CONVERSATIONS
+from disagg_server.planner.simulator.closed_loop import speed_warning
 from disagg_server.planner.simulator.curves import Curves
 from disagg_server.planner.simulator.replay import Outcome, percentile
 from disagg_server.planner.simulator.speeds import WorkerModel
@@ -179,6 +181,10 @@ def as_text(study: Study, findings: Sequence[PolicyResult]) -> str:
         ]
         if not study.inter_token_target:
             notes.append("Capacity ignores how slowly answers decode. --itl_ms sets a limit.")
+    if study.loop and not counts:
+        capacity = max(each.at_capacity.speed if each.at_capacity else 0 for each in findings)
+        warnings = (speed_warning(study.trace, each) for each in (study.speed or 0, capacity))
+        notes += islice(filter(None, warnings), 1)
     if study.scenario.policy in study.policies:
         notes.append("* The config's context router.")
     if any(each.capacity == 0 for each in findings):
@@ -189,7 +195,8 @@ def as_text(study: Study, findings: Sequence[PolicyResult]) -> str:
         notes.append(
             f"any: meets the target even with {MAX_CONVERSATIONS:,} conversations."
             if counts
-            else "any: meets the target even if all requests come at once. Try a longer trace."
+            else "any: meets the target even if all requests come at once. Try a longer trace"
+            + (", or --concurrency." if study.loop else ".")
         )
     return "\n".join([*lines, "", *notes]).rstrip()
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from disagg_server.planner.profile.model import Phase
+from disagg_server.planner.simulator.closed_loop import speed_warning
 from disagg_server.planner.sizing.search import Plan, RolePlan, too_long
 
 _MIN_HEADROOM = 1.1  # warn of a plan that carries less than this multiple of the load
@@ -23,7 +24,20 @@ def caveats(plan: Plan) -> list[str]:
             "The load is too large for the replay to fill the batches. The decode count holds "
             "for its mean, but the expected inter-token time may be too low."
         )
+    if warning := _overstated_load(plan):
+        notes.append(warning)
     return list(dict.fromkeys(notes))
+
+
+def _overstated_load(plan: Plan) -> str | None:
+    """Of the load that was asked for, or else of the headroom that was found."""
+    load = plan.replayer.load
+    if not load.loop or load.conversations or not plan.roles:
+        return None
+    if warning := speed_warning(load.trace, plan.speed, 1 / load.speed):
+        return f"This plan may be too small. {warning}"
+    warning = speed_warning(load.trace, plan.roles[plan.tighter].top_speed, 1 / load.speed)
+    return warning and f"The headroom is overstated. {warning}"
 
 
 def _doubts(plan: Plan, phase: Phase, role: RolePlan) -> Iterator[str]:

@@ -36,6 +36,7 @@ class Load:
     settles: bool = True  # the replay is long enough for the batches to fill
     recorded: int = 0  # the requests of the trace that this is a stretch of
     loop: ClosedLoop | None = None  # with it, `rate` is an estimate and `counted` is not used
+    speed: float = 1.0  # by which the trace's arrivals have been divided
 
     @classmethod
     def of_rate(cls, rate: float, prompt_tokens: int, output_tokens: int, targets: Targets) -> Self:
@@ -65,7 +66,8 @@ class Load:
         requests = tuple(each._replace(arrival=each.arrival / speed) for each in trace.requests)
         trace = replace(trace, requests=requests)
         rate = (len(requests) - 1) / trace.duration if trace.duration else 0.0
-        return cls(trace, rate, range(len(requests)), steady=False, recorded=recorded, loop=loop)
+        counted = range(len(requests))
+        return cls(trace, rate, counted, steady=False, recorded=recorded, loop=loop, speed=speed)
 
     @property
     def conversations(self) -> int | None:

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from disagg_server.cli.main import main
 from disagg_server.planner.simulator.cluster import POLICIES
+from tests.planner.build import sessions
 
 CONFIG = "sim: {prefill_tokens_per_second: 1024, decode_tokens_per_second: 50}\n"
 ROWS = [(0, 1024, [1, 2]), (4000, 1536, [1, 2, 3]), (8000, 1536, [4, 5, 6])]
@@ -241,3 +242,28 @@ def test_concurrency_counts_conversations_in_tables_json_and_the_plot():
 def test_flags_of_the_closed_loop_that_make_no_sense(flags, message):
     result = simulate("--no_plot", *flags)
     assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("policy", [each for each in POLICIES if each != "kv_cache_aware"])
+def test_auto_does_not_choose_for_another_policy_on_aggregated_workers(policy):
+    # Four prompts grow, in an order that no rotation follows.
+    turns = [(chat, turn) for turn in range(4) for chat in (*range(turn, 4), *range(turn))]
+    trace = mooncake(
+        (700 * n, 512 * (2 + turn), [100 * chat + block for block in range(2 + turn)])
+        for n, (chat, turn) in enumerate(turns)
+    )
+    config = CONFIG + "context_servers: {num_instances: 0}\n"
+    config += "generation_servers: {num_instances: 3, router: kv_cache_aware}\n"
+    plain, auto = (
+        data("--policies", policy, "--no_capacity", config=config + proxy, trace=trace)["policies"]
+        for proxy in ("", "proxy: {local_prefill: auto}")
+    )
+    assert auto == plain
+
+
+@pytest.mark.parametrize(("think_time", "warns"), [(1, False), (2000, True)])
+def test_a_speed_that_adds_few_conversations_is_pointed_out(think_time, warns):
+    flags = (*ONE, "--no_plot", "--no_capacity", "--closed_loop", "--speed", "2")
+    text = simulate(*flags, trace=sessions(100, think_time)).stdout
+    assert ("A speed of 2 is not 2 times the load" in text) == warns
+    assert ("then under way at once, against" in text) == warns

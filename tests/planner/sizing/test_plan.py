@@ -8,7 +8,8 @@ import yaml
 from disagg_server.common.config.load import load_config
 from disagg_server.planner.manifest import Manifest
 from disagg_server.planner.sizing import load
-from tests.planner.planning import counts, data, invoke, plan, steady
+from tests.planner.build import sessions
+from tests.planner.planning import TARGETS, counts, data, invoke, plan, steady
 from tests.planner.profiles import MANIFEST, saved
 
 
@@ -284,3 +285,13 @@ def test_each_role_of_a_closed_loop_allows_for_the_time_that_the_other_takes():
     # An answer takes 10 s or more, so six conversations keep one prefill worker partly idle.
     flags = (saved(), "--concurrency", "6", "--warm_up", "60", "--duration", "60")
     assert counts(data(*flags, rows=[(0, 1000, 1001)])) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "note"),
+    [(("--speed", "2"), "This plan may be too small"), ((), "The headroom is overstated")],
+)
+def test_a_closed_loop_says_when_speed_cannot_add_the_load(flags, note):
+    Path("sessions.jsonl").write_text(sessions(6, think_time=100))
+    command = ("plan", saved(), "--trace", "sessions.jsonl", "--closed_loop", *TARGETS, *flags)
+    assert re.search(f"Note: {note}.* Use --concurrency", invoke(*command).stdout)
