@@ -35,6 +35,7 @@ QUERIES = {
     for target in panel.get("targets", ())
 }
 SELECTOR = re.compile(r"\bdisagg_\w+(?:\{[^}]*\})?")
+NEEDS_STORE = re.compile(r"\bdisagg_(shared_state_\w+|replicas|leader)\b")
 CHOSEN = {"job": "disagg", "namespace": ".*", "instance": ".*", "__rate_interval": "5m"}
 
 
@@ -96,7 +97,7 @@ async def test_every_query_and_every_rules_selector_has_data(replicas, tmp_path)
         for (title, legend), query in QUERIES.items()
     }
     wanted |= {found for rule in RULES.values() for found in SELECTOR.findall(rule["expr"])}
-    wanted = {query for query in wanted if "shared_state" not in query}  # tested with a store
+    wanted = {query for query in wanted if not NEEDS_STORE.search(query)}  # in test_outages.py
     # Replicas share their workers, which must not count twice.
     for title, legend, figure, lines in (
         ("Ready proxies", "ready", 2, 1),

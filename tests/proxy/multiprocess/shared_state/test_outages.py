@@ -11,7 +11,8 @@ from disagg_server.common.core.errors import StartupError
 from disagg_server.proxy.app import ProxyApp
 from disagg_server.proxy.multiprocess.shared_state import connection, replica
 from disagg_server.proxy.multiprocess.shared_state.records import as_record
-from tests.deploy.test_monitoring import ALERTS
+from tests.deploy.prometheus import scraping
+from tests.deploy.test_monitoring import ALERTS, NEEDS_STORE, QUERIES, filled
 from tests.proxy.multiprocess.shared_state.replicas import at, is_leader, shared
 from tests.proxy.tenants.callers import OPERATOR, A, key, tenants
 from tests.support.harness import PROMPT
@@ -124,6 +125,32 @@ async def test_the_alerts_use_metrics_that_a_replica_has(replicas):
     names = re.findall(r"disagg_shared_state_\w+", ALERTS.read_text())
     assert names
     assert [name for name in names if f"\n{name} " not in exported] == []
+
+
+async def test_the_dashboard_shows_replicas_an_outage_and_skipped_records(
+    replicas, store, tmp_path
+):
+    all = await replicas()
+    queries = {key: filled(query) for key, query in QUERIES.items() if NEEDS_STORE.search(query)}
+    up, known, leaders, outages, skipped = queries.values()
+    async with scraping(all, tmp_path) as prometheus:
+
+        async def shows(query, *values):
+            async def matches():
+                return await prometheus.values(query) == list(values)
+
+            await until(matches, lambda: query, within=60)
+
+        await shows(up, 1, 1)
+        await shows(known, 2, 2)
+        await shows(leaders, 1)
+        await shows(outages, 0, 0)
+        await shows(skipped, 0, 0)
+        store.client.publish("disagg:messages:0", b"damaged")
+        await shows(f"{skipped} > bool 0", 1, 1)
+        store.kill()
+        await shows(up, 0, 0)
+        await shows(f"{outages} > bool 0", 1, 1)
 
 
 async def test_records_that_cannot_be_read_are_skipped_with_one_warning(replicas, store, caplog):
