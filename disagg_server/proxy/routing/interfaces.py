@@ -32,7 +32,7 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     role: Role = "context"
     rank: int | None = None  # a worker with several data-parallel ranks has a view for each
     model: str | None = None  # the name that the worker gives its base model
-    requests_in_flight: int = 0  # from all processes of this proxy
+    requests_in_flight: int = 0  # from all processes, and all replicas that share state
     bytes_in_flight: int = 0  # the size of those requests' bodies
     cached_tokens: int = 0  # how much of this request's prompt it is believed to hold
 
