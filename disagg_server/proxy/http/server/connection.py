@@ -114,7 +114,6 @@ class HttpConnection(asyncio.Protocol):
         if state.in_body or data != b"\r\n":  # which some clients send after a body
             state.idle_until = None
         state.head_bytes += len(data)
-        state.may_be_large = state.head_bytes > self._max_header_bytes
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -164,7 +163,10 @@ class HttpConnection(asyncio.Protocol):
         self._url, self._headers, state.head_bytes = b"", [], 0
         if state.in_body:  # the head that `_decline_upgrade` made up
             return
-        if state.may_be_large and _head_size(url, headers) > self._max_header_bytes:
+        size = len(url)
+        for name, value in headers:
+            size += len(name) + len(value) + 4
+        if size > self._max_header_bytes:
             self._refuse_headers()
             raise _StopParsing
         if self._active is not None and len(self._pipelined) >= _MAX_PIPELINED:
@@ -434,7 +436,6 @@ class HttpConnection(asyncio.Protocol):
 
 class _Input(Struct, gc=False):
     head_bytes: int = 0  # read since the last complete head or piece of body, so trailers count too
-    may_be_large: bool = False  # a head that ends in the last read needs measuring
     body_bytes: int = 0  # since the last sweep
     in_body: bool = False
     ignored: bool = False  # further input is discarded
@@ -449,10 +450,6 @@ class _Output(Struct, gc=False):
     unsent: int = 0
     refusal: bytes = b""  # sent after the responses to the requests before the refused one
     due: float | None = None  # when the client is a slow reader
-
-
-def _head_size(url: bytes, headers: list[tuple[bytes, bytes]]) -> int:
-    return len(url) + sum(len(name) + len(value) + 4 for name, value in headers)
 
 
 def _host_and_port(address: Any) -> tuple[str, int] | None:
