@@ -26,6 +26,7 @@ _FLAGS = (
     f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND",
 )
 # The page polls ten times as often, counts its polls, and is patient with a loaded machine.
+# It gets no reply while `held` is pending.
 _PACE = """
     window.polls = 0;
     const [later, limit] = [setTimeout, AbortSignal.timeout];
@@ -34,6 +35,10 @@ _PACE = """
         return later(callback, ms === 1000 ? 100 : ms);
     };
     AbortSignal.timeout = (ms) => limit.call(AbortSignal, 15 * ms);
+    const read = Response.prototype.json;
+    Response.prototype.json = function () {
+        return read.call(this).finally(() => window.held);
+    };
 """
 
 
@@ -102,16 +107,15 @@ class Page:
 
     async def act(self, action, selector):
         """One of Selenium's `ActionChains`, on that element."""
-        await asyncio.to_thread(
-            lambda: getattr(ActionChains(self.driver, 0), action)(self._find(selector)).perform()
-        )
+        chain = getattr(ActionChains(self.driver, 0), action)
+        await self._held_still(lambda: chain(self._find(selector)).perform())
 
     async def keys(self, *keys):
         """To whatever has the focus."""
         await asyncio.to_thread(ActionChains(self.driver).send_keys(*keys).perform)
 
     async def click(self, selector):
-        await asyncio.to_thread(lambda: self._find(selector).click())
+        await self._held_still(lambda: self._find(selector).click())
 
     async def press(self, selector, *keys):
         await asyncio.to_thread(lambda: self._find(selector).send_keys(*keys))
@@ -132,6 +136,12 @@ class Page:
         """Uncaught errors and breaches of the policy, but not a request's own failure."""
         entries = self.driver.get_log("browser")
         return [e for e in entries if e["level"] == "SEVERE" and e["source"] != "network"]
+
+    async def _held_still(self, action):
+        """Selenium finds an element and then presses its place, which a poll could change."""
+        await self.run("window.held = new Promise((resolve) => (window.letGo = resolve))")
+        await asyncio.to_thread(action)
+        await self.run("window.letGo?.()")
 
     def _find(self, selector):
         return self.driver.find_element("css selector", selector)

@@ -111,9 +111,15 @@ async def test_a_slow_click_opens_a_row_that_is_changing(fleet, page):
     running = post(fleet, "running", PROMPT | TEN)
     await page.click("[value=running]")
     await page.until(IDS, bool)
-    await page.act("click_and_hold", "#list summary")
-    await page.polls()
-    await page.act("release", "#list summary")
+
+    async def opens():
+        """The row may move from under the pointer while the page above it first fills."""
+        await page.act("click_and_hold", "#list summary")
+        await page.polls()
+        await page.act("release", "#list summary")
+        return await page.run("return document.querySelector('#list details').open")
+
+    await until(opens)
     await page.shows("#list .waterfall", "so far")
     go.set()
     (await running).ok()
