@@ -32,7 +32,7 @@ REAL_WORKER_ARGS = """
         ({"router": {"typ": "conversation"}}, "router.typ", "Did you mean type?"),
         ({"router": {"colour": "red"}}, "router.colour", "is ignored"),
         ({"schedule_style": "fastest"}, "schedule_style", "acts as context_first"),
-        ({"disagg_coordinator_url": "http://a:1"}, "disagg_coordinator_url", "proxy.replicas"),
+        ({"disagg_coordinator_url": "http://a:1"}, "disagg_coordinator_url", "shared_state"),
         (
             {"disagg_cluster": {"cluster_uri": "etcd://a:1", "heartbeat_interval_sec": 10}},
             "disagg_cluster.heartbeat_interval_sec",
