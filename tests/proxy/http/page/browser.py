@@ -35,8 +35,8 @@ _PACE = """
         return later(callback, ms === 1000 ? 100 : ms);
     };
     AbortSignal.timeout = (ms) => limit.call(AbortSignal, 15 * ms);
-    const read = Response.prototype.json;
-    Response.prototype.json = function () {
+    const read = Response.prototype.text;
+    Response.prototype.text = function () {
         return read.call(this).finally(() => window.held);
     };
 """
