@@ -24,13 +24,16 @@ class WriteBatch:
 
     def write(self, transport: asyncio.WriteTransport, data: bytes | Pieces) -> None:
         """Nothing is written to a transport that is closing."""
-        if self._unbatched:
-            self._unbatched -= 1
-            _write(((transport, data),))
+        if not self._unbatched:
+            if not self._pending:
+                asyncio.get_running_loop().call_soon(self._end_turn)
+            self._pending.append((transport, data))
             return
-        if not self._pending:
-            asyncio.get_running_loop().call_soon(self._end_turn)
-        self._pending.append((transport, data))
+        self._unbatched -= 1
+        if type(data) is bytes and not transport.is_closing():
+            transport.write(data)  # without a further call, since each chunk comes this way
+        else:
+            _write(((transport, data),))
 
     def flush(self) -> None:
         pending, self._pending = self._pending, []
