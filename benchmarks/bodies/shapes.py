@@ -78,6 +78,11 @@ _IMAGE = (
     b'"messages":[{"role":"user","content":[{"type":"image_url","image_url":{"url":"data:;base64,'
 )
 
+_IMAGE_BLOCK = (
+    b'"model":"m","max_tokens":1,"messages":[{"role":"user","content":[{"type":"image","source":'
+    b'{"type":"base64","media_type":"image/png","data":"'
+)
+
 text = _repeat(b'"prompt":"', _SENTENCE, b'"')
 
 SHAPES = (
@@ -89,6 +94,13 @@ SHAPES = (
     Shape("agent chat, as responses", _AGENT_INPUT, 200, "/v1/responses", 8 * _MB),
     Shape("text, routed by cache", text, 200, settings=_BY_CACHE),
     Shape("inline image", _repeat(_IMAGE, b"AbC9", b'"}}]}]'), 200, CHAT),
+    Shape(
+        "inline image, as messages",
+        _repeat(_IMAGE_BLOCK, b"AbC9", b'"}}]}]'),
+        200,
+        "/v1/messages",
+        8 * _MB,
+    ),
     Shape("n 1024, 100,000 keys", _keys(), 400, size=_MB, samples=1024),
     Shape("n 1024, 8 kB of text", text, 200, size=8000, samples=1024),
     Shape("n 1024, 1,000 keys", _keys(), 200, size=8000, samples=1024),

@@ -7,6 +7,7 @@ validate is passed on as it is, and the worker refuses it if it is malformed.
 
 import asyncio
 import re
+from collections.abc import AsyncIterator
 from itertools import accumulate
 
 import msgspec
@@ -33,6 +34,7 @@ _FIRST_SLICE, _SLICE = 256, 16 << 10
 # A turn's work, in bytes scanned. A quote or bracket costs as much as several.
 _TURN, _MARK = 96 << 10, 8
 _SHORT = 2048
+_BATCH_BYTES = 256 << 10
 _split_at_quotes = re.compile(rb'"(?<!\\")').split
 _space = re.compile(rb"[ \t\r\n]*")
 _scalar = re.compile(rb"[\w.+-]*")
@@ -69,7 +71,9 @@ def too_deep() -> ApiError:
 class Scanner:
     """Reads one text. Raises `ApiError` beyond a limit, and one of `BAD_JSON` as msgspec would."""
 
-    def __init__(self, text: bytes, max_depth: int, max_parts: int = MAX_PARTS) -> None:
+    def __init__(
+        self, text: bytes | memoryview, max_depth: int, max_parts: int = MAX_PARTS
+    ) -> None:
         self._text = text
         self._max_depth = max_depth
         self._max_parts = max_parts
@@ -81,11 +85,11 @@ class Scanner:
         text = self._text
         fields: Fields = {}
         at = await self._skip(_space, 0)
-        if not text.startswith(b"{", at):
+        if text[at : at + 1] != b"{":
             raise msgspec.ValidationError("Expected `object`")
         at = await self._after(b"{", at)
         for _ in range(MAX_KEYS):
-            if not fields and text.startswith(b"}", at):
+            if not fields and text[at : at + 1] == b"}":
                 break
             end = await self.end_of(self._check(b'"', at), 1)
             if end - at > COUNTED_BYTES:
@@ -95,12 +99,18 @@ class Scanner:
             end = await self.end_of(at, 1)
             value = memoryview(text)[at:end]
             if len(value) > VALIDATED_BYTES:
+                # Others look at a list's first item, and should not have to search for it.
+                if (
+                    text[at] == ord("[")
+                    and (first := await self._skip(_space, at + 1)) > at + _SLICE
+                ):
+                    value = memoryview(b"[" + text[first:end])
                 fields[name] = Raw(value)
             else:
                 await self._spend(len(value))
                 fields[name] = _validated(value, at)
             at = await self._skip(_space, end)
-            if text.startswith(b"}", at):
+            if text[at : at + 1] == b"}":
                 break
             at = await self._after(b",", at)
         else:
@@ -111,14 +121,43 @@ class Scanner:
 
     async def end_of(self, at: int, outer: int = 0) -> int:
         """Where the value that starts `at` ends. `outer` lists and objects are around it."""
-        text = self._text
-        if not text.startswith((b'"', b"[", b"{"), at):
+        first = self._text[at : at + 1]
+        if first not in (b'"', b"[", b"{"):
             return await self._skip(_scalar, at)
-        in_string = int(text.startswith(b'"', at))
-        depth, size, is_near = 1 - in_string, _FIRST_SLICE, False
-        if outer + depth > self._max_depth:
+        in_string = int(first == b'"')
+        if outer + 1 - in_string > self._max_depth:
             raise too_deep()
-        at, self._marks = at + 1, self._marks + 2
+        self._marks += 2
+        return await self._close(at + 1, 1 - in_string, in_string, outer)
+
+    async def batches(self) -> AsyncIterator[tuple[int, bytes]]:
+        """Cuts a list between its items. Gives each piece's place, and the piece as a list."""
+        text, start = self._text, 1
+        last = len(text) - 1
+        while start + _BATCH_BYTES < last:
+            at, depth, in_string = start, 0, 0
+            while at < start + _BATCH_BYTES:
+                steps, quotes, length = _read_slice(text[at : min(at + _SLICE, last)], in_string)
+                await self._spend(length + _MARK * (len(steps) + quotes))
+                at, in_string = at + length, (in_string + quotes) % 2
+                depth += sum(memoryview(steps).cast("b"))
+            if depth or in_string:
+                at = await self._close(at, depth, in_string, 0)
+            else:
+                at = await self.end_of(await self._skip(_space, at))
+            comma = await self._skip(_space, at)
+            if text[comma : comma + 1] != b",":
+                break
+            following = await self._skip(_space, comma + 1)
+            if following == last or await self._skip(_space, start) == comma:
+                break  # an item is missing, which neither piece alone would show
+            yield start, b"[" + text[start:at] + b"]"
+            start = following
+        yield start, b"[" + text[start:]
+
+    async def _close(self, at: int, depth: int, in_string: int, outer: int) -> int:
+        """Where the `depth` lists and objects around `at` end, or else the string around it."""
+        text, size, is_near = self._text, _FIRST_SLICE, False
         while at < len(text):
             steps, quotes, length = _read_slice(text[at : at + size], in_string)
             depths = list(accumulate(memoryview(steps).cast("b"), initial=depth))
@@ -139,7 +178,7 @@ class Scanner:
         raise msgspec.DecodeError("Input data was truncated")
 
     def _check(self, mark: bytes, at: int) -> int:
-        if not self._text.startswith(mark, at):
+        if self._text[at : at + 1] != mark:
             raise msgspec.DecodeError(f"JSON is malformed: expected '{mark.decode()}' (byte {at})")
         return at
 
@@ -164,12 +203,12 @@ class Scanner:
             await asyncio.sleep(0)
 
 
-def _read_slice(text: bytes, in_string: int) -> tuple[bytes, int, int]:
+def _read_slice(piece: bytes | memoryview, in_string: int) -> tuple[bytes, int, int]:
     """Its brackets outside strings as steps of depth, its number of quotes, and its length.
 
     If it ends in an escape, the length includes the byte that is escaped.
     """
-    length = len(text)
+    text, length = bytes(piece), len(piece)
     if b"\\" in text:
         text = text.replace(b"\\\\", b"")  # every backslash left escapes what follows it
         length += text.endswith(b"\\")

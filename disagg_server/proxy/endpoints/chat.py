@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import NULL, Fields, encode
+from disagg_server.common.core.long_lists import encode_list, enumerate_list
 
 Part = Raw | dict[str, Any]  # text as a JSON string, or an `image_part`
 
@@ -96,12 +97,12 @@ class ChatMessages:
         self._messages.append(_Message("tool", parts, id))
         self._role = "tool"
 
-    def encode(self, param: str) -> Raw:
+    async def encode(self, param: str) -> Raw:
         """Call once, at the end. Raises a 400 that names `param` if there is no message."""
         self._end_results()
         if not self._messages:
             raise ApiError(400, f"`{param}` must have one or more messages.", param=param)
-        for message in self._messages:
+        async for _, message in enumerate_list(self._messages):
             parts = message.content
             if len(parts) == 1 and type(parts[0]) is Raw:
                 message.content = parts[0]
@@ -111,7 +112,7 @@ class ChatMessages:
                 ]
             else:
                 message.content = join_text(parts)
-        return Raw(encode(self._messages))
+        return Raw(await encode_list(self._messages))
 
     def _last(self, role: str) -> _Message:
         if self._after_results:

@@ -7,6 +7,7 @@ from msgspec import Meta, Raw, ValidationError, json
 
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import BAD_JSON, NULL, Fields
+from disagg_server.common.core.long_lists import decode_list
 
 T = TypeVar("T")
 
@@ -31,6 +32,15 @@ def read(fields: Fields, name: str, decode: Callable[[Raw], T]) -> T | None:
         return None
     try:
         return decode(raw)
+    except BAD_JSON as error:
+        raise invalid(name, error) from None
+
+
+async def read_list(fields: Fields, name: str, decode: Callable[[Any], list[T]]) -> list[T]:
+    """As `read`, for a list that may be long. One that is missing or null is empty."""
+    raw = fields.get(name, NULL)
+    try:
+        return [] if raw == NULL else await decode_list(raw, decode)
     except BAD_JSON as error:
         raise invalid(name, error) from None
 

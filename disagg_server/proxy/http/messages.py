@@ -33,12 +33,12 @@ class MessagesHandlers:
 
     async def create(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
         fields = await self._translator.split(body)
-        translation = to_chat(fields)
+        translation = await to_chat(fields)
         writer = MessageWriter(fields["model"], translation.stream)
         await self._translator.serve(translation, writer, scope, client)
 
     async def count_tokens(self, path: str, scope: Scope, body: bytes, client: Client) -> None:
-        chat = to_chat(await self._translator.split(body), counting=True).chat
+        chat = (await to_chat(await self._translator.split(body), counting=True)).chat
         prompt = {name: chat[name] for name in _PROMPT_FIELDS if is_set(chat, name)}
         count = await self._tokenize(prompt, scope, client)
         if count is None:

@@ -8,9 +8,10 @@ from starlette.types import Scope
 from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import Fields, encode
+from disagg_server.common.core.long_lists import decode_list
 from disagg_server.common.core.scanner import Scanner
 from disagg_server.proxy.admission.bodies import Bodies
-from disagg_server.proxy.endpoints.reading import decode_flag, decode_string, read
+from disagg_server.proxy.endpoints.reading import decode_flag, decode_string, read, read_list
 from disagg_server.proxy.endpoints.responses.answer import ResponseWriter
 from disagg_server.proxy.endpoints.responses.history import History
 from disagg_server.proxy.endpoints.responses.items import Item, as_item_list, decode_items
@@ -39,7 +40,7 @@ class ResponsesHandlers:
         fields = await self._translator.split(body)
         check_supported(fields)
         input = fields["input"] = read(fields, "input", as_item_list) or _NO_ITEMS
-        items = read(fields, "input", decode_items) or []
+        items = await read_list(fields, "input", decode_items)
         previous_id = read(fields, "previous_response_id", decode_string) or None
         if previous_id is None and not any(item.is_reference for item in items):
             await self._answer(fields, input, items, 0, scope, client)
@@ -48,7 +49,7 @@ class ResponsesHandlers:
         resolved = self._bodies.keep(await self._history(scope).resolve(previous_id, input, items))
         try:
             await Scanner(resolved, self._max_depth, MAX_PARTS).end_of(0)
-            own, items = len(items), decode_items(resolved)
+            own, items = len(items), await decode_list(resolved, decode_items)
             await self._answer(fields, Raw(resolved), items, len(items) - own, scope, client)
         finally:
             self._bodies.release(resolved)
@@ -77,7 +78,7 @@ class ResponsesHandlers:
         client: Client,
     ) -> None:
         stored = read(fields, "store", decode_flag) is not False and self._store is not None
-        translation, options = to_chat(fields, items, earlier, stored)
+        translation, options = await to_chat(fields, items, earlier, stored)
         writer = ResponseWriter(options)
 
         async def save() -> None:

@@ -110,3 +110,8 @@ def test_what_goes_unread_cannot_change_the_structure(shape, unread, refused):
     for odd in refused:
         with pytest.raises(BAD_JSON):
             split(odd)
+
+
+async def test_white_space_before_a_long_lists_first_item_is_dropped():
+    found = await Scanner(b'{"a":[%b"x", 1]}' % (b" " * 2_000_000), 9).fields()
+    assert bytes(found["a"]) == b'["x", 1]'

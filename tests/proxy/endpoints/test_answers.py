@@ -1,5 +1,6 @@
 """A chat's answer in each format: the same however its stream is split, and never falsely whole."""
 
+import asyncio
 import json
 import random
 import re
@@ -46,7 +47,8 @@ def message_writer():
 def response_writer(**fields):
     body = json.dumps({"model": "m", "metadata": {"a": "b"}, **fields}, indent=1)
     items = decode_items(b'[{"role": "user", "content": "Hi"}]')
-    return ResponseWriter(to_chat(split_object(body.replace("\n", "\r\n")), items)[1])
+    _, options = asyncio.run(to_chat(split_object(body.replace("\n", "\r\n")), items))
+    return ResponseWriter(options)
 
 
 class Kept(Downstream):
@@ -206,5 +208,6 @@ def test_encoded_reasoning_comes_back():
     writer = response_writer(include=["reasoning.encrypted_content"])
     [item] = translate(writer, chat_stream([{"reasoning": "塔"}]))[-1]["response"]["output"]
     replayed = [{"type": "reasoning", "encrypted_content": item["encrypted_content"]}]
-    translation, _ = to_chat({"model": Raw(b'"m"')}, decode_items(json.dumps(replayed)))
+    items = decode_items(json.dumps(replayed))
+    translation, _ = asyncio.run(to_chat({"model": Raw(b'"m"')}, items))
     assert json.loads(bytes(translation.chat["messages"]))[0]["reasoning_content"] == "塔"

@@ -1,5 +1,6 @@
 """The chat that each kind of request becomes."""
 
+import asyncio
 import json
 
 import pytest
@@ -27,14 +28,15 @@ SOURCE = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
 
 def from_messages(*messages, **fields):
     body = {"model": "m", "max_tokens": 9, "messages": list(messages) or [HI], **fields}
-    return json.loads(encode(messages_api.to_chat(split_object(json.dumps(body, indent=1))).chat))
+    translation = asyncio.run(messages_api.to_chat(split_object(json.dumps(body, indent=1))))
+    return json.loads(encode(translation.chat))
 
 
 def from_responses(*items, **fields):
     fields = split_object(json.dumps({"model": "m", "input": items or "Hi", **fields}, indent=1))
     responses_api.check_supported(fields)
     fields["input"] = read(fields, "input", as_item_list) or Raw(b"[]")
-    translation, _ = responses_api.to_chat(fields, read(fields, "input", decode_items))
+    translation, _ = asyncio.run(responses_api.to_chat(fields, read(fields, "input", decode_items)))
     return json.loads(encode(translation.chat))
 
 

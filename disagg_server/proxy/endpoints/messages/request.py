@@ -7,6 +7,7 @@ from msgspec import Raw, Struct, ValidationError
 
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import BAD_JSON, NULL, Fields, encode
+from disagg_server.common.core.long_lists import enumerate_list
 from disagg_server.proxy.endpoints.base import Translation
 from disagg_server.proxy.endpoints.chat import (
     EMPTY,
@@ -27,6 +28,7 @@ from disagg_server.proxy.endpoints.reading import (
     invalid,
     is_string,
     read,
+    read_list,
     require,
     string,
     unsupported,
@@ -112,7 +114,7 @@ _decode_output_config = decoder(_OutputConfig)
 _decode_thinking = decoder(_Thinking)
 
 
-def to_chat(fields: Fields, *, counting: bool = False) -> Translation:
+async def to_chat(fields: Fields, *, counting: bool = False) -> Translation:
     """Raises a 400 that names what is wrong. A request for `counting` needs no `max_tokens`."""
     require(fields, "model", lambda raw: string(raw, "model"))
     max_tokens = None if counting else require(fields, "max_tokens", decode_token_limit)
@@ -120,9 +122,9 @@ def to_chat(fields: Fields, *, counting: bool = False) -> Translation:
     history = _History()
     read(fields, "tools", history.add_tools)
     read(fields, "system", history.add_system)
-    if not (messages := read(fields, "messages", _decode_messages)):
+    if not (messages := await read_list(fields, "messages", _decode_messages)):
         raise ApiError(400, "`messages` must have one or more messages.", param="messages")
-    for index, message in enumerate(messages):
+    async for index, message in enumerate_list(messages):
         try:
             history.add(message)
         except BAD_JSON as error:
@@ -133,7 +135,7 @@ def to_chat(fields: Fields, *, counting: bool = False) -> Translation:
     thinking = read(fields, "thinking", _decode_thinking)
     continues = history.chat.ends_with_assistant_text
     translated = {
-        "messages": history.chat.encode("messages"),
+        "messages": await history.chat.encode("messages"),
         "max_completion_tokens": max_tokens,
         "stop": read(fields, "stop_sequences", decode_strings) or None,
         **tool_fields(

@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import Fields, encode, split_array
+from disagg_server.common.core.long_lists import decode_list, encode_list
 from disagg_server.proxy.endpoints.reading import decoder
 from disagg_server.proxy.endpoints.responses.items import Item
 from disagg_server.proxy.endpoints.responses.store import MAX_CALL_BYTES, ResponseStore
@@ -52,14 +53,14 @@ class History:
             raise ApiError(
                 400, missing, param="previous_response_id", code="previous_response_not_found"
             )
-        own = split_array(input)
+        own = await decode_list(input, split_array)
         for index, item in zip(places, found, strict=True):
             if item is None:
                 advice = "Set `store: false`, with which clients send the item itself."
                 missing = self._missing("item", items[index].id, advice)
                 raise ApiError(400, missing, param=f"input[{index}]", code="item_not_found")
             own[index] = Raw(item)
-        return _concatenate(earlier, encode(own))
+        return _concatenate(earlier, await encode_list(own))
 
     async def save(self, id: str, response: bytes, input: Raw, output: list[Fields]) -> None:
         """`input` is the whole of it, as `resolve` gives it."""

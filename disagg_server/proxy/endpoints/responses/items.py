@@ -6,6 +6,7 @@ from binascii import Error as Base64Error
 from msgspec import Raw, Struct, ValidationError
 
 from disagg_server.common.core.fields import BAD_JSON, NULL, encode
+from disagg_server.common.core.long_lists import enumerate_list
 from disagg_server.proxy.endpoints.chat import EMPTY, ChatMessages, Part, image_part, join_text
 from disagg_server.proxy.endpoints.reading import (
     decode_string,
@@ -75,9 +76,9 @@ def encode_reasoning(text: bytes) -> str:
     return _REASONING_PREFIX + b64encode(text).decode()
 
 
-def add_items(items: list[Item], chat: ChatMessages, tools: Tools, first: int = 0) -> None:
+async def add_items(items: list[Item], chat: ChatMessages, tools: Tools, first: int = 0) -> None:
     """Raises a 400 that names the bad item. The client's own items start at `first`."""
-    for index, item in enumerate(items, -first):
+    async for index, item in enumerate_list(items, -first):
         try:
             _add(item, chat, tools)
         except BAD_JSON as error:

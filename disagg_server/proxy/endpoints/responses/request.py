@@ -103,7 +103,7 @@ def check_supported(fields: Fields) -> None:
             raise too_complex(f"`{name}` is larger than {SMALL_BYTES} bytes.", name)
 
 
-def to_chat(
+async def to_chat(
     fields: Fields, items: list[Item], earlier: int = 0, stored: bool = False
 ) -> tuple[Translation, Options]:
     """`items` are the whole input, with no reference left. The first `earlier` are from the store.
@@ -116,7 +116,7 @@ def to_chat(
     if instructions is not None and instructions != EMPTY:
         chat.system(instructions)
     read(fields, "tools", tools.add)
-    add_items(items, chat, tools, earlier)
+    await add_items(items, chat, tools, earlier)
     read(fields, "tool_choice", tools.choose)
     read(fields, "metadata", split_object)
 
@@ -124,7 +124,7 @@ def to_chat(
     reasoning = read(fields, "reasoning", _decode_reasoning) or _Reasoning()
     format = (read(fields, "text", _decode_text) or _Text()).format or _Format("text")
     translated = {
-        "messages": chat.encode("input"),
+        "messages": await chat.encode("input"),
         "max_completion_tokens": read(fields, "max_output_tokens", decode_token_limit),
         "response_format": _response_format(format),
         **tools.chat_fields(),
