@@ -14,10 +14,11 @@ _MACOS_OPEN_FILES = 10240
 def tune_process() -> None:
     raise_open_file_limit()
     if sys.platform == "linux":
-        # Otherwise glibc maps, faults in and unmaps the memory of every large body.
+        # Otherwise glibc maps, faults in and unmaps the memory of every large body. A growing body
+        # is copied as it passes the threshold, which at 4 MB held up the event loop for 5 ms.
         with suppress(AttributeError):
             mallopt = ctypes.CDLL(None).mallopt
-            mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+            mallopt(_M_MMAP_THRESHOLD, 2 << 20)
             mallopt(_M_TRIM_THRESHOLD, 64 << 20)
     # Objects from start-up are never freed and requests make few cycles, so collect seldom.
     gc.freeze()

@@ -130,8 +130,11 @@ class ChatMessages:
 
 def join_text(texts: list[Raw], separator: bytes = b"\\n\\n") -> Raw:
     """Join JSON strings into one, without parsing them."""
-    inner = [memoryview(text)[1:-1] for text in texts if text != EMPTY]
-    return Raw(b'"%b"' % separator.join(inner))
+    pieces: list[bytes | memoryview] = []
+    for text in texts:
+        if text != EMPTY:
+            pieces += separator, memoryview(text)[1:-1]
+    return Raw(b"".join((b'"', *pieces[1:], b'"')))  # one copy, since an image may be megabytes
 
 
 def image_part(url: Raw) -> Part:

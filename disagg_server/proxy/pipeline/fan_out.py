@@ -1,5 +1,8 @@
 """Several samples, or several prompts, as one request each: a hand-off serves only one."""
 
+import asyncio
+from itertools import product
+
 from msgspec.structs import replace
 
 from disagg_server.common.core.bounded import split_items
@@ -10,6 +13,7 @@ from disagg_server.proxy.dialects.base import Dialect
 
 # Each part sends its own copy of the body. A `limit` above 1,024 allows a MiB more for each.
 _MAX_TOTAL_MIB = 1024
+_MADE_IN_A_TURN = 64  # of the event loop. Each part copies up to 1,024 fields, which takes 25 µs
 # SGLang takes each of these as a list too, with an item for each prompt.
 _PER_PROMPT_FIELDS = ("cache_salt", "extra_key", "lora_path", "ngram_corpus_id")
 
@@ -19,7 +23,7 @@ def samples_per_prompt(request: Request) -> int:
     return 1 if request.beam_search else request.n
 
 
-def fan_out(request: Request, dialect: Dialect, limit: int) -> list[Request]:
+async def fan_out(request: Request, dialect: Dialect, limit: int) -> list[Request]:
     """The parts of a request, in the order of OpenAI's choice indexes."""
     samples = samples_per_prompt(request)
     count = samples * len(request.prompts or [None])
@@ -40,9 +44,11 @@ def fan_out(request: Request, dialect: Dialect, limit: int) -> list[Request]:
     seeds = (
         [_seed(request, dialect, sample) for sample in range(samples)] if samples > 1 else [None]
     )
-    parts = [
-        _part(request, shared, own, seed) for own in _per_prompt(request, limit) for seed in seeds
-    ]
+    parts = []
+    for own, seed in product(_per_prompt(request, limit), seeds):
+        parts.append(_part(request, shared, own, seed))
+        if not len(parts) % _MADE_IN_A_TURN:
+            await asyncio.sleep(0)
     total, allowed = sum(part.size for part in parts) >> 20, max(limit, _MAX_TOTAL_MIB)
     if count > 1 and total > allowed:
         raise ApiError(

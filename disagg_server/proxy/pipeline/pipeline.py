@@ -81,7 +81,7 @@ class RequestPipeline:
                     if self._recorded_prompts is not None and not fans_out:
                         record.outlines = [await self._outline(request, prompt, record)]
                     limit = self._settings.max_handoffs
-                    parts = fan_out(request, self._dialect, limit) if fans_out else None
+                    parts = await fan_out(request, self._dialect, limit) if fans_out else None
                     scheduler, tenant, abort = self._scheduler, record.tenant, watchdog.abort
                     if (ticket := scheduler.let_through(tenant, abort)) is None:
                         first = _describe(parts[0] if parts else request, prompt, record)

@@ -33,7 +33,7 @@ def keys(count):
 def accept(body, path=COMPLETIONS):
     request = request_of(path, asyncio.run(read_fields(body, 128)), len(body), [])
     check_chat_template(request.fields)
-    return fan_out(request, Sglang(), 1024)
+    return asyncio.run(fan_out(request, Sglang(), 1024))
 
 
 @small_and_large

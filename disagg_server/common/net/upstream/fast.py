@@ -4,8 +4,10 @@ It exists because a general client costs many times the rest of the proxy: see d
 """
 
 import asyncio
+import socket
 import ssl
 import sys
+from contextlib import suppress
 from time import monotonic
 from typing import cast
 
@@ -26,6 +28,8 @@ _POST = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-type: application/json\r\ncont
 _GET = b"GET %b HTTP/1.1\r\nhost: %b\r\n"
 # The most bytes in a row that are not body: headers, trailers or chunk extensions.
 _MAX_FRAMING = 1 << 20
+# In the kernel's buffer. Unlimited, one write copies 4 MB, and holds up the event loop for 5 ms.
+_MAX_UNSENT = 512 << 10
 
 # A worker's idle connections and when each was last used, oldest first.
 _Idle = dict["_Connection", float]
@@ -223,6 +227,9 @@ class _Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._open.add(self)
+        with suppress(OSError, AttributeError):  # not every system has the option
+            sock = transport.get_extra_info("socket")
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT)
 
     def data_received(self, data: bytes) -> None:
         exchange = self._exchange
