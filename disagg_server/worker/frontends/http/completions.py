@@ -11,12 +11,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from disagg_server.common.core.signing import SIGNATURE_HEADER
+from disagg_server.common.core.sse import DONE
 from disagg_server.worker.engine import Engine, RequestError, Tokenizer, client_message
 from disagg_server.worker.engines.settings import Settings
 from disagg_server.worker.frontends.choices import Deltas, generate_choices
 from disagg_server.worker.frontends.http.parse import ParsedRequest, Translator
 from disagg_server.worker.frontends.http.replies import (
-    DONE,
     ChatReply,
     CompletionReply,
     Reply,
@@ -104,8 +104,11 @@ class Completions:
                     reply.collect(index, delta)
                 response = Response(reply.whole(), media_type="application/json")
             except Exception as error:
-                response = _failure(error)
-        await response(scope, receive, send)
+                response, handoff = _failure(error), None
+        if handoff is None:
+            await response(scope, receive, send)
+        elif not await _deliver(response, receive, send):
+            self._engine.release(handoff)
 
 
 def _is_tokenized(body: ChatBody | CompletionBody) -> bool:
@@ -138,6 +141,20 @@ def _has_left(receive: Receive) -> bool:
         return bool(done.value["type"] == "http.disconnect")
     waiting.close()
     return False
+
+
+async def _deliver(response: Response, receive: Receive, send: Send) -> bool:
+    """Returns False if the connection was closing already, so that nothing was written.
+
+    The server reports a close one turn of the event loop after it begins. Callbacks run in order,
+    so after one turn we know of every close from before the write, and of none from after it.
+    """
+    await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
+    await send({"type": "http.response.body", "body": response.body, "more_body": True})
+    await asyncio.sleep(0)
+    delivered = not _has_left(receive)
+    await send({"type": "http.response.body"})
+    return delivered
 
 
 async def _stream(reply: Reply, first: tuple[int, TextDelta], rest: Deltas, send: Send) -> None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from disagg_server.common.core.sse import DONE
 from disagg_server.worker.engine import Handoff, Token, Tokenizer
 from disagg_server.worker.frontends.http.guides import forces_call
 from disagg_server.worker.frontends.http.parse import ParsedRequest
@@ -19,8 +20,6 @@ from disagg_server.worker.kv.handoff import DisaggregatedParams, ranked_logprobs
 from disagg_server.worker.model import pack_tokens
 
 Json = dict[str, Any]
-
-DONE = b"data: [DONE]\n\n"
 
 
 def event(data: Json) -> bytes:
