@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from io import BytesIO
 from typing import Any, TypeVar
 
-from msgspec import DecodeError, Raw, ValidationError
+from msgspec import DecodeError, Raw
 
 from disagg_server.common.core.fields import encode
 from disagg_server.common.core.scanner import VALIDATED_BYTES, Scanner
@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _BATCH_ITEMS = 512  # translating as many messages takes about 1 ms
 _replace_index = re.compile(r"(?<=`\$\[)\d+").sub
+_replace_byte = re.compile(r"(?<=\(byte )\d+").sub
 
 
 async def decode_list(text: Raw | bytes, decode: Callable[[Any], list[T]]) -> list[T]:
@@ -25,10 +26,8 @@ async def decode_list(text: Raw | bytes, decode: Callable[[Any], list[T]]) -> li
     async for at, batch in Scanner(memoryview(text), max_depth=len(text)).batches():
         try:
             items += decode(batch)
-        except ValidationError as error:
-            raise _moved(error, len(items)) from None
         except DecodeError as error:
-            raise DecodeError(f"{error}, in the items that follow byte {at}") from None
+            raise _moved(error, len(items), at - 1) from None
         await asyncio.sleep(0)
     return items
 
@@ -54,6 +53,7 @@ async def encode_list(items: Sequence[Any]) -> bytes:
     return text.getvalue()
 
 
-def _moved(error: ValidationError, earlier: int) -> ValidationError:
-    """The error of a batch that follows `earlier` items, with its place in the whole list."""
-    return ValidationError(_replace_index(lambda index: str(int(index[0]) + earlier), str(error)))
+def _moved(error: DecodeError, items: int, size: int) -> DecodeError:
+    """The error of a batch, with its place in the whole list. `items` and `size` come before it."""
+    problem = _replace_index(lambda index: str(int(index[0]) + items), str(error))
+    return type(error)(_replace_byte(lambda at: f"{int(at[0]) + size} of the list", problem))

@@ -87,7 +87,7 @@ class TrtllmReader:
             return self._backoff.next_delay(intervals.quiet)
         except Malformed as error:
             log.debug("%s: %s", self._address.url, error)
-            self._aggregator.mark_stopped("a reply is malformed")
+            self._aggregator.mark_stopped("a reply is malformed or too large")
             return self._backoff.next_delay(intervals.rare)
         self._backoff.reset()
         if self._last_event >= began:

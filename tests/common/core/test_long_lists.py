@@ -66,6 +66,15 @@ def test_an_error_names_the_items_place_in_the_whole_list():
         in_batches(text, 8, msgspec.json.Decoder(list[list[int]]).decode)
 
 
+def test_a_syntax_error_names_its_byte_in_the_whole_list():
+    text = b"[" + b"[1]," * 40 + b"[1] [2]]"
+    with pytest.raises(msgspec.DecodeError) as whole:
+        split_array(text)
+    with pytest.raises(msgspec.DecodeError) as batched:
+        in_batches(text, 8)
+    assert str(batched.value) == str(whole.value).replace(")", " of the list)")
+
+
 async def test_other_requests_get_turns():
     items = [{"role": "user", "content": "word " * 100}] * 5000
 

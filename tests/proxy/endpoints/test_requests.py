@@ -275,6 +275,7 @@ FILE = {"type": "file", "file_id": "f"}
         (from_responses, [HI, {"type": "computer_call"}], {}, "input[1]", "computer_call"),
         (from_responses, [message("user", {"type": "input_file"})], {}, "input[0]", "input_file"),
         (from_responses, [message("user", {"type": "input_image"})], {}, "input[0]", "file_id"),
+        (from_responses, [HI, {"role": "user"}], {}, "input[1]", "needs `content`"),
         (from_messages, [], {"max_tokens": None}, "max_tokens", "required"),
         (from_messages, [], {"max_tokens": 0}, "max_tokens", ">= 1"),
         (from_messages, [], {"tools": [FUNCTION]}, "tools", "input_schema"),

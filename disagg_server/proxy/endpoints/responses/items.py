@@ -96,7 +96,7 @@ def _add(item: Item, chat: ChatMessages, tools: Tools) -> None:
     elif kind in ("function_call_output", "custom_tool_call_output"):
         if not item.call_id:
             raise ValidationError(f"a `{kind}` needs a `call_id`")
-        chat.tool_result(item.call_id, _parts(item.output))
+        chat.tool_result(item.call_id, _parts(item.output, "output"))
     elif kind == "reasoning":
         if (text := _reasoning(item)) != EMPTY:
             chat.reasoning(text)
@@ -145,7 +145,9 @@ def _text(content: Raw) -> Raw:
     return texts[0] if len(texts) == 1 else join_text(texts)
 
 
-def _parts(content: Raw) -> list[Part]:
+def _parts(content: Raw, name: str = "content") -> list[Part]:
+    if content == NULL:
+        raise ValidationError(f"it needs `{name}`, as a string or a list of parts")
     return [content] if is_string(content) else [_part(part) for part in _decode_parts(content)]
 
 
