@@ -13,9 +13,10 @@ from typing import Self
 import httpx
 from pydantic import SecretStr
 
-from disagg_server.common.config.load import AUTH_KEY_VARIABLE, override
+from disagg_server.common.config.load import override
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.errors import StartupError
+from disagg_server.common.core.signing import AUTH_KEY_VARIABLE
 from disagg_server.launcher.child import GRACE_SECONDS
 from disagg_server.launcher.console import say
 from disagg_server.launcher.gpus import GPU_VARIABLE, assign_gpus, with_memory_limits

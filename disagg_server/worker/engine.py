@@ -25,6 +25,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Factor = Annotated[float, Meta(ge=0.01, le=100)]
 NumLogprobs = Annotated[int, Meta(ge=0, le=20)]
 
+GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
 KV_TRANSFER_FAILED = "kv_transfer_failed"  # a RequestError's code: a new prefill may succeed
 
 

@@ -21,9 +21,9 @@ from disagg_server.common.config.routers import Router
 from disagg_server.common.config.sections import AUTH_KEY, build_section, inherit, read_keys
 from disagg_server.common.config.spelling import same_name, written_keys
 from disagg_server.common.config.variables import expand
+from disagg_server.common.core.signing import AUTH_KEY_VARIABLE
 
 __all__ = [
-    "AUTH_KEY_VARIABLE",
     "ConfigError",
     "Loaded",
     "load_config",
@@ -33,7 +33,6 @@ __all__ = [
     "parse_worker_cluster",
 ]
 
-AUTH_KEY_VARIABLE = "DISAGG_INTERNAL_REQUEST_AUTH_KEY"
 API_KEYS_VARIABLE = "DISAGG_API_KEYS"
 
 

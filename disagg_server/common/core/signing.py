@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 
 SIGNATURE_HEADER = "x-trtllm-disagg-auth"
+AUTH_KEY_VARIABLE = "DISAGG_INTERNAL_REQUEST_AUTH_KEY"  # gives the proxy and workers their key
 
 _ALWAYS_SIGNED = ("ctx_info_endpoint", "encoded_opaque_state")
 SIGNED_FIELDS = (*_ALWAYS_SIGNED, "multimodal_cache_salt")

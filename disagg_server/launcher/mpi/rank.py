@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from disagg_server.common.config.load import AUTH_KEY_VARIABLE, Loaded, load_config
+from disagg_server.common.config.load import Loaded, load_config
 from disagg_server.common.core.errors import StartupError
 from disagg_server.common.core.extras import require_extra
+from disagg_server.common.core.signing import AUTH_KEY_VARIABLE
 from disagg_server.launcher.mpi.split import Instance, instance_of, split_world
 from disagg_server.launcher.mpi.trtllm import EngineRank, choose_gpu
 from disagg_server.launcher.plan import serve_args

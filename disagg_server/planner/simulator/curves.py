@@ -8,6 +8,8 @@ from statistics import fmean
 
 from disagg_server.planner.profile.model import DecodePoint, Profile
 
+MAX_EXTRAPOLATION = 1.1  # reports warn beyond this multiple of a profile's last point
+
 _LARGEST_BATCH = 1 << 16
 # Where a profile does not give `max_num_tokens`: the default of our torch engine and TensorRT-LLM.
 _MAX_NUM_TOKENS = 8192

@@ -9,10 +9,9 @@ from disagg_server.planner.simulator.workers import SimWorker
 from disagg_server.planner.trace.model import TraceRequest
 from disagg_server.proxy.routing.lease import Lease, Timing
 from disagg_server.proxy.routing.prompt import Prompt
+from disagg_server.proxy.routing.request import BYTES_PER_TOKEN
 from disagg_server.proxy.routing.router import Router
 from disagg_server.proxy.routing.worker import Worker
-
-_BYTES_PER_TOKEN = 4
 
 
 class Legs:
@@ -54,7 +53,7 @@ class Legs:
     def routing_request(self) -> SimRoutingRequest:
         request = self.request
         return SimRoutingRequest(
-            _BYTES_PER_TOKEN * request.prompt_tokens,
+            BYTES_PER_TOKEN * request.prompt_tokens,
             self._prompt,
             model=request.model,
             headers=request.headers,

@@ -8,7 +8,7 @@ from typing import Any
 
 from disagg_server.planner.simulator.capacity import MAX_CONVERSATIONS
 from disagg_server.planner.simulator.closed_loop import speed_warning
-from disagg_server.planner.simulator.curves import Curves
+from disagg_server.planner.simulator.curves import MAX_EXTRAPOLATION, Curves
 from disagg_server.planner.simulator.replay import Outcome, percentile
 from disagg_server.planner.simulator.speeds import WorkerModel
 from disagg_server.planner.simulator.study import PolicyResult, Study
@@ -17,7 +17,6 @@ from disagg_server.planner.trace.model import Trace
 _FIRST_TOKEN = (("p50", 50), ("p90", 90), ("p99", 99), ("max", 100))
 _INTER_TOKEN = _FIRST_TOKEN[:3]
 _WIDTH = 8
-_MAX_EXTRAPOLATION = 1.1  # warn beyond this multiple of a profile's longest prompt
 
 
 def as_data(study: Study, findings: Sequence[PolicyResult]) -> dict[str, Any]:
@@ -131,7 +130,7 @@ def _decode_speed(model: WorkerModel | Curves) -> str:
 
 def _beyond_profile(model: Curves, trace: Trace) -> Iterator[str]:
     lengths = [request.prompt_tokens for request in trace.requests]
-    if count := sum(length > _MAX_EXTRAPOLATION * model.measured_prompt for length in lengths):
+    if count := sum(length > MAX_EXTRAPOLATION * model.measured_prompt for length in lengths):
         yield (
             f"Extrapolated: {count:,} of the prompts are longer than the profile's "
             f"{model.measured_prompt:,} tokens."

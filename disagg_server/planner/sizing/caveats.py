@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from disagg_server.planner.profile.model import Phase
 from disagg_server.planner.simulator.closed_loop import speed_warning
+from disagg_server.planner.simulator.curves import MAX_EXTRAPOLATION
 from disagg_server.planner.sizing.search import Plan, RolePlan, too_long
 
 _MIN_HEADROOM = 1.1  # warn of a plan that carries less than this multiple of the load
-_MAX_EXTRAPOLATION = 1.1  # warn beyond this multiple of a profile's last point
 
 
 def caveats(plan: Plan) -> list[str]:
@@ -58,7 +58,7 @@ def _doubts(plan: Plan, phase: Phase, role: RolePlan) -> Iterator[str]:
     else:
         what, measured = "contexts", curves.measured_context
         lengths = [each.prompt_tokens + each.output_tokens // 2 for each in requests]
-    if beyond := sum(length > _MAX_EXTRAPOLATION * measured for length in lengths):
+    if beyond := sum(length > MAX_EXTRAPOLATION * measured for length in lengths):
         yield (
             f"Extrapolated: {name} has {what} up to {measured:,} tokens, and "
             f"{max(beyond / len(lengths), 0.01):.0%} of the load's are longer, "
@@ -68,8 +68,8 @@ def _doubts(plan: Plan, phase: Phase, role: RolePlan) -> Iterator[str]:
         size = plan.latency.peak_batch_size
         tokens = min(size * load.mean_context, curves.worker.kv_tokens or float("inf"))
         if (
-            size > _MAX_EXTRAPOLATION * curves.measured_batch
-            or tokens > _MAX_EXTRAPOLATION * curves.measured_tokens
+            size > MAX_EXTRAPOLATION * curves.measured_batch
+            or tokens > MAX_EXTRAPOLATION * curves.measured_tokens
         ):
             yield (
                 f"Extrapolated: batches reach {size:,} sequences and about {tokens:,.0f} tokens, "

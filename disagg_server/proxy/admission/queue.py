@@ -9,9 +9,8 @@ from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.open_files import ShortageLog
 from disagg_server.common.core.tenant import Tenant
 from disagg_server.proxy.admission.refusals import Refusals
+from disagg_server.proxy.routing.request import BYTES_PER_TOKEN
 from disagg_server.proxy.scheduling.fair_queue import OUTPUT_PRICE, FairQueue
-
-_BYTES_PER_TOKEN = 4
 
 
 class _Waiter(NamedTuple):
@@ -94,7 +93,7 @@ class Admission:
             tenant = queue.next_tenant(monotonic())
             waiter = queue.head(tenant)
             assert waiter is not None
-            queue.serve(tenant, waiter, waiter.size / _BYTES_PER_TOKEN)
+            queue.serve(tenant, waiter, waiter.size / BYTES_PER_TOKEN)
             if not waiter.outcome.done():
                 waiter.outcome.set_result(None)
                 return

@@ -19,7 +19,7 @@ from disagg_server.proxy.endpoints.responses.request import check_supported, to_
 from disagg_server.proxy.endpoints.responses.store import ResponseStore
 from disagg_server.proxy.http.access import CALLER
 from disagg_server.proxy.http.client import Client
-from disagg_server.proxy.http.translator import MAX_PARTS, Translator
+from disagg_server.proxy.http.translator import MAX_TRANSLATED_PARTS, Translator
 from disagg_server.proxy.tenants.keys import owner_of
 
 _NO_ITEMS = Raw(b"[]")
@@ -48,7 +48,7 @@ class ResponsesHandlers:
         # What comes from the store is held to the same limits as what comes in a body.
         resolved = self._bodies.keep(await self._history(scope).resolve(previous_id, input, items))
         try:
-            await Scanner(resolved, self._max_depth, MAX_PARTS).end_of(0)
+            await Scanner(resolved, self._max_depth, MAX_TRANSLATED_PARTS).end_of(0)
             own, items = len(items), await decode_list(resolved, decode_items)
             await self._answer(fields, Raw(resolved), items, len(items) - own, scope, client)
         finally:

@@ -19,7 +19,7 @@ from disagg_server.proxy.telemetry import timings
 
 # The most lists, objects and strings in a request, or about 25,000 content blocks. It is lower than
 # a chat's limit, since here each block becomes a Python object.
-MAX_PARTS = 1 << 18
+MAX_TRANSLATED_PARTS = 1 << 18
 
 _LIMIT = "max_completion_tokens"
 _CONTINUE = "continue_final_message"
@@ -34,7 +34,7 @@ class Translator:
 
     def split(self, body: bytes) -> Awaitable[Fields]:
         """A request's top-level fields."""
-        return read_fields(body, self._settings.max_json_depth, MAX_PARTS)
+        return read_fields(body, self._settings.max_json_depth, MAX_TRANSLATED_PARTS)
 
     async def serve(
         self,

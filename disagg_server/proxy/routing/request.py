@@ -11,7 +11,7 @@ from disagg_server.proxy.routing.pairs import Pair
 from disagg_server.proxy.routing.prompt import Prompt
 from disagg_server.proxy.routing.worker import Worker
 
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4  # of a body, until its tokens have been counted
 
 
 class AffinityTarget(NamedTuple):
@@ -88,7 +88,7 @@ class RoutingRequest(RequestFacts, kw_only=True):
 
     @property
     def tokens(self) -> int:
-        return self.prompt.tokens if self.prompt else self.size // _BYTES_PER_TOKEN
+        return self.prompt.tokens if self.prompt else self.size // BYTES_PER_TOKEN
 
     def hit(self, worker: Worker) -> int:
         """The prompt tokens that this worker is believed to hold."""

@@ -15,10 +15,10 @@ from disagg_server.common.clock import Clock
 from disagg_server.common.config.tenants import TenantSettings
 from disagg_server.common.core.errors import ApiError
 from disagg_server.proxy.admission.refusals import Refusals
+from disagg_server.proxy.routing.request import BYTES_PER_TOKEN
 from disagg_server.proxy.telemetry.record import RequestRecord
 from disagg_server.proxy.tenants.accounts import Account, Peer, Room, Totals, Usage
 
-_BYTES_PER_TOKEN = 4
 # A process reports before it has admitted more than this many of a tenant's requests unreported.
 _MAX_UNREPORTED = 128
 
@@ -77,7 +77,7 @@ class Quotas:
         if limit := account.tokens.limit:
             for name, value in headers:
                 if name == b"content-length":  # `int` refuses thousands of zeros
-                    tokens = min(int(value.lstrip(b"0") or 0) // _BYTES_PER_TOKEN, limit)
+                    tokens = min(int(value.lstrip(b"0") or 0) // BYTES_PER_TOKEN, limit)
         room = account.room(self._now())
         if self.peers is not None and not self._is_ample(account, room, tokens, self.peers):
             # Refuse now only for what no peer can give back.

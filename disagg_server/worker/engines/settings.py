@@ -14,12 +14,12 @@ from disagg_server.common.config.models import SECTIONS
 from disagg_server.common.config.security import AUTH_KEY, security_setting
 from disagg_server.common.config.spelling import with_known_keys
 from disagg_server.common.core.errors import StartupError
+from disagg_server.common.core.signing import AUTH_KEY_VARIABLE
 from disagg_server.worker.engines.flags import flag_name, overlay
 from disagg_server.worker.engines.sim.speeds import SimSpeeds
 
 log = logging.getLogger(__name__)
 
-AUTH_KEY_VARIABLE = "DISAGG_INTERNAL_REQUEST_AUTH_KEY"
 GEN_ONLY_VARIABLE = "TRTLLM_DISAGG_BENCHMARK_GEN_ONLY"
 
 Count = Annotated[int, Meta(gt=0)]

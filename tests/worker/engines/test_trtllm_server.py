@@ -9,7 +9,8 @@ import yaml
 from click.testing import CliRunner
 
 from disagg_server.cli.main import main
-from disagg_server.worker.engines.settings import AUTH_KEY_VARIABLE, load_settings
+from disagg_server.common.core.signing import AUTH_KEY_VARIABLE
+from disagg_server.worker.engines.settings import load_settings
 from tests.support.fake_trtllm import Fake
 
 FLAGS = """--tokenizer t --backend pytorch --max_beam_width 2 --max_batch_size 3 --max_num_tokens 4

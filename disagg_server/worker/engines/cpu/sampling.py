@@ -3,14 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from disagg_server.worker.engine import Logprobs, Sampling, Token
+from disagg_server.worker.engine import GREEDY_BELOW, Logprobs, Sampling, Token
 from disagg_server.worker.engines.cpu.weights import Floats
 from disagg_server.worker.model import Draw
 
 Scores = NDArray[np.float64]
 
 FEATURES = frozenset(["embedding_bias", "prompt_ignore_length"])
-GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
 
 
 def sample(logits: Floats, draw: Draw) -> Token:

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from disagg_server.worker.engine import Logprobs, Sampling, Token
+from disagg_server.worker.engine import GREEDY_BELOW, Logprobs, Sampling, Token
 from disagg_server.worker.engines.torch.sequence import Sequence
 
 FEATURES = frozenset(["embedding_bias", "prompt_ignore_length"])
-GREEDY_BELOW = 1e-5  # a temperature that dividing by could overflow
 _HOTTEST, _LARGEST_BIAS = 1e9, 1e25  # so that float32 scores stay finite
 
 

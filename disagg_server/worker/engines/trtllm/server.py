@@ -17,9 +17,9 @@ import yaml
 
 from disagg_server.common.config.variables import expand
 from disagg_server.common.core.errors import StartupError
+from disagg_server.common.core.signing import AUTH_KEY_VARIABLE
 from disagg_server.common.net.listener import host_port, listen, report_address
 from disagg_server.worker.engines.flags import FLAGS
-from disagg_server.worker.engines.settings import AUTH_KEY_VARIABLE
 from disagg_server.worker.engines.trtllm.arguments import EMBEDDED_KEYS, drop_keys, merge_arguments
 from disagg_server.worker.engines.trtllm.runtime import count_gpus, explained, load_module
 
