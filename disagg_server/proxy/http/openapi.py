@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from disagg_server.common.core.request import MESSAGES
+
 _SHARED = {
     "model": {"type": ["string", "null"]},
     "max_tokens": {"type": ["integer", "null"], "minimum": 0},
@@ -137,11 +139,12 @@ MODELS = {"description": "All models, adapters and aliases.", **MAY_FAIL}
 MODEL = {"description": "One of the models.", **_ID, **MAY_FAIL}
 GET_RESPONSE = {"description": "A response, while it is in the store.", **_ID, **MAY_FAIL}
 DELETE_RESPONSE = {"description": "Removes a response from the store.", **_ID, **MAY_FAIL}
-RELAYED_GET = {"tags": ["relayed to a worker"], **MAY_FAIL}
-RELAYED_POST = {
-    "requestBody": {
-        "required": True,
-        "content": {"application/json": {"schema": {"type": "object"}}},
-    },
-    **RELAYED_GET,
-}
+
+
+def relayed(method: str, path: str) -> dict[str, Any]:
+    errors = _ANTHROPIC_ERRORS if path.startswith(MESSAGES) else _ERRORS
+    operation: dict[str, Any] = {"tags": ["relayed to a worker"], "responses": errors}
+    if method == "POST":
+        content = {"application/json": {"schema": {"type": "object"}}}
+        operation["requestBody"] = {"required": True, "content": content}
+    return operation

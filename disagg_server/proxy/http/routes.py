@@ -94,9 +94,9 @@ def create_app(
     taken = {route.path for route in api.routes if isinstance(route, APIRoute)}
     for path in dict.fromkeys(settings.relay_paths):
         if path not in taken or path in (RESPONSES, MESSAGES, _COUNT_TOKENS):  # ours are POSTs
-            add("GET", path, relay, "relay", openapi.RELAYED_GET)
+            add("GET", path, relay, "relay", openapi.relayed("GET", path))
         if path not in taken:
-            add("POST", path, relay, "relay", openapi.RELAYED_POST)
+            add("POST", path, relay, "relay", openapi.relayed("POST", path))
     add("POST", RESPONSES + "/compact", responses.compact, "compact", None)
     open_spec = api.openapi
 

@@ -47,3 +47,18 @@ async def test_the_spec_asks_for_a_key_only_where_one_is_needed(start):
         "/health",
         "/live",
     ]
+
+
+async def test_each_route_refuses_in_the_shape_that_the_spec_gives(start):
+    fleet = await start(proxy={"api_keys": ["k"]})
+    http, wrong_key = fleet.proxy.http, {"authorization": "Bearer wrong"}
+    http.headers["authorization"] = "Bearer k"
+    spec, checked = await spec_of(fleet), set()
+    for path, item in spec["paths"].items():
+        for method, operation in item.items():
+            if path.startswith("/v1/") and (refusal := operation["responses"].get("default")):
+                schema = refusal["content"]["application/json"]["schema"]
+                error = (await http.request(method, path, headers=wrong_key)).json()["error"]
+                assert set(schema["properties"]["error"]["required"]) == error.keys(), path
+                checked.add((method, path))
+    assert {("get", "/v1/messages/count_tokens"), ("post", COMPLETIONS)} <= checked
