@@ -16,7 +16,7 @@ from benchmarks.failures import Failed
 from benchmarks.routing.placement_cost import placement_cost
 from benchmarks.routing.pools import context_pool
 from benchmarks.verdict import Verdict
-from disagg_server.common.core.request import CHAT, COMPLETIONS, parse_request
+from disagg_server.common.core.request import CHAT, COMPLETIONS, Request, read_fields, request_of
 from disagg_server.planner.simulator.clock import SimClock
 from disagg_server.proxy.pipeline.prompts import PromptReader
 from disagg_server.proxy.routing.lease import Lease
@@ -29,6 +29,7 @@ _TOKENS_PER_SECOND = 20_000
 _SAMPLES, _HUGE_SAMPLES = 300, 7
 _MAX_CHOICE_MS, _MAX_BLOCK_MS = 2, 5
 _VOCABULARY = 150_000
+_MAX_JSON_DEPTH = 128
 
 Body = tuple[str, bytes]  # with its path
 _Cost = tuple[float, float]  # ms to read a prompt, and to choose for it
@@ -94,7 +95,7 @@ class _Trial:
         )
 
     async def _share_system_prompt(self) -> None:
-        request = parse_request(*self._encode(self._prompt(2 * _SYSTEM_TOKENS)))
+        request = await _parse(*self._encode(self._prompt(2 * _SYSTEM_TOKENS)))
         prompt = await self._reader.read(request)
         for worker in self._pool.workers:
             lease = self._pool.charge(worker, RoutingRequest(request.size, prompt))
@@ -141,7 +142,7 @@ class _Trial:
         held: list[tuple[RoutingRequest, Callable[[], None]]] = []
 
         async def route(path: str, body: bytes) -> None:
-            request = parse_request(path, body)
+            request = await _parse(path, body)
             routed = RoutingRequest(request.size, await self._reader.read(request))
             await asyncio.sleep(0)  # so that the choice is timed apart
             if withdraw := self._queue.submit(routed, leases.append):
@@ -156,6 +157,11 @@ class _Trial:
             leases.append(self._pool.lease(routed))
             blocks[-1] += 1000 * (time.thread_time() - start)
         return leases[0], blocks
+
+
+async def _parse(path: str, body: bytes) -> Request:
+    """As the proxy does, so a long body is scanned a slice at a time."""
+    return request_of(path, await read_fields(body, _MAX_JSON_DEPTH), len(body))
 
 
 def _cost(blocks: list[float]) -> _Cost:

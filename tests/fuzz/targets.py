@@ -10,7 +10,7 @@ from itertools import cycle
 import h11
 
 from disagg_server.common.core.errors import ApiError
-from disagg_server.common.core.request import CHAT, parse_request
+from disagg_server.common.core.request import CHAT
 from disagg_server.common.core.sse import Framer, event_data
 from disagg_server.common.net.upstream.exchange import Exchange, TransportError
 from disagg_server.common.net.upstream.fast import _Connection
@@ -18,6 +18,7 @@ from disagg_server.proxy.pipeline.relay import Relay
 from disagg_server.proxy.pipeline.resume.plan import Plan
 from disagg_server.proxy.pipeline.resume.splice import Splice
 from disagg_server.proxy.pipeline.resume.transcript import Transcript
+from tests.support.parsing import parse_request
 
 _LIMIT = 1 << 20
 _REQUEST = parse_request(CHAT, b'{"messages": [{"role": "user", "content": ""}], "stream": true}')

@@ -172,13 +172,6 @@ async def read_fields(body: bytes, max_depth: int, max_parts: int = MAX_PARTS) -
     return _for_workers(fields)
 
 
-def parse_request(
-    path: str, body: bytes, headers: Iterable[tuple[bytes, bytes]] | None = None
-) -> Request:
-    """Parse and check a completion request. `headers` serve only to find a conversation id."""
-    return request_of(path, client_fields(body), len(body), headers)
-
-
 def request_of(
     path: str,
     fields: Fields,
@@ -186,7 +179,7 @@ def request_of(
     headers: Iterable[tuple[bytes, bytes]] | None = None,
     max_prompts: int = MAX_PROMPTS,
 ) -> Request:
-    """As `parse_request`, for a body of `size` bytes that has been split into `Raw` fields."""
+    """Check the fields of a body of `size` bytes. `headers` only give a conversation id."""
     if size > SMALL_BYTES:
         for name in SMALL_FIELDS.intersection(fields):
             if len(fields[name]) > SMALL_BYTES:

@@ -7,9 +7,10 @@ from itertools import product
 import pytest
 
 from disagg_server.common.core import scanner
-from disagg_server.common.core.request import CHAT, parse_request
+from disagg_server.common.core.request import CHAT
 from disagg_server.proxy.pipeline.resume.rules import depends_on_output, has_tools, why_unsound
 from tests.support.harness import MESSAGES, PROMPT, STREAM
+from tests.support.parsing import parse_request
 from tests.support.streams import dies
 
 

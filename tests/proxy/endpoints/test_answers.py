@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from disagg_server.common.core.errors import ApiError
 from disagg_server.common.core.fields import split_object
-from disagg_server.common.core.request import CHAT, parse_request
+from disagg_server.common.core.request import CHAT
 from disagg_server.proxy.endpoints.answer import AnswerReader
 from disagg_server.proxy.endpoints.messages.answer import MessageWriter
 from disagg_server.proxy.endpoints.responses.answer import ResponseWriter
@@ -25,6 +25,7 @@ from disagg_server.proxy.pipeline.relay import Relay
 from disagg_server.proxy.telemetry.record import RequestRecord
 from tests.proxy.endpoints.agents import events_of
 from tests.support.harness import MESSAGES, STREAM
+from tests.support.parsing import parse_request
 
 REQUEST = parse_request(CHAT, json.dumps(MESSAGES | STREAM).encode())
 USAGE = {

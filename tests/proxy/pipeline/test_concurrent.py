@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from disagg_server.common.core.address import Address
-from disagg_server.common.core.request import parse_request
 from disagg_server.proxy.dialects.sglang import Sglang
 from disagg_server.proxy.routing.worker import Worker
 from tests.support.harness import COMPLETIONS, MESSAGES, PROMPT, STREAM, every_stack
+from tests.support.parsing import parse_request
 from tests.support.scripted.model import Answer, expected_text
 from tests.support.scripted.server import hangs
 from tests.support.scripted.sglang import error

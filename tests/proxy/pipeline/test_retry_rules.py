@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 
 from disagg_server.common.core.errors import ApiError
-from disagg_server.common.core.request import parse_request
 from disagg_server.common.core.tenant import NO_TENANT
 from disagg_server.planner.simulator.clock import SimClock
 from disagg_server.proxy.health.failure import Kind, LegFailed
@@ -13,6 +12,7 @@ from disagg_server.proxy.pipeline.retries import Retries, RetryBudget
 from disagg_server.proxy.pipeline.state import Attempt, RequestState
 from disagg_server.proxy.scheduling.ticket import Ticket
 from disagg_server.proxy.telemetry.record import RequestRecord
+from tests.support.parsing import parse_request
 from tests.support.pools import Pools
 
 REQUEST = parse_request("/v1/completions", b'{"prompt": "Hi"}')

@@ -6,13 +6,14 @@ import tracemalloc
 
 import pytest
 
-from disagg_server.common.core.request import CHAT, COMPLETIONS, parse_request
+from disagg_server.common.core.request import CHAT, COMPLETIONS
 from disagg_server.common.tokenizer.load import load_tokenizer
 from disagg_server.proxy.pipeline import media
 from disagg_server.proxy.pipeline.prompts import PromptReader
 from disagg_server.proxy.routing import text_blocks
 from disagg_server.proxy.routing.prompt import MAX_BLOCKS, Prompt, Scope, block_hashes
 from disagg_server.proxy.routing.text_blocks import EDGES
+from tests.support.parsing import parse_request
 from tests.support.worker_process import reference
 
 
