@@ -1,7 +1,9 @@
 """The page of one replica shows all that share its store, which is a real redis-server."""
 
 import asyncio
+import math
 
+from disagg_server.proxy.multiprocess.shared_state import channel
 from tests.proxy.http.page.gateway import PREFIX
 from tests.support.harness import PROMPT
 from tests.support.streams import TEN, pauses
@@ -14,7 +16,7 @@ RECORD_STATES = """
 """
 
 
-async def test_it_finds_the_requests_of_another_replicas_processes(replicas, page):
+async def test_it_finds_the_requests_of_another_replicas_processes(replicas, page, monkeypatch):
     both = await replicas(1)
     here, there = both[0], await both.add_program(processes=2)
     await both.connected()
@@ -40,9 +42,13 @@ async def test_it_finds_the_requests_of_another_replicas_processes(replicas, pag
     await page.click("#list summary")
     await page.shows("#list .waterfall", f"replica {other.split()[0]}")
 
+    # A dead replica shows as silent only until it expires, so the test decides when that is.
+    roster = here.app.control_plane.hub.replica._roster
+    roster._expiry = math.inf
+    monkeypatch.setattr(channel, "_ANSWER_SECONDS", 0.1)  # no answer is expected any more
     there.process.kill()
     await page.shows("#state", "1 replica silent")
-    here.app.control_plane.hub.replica._roster._expiry = 0
+    roster._expiry = 0
     await page.shows("#banner", f"gone silent, and not replaced: {other.split()[0]}")
 
 
