@@ -11,7 +11,7 @@ import httpx
 from benchmarks.outcome import Json
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.reply import split_reply
-from disagg_server.common.core.request import COMPLETIONS, parse_request
+from disagg_server.common.core.request import COMPLETIONS
 from disagg_server.proxy.dialects.base import Leg
 from disagg_server.proxy.dialects.vllm.nixl import Nixl
 from disagg_server.proxy.routing.worker import Worker
@@ -19,6 +19,7 @@ from interop import matrix
 from interop.comparison import RESUMABLE, Comparison, streams
 from interop.servers import Server, wait_for
 from interop.vllm_servers import MODEL, Pair
+from tests.support.parsing import parse_request
 
 # Well inside the 30 s lease, so that only a release can explain an empty cache.
 _FREE_SECONDS = 10
