@@ -16,6 +16,7 @@ from benchmarks.failures import Failed
 from benchmarks.routing.placement_cost import placement_cost
 from benchmarks.routing.pools import context_pool
 from benchmarks.verdict import Verdict
+from disagg_server.common.config.proxy import ProxySettings
 from disagg_server.common.core.request import CHAT, COMPLETIONS, Request, read_fields, request_of
 from disagg_server.planner.simulator.clock import SimClock
 from disagg_server.proxy.pipeline.prompts import PromptReader
@@ -29,7 +30,7 @@ _TOKENS_PER_SECOND = 20_000
 _SAMPLES, _HUGE_SAMPLES = 300, 7
 _MAX_CHOICE_MS, _MAX_BLOCK_MS = 2, 5
 _VOCABULARY = 150_000
-_MAX_JSON_DEPTH = 128
+_MAX_JSON_DEPTH = ProxySettings().max_json_depth
 
 Body = tuple[str, bytes]  # with its path
 _Cost = tuple[float, float]  # ms to read a prompt, and to choose for it
