@@ -99,7 +99,7 @@ class Scanner:
             end = await self.end_of(at, 1)
             value = memoryview(text)[at:end]
             if len(value) > VALIDATED_BYTES:
-                # Others look at a list's first item, and should not have to search for it.
+                # Drop long white space before a list's first item, which later checks look at.
                 if (
                     text[at] == ord("[")
                     and (first := await self._skip(_space, at + 1)) > at + _SLICE

@@ -13,7 +13,8 @@ from disagg_server.proxy.dialects.base import Dialect
 
 # Each part sends its own copy of the body. A `limit` above 1,024 allows a MiB more for each.
 _MAX_TOTAL_MIB = 1024
-_MADE_IN_A_TURN = 64  # of the event loop. Each part copies up to 1,024 fields, which takes 25 µs
+# Parts made in one turn of the event loop. Each copies up to 1,024 fields, which takes 25 µs.
+_MADE_IN_A_TURN = 64
 # SGLang takes each of these as a list too, with an item for each prompt.
 _PER_PROMPT_FIELDS = ("cache_salt", "extra_key", "lora_path", "ngram_corpus_id")
 

@@ -28,7 +28,8 @@ _POST = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-type: application/json\r\ncont
 _GET = b"GET %b HTTP/1.1\r\nhost: %b\r\n"
 # The most bytes in a row that are not body: headers, trailers or chunk extensions.
 _MAX_FRAMING = 1 << 20
-# In the kernel's buffer. Unlimited, one write copies 4 MB, and holds up the event loop for 5 ms.
+# The most unsent bytes in a socket's kernel buffer. Without a limit, one write copies 4 MB, and
+# holds up the event loop for 5 ms.
 _MAX_UNSENT = 512 << 10
 
 # A worker's idle connections and when each was last used, oldest first.
