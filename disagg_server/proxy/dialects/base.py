@@ -78,7 +78,7 @@ class Candidate(NamedTuple):
     role: Role
     labels: Labels
     server_info: Mapping[str, Any]  # all of it
-    get: Callable[[str], Awaitable[bytes | None]]  # a URL's body, or None unless it is a 200
+    get: Callable[[Address, str], Awaitable[bytes | None]]  # a path's body. None unless it is a 200
 
 
 class Inspection(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from disagg_server.common.core.address import Address
 from disagg_server.common.core.reply import read_refusal
-from disagg_server.common.net.upstream.exchange import Transport, TransportError
+from disagg_server.common.net.upstream.exchange import Transport, TransportError, round_trip
 from disagg_server.proxy.dialects.base import Dialect, Leg
 from disagg_server.proxy.health.failure import LOCAL_ERRORS
 
@@ -91,16 +91,7 @@ async def _exchange(
 ) -> tuple[int, bytes] | ProbeResult:
     try:
         async with asyncio.timeout(limit):
-            while True:
-                exchange = transport.send(address, path, (), body, connect_timeout=limit)
-                try:
-                    reply = await exchange.result()
-                    return exchange.status, reply
-                except TransportError:
-                    if not exchange.stale:
-                        raise
-                finally:
-                    exchange.close()
+            return await round_trip(transport, address, path, body, connect_timeout=limit)
     except TimeoutError:
         return ProbeResult(State.SILENT, f"{path} did not answer in {limit:g} s")
     except TransportError as error:
@@ -108,4 +99,4 @@ async def _exchange(
             return ProbeResult(State.UNKNOWN)
         if error.errno == errno.ECONNREFUSED:
             return ProbeResult(State.GONE, "it refuses connections")
-        return ProbeResult(State.UNWELL if exchange.sent else State.SILENT, str(error))
+        return ProbeResult(State.UNWELL if error.sent else State.SILENT, str(error))

@@ -8,23 +8,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-import httpx
-
 from disagg_server.common.background import Background
 from disagg_server.common.clock import Clock
 from disagg_server.common.config.models import Config
 from disagg_server.common.core.labels import Labels
 from disagg_server.common.core.roles import ROLES, Role
+from disagg_server.common.net.upstream.exchange import Transport
 from disagg_server.common.registry.members import Member
 from disagg_server.proxy.membership.desired import WorkerKey
 from disagg_server.proxy.membership.grouping import Grouping, Placement
 from disagg_server.proxy.membership.messages import PoolId
-from disagg_server.proxy.membership.probes import (
-    Description,
-    NotReady,
-    describe,
-    wait_until_healthy,
-)
+from disagg_server.proxy.membership.probes import Description, NotReady, Prober
 from disagg_server.proxy.membership.startup import StartupWait
 
 log = logging.getLogger(__name__)
@@ -63,7 +57,7 @@ class ActualWorkers:
     def __init__(
         self,
         config: Config,
-        http: httpx.AsyncClient,
+        transport: Transport,
         tasks: Background,
         listener: JoinListener,
         clock: Clock,
@@ -76,7 +70,7 @@ class ActualWorkers:
         self.placement = Placement()
         self.starting = starting
         self._config = config
-        self._http = http
+        self._prober = Prober(transport, config)
         self._tasks = tasks
         self._listener = listener
         self._clock = clock
@@ -148,7 +142,7 @@ class ActualWorkers:
                     state.description = new._replace(server_info=new.server_info or old.server_info)
 
     async def _describe(self, key: WorkerKey, state: WorkerState) -> Description:
-        return await describe(self._http, self._config, Member(*key, labels=state.labels))
+        return await self._prober.describe(Member(*key, labels=state.labels))
 
     async def _probe_new_worker(self, key: WorkerKey, state: WorkerState) -> None:
         url, role = key
@@ -160,7 +154,8 @@ class ActualWorkers:
                 state.description, state.pool, state.problem = None, None, problem
                 self._listener.on_changed()
 
-        found = await wait_until_healthy(self._http, url, partial(self._describe, key, state), note)
+        describe = partial(self._describe, key, state)
+        found = await self._prober.wait_until_healthy(url, describe, note)
         state.description, state.probe = found, None
         if self.starting:
             state.problem = WAITS_FOR_OTHERS

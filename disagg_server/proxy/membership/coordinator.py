@@ -60,7 +60,7 @@ class Coordinator:
         self._sources = make_sources(config, clients.http)
         self._desired = DesiredWorkers(config)
         self._actual = ActualWorkers(
-            config, clients.http, self._tasks, self, self._clock, starting=self._is_static(config)
+            config, clients.probes, self._tasks, self, self._clock, starting=self._is_static(config)
         )
         self.snapshot = MembershipSnapshot()
         self._kv_readers = KvReaders(config, clients, self._tasks, publish)

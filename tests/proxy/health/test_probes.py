@@ -1,18 +1,38 @@
 """Telling an engine from what its workers answer."""
 
 import logging
+import ssl
 
-import httpx
 import pytest
 
 from disagg_server.common.config.load import parse_config
 from disagg_server.common.core.errors import StartupError
+from disagg_server.common.net.upstream.fast import FastTransport
+from disagg_server.common.net.upstream.plain import HttpxTransport
 from disagg_server.common.registry.members import Member
-from disagg_server.proxy.membership.probes import NotReady, describe
+from disagg_server.proxy.membership import probes
+from disagg_server.proxy.membership.probes import NotReady, Prober
 from tests.support.harness import PROMPT
+from tests.support.scripted.server import Server, hangs, replies, resets
 
-URL = "http://worker.test:1"
-CONFIG = parse_config({}).config
+
+@pytest.fixture
+async def worker():
+    server = await Server().start()
+    yield server
+    await server.close()
+
+
+@pytest.fixture(params=[FastTransport, HttpxTransport])
+async def describe(request, worker):
+    transport = request.param(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), (), 1 << 20)
+
+    def describe(**proxy):
+        prober = Prober(transport, parse_config({"proxy": proxy}).config)
+        return prober.describe(Member(worker.url, "context"))
+
+    yield describe
+    await transport.close()
 
 
 @pytest.mark.parametrize(
@@ -28,21 +48,30 @@ CONFIG = parse_config({}).config
         (None, None, None),
     ],
 )
-async def test_what_gives_an_engine_away(respx_mock, models, info, dialect):
-    respx_mock.get(URL + "/health").respond(200)
+async def test_what_gives_an_engine_away(worker, describe, models, info, dialect):
     for path, page in [("/v1/models", models), ("/server_info", info)]:
-        respx_mock.get(URL + path).respond(404 if page is None else 200, json=page)
-    respx_mock.get().respond(404)
-    async with httpx.AsyncClient() as http:
-        assert (await describe(http, CONFIG, Member(URL, "context"))).dialect == dialect
+        if page is not None:
+            worker.pages[path] = (200, page)
+    assert (await describe()).dialect == dialect
 
 
-async def test_a_probe_that_breaks_is_tried_again_rather_than_guessed_at(respx_mock):
-    respx_mock.get(URL + "/health").respond(200)
-    respx_mock.get(URL + "/v1/models").mock(side_effect=httpx.ReadTimeout(""))
-    async with httpx.AsyncClient() as http:
-        with pytest.raises(NotReady, match="ReadTimeout"):
-            await describe(http, CONFIG, Member(URL, "context"))
+async def test_a_probe_that_breaks_is_tried_again_rather_than_guessed_at(worker, describe):
+    worker.pages["/v1/models"] = resets
+    with pytest.raises(NotReady, match="the connection"):
+        await describe()
+
+
+async def test_a_probe_with_no_answer_names_its_route(worker, describe, monkeypatch):
+    monkeypatch.setattr(probes, "_TIMEOUT_SECONDS", -5)  # with the time to connect, none is left
+    worker.pages["/v1/models"] = hangs
+    with pytest.raises(NotReady, match="/v1/models did not answer in time"):
+        await describe(connect_timeout=5)
+
+
+async def test_a_kept_connection_that_the_worker_closes_costs_no_probe(worker, describe):
+    turns = iter([resets, replies({"disaggregation_mode": "prefill"})])
+    worker.pages["/server_info"] = lambda call: next(turns)(call)
+    assert (await describe()).dialect == "sglang"
 
 
 async def launch(fleet):

@@ -10,13 +10,16 @@ from disagg_server.common.net.upstream.tls import worker_tls
 
 
 class WorkerClients:
-    """`transport` for the request path and `http` for the rest, with the same key and TLS trust."""
+    """`transport` for requests, `probes` for describing workers, and `http` for the rest.
+
+    All have the same key and TLS trust.
+    """
 
     def __init__(self, settings: ProxySettings) -> None:
         tls, key = worker_tls(settings.worker_ca_file), settings.worker_api_key
         self.key = key.get_secret_value() if key else None
         headers = ((b"authorization", f"Bearer {self.key}".encode()),) if self.key else ()
-        # For everything off the request path. Workers are never reached through an HTTP_PROXY.
+        # Workers are never reached through an HTTP_PROXY.
         self.http = httpx.AsyncClient(
             verify=tls,
             headers=headers,
@@ -28,7 +31,11 @@ class WorkerClients:
         )
         kind = FastTransport if settings.transport == "fast" else HttpxTransport
         self.transport: Transport = kind(tls, headers, settings.max_reply_bytes)
+        # Not `http`, which takes seconds of CPU to ask a thousand workers at once. Its connections
+        # stay out of the request path's pools, and do not count towards their limit.
+        self.probes: Transport = kind(tls, headers, settings.max_reply_bytes)
 
     async def close(self) -> None:
         await self.transport.close()
+        await self.probes.close()
         await self.http.aclose()

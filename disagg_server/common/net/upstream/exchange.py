@@ -26,6 +26,8 @@ Receiver = Callable[[bytes], bool]
 class TransportError(Exception):
     """The connection to a worker failed. The exchange says how far the request had got."""
 
+    sent = False  # the exchange's `sent`, for the callers of `round_trip`, who never see it
+
     def __init__(self, message: str, cause: BaseException | None = None) -> None:
         super().__init__(message)
         self.errno = errno_of(cause)
@@ -200,3 +202,20 @@ class Transport(Protocol):
         """Start to POST a JSON body, or to GET. A 200's body goes to any `receiver`."""
 
     async def close(self) -> None: ...
+
+
+async def round_trip(
+    transport: Transport, address: Address, path: str, body: bytes | None, *, connect_timeout: float
+) -> tuple[int, bytes]:
+    """The status and body of a request that is safe to repeat. Raises `TransportError`."""
+    while True:
+        exchange = transport.send(address, path, (), body, connect_timeout=connect_timeout)
+        try:
+            reply = await exchange.result()
+            return exchange.status, reply
+        except TransportError as error:
+            if not exchange.stale:
+                error.sent = exchange.sent
+                raise
+        finally:
+            exchange.close()

@@ -40,7 +40,7 @@ class Vllm(SequentialDialect):
 
     async def inspect(self, worker: Candidate) -> Inspection:
         """Only the metrics say how many ranks stand behind this server: each is an `engine`."""
-        metrics = await worker.get(worker.address.url + "/metrics")
+        metrics = await worker.get(worker.address, "/metrics")
         return Inspection(len(set(_find_engines(metrics or b""))) or 1, await kv_role_of(worker))
 
     def why_role_is_fixed(
@@ -106,7 +106,7 @@ async def kv_role_of(worker: Candidate) -> dict[str, str]:
     """vLLM has a /server_info only under VLLM_SERVER_DEV_MODE."""
     if "vllm_config" not in worker.server_info:
         return {}
-    body = await worker.get(worker.address.url + "/server_info?config_format=json")
+    body = await worker.get(worker.address, "/server_info?config_format=json")
     try:
         config = json.decode(body or b"", type=_ServerInfo).vllm_config
     except BAD_JSON:

@@ -9,6 +9,7 @@ import secrets
 import msgspec
 
 from disagg_server.common.config.urls import join_url
+from disagg_server.common.core.address import Address
 from disagg_server.common.core.fields import Fields, value, without
 from disagg_server.common.core.request import Request
 from disagg_server.proxy.dialects.base import (
@@ -40,7 +41,7 @@ class Mooncake(Vllm):
         port = worker.labels.bootstrap_port or _DEFAULT_BOOTSTRAP_PORT
         url = join_url("http", worker.address.host, port)
         try:
-            listed = await worker.get(url + "/query")
+            listed = await worker.get(Address.parse(url), "/query")
             engines = msgspec.json.decode(listed or b"", type=dict[int, _Engine])
         except ValueError:
             engines = {}
