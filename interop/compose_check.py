@@ -50,6 +50,7 @@ def compose() -> None:
         env = ensure_conda_env(f"docker-compose-{VERSION}", f"docker-compose={VERSION}")
         os.environ["PATH"] += f":{ensure_valkey()}"
         services = _validate(env / "bin/docker-compose", folder)
+        _require_visible(services)
         image = _install(folder)
         # Now, because there is no way out of the namespace.
         models = run_python(image, "-P", "-c", _FETCH, services["context"]["command"][1])
@@ -91,6 +92,14 @@ def _validate(program: Path, folder: Path) -> Json:
     confirm("HANDOFF_KEY" in refusal, "without HANDOFF_KEY, Compose asks for it", refusal)
     services: Json = cpu["services"]
     return services
+
+
+def _require_visible(services: Json) -> None:
+    """The install that stands in for the image must not lie under a service's tmpfs."""
+    for name, service in services.items():
+        for path in service.get("tmpfs", ()):
+            if ENVS.is_relative_to(path):
+                raise Failed(f"{name}'s tmpfs would hide {ENVS}: use a checkout outside {path}")
 
 
 def _install(folder: Path) -> Path:
