@@ -122,8 +122,6 @@ def _install(folder: Path) -> Path:
 async def _check(services: Json, image: Path, models: Path, folder: Path) -> None:
     text = _DOCKERFILE.read_text()
     [entrypoint] = map(json.loads, re.findall(r"^ENTRYPOINT (.+)", text, re.MULTILINE))
-    # In full, or a service whose tmpfs hides the image would run another install on PATH.
-    entrypoint[0] = str(image / "bin" / entrypoint[0])
     image_env = dict(re.findall(r"^ENV (\w+)=(.+)", text, re.MULTILINE))
     image_env["PATH"] = f"{image}/bin:{os.environ['PATH']}"
     with ExitStack() as stack:
