@@ -1,5 +1,6 @@
 """Starts an engine's servers and our proxy as processes on loopback."""
 
+import ctypes.util
 import json
 import re
 import subprocess
@@ -28,6 +29,12 @@ def wait_for(condition: Callable[[], object], seconds: float) -> bool:
             return False
         time.sleep(0.2)
     return True
+
+
+def require_ibverbs() -> None:
+    """Mooncake loads this library even over TCP, and an engine's error does not name it."""
+    if ctypes.util.find_library("ibverbs") is None:
+        raise click.ClickException("Mooncake needs libibverbs. On Debian it is in libibverbs1.")
 
 
 def download(model: str) -> str:

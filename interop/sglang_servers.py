@@ -1,13 +1,12 @@
 """Real SGLang on this machine's CPU: a prefill, a decode and a plain server."""
 
-import ctypes.util
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
 from benchmarks.envs import InstallError, ensure_env
-from interop.servers import Launcher, Server, download
+from interop.servers import Launcher, Server, download, require_ibverbs
 
 VERSION = "1.0.1"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,8 +55,7 @@ class Engines:
 
 
 def install() -> Path:
-    if ctypes.util.find_library("ibverbs") is None:
-        raise InstallError("Mooncake needs libibverbs. On Debian it is in libibverbs1.")
+    require_ibverbs()
     # With their dependencies, these would bring CUDA and its build of torch.
     bare = ["--no-deps", f"sglang=={VERSION}", "xgrammar==0.2.9", "compressed-tensors==0.18.0"]
     installs = ["torch==2.13.0", *_REQUIREMENTS.split()], bare

@@ -13,7 +13,7 @@ from benchmarks.outcome import Json
 from interop import matrix
 from interop.comparison import RESUMABLE, Comparison, kind_option, streams
 from interop.namespace import isolated, require
-from interop.servers import Server, wait_for
+from interop.servers import Server, require_ibverbs, wait_for
 from interop.vllm_check import REFUSED, UNPROVEN
 from interop.vllm_servers import MODEL, VERSIONS, VllmLauncher
 
@@ -30,6 +30,8 @@ _RECEIVED = ("vllm:prompt_tokens_by_source_total", 'source="external_kv_transfer
 def vllm_connectors(kinds: tuple[str, ...], only: str | None) -> None:
     """Compare one plain vLLM server with the proxy over other connectors than NIXL, or none."""
     require(ip="iproute2")
+    if only in (None, "mooncake"):
+        require_ibverbs()
     logs = Path(tempfile.mkdtemp(prefix="interop-vllm-"))
     click.echo(f"vLLM {VERSIONS[0]}, {MODEL}; logs in {logs}")
     mooncake = ["--no-deps", "mooncake-transfer-engine-non-cuda==0.3.13.post1"]
