@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import random
 import types
 
@@ -97,6 +98,8 @@ async def test_as_each_wait(start, monkeypatch, engine, life, at_end):
 async def test_a_crowd_that_leaves_at_random_moments(start, monkeypatch, engine, seed):
     # On a busy machine, the crowd can keep the loop from reading a reply for seconds.
     monkeypatch.setattr("disagg_server.proxy.pipeline.sequential._LINGER_SECONDS", 20)
+    # After such a stall, the clients seem to have timed out, and the proxy would refuse the rest.
+    monkeypatch.setattr("disagg_server.proxy.scheduling.overload._MIN_PATIENCE", math.inf)
     fleet, chance = await start(engine, 2, 2, router="kv_cache_aware"), random.Random(seed)
     for worker in fleet.workers:
 
